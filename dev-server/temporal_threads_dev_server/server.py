@@ -1,0 +1,206 @@
+"""The launcher."""
+
+import asyncio
+import contextlib
+import fcntl
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
+from pathlib import Path
+from types import MappingProxyType
+from typing import IO, NoReturn, Self
+
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.service import ConnectConfig, RPCError, ServiceClient
+
+from temporal_threads_dev_server.errors import DatabaseInUseError, DevServerError
+from temporal_threads_dev_server.ports import HOST, require_free, reserve_port
+from temporal_threads_dev_server.process import tethered
+from temporal_threads_dev_server.program import download_program, find_program
+from temporal_threads_dev_server.settings import TUNED
+
+_START_SECONDS = 60
+_STOP_SECONDS = 10
+_POLL_SECONDS = 0.02
+
+
+class DevServer:
+    """Temporal's development server, as a child process that listens only on loopback.
+
+    Use it as an async context manager, or call :meth:`start` and :meth:`stop`. Once stopped or
+    killed it can start again, on the same ports and database file. It never outlives this process.
+
+    Args:
+        port: The gRPC port. By default a free one.
+        ui_port: The Web UI's port. By default a free one.
+        ui: Whether to serve the Web UI.
+        db_file: A SQLite file, made if missing. By default data is in memory, and lost on stopping.
+        tuned: Whether to apply :data:`TUNED`.
+        dynamic_config: Dynamic configuration keys and their JSON values. They override ``tuned``.
+        namespaces: Namespaces to create beside ``default``.
+    """
+
+    def __init__(
+        self,
+        *,
+        port: int | None = None,
+        ui_port: int | None = None,
+        ui: bool = False,
+        db_file: str | os.PathLike[str] | None = None,
+        tuned: bool = True,
+        dynamic_config: Mapping[str, object] = MappingProxyType({}),
+        namespaces: Sequence[str] = (),
+    ) -> None:
+        self.port = port or reserve_port()
+        self.ui_port = (ui_port or reserve_port()) if ui else None
+        if self.port == self.ui_port:
+            raise DevServerError(f"the server and its Web UI cannot share port {self.port}")
+        self.db_file = None if db_file is None else Path(db_file).absolute()
+        self._dynamic_config = {**(TUNED if tuned else {}), **dynamic_config}
+        self._namespaces = list(dict.fromkeys(["default", *namespaces]))
+        self._resources = contextlib.AsyncExitStack()
+        self._process: asyncio.subprocess.Process | None = None
+        self._log: IO[bytes]
+
+    @property
+    def address(self) -> str:
+        """What to pass to ``Client.connect``."""
+        return f"{HOST}:{self.port}"
+
+    @property
+    def ui_url(self) -> str | None:
+        """Where the Web UI is, if it is served."""
+        return None if self.ui_port is None else f"http://{HOST}:{self.ui_port}"
+
+    @property
+    def pid(self) -> int | None:
+        """The server's process ID, from its start until it is stopped or killed."""
+        return None if self._process is None else self._process.pid
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.stop()
+
+    async def start(self) -> None:
+        """Return once the server answers. A failure or a cancel leaves no process behind.
+
+        Raises:
+            DevServerError: It did not start. The message names the cause.
+        """
+        if self._process is not None:
+            raise RuntimeError(f"the dev server at {self.address} is already started")
+        for port in (self.port, self.ui_port):
+            if port is not None:
+                require_free(port)
+        program = find_program() or await download_program()
+        try:
+            process = self._process = await self._launch(program)
+            async with asyncio.timeout(_START_SECONDS):
+                while not await self._answers():
+                    if process.returncode is not None:
+                        raise self._exit_error(process.returncode)
+                    await asyncio.sleep(_POLL_SECONDS)
+        except TimeoutError:
+            message = f"the dev server did not answer in {_START_SECONDS} s: {self._last_words()}"
+            await self.kill()
+            raise DevServerError(message) from None
+        except BaseException:
+            await self.kill()
+            raise
+
+    async def stop(self) -> None:
+        """Stop the server, cleanly if it has data to keep. Does nothing if it is not running."""
+        try:
+            if self._process is not None and self.db_file is not None:
+                with contextlib.suppress(ProcessLookupError, TimeoutError):
+                    self._process.terminate()
+                    await asyncio.wait_for(self._process.wait(), _STOP_SECONDS)
+        finally:
+            await self.kill()
+
+    async def kill(self) -> None:
+        """End the server with SIGKILL, as a crash would. Does nothing if it is not running."""
+        self._process = None
+        await self._resources.aclose()
+
+    async def watch(self) -> NoReturn:
+        """Block while the server runs. Cancel this before stopping the server.
+
+        Raises:
+            DevServerError: The server has exited.
+        """
+        if self._process is None:
+            raise RuntimeError(f"the dev server at {self.address} is not started")
+        raise self._exit_error(await self._process.wait())
+
+    async def _launch(self, program: Path) -> asyncio.subprocess.Process:
+        # TEMPORAL_* variables configure clients; they must not redirect the server's own.
+        env = {key: value for key, value in os.environ.items() if not key.startswith("TEMPORAL_")}
+        env["TEMPORAL_VERSION_CHECK_DISABLED"] = "1"
+        try:
+            if self.db_file is not None:
+                self._resources.enter_context(_claimed(self.db_file))
+            self._log = self._resources.enter_context(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
+            return await self._resources.enter_async_context(
+                tethered([str(program), *self._arguments()], env=env, output=self._log)
+            )
+        except OSError as error:
+            raise DevServerError(f"cannot start the dev server: {error}") from error
+
+    def _arguments(self) -> list[str]:
+        arguments = ["server", "start-dev", f"--ip={HOST}", f"--port={self.port}"]
+        arguments.append("--headless" if self.ui_port is None else f"--ui-port={self.ui_port}")
+        if self.db_file is not None:
+            arguments.append(f"--db-filename={self.db_file}")
+        arguments += [f"--namespace={name}" for name in self._namespaces]
+        arguments += [
+            f"--dynamic-config-value={key}={json.dumps(value)}"
+            for key, value in self._dynamic_config.items()
+        ]
+        return arguments
+
+    async def _answers(self) -> bool:
+        try:
+            for port in (self.port, self.ui_port):
+                if port is not None:
+                    _, writer = await asyncio.open_connection(HOST, port)
+                    writer.close()
+            client = await ServiceClient.connect(ConnectConfig(target_host=self.address))
+            for name in self._namespaces:
+                await client.workflow_service.describe_namespace(
+                    DescribeNamespaceRequest(namespace=name), timeout=timedelta(seconds=5)
+                )
+        except (OSError, RuntimeError, RPCError):
+            return False
+        return True
+
+    def _exit_error(self, status: int) -> DevServerError:
+        if status < 0:
+            return DevServerError(f"the dev server was ended by signal {-status}")
+        return DevServerError(f"the dev server exited with status {status}: {self._last_words()}")
+
+    def _last_words(self) -> str:
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        # The cause is followed by a usage text or a stack trace.
+        causes = [line for line in lines if line.startswith(("Error:", "panic:"))]
+        return (causes or lines or ["it printed nothing"])[-1].removeprefix("Error: ")
+
+
+@contextlib.contextmanager
+def _claimed(db_file: Path) -> Iterator[None]:
+    """Keep other launchers off ``db_file``: two servers would take each other's shards."""
+    db_file.parent.mkdir(parents=True, exist_ok=True)
+    with open(f"{db_file}.lock", "w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise DatabaseInUseError(
+                f"another dev server is using {db_file}: stop it, or choose another file"
+            ) from None
+        yield

@@ -1,0 +1,17 @@
+"""The server's dynamic configuration."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+TUNED: Mapping[str, object] = MappingProxyType(
+    {
+        # At the default of 20, each signal or child start between workflows waits 50 ms.
+        "history.transferProcessorMaxPollRPS": 10_000,
+        # By default a workflow ID gets one new run a second, continue-as-new included.
+        "history.workflowIdReuseMinimalInterval": "0s",
+        # The timer queue reads this far ahead (1 s by default), and no new timer fires sooner.
+        "history.timerProcessorMaxTimeShift": "10ms",
+        "history.timerProcessorMaxPollRPS": 10_000,
+    }
+)
+"""Lifts the pacing that protects a shared cluster. It changes no limit and no outcome."""
