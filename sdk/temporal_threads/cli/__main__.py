@@ -1,0 +1,4 @@
+from temporal_threads.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""The list of commands, and the one place where an error becomes a line and an exit status."""
+
+import sys
+from importlib import metadata
+from typing import Annotated, NoReturn
+
+import typer
+from temporalio.service import RPCError
+
+from temporal_threads.cli import dev, options, output, run, worker
+from temporal_threads.cli.connection import Connection
+from temporal_threads.cli.errors import CommandError
+from temporal_threads_dev_server import DevServerError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(dev.dev)
+# Unknown options pass as arguments, so that a negative number is one.
+app.command(context_settings={"ignore_unknown_options": True})(run.run)
+app.command()(worker.worker)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context,
+    address: options.Address = None,
+    namespace: options.Namespace = None,
+    profile: options.Profile = None,
+    client: options.ClientFactory = None,
+    lock_task_queue: options.LockTaskQueue = None,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Threads and locks for Temporal workflows."""
+    if version:
+        output.answer(f"temporal-threads {metadata.version('temporal-threads')}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        output.answer(context.get_help())
+        raise typer.Exit(2)
+    context.obj = Connection(address, namespace, profile, client, lock_task_queue)
+
+
+def main() -> NoReturn:
+    """Run the command in ``sys.argv``, and exit with its status."""
+    try:
+        sys.exit(app(prog_name="temporal-threads", standalone_mode=False))
+    except CommandError as error:
+        _fail(str(error), error.status, error.traceback)
+    except typer.TyperException as error:
+        _fail(error.format_message(), error.exit_code)
+    except DevServerError as error:
+        _fail(str(error))
+    except RPCError as error:
+        _fail(f"the call to the server failed: {error.message or error.status.name}")
+
+
+def _fail(message: str, status: int = 1, traceback: str = "") -> NoReturn:
+    if traceback:
+        output.note(traceback.rstrip())
+    output.error(message)
+    sys.exit(status)

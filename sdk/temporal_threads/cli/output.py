@@ -1,0 +1,50 @@
+"""Everything that commands print. Text is shown as it is: never as markup or terminal escapes."""
+
+import base64
+import json
+import re
+import sys
+
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
+from rich.console import Console
+from rich.text import Text
+
+# Control characters but tab and newline, bidirectional overrides, and lone surrogates.
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+_stderr = Console(stderr=True, soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would act on, in a way that JSON also reads."""
+    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def answer(text: str) -> None:
+    """Print what was asked for. It reaches the real stdout even while ``print`` is redirected."""
+    print(printable(text), file=sys.__stdout__, flush=True)
+
+
+def answer_json(value: object) -> None:
+    """Print ``value`` as one line of JSON."""
+    answer(json.dumps(value, ensure_ascii=False, default=_jsonable))
+
+
+def note(text: str, style: str = "") -> None:
+    """Print progress or diagnostics on stderr."""
+    _stderr.print(Text(printable(text), style=style))
+
+
+def error(text: str) -> None:
+    """Print an error on stderr, as one line."""
+    line = re.sub(r"\s*\n\s*", " ", text.strip())
+    _stderr.print(Text.assemble(("error: ", "bold red"), printable(line)))
+
+
+def _jsonable(value: object) -> object:
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if isinstance(value, Message):
+        return MessageToDict(value)
+    return str(value)
