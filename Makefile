@@ -44,7 +44,7 @@ proto: $(PROTOC_INSTALLED) ## Generate the protobuf code
 proto-check: $(PROTOC_INSTALLED) ## Check that the generated protobuf code is current
 	rm -rf .tools/generated && mkdir .tools/generated
 	$(call protoc,.tools/generated)
-	diff -ru -x '*.proto' -x '__*' sdk/$(PROTO) .tools/generated/$(PROTO) \
+	diff -rq -x '*.proto' -x '__*' sdk/$(PROTO) .tools/generated/$(PROTO) \
 		|| { echo "error: the generated code is stale: run make proto" >&2; exit 1; }
 
 bench: setup ## Run the benchmarks with ARGS

@@ -5,8 +5,8 @@ import socket
 import subprocess
 import sys
 import urllib.request
-from pathlib import Path
 
+import psutil
 import pytest
 from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.service import RPCError
@@ -45,7 +45,7 @@ async def test_servers_started_together_each_get_their_own_settings():
         client = await Client.connect(plain.address)
         await client.start_workflow("Any", id="x" * 41, task_queue="q")
         client = await Client.connect(limited.address, namespace="extra")
-        with pytest.raises(RPCError, match="length exceeds limit"):
+        with pytest.raises(RPCError, match="WorkflowId.* exceeds"):
             await client.start_workflow("Any", id="x" * 41, task_queue="q")
     finally:
         await asyncio.gather(limited.stop(), plain.stop())
@@ -56,26 +56,15 @@ def test_a_reserved_port_is_not_handed_out_again():
     assert len({reserve_port() for _ in range(500)}) == 500
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 async def test_the_web_ui_and_every_other_listener_are_on_loopback():
     async with DevServer(ui=True) as server:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(server.ui_url) as page:
             assert b"<html" in page.read()
-        listeners = listeners_of(server.pid)
-    assert {host for host, _ in listeners} == {"0100007F"}
-    assert {server.port, server.ui_port} <= {int(port, 16) for _, port in listeners}
-
-
-def listeners_of(pid):
-    # Unlike readlink, realpath tolerates a descriptor that has closed meanwhile.
-    sockets = {Path(os.path.realpath(fd)).name for fd in Path(f"/proc/{pid}/fd").iterdir()}
-    rows = [
-        line.split()
-        for table in Path(f"/proc/{pid}/net").glob("tcp*")
-        for line in table.read_text().splitlines()[1:]
-    ]
-    return [row[1].split(":") for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]
+        sockets = psutil.Process(server.pid).net_connections()
+    listeners = [each.laddr for each in sockets if each.status == psutil.CONN_LISTEN]
+    assert {each.ip for each in listeners} == {"127.0.0.1"}
+    assert {server.port, server.ui_port} <= {each.port for each in listeners}
 
 
 @pytest.mark.parametrize("option", ["port", "ui_port"])
