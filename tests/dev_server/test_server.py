@@ -45,7 +45,7 @@ async def test_servers_started_together_each_get_their_own_settings():
         client = await Client.connect(plain.address)
         await client.start_workflow("Any", id="x" * 41, task_queue="q")
         client = await Client.connect(limited.address, namespace="extra")
-        with pytest.raises(RPCError, match="WorkflowId.* exceeds"):
+        with pytest.raises(RPCError, match=r"WorkflowId.* exceeds"):
             await client.start_workflow("Any", id="x" * 41, task_queue="q")
     finally:
         await asyncio.gather(limited.stop(), plain.stop())
