@@ -1,0 +1,74 @@
+"""Structured threads, channels, fan-outs and distributed locks for Temporal workflows."""
+
+from temporal_threads.channels.channel import Channel
+from temporal_threads.channels.select import Selected, select, select_nowait
+from temporal_threads.channels.signal_channel import signal_channel
+from temporal_threads.channels.wait_group import WaitGroup
+from temporal_threads.errors import (
+    ChannelClosedError,
+    LimitError,
+    LockError,
+    LockLostError,
+    LockTimeoutError,
+    ThreadFailedError,
+    ThreadInfo,
+    ThreadsError,
+    VariableScopeError,
+    WouldBlockError,
+)
+from temporal_threads.fanout.shards import Shard, run_sharded
+from temporal_threads.locks.lease import Lease
+from temporal_threads.locks.mutex import Mutex
+from temporal_threads.locks.protocol import ACQUIRE_LOCK_SIGNAL_NAME, REQUEST_LOCK_SIGNAL_NAME
+from temporal_threads.plugin import ThreadsPlugin
+from temporal_threads.runtime.settings import Limits
+from temporal_threads.threads.block import scope
+from temporal_threads.threads.current import current_thread
+from temporal_threads.threads.interrupts import on_interrupt
+from temporal_threads.threads.placement import ChildWorkflow, thread
+from temporal_threads.threads.spawn import go, spawn, spawn_each
+from temporal_threads.threads.thread import Thread, ThreadStatus
+from temporal_threads.threads.variables import Variable
+from temporal_threads.threads.waits import all_settled, wait_all, wait_any, wait_first
+
+__all__ = [
+    "ACQUIRE_LOCK_SIGNAL_NAME",
+    "REQUEST_LOCK_SIGNAL_NAME",
+    "Channel",
+    "ChannelClosedError",
+    "ChildWorkflow",
+    "Lease",
+    "LimitError",
+    "Limits",
+    "LockError",
+    "LockLostError",
+    "LockTimeoutError",
+    "Mutex",
+    "Selected",
+    "Shard",
+    "Thread",
+    "ThreadFailedError",
+    "ThreadInfo",
+    "ThreadStatus",
+    "ThreadsError",
+    "ThreadsPlugin",
+    "Variable",
+    "VariableScopeError",
+    "WaitGroup",
+    "WouldBlockError",
+    "all_settled",
+    "current_thread",
+    "go",
+    "on_interrupt",
+    "run_sharded",
+    "scope",
+    "select",
+    "select_nowait",
+    "signal_channel",
+    "spawn",
+    "spawn_each",
+    "thread",
+    "wait_all",
+    "wait_any",
+    "wait_first",
+]

@@ -1,0 +1,1 @@
+"""Go's channels, select and wait group, within one workflow run."""

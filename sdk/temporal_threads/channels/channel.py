@@ -1,0 +1,178 @@
+"""Go's channel."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, Final, Generic, Self, TypeVar
+
+from temporal_threads.errors import ChannelClosedError, WouldBlockError
+from temporal_threads.runtime.durations import Duration
+from temporal_threads.runtime.run import PLACE, current_run
+from temporal_threads.runtime.waiting import RETRY, TIMED_OUT, WaitQueue, deadline_after, park
+
+T = TypeVar("T")
+
+BLOCKED: Final[Any] = object()
+CLOSED: Final[Any] = object()
+
+
+@dataclass(frozen=True)
+class Sending:
+    """A send, as a case for ``select``."""
+
+    channel: Channel[Any]
+    value: Any
+
+
+class Channel(Generic[T]):
+    """A first-in, first-out channel between the threads of one workflow run.
+
+    With ``capacity`` 0 a send waits for a receiver; otherwise it waits while that many values are
+    buffered. Waiters are served in arrival order. Each value is received exactly once: a receiver
+    that times out or is cancelled takes nothing, and such a sender gives nothing. Values are
+    passed by reference.
+    """
+
+    # A waiter's data is (its case's index in a select, the value that it sends), and it is woken
+    # with (that index, the value that it receives or CLOSED).
+
+    def __init__(self, capacity: int = 0, name: str | None = None) -> None:
+        if isinstance(capacity, bool) or not isinstance(capacity, int):
+            raise TypeError(f"a channel's capacity must be an integer, not {capacity!r}")
+        if capacity < 0:
+            raise ValueError(f"a channel's capacity must be zero or more, not {capacity}")
+        self._run = current_run()
+        self._capacity = capacity
+        self.name = name
+        self._closed = False
+        self._buffer: deque[T] = deque()
+        self._senders = WaitQueue()
+        self._receivers = WaitQueue()
+        self._receiving = ((self._receivers, (0, None)),)
+
+    def __repr__(self) -> str:
+        return "the channel" if self.name is None else f"channel {self.name!r}"
+
+    def __len__(self) -> int:
+        """How many values are buffered."""
+        return len(self._buffer)
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def capacity(self) -> int:
+        return self._capacity
+
+    @property
+    def closed(self) -> bool:
+        """Whether ``close`` has been called. Buffered values may remain."""
+        return self._closed
+
+    async def send(self, value: T, *, timeout: Duration | None = None) -> None:
+        """Wait until ``value`` is received or buffered.
+
+        Raises ``ChannelClosedError`` if the channel is or becomes closed, and ``TimeoutError``.
+        """
+        strand = self._run.running
+        if strand is not None and strand.owed:
+            raise strand.deliver()
+        deadline = None if timeout is None else deadline_after(timeout)
+        outcome = self._give(value)
+        if outcome is BLOCKED:
+            PLACE.get().occupy()
+            woken = await park(self._run, ((self._senders, (0, value)),), deadline)
+            if woken is TIMED_OUT:
+                raise TimeoutError(f"nothing received from {self} within the timeout")
+            outcome = woken[1]
+        if outcome is CLOSED:
+            raise self._closed_error("send on")
+
+    def send_nowait(self, value: T) -> None:
+        """``send``, raising ``WouldBlockError`` instead of waiting."""
+        outcome = self._give(value)
+        if outcome is BLOCKED:
+            raise WouldBlockError(f"{self} has no waiting receiver and no room: await send()")
+        if outcome is CLOSED:
+            raise self._closed_error("send on")
+
+    async def receive(self, *, timeout: Duration | None = None) -> T:
+        """Wait for the next value.
+
+        Raises ``ChannelClosedError`` once the channel is closed and empty, and ``TimeoutError``.
+        """
+        run = self._run
+        deadline = None if timeout is None else deadline_after(timeout)
+        while True:
+            strand = run.running
+            if strand is not None and strand.owed:
+                raise strand.deliver()
+            value = self._take()
+            if value is BLOCKED:
+                PLACE.get().occupy()
+                woken = await park(run, self._receiving, deadline)
+                if woken is RETRY:
+                    continue
+                if woken is TIMED_OUT:
+                    raise TimeoutError(f"nothing was sent on {self} within the timeout")
+                value = woken[1]
+            if value is CLOSED:
+                raise self._closed_error("receive from")
+            return value
+
+    def receive_nowait(self) -> T:
+        """``receive``, raising ``WouldBlockError`` instead of waiting."""
+        value = self._take()
+        if value is BLOCKED:
+            raise WouldBlockError(f"{self} has no value ready: await receive()")
+        if value is CLOSED:
+            raise self._closed_error("receive from")
+        return value
+
+    def sending(self, value: T) -> Sending:
+        """A case for ``select`` that sends ``value`` if it is picked."""
+        return Sending(self, value)
+
+    def close(self) -> None:
+        """Refuse all sends, blocked ones too. Buffered values can still be received.
+
+        Closing twice is harmless.
+        """
+        self._closed = True
+        for queue in (self._receivers, self._senders):
+            while waiter := queue.claim():
+                future, (index, _) = waiter
+                future.set_result((index, CLOSED))
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        try:
+            return await self.receive()
+        except ChannelClosedError:
+            raise StopAsyncIteration from None
+
+    def _give(self, value: T) -> object:
+        if self._closed:
+            return CLOSED
+        if self._receivers and (waiter := self._receivers.claim(self._run.pauses > 0)):
+            waiter[0].set_result((waiter[1][0], value))
+        elif len(self._buffer) < self._capacity:
+            self._buffer.append(value)
+        else:
+            return BLOCKED
+        return None
+
+    def _take(self) -> T:
+        if self._senders and (waiter := self._senders.claim()):
+            future, (index, value) = waiter
+            future.set_result((index, None))
+            self._buffer.append(value)
+        if self._buffer:
+            return self._buffer.popleft()
+        return CLOSED if self._closed else BLOCKED  # type: ignore[no-any-return]
+
+    def _closed_error(self, action: str) -> ChannelClosedError:
+        return ChannelClosedError(f"cannot {action} {self}: it is closed")

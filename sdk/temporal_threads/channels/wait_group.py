@@ -1,0 +1,44 @@
+"""Go's wait group."""
+
+from temporal_threads.runtime.durations import Duration
+from temporal_threads.runtime.run import PLACE, current_run
+from temporal_threads.runtime.strand import checkpoint
+from temporal_threads.runtime.waiting import TIMED_OUT, WaitQueue, deadline_after, park
+
+
+class WaitGroup:
+    """A count of unfinished work in one workflow run, which can be waited for to reach zero."""
+
+    def __init__(self) -> None:
+        self._run = current_run()
+        self._count = 0
+        self._waiters = WaitQueue()
+
+    @property
+    def count(self) -> int:
+        return self._count
+
+    def add(self, delta: int = 1) -> None:
+        """Change the count. Raises ``ValueError``, and leaves it, if it would be negative."""
+        if not isinstance(delta, int):
+            raise TypeError(f"a wait group counts in integers, not {delta!r}")
+        if self._count + delta < 0:
+            raise ValueError(
+                f"the wait group's count would be {self._count + delta}: call add() before "
+                "starting the work, and done() once for each"
+            )
+        self._count += delta
+        if not self._count:
+            self._waiters.wake_all()
+
+    def done(self) -> None:
+        self.add(-1)
+
+    async def wait(self, *, timeout: Duration | None = None) -> None:
+        """Wait until the count is zero, even if only for a moment. Raises ``TimeoutError``."""
+        deadline = deadline_after(timeout)
+        checkpoint(self._run)
+        if self._count:
+            PLACE.get().occupy()
+            if await park(self._run, [(self._waiters, None)], deadline) is TIMED_OUT:
+                raise TimeoutError(f"the wait group's count is still {self._count} at the timeout")

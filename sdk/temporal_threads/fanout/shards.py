@@ -1,0 +1,56 @@
+"""Talend's sharded jobs: the same code in several threads, each with its share of the lines."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from itertools import islice
+from typing import TypeVar, TypeVarTuple
+
+from temporal_threads.threads.block import scope
+from temporal_threads.threads.placement import ChildWorkflow
+from temporal_threads.threads.spawn import spawn_each
+from temporal_threads.threads.waits import wait_all
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Thread ``num_thread`` of ``nb_threads``, counted from 1. It can be passed to activities."""
+
+    num_thread: int
+    nb_threads: int
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.num_thread <= self.nb_threads:
+            raise ValueError(
+                f"num_thread counts from 1 to nb_threads, so there is no shard "
+                f"{self.num_thread}/{self.nb_threads}"
+            )
+
+    def owns(self, line_number: int) -> bool:
+        """Whether that line, counted from 1, is this shard's. Each has exactly one owner."""
+        return line_number % self.nb_threads == self.num_thread - 1
+
+    def take(self, items: Iterable[T]) -> list[T]:
+        """This shard's items, in order; the first item is line 1."""
+        return list(islice(items, (self.num_thread - 2) % self.nb_threads, None, self.nb_threads))
+
+
+async def run_sharded(
+    job: Callable[[Shard, *Args], Awaitable[T]],
+    *args: *Args,
+    nb_threads: int,
+    placement: ChildWorkflow | None = None,
+) -> list[T]:
+    """Run ``job(shard, *args)`` in ``nb_threads`` threads, and give the results in shard order.
+
+    If one fails, the others are cancelled and waited for, and ``ThreadFailedError`` is raised.
+    """
+    if not isinstance(nb_threads, int) or nb_threads < 1:
+        raise ValueError(f"nb_threads must be a positive integer, not {nb_threads!r}")
+    shards = [Shard(number, nb_threads) for number in range(1, nb_threads + 1)]
+    async with scope():
+        return await wait_all(*spawn_each(job, shards, *args, placement=placement))

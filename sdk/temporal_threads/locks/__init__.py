@@ -1,0 +1,1 @@
+"""Distributed locks: one workflow for each makes every grant."""

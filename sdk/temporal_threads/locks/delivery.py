@@ -1,0 +1,101 @@
+"""Signalling a lock from outside workflow code, starting it if it is not running."""
+
+from __future__ import annotations
+
+from temporalio import activity
+from temporalio.api.enums.v1 import TaskQueueType
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+from temporalio.client import Client
+from temporalio.common import RawValue
+from temporalio.service import RPCError, RPCStatusCode
+
+from temporal_threads.locks import protocol
+from temporal_threads.locks.lookup import describe
+from temporal_threads.locks.protocol import VERSION, Address, encode, fit
+from temporal_threads.proto.locks_pb2 import Deliveries, Extend, Member, Release, Request, Start
+from temporal_threads.runtime import wire
+
+DELIVER_ACTIVITY = "temporal-threads.signal-locks"
+
+Delivery = Deliveries.Delivery
+
+_FINAL = (RPCStatusCode.INVALID_ARGUMENT, RPCStatusCode.PERMISSION_DENIED)
+
+
+def delivery_of(address: Address, message: Request | Release | Extend | Member) -> Delivery:
+    delivery = Delivery(
+        lock_id=address.lock_id,
+        namespace=fit(address.namespace),
+        resource=fit(address.resource),
+        pool=address.kind == "pool",
+    )
+    getattr(delivery, type(message).__name__.lower()).CopyFrom(message)
+    return delivery
+
+
+async def deliver(client: Client, task_queue: str, delivery: Delivery, sender: str = "") -> None:
+    """``sender`` is the ID of the workflow that a request is from."""
+    message = getattr(delivery, delivery.WhichOneof("message") or "")
+    if isinstance(message, Request):
+        signal, args = protocol.REQUEST_LOCK_SIGNAL_NAME, [encode(sender), encode(message)]
+    else:
+        signal, args = protocol.SIGNAL_NAMES[type(message)], [encode(message)]
+    try:
+        await client.get_workflow_handle(delivery.lock_id).signal(signal, args=args)
+        return
+    except RPCError as error:
+        if error.status != RPCStatusCode.NOT_FOUND:
+            raise
+    previous = await describe(client, delivery.lock_id)
+    start = Start(version=VERSION, pool=delivery.pool, looked=True)
+    start.previous_run_id = previous.run_id if previous else ""
+    await client.start_workflow(
+        protocol.WORKFLOW_TYPE,
+        args=protocol.start_args(
+            delivery.namespace, delivery.resource, start, protocol.DEFAULT_GO_TIMEOUT_MS
+        ),
+        id=delivery.lock_id,
+        task_queue=task_queue,
+        start_signal=signal,
+        start_signal_args=args,
+    )
+
+
+async def is_served(client: Client, task_queue: str) -> bool:
+    """Whether a worker has polled ``task_queue`` for workflow tasks in the last few minutes."""
+    answer = await client.workflow_service.describe_task_queue(
+        DescribeTaskQueueRequest(
+            namespace=client.namespace,
+            task_queue=TaskQueue(name=task_queue),
+            task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
+        )
+    )
+    return bool(answer.pollers)
+
+
+class Courier:
+    """The local activity through which workflows reach locks."""
+
+    def __init__(self, task_queue: str) -> None:
+        self._task_queue = task_queue
+
+    @activity.defn(name=DELIVER_ACTIVITY)
+    async def deliver_all(self, sent: RawValue) -> RawValue:
+        client, outcome = activity.client(), Deliveries()
+        deliveries = wire.decode(sent, Deliveries).deliveries
+        for delivery in deliveries:
+            result = outcome.deliveries.add()
+            try:
+                await deliver(client, self._task_queue, delivery, activity.info().workflow_id or "")
+            except RPCError as error:
+                if error.status not in _FINAL:
+                    raise
+                result.refusal = error.message or error.status.name
+        if any(d.again for d in deliveries) and not await is_served(client, self._task_queue):
+            activity.logger.warning(
+                "No worker serves the lock task queue %r, so no lock can be granted: run a worker "
+                "with ThreadsPlugin(host_locks=True), or `temporal-threads worker`",
+                self._task_queue,
+            )
+        return encode(outcome)

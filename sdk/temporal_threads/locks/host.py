@@ -1,0 +1,122 @@
+"""The worker that serves the lock task queue beside a process's own workers."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from datetime import timedelta
+from typing import Any, ClassVar
+
+from temporalio import activity
+from temporalio.client import Client
+from temporalio.common import RawValue
+from temporalio.worker import Plugin, Worker
+
+from temporal_threads.locks import protocol
+from temporal_threads.locks.lock_workflow import LOCK_WORKFLOWS, PROBE_ACTIVITY, RECOVER_ACTIVITY
+from temporal_threads.locks.lookup import describe, is_running
+from temporal_threads.locks.recovery import inherited_state
+from temporal_threads.proto.locks_pb2 import Holders, HostLimits, Start, Ticket
+from temporal_threads.runtime import wire
+from temporal_threads.runtime.settings import Limits
+
+logger = logging.getLogger(__name__)
+
+# How long a lock that was cached on a dead host waits before another host takes it.
+_STICKY_TIMEOUT = timedelta(seconds=2)
+_CONCURRENT_PROBES = 16
+
+
+class _LockActivities:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = HostLimits(
+            history_events=limits.history_events,
+            history_bytes=limits.history_bytes,
+            signals=limits.signals,
+        )
+
+    @activity.defn(name=RECOVER_ACTIVITY)
+    async def recover(self, sent: RawValue) -> RawValue:
+        info = activity.info()
+        assert info.workflow_id and info.workflow_run_id
+        state = await inherited_state(
+            activity.client(), info.workflow_id, info.workflow_run_id, protocol.decode(sent, Start)
+        )
+        return protocol.encode(Start(version=protocol.VERSION, state=state, limits=self._limits))
+
+    @activity.defn(name=PROBE_ACTIVITY)
+    async def find_closed_holders(self, sent: RawValue) -> RawValue:
+        closed, slots = Holders(), asyncio.Semaphore(_CONCURRENT_PROBES)
+
+        async def probe(holder: Ticket) -> None:
+            async with slots:
+                run = await describe(activity.client(), holder.workflow_id, holder.request.run_id)
+            if not is_running(run):
+                closed.holders.add(token=holder.token)
+
+        await asyncio.gather(*map(probe, wire.decode(sent, Holders).holders))
+        return protocol.encode(closed)
+
+
+def plain_client(client: Client) -> Client:
+    """The same connection without the user's converter, codec, interceptors and plugins."""
+    return Client(client.service_client, namespace=client.namespace)
+
+
+class Host:
+    """One for each connection, namespace and task queue: a second would not start."""
+
+    _running: ClassVar[dict[tuple[int, str, str], Host]] = {}
+
+    def __init__(self, client: Client, task_queue: str, limits: Limits, plugin: Plugin) -> None:
+        activities = _LockActivities(limits)
+        self._users = 0
+        self._worker = Worker(
+            plain_client(client),
+            task_queue=task_queue,
+            workflows=LOCK_WORKFLOWS,
+            activities=[activities.recover, activities.find_closed_holders],
+            plugins=[plugin],
+            no_remote_activities=True,
+            sticky_queue_schedule_to_start_timeout=_STICKY_TIMEOUT,
+            # Lets a local activity finish, so that its workflow task is not left to time out.
+            graceful_shutdown_timeout=timedelta(seconds=2),
+        )
+        self._task = asyncio.create_task(self._worker.run())
+        self._task.add_done_callback(self._report)
+        self._stopping = False
+
+    @classmethod
+    @asynccontextmanager
+    async def shared(
+        cls, client: Client, task_queue: str, limits: Limits, plugin: Callable[[], Plugin]
+    ) -> AsyncIterator[None]:
+        """Serve ``task_queue`` for as long as anyone in this process is inside this block."""
+        key = (id(client.service_client), client.namespace, task_queue)
+        while (host := cls._running.get(key)) and host._stopping:
+            await asyncio.wait([host._task])
+        if host is None:
+            host = cls._running[key] = cls(client, task_queue, limits, plugin())
+            host._task.add_done_callback(lambda _: cls._running.pop(key))
+        host._users += 1
+        try:
+            yield
+        finally:
+            host._users -= 1
+            if not host._users:
+                host._stopping = True
+                await asyncio.shield(host._stop())
+
+    async def _stop(self) -> None:
+        await self._worker.shutdown()
+        await asyncio.wait([self._task])
+
+    def _report(self, task: asyncio.Task[Any]) -> None:
+        if not task.cancelled() and task.exception():
+            logger.error(
+                "This process no longer serves the lock task queue %r",
+                self._worker.task_queue,
+                exc_info=task.exception(),
+            )

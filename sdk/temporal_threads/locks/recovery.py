@@ -1,0 +1,212 @@
+"""What a new lock workflow takes over from one that was terminated, cancelled or failed.
+
+It is read from that run's history and not by a query, so it needs no replay, and works even if
+the run was terminated for being unable to replay.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from datetime import timedelta
+
+from temporalio.api.common.v1 import Payload
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.service import RPCError
+
+from temporal_threads.locks import protocol
+from temporal_threads.locks.lookup import describe, quoted
+from temporal_threads.locks.table import MAX_STATE_BYTES, MAX_WAITERS, Key, key_of, weight
+from temporal_threads.proto.locks_pb2 import (
+    Member,
+    Notice,
+    Release,
+    Revoke,
+    Start,
+    State,
+    Ticket,
+    Validity,
+)
+from temporal_threads.runtime import quirks, wire
+
+_VISIBILITY_SECONDS = 30.0
+_REFUSALS = (Notice.BUSY, Notice.QUEUE_FULL, Notice.PERMITS_DIFFER)
+
+
+async def inherited_state(client: Client, lock_id: str, run_id: str, start: Start) -> State:
+    """What the run ``run_id`` has to honour."""
+    state = State()
+    candidates = await _earlier_runs(client, lock_id, run_id, start)
+    while candidates:
+        previous = await describe(client, lock_id, candidates.pop(0))
+        if previous is None:
+            continue
+        if previous.status == WorkflowExecutionStatus.COMPLETED:
+            break
+        # Without our memo it granted nothing of ours: it was stopped while it was itself
+        # recovering, or Go hosted it.
+        if protocol.VALIDITY_MEMO not in previous.raw_info.memo.fields:
+            continue
+        history = await client.get_workflow_handle(lock_id, run_id=previous.run_id).fetch_history()
+        continued = history.events[-1].workflow_execution_continued_as_new_event_attributes
+        if continued.new_execution_run_id:
+            candidates = [continued.new_execution_run_id]
+            continue
+        state = await asyncio.to_thread(rebuild, history.events)
+        break
+    state.pool |= start.pool
+    return state
+
+
+async def _earlier_runs(client: Client, lock_id: str, run_id: str, start: Start) -> list[str]:
+    """Latest first. The server links a run to no earlier one, so they have to be looked for.
+
+    Visibility lags, and our callers' hint can be overtaken between their look and their start.
+    Each covers for the other. A Go caller gives no hint, so then visibility gets time to catch up.
+    """
+    hint = [start.previous_run_id] if start.previous_run_id else []
+    give_up = time.monotonic() + _VISIBILITY_SECONDS
+    while True:
+        listing = client.list_workflows(
+            f"WorkflowId = {quoted(lock_id)}",
+            limit=20,
+            rpc_timeout=timedelta(seconds=2) if start.looked else None,
+        )
+        try:
+            runs = sorted([run async for run in listing], key=lambda r: r.start_time, reverse=True)
+        except RPCError:
+            if start.looked:
+                return hint
+            raise
+        listed = [run.run_id for run in runs]
+        if start.looked or run_id in listed or time.monotonic() > give_up:
+            earlier = listed[listed.index(run_id) + 1 :] if run_id in listed else listed
+            return [run for run in hint if run not in earlier] + earlier
+        await asyncio.sleep(0.02)
+
+
+def rebuild(events: Sequence[HistoryEvent]) -> State:
+    """A closed run's table: what it began with, what it was told, and what it told others."""
+    start, go_timeout_ms = protocol.read_start(
+        events[0].workflow_execution_started_event_attributes.input.payloads
+    )
+    if not start.HasField("state"):
+        recovered = next(filter(None, map(quirks.local_activity_result, events)))
+        start = protocol.decode(recovered, Start)
+    ledger = _Ledger(start.state)
+    for event in events:
+        at = event.event_time.ToMilliseconds()
+        if event.HasField("workflow_execution_signaled_event_attributes"):
+            received = event.workflow_execution_signaled_event_attributes
+            with suppress(ValueError, RecursionError, protocol.NewerProtocolError):
+                args = received.input.payloads
+                ledger.was_told(protocol.read_signal(received.signal_name, args, go_timeout_ms), at)
+        elif event.HasField("signal_external_workflow_execution_initiated_event_attributes"):
+            sent = event.signal_external_workflow_execution_initiated_event_attributes
+            ledger.told(sent.workflow_execution.workflow_id, sent.input.payloads, at)
+        elif event.HasField("workflow_properties_modified_event_attributes"):
+            memo = event.workflow_properties_modified_event_attributes.upserted_memo
+            ledger.published(wire.decode(memo.fields[protocol.VALIDITY_MEMO], Validity), at)
+    return ledger.state(events[-1].event_time.ToMilliseconds())
+
+
+class _Ledger:
+    def __init__(self, state: State) -> None:
+        self._pool = state.pool
+        self._next_token = state.next_token
+        self._next_place = max(state.next_place, 1)
+        self._members = {member.name: member for member in state.members}
+        self._tickets: dict[Key, Ticket] = {key_of(t): t for t in (*state.holders, *state.waiters)}
+
+    def _holders(self) -> Iterable[Ticket]:
+        return [ticket for ticket in self._tickets.values() if ticket.token]
+
+    def was_told(self, signal: protocol.Signal, at: int) -> None:
+        match signal:
+            case Ticket():
+                signal.place = signal.request.place or self._next_place
+                signal.asked_ms = at
+                self._next_place += 1
+                known = self._tickets.get(key_of(signal))
+                if known is None or 0 < known.free_at_ms <= at:
+                    self._tickets[key_of(signal)] = signal
+            case Release() if ticket := self._tickets.get((signal.id, signal.run_id)):
+                if signal.unquiet and ticket.token:
+                    _void(ticket, at)
+                else:
+                    del self._tickets[key_of(ticket)]
+            case int() | Revoke():
+                token = signal if isinstance(signal, int) else signal.token
+                for ticket in self._holders():
+                    if isinstance(signal, Revoke) and token in (0, ticket.token):
+                        # The run may have closed before it told the holder's activities.
+                        ticket.deadline_ms = at
+                    elif token == ticket.token:
+                        del self._tickets[key_of(ticket)]
+            case Member() if signal.remove:
+                self._members.pop(signal.name, None)
+            case Member():
+                self._members[signal.name] = signal
+
+    def told(self, workflow_id: str, args: Sequence[Payload], at: int) -> None:
+        token = protocol.released_token(args[0].data.decode().strip('"'))
+        if token is not None and len(args) == 1:
+            self._granted_to_go(workflow_id, token, at)
+            return
+        notice = protocol.decode(args[-1], Notice)
+        ticket = self._tickets.get((notice.id, notice.run_id))
+        if ticket is None:
+            return
+        if notice.kind == Notice.GRANTED and notice.token != ticket.token:
+            self._grant(ticket, notice.token, notice.deadline_ms, at)
+            ticket.member = notice.member
+        elif notice.kind == Notice.EXTENDED:
+            ticket.deadline_ms = notice.deadline_ms
+        elif notice.kind in _REFUSALS and not ticket.token:
+            del self._tickets[key_of(ticket)]
+
+    def _granted_to_go(self, workflow_id: str, token: int, at: int) -> None:
+        for ticket in self._tickets.values():
+            asked = not ticket.request.id and ticket.workflow_id == workflow_id
+            if asked and ticket.token in (0, token):
+                self._grant(ticket, token, at + ticket.request.timeout_ms, at)
+                return
+
+    def _grant(self, ticket: Ticket, token: int, deadline_ms: int, at: int) -> None:
+        ticket.token, ticket.deadline_ms, ticket.granted_ms = token, deadline_ms, at
+        ticket.free_at_ms = 0
+        self._next_token = max(self._next_token, token + 1)
+
+    def published(self, validity: Validity, at: int) -> None:
+        for ticket in self._holders():
+            if ticket.token <= validity.through and ticket.token not in validity.deadlines_ms:
+                _void(ticket, at)
+
+    def state(self, closed_at: int) -> State:
+        state = State(
+            version=protocol.VERSION,
+            pool=self._pool,
+            next_token=self._next_token,
+            next_place=self._next_place,
+            members=self._members.values(),
+        )
+        # Of two tickets on one member, the earlier had been seen off before the later's grant.
+        latest = {t.member or t.token: t for t in sorted(self._holders(), key=lambda t: t.token)}
+        for ticket in latest.values():
+            if not 0 < ticket.free_at_ms <= closed_at:
+                ticket.grants_sent = 2
+                state.holders.append(ticket)
+        # Any that do not fit will ask again.
+        room = MAX_STATE_BYTES - sum(map(weight, state.holders)) - sum(map(weight, state.members))
+        waiters = sorted((t for t in self._tickets.values() if not t.token), key=lambda t: t.place)
+        for ticket in waiters[:MAX_WAITERS]:
+            if (room := room - weight(ticket)) >= 0:
+                state.waiters.append(ticket)
+        return state
+
+
+def _void(ticket: Ticket, at: int) -> None:
+    ticket.free_at_ms = ticket.free_at_ms or at + ticket.request.grace_ms

@@ -1,0 +1,280 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Request(_message.Message):
+    __slots__ = ("version", "id", "run_id", "timeout_ms", "grace_ms", "only_if_free", "permits", "labels", "place", "holder")
+    class LabelsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    GRACE_MS_FIELD_NUMBER: _ClassVar[int]
+    ONLY_IF_FREE_FIELD_NUMBER: _ClassVar[int]
+    PERMITS_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    HOLDER_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    id: str
+    run_id: str
+    timeout_ms: int
+    grace_ms: int
+    only_if_free: bool
+    permits: int
+    labels: _containers.ScalarMap[str, str]
+    place: int
+    holder: str
+    def __init__(self, version: _Optional[int] = ..., id: _Optional[str] = ..., run_id: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., grace_ms: _Optional[int] = ..., only_if_free: bool = ..., permits: _Optional[int] = ..., labels: _Optional[_Mapping[str, str]] = ..., place: _Optional[int] = ..., holder: _Optional[str] = ...) -> None: ...
+
+class Release(_message.Message):
+    __slots__ = ("version", "id", "run_id", "unquiet")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    UNQUIET_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    id: str
+    run_id: str
+    unquiet: bool
+    def __init__(self, version: _Optional[int] = ..., id: _Optional[str] = ..., run_id: _Optional[str] = ..., unquiet: bool = ...) -> None: ...
+
+class Extend(_message.Message):
+    __slots__ = ("version", "id", "run_id", "deadline_ms")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    DEADLINE_MS_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    id: str
+    run_id: str
+    deadline_ms: int
+    def __init__(self, version: _Optional[int] = ..., id: _Optional[str] = ..., run_id: _Optional[str] = ..., deadline_ms: _Optional[int] = ...) -> None: ...
+
+class Revoke(_message.Message):
+    __slots__ = ("version", "token", "reason")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    token: int
+    reason: str
+    def __init__(self, version: _Optional[int] = ..., token: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class Member(_message.Message):
+    __slots__ = ("version", "name", "labels", "remove")
+    class LabelsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    REMOVE_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    name: str
+    labels: _containers.ScalarMap[str, str]
+    remove: bool
+    def __init__(self, version: _Optional[int] = ..., name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., remove: bool = ...) -> None: ...
+
+class Notice(_message.Message):
+    __slots__ = ("version", "kind", "lock_id", "workflow_id", "run_id", "id", "token", "deadline_ms", "member", "place", "contended", "reason")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        KIND_UNSPECIFIED: _ClassVar[Notice.Kind]
+        GRANTED: _ClassVar[Notice.Kind]
+        BUSY: _ClassVar[Notice.Kind]
+        QUEUE_FULL: _ClassVar[Notice.Kind]
+        PERMITS_DIFFER: _ClassVar[Notice.Kind]
+        EXTENDED: _ClassVar[Notice.Kind]
+        REVOKED: _ClassVar[Notice.Kind]
+    KIND_UNSPECIFIED: Notice.Kind
+    GRANTED: Notice.Kind
+    BUSY: Notice.Kind
+    QUEUE_FULL: Notice.Kind
+    PERMITS_DIFFER: Notice.Kind
+    EXTENDED: Notice.Kind
+    REVOKED: Notice.Kind
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    LOCK_ID_FIELD_NUMBER: _ClassVar[int]
+    WORKFLOW_ID_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    DEADLINE_MS_FIELD_NUMBER: _ClassVar[int]
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    CONTENDED_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    kind: Notice.Kind
+    lock_id: str
+    workflow_id: str
+    run_id: str
+    id: str
+    token: int
+    deadline_ms: int
+    member: str
+    place: int
+    contended: bool
+    reason: str
+    def __init__(self, version: _Optional[int] = ..., kind: _Optional[_Union[Notice.Kind, str]] = ..., lock_id: _Optional[str] = ..., workflow_id: _Optional[str] = ..., run_id: _Optional[str] = ..., id: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., member: _Optional[str] = ..., place: _Optional[int] = ..., contended: bool = ..., reason: _Optional[str] = ...) -> None: ...
+
+class Ticket(_message.Message):
+    __slots__ = ("workflow_id", "request", "place", "asked_ms", "token", "granted_ms", "deadline_ms", "member", "free_at_ms", "grants_sent")
+    WORKFLOW_ID_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    ASKED_MS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    GRANTED_MS_FIELD_NUMBER: _ClassVar[int]
+    DEADLINE_MS_FIELD_NUMBER: _ClassVar[int]
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
+    FREE_AT_MS_FIELD_NUMBER: _ClassVar[int]
+    GRANTS_SENT_FIELD_NUMBER: _ClassVar[int]
+    workflow_id: str
+    request: Request
+    place: int
+    asked_ms: int
+    token: int
+    granted_ms: int
+    deadline_ms: int
+    member: str
+    free_at_ms: int
+    grants_sent: int
+    def __init__(self, workflow_id: _Optional[str] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., place: _Optional[int] = ..., asked_ms: _Optional[int] = ..., token: _Optional[int] = ..., granted_ms: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., member: _Optional[str] = ..., free_at_ms: _Optional[int] = ..., grants_sent: _Optional[int] = ...) -> None: ...
+
+class State(_message.Message):
+    __slots__ = ("version", "pool", "next_token", "next_place", "holders", "waiters", "members", "unsent")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    NEXT_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    NEXT_PLACE_FIELD_NUMBER: _ClassVar[int]
+    HOLDERS_FIELD_NUMBER: _ClassVar[int]
+    WAITERS_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    UNSENT_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    pool: bool
+    next_token: int
+    next_place: int
+    holders: _containers.RepeatedCompositeFieldContainer[Ticket]
+    waiters: _containers.RepeatedCompositeFieldContainer[Ticket]
+    members: _containers.RepeatedCompositeFieldContainer[Member]
+    unsent: _containers.RepeatedCompositeFieldContainer[Notice]
+    def __init__(self, version: _Optional[int] = ..., pool: bool = ..., next_token: _Optional[int] = ..., next_place: _Optional[int] = ..., holders: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., waiters: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., unsent: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ...) -> None: ...
+
+class HostLimits(_message.Message):
+    __slots__ = ("history_events", "history_bytes", "signals")
+    HISTORY_EVENTS_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SIGNALS_FIELD_NUMBER: _ClassVar[int]
+    history_events: int
+    history_bytes: int
+    signals: int
+    def __init__(self, history_events: _Optional[int] = ..., history_bytes: _Optional[int] = ..., signals: _Optional[int] = ...) -> None: ...
+
+class Start(_message.Message):
+    __slots__ = ("version", "pool", "looked", "previous_run_id", "state", "limits")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    LOOKED_FIELD_NUMBER: _ClassVar[int]
+    PREVIOUS_RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    LIMITS_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    pool: bool
+    looked: bool
+    previous_run_id: str
+    state: State
+    limits: HostLimits
+    def __init__(self, version: _Optional[int] = ..., pool: bool = ..., looked: bool = ..., previous_run_id: _Optional[str] = ..., state: _Optional[_Union[State, _Mapping]] = ..., limits: _Optional[_Union[HostLimits, _Mapping]] = ...) -> None: ...
+
+class Validity(_message.Message):
+    __slots__ = ("version", "through", "deadlines_ms")
+    class DeadlinesMsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    THROUGH_FIELD_NUMBER: _ClassVar[int]
+    DEADLINES_MS_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    through: int
+    deadlines_ms: _containers.ScalarMap[int, int]
+    def __init__(self, version: _Optional[int] = ..., through: _Optional[int] = ..., deadlines_ms: _Optional[_Mapping[int, int]] = ...) -> None: ...
+
+class Leases(_message.Message):
+    __slots__ = ("leases",)
+    class Lease(_message.Message):
+        __slots__ = ("lock_id", "resource", "token", "deadline_ms", "grace_ms", "workflow_id", "run_id")
+        LOCK_ID_FIELD_NUMBER: _ClassVar[int]
+        RESOURCE_FIELD_NUMBER: _ClassVar[int]
+        TOKEN_FIELD_NUMBER: _ClassVar[int]
+        DEADLINE_MS_FIELD_NUMBER: _ClassVar[int]
+        GRACE_MS_FIELD_NUMBER: _ClassVar[int]
+        WORKFLOW_ID_FIELD_NUMBER: _ClassVar[int]
+        RUN_ID_FIELD_NUMBER: _ClassVar[int]
+        lock_id: str
+        resource: str
+        token: int
+        deadline_ms: int
+        grace_ms: int
+        workflow_id: str
+        run_id: str
+        def __init__(self, lock_id: _Optional[str] = ..., resource: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., grace_ms: _Optional[int] = ..., workflow_id: _Optional[str] = ..., run_id: _Optional[str] = ...) -> None: ...
+    LEASES_FIELD_NUMBER: _ClassVar[int]
+    leases: _containers.RepeatedCompositeFieldContainer[Leases.Lease]
+    def __init__(self, leases: _Optional[_Iterable[_Union[Leases.Lease, _Mapping]]] = ...) -> None: ...
+
+class Deliveries(_message.Message):
+    __slots__ = ("deliveries",)
+    class Delivery(_message.Message):
+        __slots__ = ("lock_id", "namespace", "resource", "pool", "request", "release", "extend", "member", "again", "refusal")
+        LOCK_ID_FIELD_NUMBER: _ClassVar[int]
+        NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+        RESOURCE_FIELD_NUMBER: _ClassVar[int]
+        POOL_FIELD_NUMBER: _ClassVar[int]
+        REQUEST_FIELD_NUMBER: _ClassVar[int]
+        RELEASE_FIELD_NUMBER: _ClassVar[int]
+        EXTEND_FIELD_NUMBER: _ClassVar[int]
+        MEMBER_FIELD_NUMBER: _ClassVar[int]
+        AGAIN_FIELD_NUMBER: _ClassVar[int]
+        REFUSAL_FIELD_NUMBER: _ClassVar[int]
+        lock_id: str
+        namespace: str
+        resource: str
+        pool: bool
+        request: Request
+        release: Release
+        extend: Extend
+        member: Member
+        again: bool
+        refusal: str
+        def __init__(self, lock_id: _Optional[str] = ..., namespace: _Optional[str] = ..., resource: _Optional[str] = ..., pool: bool = ..., request: _Optional[_Union[Request, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., extend: _Optional[_Union[Extend, _Mapping]] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., again: bool = ..., refusal: _Optional[str] = ...) -> None: ...
+    DELIVERIES_FIELD_NUMBER: _ClassVar[int]
+    deliveries: _containers.RepeatedCompositeFieldContainer[Deliveries.Delivery]
+    def __init__(self, deliveries: _Optional[_Iterable[_Union[Deliveries.Delivery, _Mapping]]] = ...) -> None: ...
+
+class Holders(_message.Message):
+    __slots__ = ("holders",)
+    HOLDERS_FIELD_NUMBER: _ClassVar[int]
+    holders: _containers.RepeatedCompositeFieldContainer[Ticket]
+    def __init__(self, holders: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ...) -> None: ...

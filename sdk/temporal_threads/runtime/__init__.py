@@ -1,0 +1,1 @@
+"""What every feature stands on: per-run state, cancellation, waiting and budgets."""

@@ -1,0 +1,199 @@
+"""Gives each workflow its Run, and puts the commands of those that use it under its budget.
+
+Until a run has used the library, every call here passes straight through.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Coroutine
+from dataclasses import replace
+from typing import Any, ClassVar, TypeVar, cast
+
+from temporalio import workflow
+from temporalio.common import RawValue
+from temporalio.converter import ActivitySerializationContext
+from temporalio.exceptions import is_cancelled_exception
+from temporalio.worker import (
+    ExecuteWorkflowInput,
+    HandleSignalInput,
+    HandleUpdateInput,
+    SignalChildWorkflowInput,
+    SignalExternalWorkflowInput,
+    StartActivityInput,
+    StartChildWorkflowInput,
+    StartNexusOperationInput,
+    WorkflowInboundInterceptor,
+    WorkflowOutboundInterceptor,
+)
+
+from temporal_threads.runtime import quirks
+from temporal_threads.runtime.budget import ACTIVITY_EVENTS, Budget, measure
+from temporal_threads.runtime.run import Run
+from temporal_threads.runtime.settings import Settings
+from temporal_threads.runtime.strand import Strand, checkpoint
+from temporal_threads.runtime.waiting import finish, outlast
+from temporal_threads.runtime.waker import WAKE_SIGNAL
+
+T = TypeVar("T")
+
+
+def run_being_set_up() -> Run:
+    """The Run, for the ``init`` of an interceptor that comes after ``RunInbound``."""
+    return cast(Run, cast(Any, workflow.get_signal_handler(WAKE_SIGNAL)).run)
+
+
+class RunInbound(WorkflowInboundInterceptor):
+    settings: ClassVar[Settings]
+    """Set on a subclass, as temporalio makes the instances."""
+
+    def init(self, outbound: WorkflowOutboundInterceptor) -> None:
+        self._run = Run(self.settings, outbound.info())
+        # Registered now, or a user's dynamic handler would get the first ones.
+        wake = quirks.raw_signal_handler(lambda _: None, 0)
+        cast(Any, wake).run = self._run
+        workflow.set_signal_handler(WAKE_SIGNAL, wake)
+        super().init(_RunOutbound(outbound, self._run))
+
+    async def execute_workflow(self, input: ExecuteWorkflowInput) -> Any:
+        self._run.attach()
+        return await super().execute_workflow(input)
+
+    async def handle_signal(self, input: HandleSignalInput) -> None:
+        self._run.attach()
+        self._run.signals_received += 1
+        await super().handle_signal(input)
+
+    async def handle_update_handler(self, input: HandleUpdateInput) -> Any:
+        self._run.attach()
+        return await super().handle_update_handler(input)
+
+
+class _RunOutbound(WorkflowOutboundInterceptor):
+    """temporalio absorbs a cancel that comes during a signal or a start, so each of those runs
+    in a task of its own, which nobody cancels by accident."""
+
+    def __init__(self, next: WorkflowOutboundInterceptor, run: Run) -> None:
+        super().__init__(next)
+        self._run = run
+        self._budget = run.part(Budget)
+
+    def start_activity(self, input: StartActivityInput) -> workflow.ActivityHandle[Any]:
+        run, lane = self._run, self._budget.activities
+        if not run.used:
+            lane.open += 1
+            return self._start_admitted_activity(input)
+        size = measure(input.args)
+        self._check_history_for(input, size)
+        if lane.try_enter(size):
+            return self._start_admitted_activity(input)
+        context = ActivitySerializationContext(
+            namespace=run.info.namespace,
+            activity_id=input.activity_id,
+            activity_type=input.activity,
+            activity_task_queue=input.task_queue or run.info.task_queue,
+            workflow_id=run.info.workflow_id,
+            workflow_type=run.info.workflow_type,
+            is_local=False,
+        )
+        # The caller may change its arguments while they wait.
+        frozen = [RawValue(payload) for payload in run.converter(context).to_payloads(input.args)]
+
+        async def in_turn() -> Any:
+            await lane.enter(size)
+            return await self._start_admitted_activity(replace(input, args=frozen), size)
+
+        # An ActivityHandle is a Task and nothing more.
+        return cast("workflow.ActivityHandle[Any]", run.loop.create_task(in_turn()))
+
+    def _check_history_for(self, input: StartActivityInput, size: int) -> None:
+        events = (self._budget.activities.open + 1) * ACTIVITY_EVENTS
+        self._budget.check_history(f"activity {input.activity!r}", events, size)
+
+    def _start_admitted_activity(
+        self, input: StartActivityInput, waited_with: int | None = None
+    ) -> workflow.ActivityHandle[Any]:
+        try:
+            if waited_with is not None:
+                self._check_history_for(input, waited_with)
+            handle = super().start_activity(input)
+        except Exception:
+            self._budget.activities.leave()
+            raise
+        handle.add_done_callback(self._budget.activities.leave)
+        return handle
+
+    async def start_child_workflow(
+        self, input: StartChildWorkflowInput
+    ) -> workflow.ChildWorkflowHandle[Any, Any]:
+        run, lane = self._run, self._budget.children
+        if not run.used:
+            lane.open += 1
+            return await self._start_admitted_child(input)
+        await lane.enter(measure(input.args))
+        strand = Strand.current(run)
+        mark = len(strand.raised)
+        start = run.loop.create_task(self._start_admitted_child(input))
+        if await outlast(run, start):
+            if start.exception() is None:
+                child = start.result()
+                child.cancel()
+                await outlast(run, child)
+                _raise_if_cancelled(child)
+            strand.postpone(mark)
+        return start.result()
+
+    async def _start_admitted_child(
+        self, input: StartChildWorkflowInput
+    ) -> workflow.ChildWorkflowHandle[Any, Any]:
+        try:
+            handle = await super().start_child_workflow(input)
+        except BaseException:
+            self._budget.children.leave()
+            raise
+        handle.add_done_callback(self._budget.children.leave)
+        return handle
+
+    async def signal_child_workflow(self, input: SignalChildWorkflowInput) -> None:
+        await self._signal(super().signal_child_workflow(input), input)
+
+    async def signal_external_workflow(self, input: SignalExternalWorkflowInput) -> None:
+        await self._signal(super().signal_external_workflow(input), input)
+
+    async def _signal(
+        self,
+        send: Coroutine[Any, Any, None],
+        input: SignalChildWorkflowInput | SignalExternalWorkflowInput,
+    ) -> None:
+        run, lane = self._run, self._budget.signals
+        if not run.used:
+            return await send
+        try:
+            checkpoint(run)
+            await lane.enter(measure(input.args))
+            sending = run.loop.create_task(send)
+        except BaseException:
+            send.close()
+            raise
+        sending.add_done_callback(lane.leave)
+        await finish(run, sending)
+
+    async def start_nexus_operation(
+        self, input: StartNexusOperationInput[Any, T]
+    ) -> workflow.NexusOperationHandle[T]:
+        run = self._run
+        if not run.used:
+            return await super().start_nexus_operation(input)
+        checkpoint(run)
+        strand = Strand.current(run)
+        mark = len(strand.raised)
+        start = run.loop.create_task(super().start_nexus_operation(input))
+        if await outlast(run, start, start.cancel):
+            _raise_if_cancelled(start)
+            strand.postpone(mark)
+        return start.result()
+
+
+def _raise_if_cancelled(future: asyncio.Future[Any]) -> None:
+    if future.cancelled() or ((error := future.exception()) and is_cancelled_exception(error)):
+        raise asyncio.CancelledError

@@ -1,0 +1,105 @@
+"""Every undocumented fact about temporalio and asyncio that the library leans on.
+
+tests/runtime/test_quirks.py pins each of them.
+"""
+
+import asyncio
+import sys
+from collections.abc import Callable, Sequence
+from inspect import Parameter, Signature
+from typing import Any, NoReturn
+
+from temporalio import workflow
+from temporalio.api.common.v1 import Payload
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.common import RawValue
+from temporalio.worker import ActivityInboundInterceptor
+
+
+def evicting() -> bool:
+    """Whether the worker is dropping this run from its cache, which cancels every task."""
+    if not workflow.unsafe.is_replaying():
+        return False
+    try:
+        # Sends no command, but is refused like one during eviction.
+        workflow.set_current_details(workflow.get_current_details())
+    except workflow.ReadOnlyContextError:
+        return False
+    except BaseException:
+        return True
+    return False
+
+
+def fail_workflow_task(error: BaseException) -> None:
+    """Fail this workflow task with ``error``, from any asyncio task.
+
+    An exception in a sub-task is only logged, but one in a condition leaves the event loop.
+    """
+
+    def throw() -> NoReturn:
+        raise error
+
+    asyncio.get_running_loop().create_task(workflow.wait_condition(throw))
+
+
+async def loop_idle() -> None:
+    """Wait, within this workflow task, until nothing else is ready to run."""
+    await workflow.wait_condition(lambda: True)
+
+
+def swallowed_by_wait_for(cancel: BaseException) -> bool:
+    """Whether Python 3.11's ``wait_for`` caught ``cancel`` and returned a result instead."""
+    caught = cancel.__traceback__
+    return (
+        sys.version_info < (3, 12)
+        and caught is not None
+        and caught.tb_frame.f_code is asyncio.wait_for.__code__
+        and caught.tb_frame.f_locals["fut"].done()
+    )
+
+
+def raw_signal_handler(handle: Callable[[Sequence[Any]], None], arity: int) -> Callable[..., None]:
+    """A signal handler that no number of arguments can wedge.
+
+    ``handle`` gets ``RawValue``s when there are ``arity`` of them. With any other number
+    temporalio drops the type hints, so it gets decoded values.
+    """
+
+    def handler(*args: Any) -> None:
+        handle(args)
+
+    names = [f"arg{n}" for n in range(arity)]
+    handler.__annotations__ = dict.fromkeys(names, RawValue)
+    handler.__signature__ = Signature(  # type: ignore[attr-defined]
+        [Parameter(name, Parameter.POSITIONAL_ONLY) for name in names]
+    )
+    return handler
+
+
+def workflow_type(cls: type) -> str | None:
+    """The name that a workflow class is registered under; None for a dynamic workflow."""
+    definition = getattr(cls, "__temporal_workflow_definition", None)
+    return definition.name if definition else cls.__name__
+
+
+def failure_exception_types(cls: type) -> Sequence[type]:
+    """What a workflow class was given as ``failure_exception_types``."""
+    types: Sequence[type] = getattr(cls, "__temporal_workflow_definition").failure_exception_types
+    return types
+
+
+def local_activity_result(event: HistoryEvent) -> Payload | None:
+    """What a local activity returned, if ``event`` is its marker."""
+    details = event.marker_recorded_event_attributes.details
+    return details["result"].payloads[0] if "result" in details else None
+
+
+def cancel_activity(interceptor: ActivityInboundInterceptor) -> None:
+    """Cancel the running activity as a request from the server would, be it async or not.
+
+    No public call reaches an activity that runs in a thread or sets ``is_cancelled()``.
+    """
+    link: Any = interceptor
+    while not hasattr(link, "_running_activity"):
+        link = link.next
+    link._running_activity.cancel(cancelled_by_request=True)

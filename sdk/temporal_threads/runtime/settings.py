@@ -1,0 +1,49 @@
+"""What a worker tells the workflows that it runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING
+from weakref import WeakSet
+
+from temporal_threads.runtime.waker import Waker
+
+if TYPE_CHECKING:
+    from temporal_threads.runtime.run import Run
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The server's limits, which the library stays under. The defaults are Temporal's.
+
+    They decide which commands a workflow sends, so every worker and replayer of a task queue
+    needs the same ones, and a change is a change of workflow code.
+    """
+
+    history_events: int = 51_200
+    history_bytes: int = 50 * 1024 * 1024
+    signals: int = 10_000
+    """Signals that one run may receive."""
+    pending: int = 2_000
+    """Activities, child workflows and outgoing signals that a run may have open, each."""
+    payload_bytes: int = 2 * 1024 * 1024
+    task_bytes: int = 4 * 1024 * 1024
+    """All the commands of one workflow task."""
+
+    def __post_init__(self) -> None:
+        for limit in fields(self):
+            value = getattr(self, limit.name)
+            if not isinstance(value, int) or value < 1:
+                raise ValueError(f"Limits.{limit.name} must be a positive integer, not {value!r}")
+
+
+@dataclass
+class Settings:
+    """One worker's or replayer's view, shared by its runs."""
+
+    limits: Limits
+    workflow_types: frozenset[str] | None = None
+    """What the worker has registered; None where any type may run."""
+    waker: Waker = field(default_factory=Waker)
+    runs: WeakSet[Run] = field(default_factory=WeakSet)
+    """The cached runs that have used the library."""

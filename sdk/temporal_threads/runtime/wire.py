@@ -1,0 +1,51 @@
+"""The library's own messages as payloads.
+
+They are protobuf in its JSON form, labelled ``json/plain``, so that the Web UI and every SDK
+can read them without our schema. They never pass through the user's payload converter.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import TypeVar
+
+from google.protobuf.json_format import MessageToDict, ParseDict, ParseError
+from google.protobuf.message import Message
+from temporalio.api.common.v1 import Payload
+from temporalio.common import RawValue
+
+M = TypeVar("M", bound=Message)
+
+CLEAR = "temporal-threads-clear"
+"""Payload metadata that asks the plugin to let the payload pass the codec by."""
+
+
+def encode(value: Message | str | int, *, clear: bool = False) -> RawValue:
+    plain = (
+        value
+        if isinstance(value, str | int)
+        else MessageToDict(value, preserving_proto_field_name=True)
+    )
+    metadata = {"encoding": b"json/plain", CLEAR: b"1"} if clear else {"encoding": b"json/plain"}
+    data = json.dumps(plain, separators=(",", ":"), ensure_ascii=False).encode()
+    return RawValue(Payload(metadata=metadata, data=data))
+
+
+def decode(value: object, kind: type[M]) -> M:
+    """Read a message from a payload, or from the dict that a converter made of one.
+
+    Unknown fields are ignored. Raises ``ValueError`` for anything else.
+    """
+    if isinstance(value, RawValue):
+        value = value.payload
+    if isinstance(value, Payload):
+        value = json.loads(value.data)
+    if not isinstance(value, dict):
+        raise ValueError(f"expected a {kind.__name__} object, got {type(value).__name__}")
+    try:
+        return ParseDict(value, kind(), ignore_unknown_fields=True)
+    except ParseError as error:
+        raise ValueError(str(error)) from None
+
+
+def header(headers: Mapping[str, Payload], name: str, kind: type[M]) -> M | None:
+    return decode(headers[name], kind) if name in headers else None

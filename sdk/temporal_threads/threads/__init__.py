@@ -1,0 +1,1 @@
+"""The thread tree, its two placements, and what threads share."""

@@ -1,0 +1,75 @@
+"""One declared variable, in the run of the thread that owns it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+
+from temporalio.api.common.v1 import Payload
+
+from temporal_threads.runtime.waiting import WaitQueue
+
+if TYPE_CHECKING:
+    from temporal_threads.threads.tree import Node, Tree
+
+T = TypeVar("T")
+
+
+class ValueType(Generic[T]):
+    """A variable's values as payloads, which is how they are kept, copied and sent."""
+
+    def __init__(self, name: str, hint: Any) -> None:
+        self.name = name
+        self._hint = hint
+
+    def load(self, tree: Tree, payload: Payload) -> T:
+        return cast(T, tree.run.converter(tree.root_workflow_id).from_payload(payload, self._hint))
+
+    def dump(self, tree: Tree, value: T) -> Payload:
+        """Raises ``TypeError`` for a value that would not come back as it is."""
+        converter = tree.run.converter(tree.root_workflow_id)
+        try:
+            payload = converter.to_payload(value)
+            back = converter.from_payload(payload, self._hint)
+            # The second test is for classes without __eq__, and NaN.
+            if back == value or converter.to_payload(back) == payload:
+                return payload
+            cause = None
+        except Exception as error:
+            cause = error
+        raise TypeError(
+            f"variable {self.name!r} holds {getattr(self._hint, '__name__', self._hint)} values "
+            f"that the payload converter can carry, and this {type(value).__name__} is not one"
+        ) from cause
+
+    def sum(self, tree: Tree, payload: Payload, delta: Payload) -> Payload:
+        return self.dump(tree, cast(Any, self.load(tree, payload)) + self.load(tree, delta))
+
+
+class Cell:
+    def __init__(self, owner: Node[Any], type: ValueType[Any] | None, payload: Payload) -> None:
+        self._owner = owner
+        self.type = type
+        """None for a variable brought from a failed child workflow."""
+        self.payload = payload
+        self.changed = WaitQueue()
+        self._writes = 0
+
+    @property
+    def version(self) -> str:
+        """Differs after every write, and from that of any variable which this one hides."""
+        return f"{self._owner.path}@{self._writes}"
+
+    def store(self, payload: Payload) -> None:
+        self.payload = payload
+        self._writes += 1
+        self.changed.wake_all()
+
+
+def find_cell(thread: Node[Any], name: str) -> Cell | None:
+    """The nearest declaration in this run."""
+    if thread.known_path is None:
+        thread = thread.tree.top
+    for owner in thread.lineage():
+        if name in owner.variables:
+            return owner.variables[name]
+    return None

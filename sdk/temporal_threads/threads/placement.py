@@ -1,0 +1,181 @@
+"""``@thread`` and ``ChildWorkflow``: what lets a function run as a child workflow."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ParamSpec, Protocol, TypeVar, cast, get_type_hints, overload
+
+from temporalio import workflow
+from temporalio.common import (
+    Priority,
+    RetryPolicy,
+    TypedSearchAttributes,
+    VersioningBehavior,
+    WorkflowIDReusePolicy,
+)
+
+from temporal_threads.runtime.budget import Budget
+from temporal_threads.runtime.durations import Duration, seconds
+from temporal_threads.runtime.run import current_run
+
+P = ParamSpec("P")
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChildWorkflow:
+    """Run a thread as a child workflow. The options are those of ``start_child_workflow``.
+
+    Without an ``id`` one is made from the parent's ID and the thread's name. ``spawn_each`` and
+    ``run_sharded`` add ``-1``, ``-2``, ... to one that is given.
+    """
+
+    id: str | None = None
+    task_queue: str | None = None
+    execution_timeout: Duration | None = None
+    run_timeout: Duration | None = None
+    task_timeout: Duration | None = None
+    id_reuse_policy: WorkflowIDReusePolicy = WorkflowIDReusePolicy.ALLOW_DUPLICATE
+    retry_policy: RetryPolicy | None = None
+    memo: Mapping[str, Any] | None = None
+    search_attributes: TypedSearchAttributes | None = None
+    static_summary: str | None = None
+    static_details: str | None = None
+    priority: Priority = Priority.default
+
+    def __post_init__(self) -> None:
+        for name in ("execution_timeout", "run_timeout", "task_timeout"):
+            if getattr(self, name) is not None:
+                seconds(getattr(self, name), name, positive=True)
+        if self.id is not None and not 0 < len(self.id.encode()) <= 990:
+            raise ValueError("a child workflow's id must have 1 to 990 bytes")
+
+
+class ThreadFunction(Protocol[P, T_co]):
+    """An async function marked with ``@thread``."""
+
+    __name__: str
+    workflow: type
+    """The workflow class to register on workers and replayers."""
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T_co]: ...
+
+
+@dataclass(frozen=True)
+class Definition:
+    """How to call a ``@thread`` function in another workflow."""
+
+    name: str
+    workflow_type: str
+    signature: inspect.Signature
+    hints: Mapping[str, Any]
+
+    def bind(self, args: Sequence[Any]) -> dict[str, Any]:
+        """All the arguments: temporalio drops every type hint if a defaulted one is missing."""
+        try:
+            bound = self.signature.bind(*args)
+        except TypeError as error:
+            raise TypeError(f"{self.name}() {error}") from None
+        bound.apply_defaults()
+        return bound.arguments
+
+    def check_untyped(self, parameter: str, value: Any, sent: Any) -> None:
+        """Refuse a value that would arrive as something else for want of an annotation."""
+        if parameter not in self.hints and workflow.payload_converter().from_payload(sent) != value:
+            what = "its return type" if parameter == "return" else f"its parameter {parameter!r}"
+            raise TypeError(
+                f"{self.name}() runs as a child workflow, where a {type(value).__name__} would "
+                f"lose its type: annotate {what}"
+            )
+
+
+def definition_of(fn: Callable[..., Any]) -> Definition:
+    definition: Definition | None = getattr(fn, "__thread_definition__", None)
+    if definition is None:
+        raise TypeError(
+            f"{fn!r} cannot run as a child workflow: mark a module-level async function with "
+            "@thread, and pass its arguments to spawn()"
+        )
+    return definition
+
+
+@overload
+def thread(fn: Callable[P, Awaitable[T]], /) -> ThreadFunction[P, T]: ...
+
+
+@overload
+def thread(
+    *, name: str | None = None, versioning_behavior: VersioningBehavior = ...
+) -> Callable[[Callable[P, Awaitable[T]]], ThreadFunction[P, T]]: ...
+
+
+def thread(
+    fn: Callable[..., Awaitable[Any]] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    versioning_behavior: VersioningBehavior = VersioningBehavior.UNSPECIFIED,
+) -> Any:
+    """Let a module-level async function run as a child workflow. It stays an ordinary function.
+
+    Register ``fn.workflow`` on the worker. Its workflow type is ``name``, by default the
+    function's name.
+    """
+
+    def mark(fn: Any) -> Any:
+        if not inspect.iscoroutinefunction(fn) or fn.__qualname__ != fn.__name__:
+            raise TypeError(f"@thread needs an async function at module level, not {fn!r}")
+        return _give_workflow(fn, name or fn.__name__, versioning_behavior)
+
+    return mark if fn is None else mark(fn)
+
+
+def _give_workflow(fn: Any, workflow_type: str, versioning: VersioningBehavior) -> Any:
+    parameters = []
+    for parameter in inspect.signature(fn).parameters.values():
+        if parameter.kind in _POSITIONAL:
+            parameters.append(parameter)
+        elif parameter.default is parameter.empty:
+            raise TypeError(
+                f"@thread {fn.__name__}() cannot take {parameter}: a child workflow gets a fixed "
+                "list of positional arguments"
+            )
+    definition = Definition(
+        fn.__name__, workflow_type, inspect.Signature(parameters), get_type_hints(fn)
+    )
+
+    async def run(self: object, *args: Any) -> Any:
+        budget = current_run().part(Budget)
+        result = await fn(*args)
+        sent = workflow.payload_converter().to_payload(result)
+        definition.check_untyped("return", result, sent)
+        budget.check_payload(sent.ByteSize(), f"the result of {fn.__name__}()")
+        return result
+
+    # The sandbox imports a workflow class by name from its module, so the class goes in the
+    # function's own: each run then gets its own copy of that module, function included.
+    class_name = f"_ThreadWorkflow_{fn.__name__}"
+    run.__module__ = fn.__module__
+    run.__qualname__ = f"{class_name}.run"
+    run.__annotations__ = dict(definition.hints)
+    this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    cast(Any, run).__signature__ = inspect.Signature([this, *parameters])
+    cls = type(
+        class_name,
+        (),
+        {
+            "__module__": fn.__module__,
+            "__doc__": fn.__doc__,
+            "__thread_function__": staticmethod(fn),
+            "run": workflow.run(run),
+        },
+    )
+    fn.workflow = workflow.defn(name=workflow_type, versioning_behavior=versioning)(cls)
+    fn.__thread_definition__ = definition
+    inspect.unwrap(fn).__globals__[class_name] = cls
+    return fn

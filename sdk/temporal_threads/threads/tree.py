@@ -1,0 +1,368 @@
+"""The threads of one workflow run, and each one's life from start to end."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from temporalio import workflow
+from temporalio.exceptions import CancelledError
+
+from temporal_threads.errors import ThreadInfo
+from temporal_threads.proto.threads_pb2 import ThreadStart
+from temporal_threads.runtime import quirks, wire
+from temporal_threads.runtime.run import NOWHERE, PLACE, Run, current_run
+from temporal_threads.runtime.strand import Strand, checkpoint
+from temporal_threads.runtime.waiting import WaitQueue, park
+from temporal_threads.threads.failures import find_bug, is_cancel, portable, ungroup
+from temporal_threads.threads.scope import Scope, failure_of
+from temporal_threads.threads.thread import Thread, ThreadStatus
+
+if TYPE_CHECKING:
+    from temporal_threads.threads.cell import Cell
+    from temporal_threads.threads.link import Link
+
+T = TypeVar("T")
+
+THREAD_HEADER = "temporal-threads-thread"
+ENTRYPOINT = ThreadInfo(0, "0", "entrypoint")
+
+FailureHandler = Callable[[BaseException], Awaitable[Any]]
+
+
+class Tree:
+    """The part of a thread tree that is in this run."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.start = wire.header(run.info.headers, THREAD_HEADER, ThreadStart)
+        """Set if this workflow is itself a thread of its parent."""
+        if run.info.parent is None:
+            self.start = None
+        start = self.start
+        self.root_workflow_id = start.root_workflow_id if start else run.info.workflow_id
+        self.failure_types = list(start.failure_types) if start else []
+        self.links: dict[str, Link] = {}
+        """The running child-workflow threads, by path."""
+        self.paused_from_above = False
+        info = ThreadInfo.at(start.path, start.name) if start else ENTRYPOINT
+        self.top: Node[Any] = Node(self, info.name, ())
+        """The thread of the run method."""
+        self.top.number, self.top.known_path = info.number, info.path
+
+    def pauses_changed(self) -> None:
+        self.run.open_gates()
+        for link in self.links.values():
+            link.send_pause()
+
+
+def here() -> Scope:
+    """The caller's scope. A handler that calls this becomes a thread."""
+    scope = look_here(current_run())
+    if scope.thread.known_path is None and not workflow.unsafe.is_read_only():
+        scope.occupy()
+    return scope
+
+
+def look_here(run: Run) -> Scope:
+    place = PLACE.get()
+    return run.part(Tree).top.scope if place is NOWHERE else cast(Scope, place)
+
+
+def open_scope(action: str) -> Scope:
+    """The scope that will own something new."""
+    scope = here().nearest_open()
+    if scope.closed:
+        raise RuntimeError(
+            f"cannot {action}: {scope.thread.info} has ended. A bare asyncio task is not waited "
+            "for; start it with spawn() or go() instead"
+        )
+    return scope
+
+
+class Node(Thread[T]):
+    __slots__ = (
+        "_status",
+        "background",
+        "cancel_requested",
+        "children",
+        "critical",
+        "ended_at",
+        "error",
+        "holds",
+        "home",
+        "interrupter",
+        "known_path",
+        "link",
+        "name",
+        "number",
+        "on_end",
+        "on_stop",
+        "parent",
+        "result",
+        "run",
+        "scope",
+        "spawned",
+        "stopping",
+        "tree",
+        "variables",
+        "waiters",
+    )
+
+    result: T
+    ended_at: int
+    """The length of the history when it ended."""
+
+    def __init__(self, tree: Tree, name: str, holds: tuple[Any, ...]) -> None:
+        self.tree = tree
+        self.run = tree.run
+        self.name = name
+        self.number = 0
+        self.known_path: str | None = None
+        """None for a handler that is not a thread yet."""
+        self.parent: Node[Any] | None = None
+        self.home: Scope | None = None
+        """The parent's scope that owns it."""
+        self.children: dict[Node[Any], None] = {}
+        """Those that have not ended."""
+        self.spawned = 0
+        self.background = False
+        """Cancelled at its owner's exit, not waited for."""
+        self.critical = False
+        """Its failure fails its owner at once."""
+        self.cancel_requested = False
+        self.stopping = False
+        """It is unwinding, so no pause holds it or its descendants."""
+        self.interrupter: Node[Any] | None = None
+        """The interrupt handler that it is paused for."""
+        self.link: Link | None = None
+        self.holds: tuple[Any, ...] = ()
+        """Leases that it took without a block."""
+        self.variables: dict[str, Cell] = {}
+        self.error: BaseException | None = None
+        self.waiters: WaitQueue | None = None
+        self.on_end: dict[Callable[[], object], None] = {}
+        self.on_stop: dict[Callable[[], object], None] = {}
+        self._status = ThreadStatus.RUNNING
+        self.scope = Scope(self, None, holds)
+        self.scope.strand = Strand(self.run, self.scope)
+
+    def __repr__(self) -> str:
+        return f"<Thread {self.path} {self.name!r} {self.status}>"
+
+    @property
+    def path(self) -> str:
+        return self.known_path or self.tree.top.path
+
+    @property
+    def info(self) -> ThreadInfo:
+        if self.known_path is None:
+            return self.tree.top.info
+        return ThreadInfo(self.number, self.known_path, self.name)
+
+    @property
+    def workflow_id(self) -> str:
+        return self.link.workflow_id if self.link else self.run.info.workflow_id
+
+    @property
+    def status(self) -> ThreadStatus:
+        if self._status is ThreadStatus.RUNNING and self.run.pauses and self.paused:
+            return ThreadStatus.PAUSED
+        return self._status
+
+    def set_pending(self, pending: bool) -> None:
+        self._status = ThreadStatus.PENDING if pending else ThreadStatus.RUNNING
+
+    def done(self) -> bool:
+        return self._status is not ThreadStatus.RUNNING and self._status is not ThreadStatus.PENDING
+
+    @property
+    def paused(self) -> bool:
+        below = None
+        for thread in self.lineage():
+            if thread.stopping:
+                return False
+            if thread.interrupter not in (None, below):
+                return True
+            below = thread
+        return self.tree.paused_from_above and below is self.tree.top
+
+    def lineage(self) -> Iterator[Node[Any]]:
+        """This thread and its ancestors in this run, nearest first."""
+        thread: Node[Any] | None = self
+        while thread is not None:
+            yield thread
+            thread = thread.parent
+
+    def descendants(self) -> Iterator[Node[Any]]:
+        stack = list(self.children)[::-1]
+        while stack:
+            thread = stack.pop()
+            yield thread
+            stack.extend(reversed(thread.children))
+
+    def enter(self, home: Scope) -> None:
+        """Become a child of the thread that ``home`` is in."""
+        parent = self.parent = home.thread
+        parent.spawned += 1
+        self.number = parent.spawned
+        self.known_path = f"{parent.known_path}.{self.number}"
+        if home.closed:
+            # A handler that woke after the workflow's last command.
+            self.cancel()
+            return
+        self.home = home
+        parent.children[self] = None
+        home.add(self)
+
+    def attach(self) -> None:
+        if self.known_path is None and not self.scope.closed:
+            self.enter(self.tree.top.scope)
+
+    def start(
+        self,
+        fn: Callable[..., Awaitable[T]],
+        args: Sequence[Any],
+        on_failure: FailureHandler | None = None,
+    ) -> None:
+        self.run.loop.create_task(self._main(fn, args, on_failure))
+
+    async def _main(
+        self, fn: Callable[..., Awaitable[T]], args: Sequence[Any], handler: FailureHandler | None
+    ) -> None:
+        PLACE.set(self.scope)
+        await self.scope.strand.drive(self._live(fn, args, handler))
+
+    async def _live(
+        self, fn: Callable[..., Awaitable[T]], args: Sequence[Any], handler: FailureHandler | None
+    ) -> None:
+        error = None
+        try:
+            self.result = await fn(*args)
+        except BaseException as raised:
+            if not self.run.alive():
+                return
+            if bug := find_bug(raised, self.tree.failure_types):
+                quirks.fail_workflow_task(_as_exception(bug))
+                return
+            error = raised
+        scope = self.scope
+        if error or scope.members or scope.failed or scope.finalizers or scope.aborted:
+            error = await self.close(error)
+            if handler and error and not is_cancel(error, requested=False):
+                error = await self._recover(handler, portable(error))
+        self.end(error)
+
+    async def close(self, error: BaseException | None) -> BaseException | None:
+        """The thread's code has raised ``error`` or returned: see its children out."""
+        if error is not None:
+            error = ungroup(error, self.info)
+            if not isinstance(error, workflow.ContinueAsNewError):
+                self.stop()
+        return await self.scope.close(error)
+
+    async def _recover(self, handle: FailureHandler, error: BaseException) -> BaseException | None:
+        failed_scope = self.scope
+        self.scope = Scope(self, None, failed_scope.holds)
+        self.scope.strand = failed_scope.strand
+        self.stopping = self.cancel_requested
+        handler: Node[T] = Node(self.tree, name_of(handle), failed_scope.holds)
+        handler.enter(self.scope)
+        handler.start(handle, (error,))
+        handler.on_end[handler.mark_waited_for] = None
+        await self.scope.close(None)
+        if handler.error is None:
+            self.result = handler.result
+        return handler.error
+
+    def end(self, error: BaseException | None, *, reported: bool = False) -> None:
+        """Publish the outcome. A ``reported`` failure has gone to temporalio, not the parent."""
+        self.scope.closed = True
+        if error is None:
+            self._status = ThreadStatus.COMPLETED
+        elif is_cancel(error, requested=False):
+            self._status = ThreadStatus.CANCELLED
+            self.error = CancelledError("the thread was cancelled")
+        else:
+            self._status = ThreadStatus.FAILED
+            self.error = portable(error)
+        self.ended_at = self.run.info.get_current_history_length()
+        if self.home is not None:
+            del self.home.thread.children[self]
+            failed = self._status is ThreadStatus.FAILED and not reported
+            self.home.remove(self, failed=failed)
+        for callback in self.on_end:
+            callback()
+        self.on_end.clear()
+        while self.waiters and (waiter := self.waiters.claim()):
+            future, wake = waiter
+            wake(future, self)
+
+    def cancel(self, *, urgent: bool = False) -> None:
+        if self.done() or not self.run.alive():
+            return
+        self.scope.strand.cancel(self, urgent=urgent)
+        self.note_cancel()
+
+    def note_cancel(self) -> None:
+        self.cancel_requested = True
+        self.stop()
+
+    def stop(self) -> None:
+        if self.stopping:
+            return
+        self.stopping = True
+        for callback in list(self.on_stop):
+            callback()
+        if self.run.pauses:
+            self.tree.pauses_changed()
+
+    def mark_waited_for(self) -> None:
+        if self.home is not None and not self.critical:
+            self.home.failed.pop(self, None)
+
+    def queue(self) -> WaitQueue:
+        """Where to wait for its end. A waiter's data is called with its future and this thread."""
+        if self.waiters is None:
+            self.waiters = WaitQueue()
+        return self.waiters
+
+    def outcome(self) -> T:
+        if self.error is not None:
+            raise failure_of([self])
+        return self.result
+
+    async def join(self) -> T:
+        checkpoint(self.run)
+        if not self.done():
+            refuse_deadlock([self])
+            await park(self.run, [(self.queue(), _wake)])
+        return self.outcome()
+
+
+def _wake(future: asyncio.Future[None], _: Node[Any]) -> None:
+    future.set_result(None)
+
+
+def refuse_deadlock(threads: Sequence[Node[Any]]) -> None:
+    waiter = here().thread
+    above = set(waiter.lineage())
+    for thread in threads:
+        if thread in above:
+            raise RuntimeError(
+                f"{waiter.info} cannot wait for {thread.info}: a thread ends only after its "
+                "descendants, so a wait for itself or an ancestor would never end"
+            )
+
+
+def name_of(fn: Callable[..., Any]) -> str:
+    return getattr(getattr(fn, "func", fn), "__name__", None) or type(fn).__name__
+
+
+def _as_exception(bug: BaseException) -> Exception:
+    if isinstance(bug, Exception):
+        return bug
+    error = RuntimeError(f"a thread raised {bug!r}")
+    error.__cause__ = bug
+    return error
