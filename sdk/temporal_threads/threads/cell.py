@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+from types import NoneType
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, get_args
 
 from temporalio.api.common.v1 import Payload
 
@@ -20,6 +21,8 @@ class ValueType(Generic[T]):
     def __init__(self, name: str, hint: Any) -> None:
         self.name = name
         self._hint = hint
+        # A converter lets None through whatever the hint.
+        self._optional = hint in (None, Any, object) or NoneType in (hint, *get_args(hint))
 
     def load(self, tree: Tree, payload: Payload) -> T:
         return cast(T, tree.run.converter(tree.root_workflow_id).from_payload(payload, self._hint))
@@ -31,7 +34,8 @@ class ValueType(Generic[T]):
             payload = converter.to_payload(value)
             back = converter.from_payload(payload, self._hint)
             # The second test is for classes without __eq__, and NaN.
-            if back == value or converter.to_payload(back) == payload:
+            same = back == value or converter.to_payload(back) == payload
+            if same and (value is not None or self._optional):
                 return payload
             cause = None
         except Exception as error:

@@ -40,7 +40,7 @@ def leaves(error: BaseException) -> Iterator[BaseException]:
         yield error
 
 
-def find_bug(error: BaseException, failure_types: Collection[str]) -> BaseException | None:
+def find_bug(error: BaseException, failure_types: Collection[str]) -> Exception | None:
     """The exception in ``error`` that should fail the workflow task, if there is one."""
     for leaf in leaves(error):
         if not (
@@ -48,7 +48,12 @@ def find_bug(error: BaseException, failure_types: Collection[str]) -> BaseExcept
             or workflow.is_failure_exception(leaf)
             or any(qualified_name(cls) in failure_types for cls in type(leaf).__mro__)
         ):
-            return leaf
+            if isinstance(leaf, Exception):
+                return leaf
+            # temporalio would drop it, and leave the workflow waiting.
+            wrapped = RuntimeError(f"a thread raised {leaf!r}")
+            wrapped.__cause__ = leaf
+            return wrapped
     return None
 
 

@@ -91,7 +91,7 @@ class ThreadsInbound(WorkflowInboundInterceptor):
             if bug := find_bug(raised, self._tree.failure_types):
                 if bug is raised:
                     raise
-                raise bug from None
+                raise bug from bug.__cause__
             error = raised
         error = await thread.close(error)
         thread.end(None if isinstance(error, workflow.ContinueAsNewError) else error, reported=True)

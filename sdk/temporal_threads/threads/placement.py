@@ -135,6 +135,14 @@ def thread(
     return mark if fn is None else mark(fn)
 
 
+class _RunOnly(type):
+    """The sandbox defines each class anew for every run, and nearly all that costs is
+    ``workflow.defn`` searching inherited members for handlers."""
+
+    def __dir__(cls) -> list[str]:
+        return ["run"]
+
+
 def _give_workflow(fn: Any, workflow_type: str, versioning: VersioningBehavior) -> Any:
     parameters = []
     for parameter in inspect.signature(fn).parameters.values():
@@ -165,7 +173,7 @@ def _give_workflow(fn: Any, workflow_type: str, versioning: VersioningBehavior) 
     run.__annotations__ = dict(definition.hints)
     this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
     cast(Any, run).__signature__ = inspect.Signature([this, *parameters])
-    cls = type(
+    cls: type = _RunOnly(
         class_name,
         (),
         {

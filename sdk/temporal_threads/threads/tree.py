@@ -244,7 +244,7 @@ class Node(Thread[T]):
             if not self.run.alive():
                 return
             if bug := find_bug(raised, self.tree.failure_types):
-                quirks.fail_workflow_task(_as_exception(bug))
+                quirks.fail_workflow_task(bug)
                 return
             error = raised
         scope = self.scope
@@ -358,11 +358,3 @@ def refuse_deadlock(threads: Sequence[Node[Any]]) -> None:
 
 def name_of(fn: Callable[..., Any]) -> str:
     return getattr(getattr(fn, "func", fn), "__name__", None) or type(fn).__name__
-
-
-def _as_exception(bug: BaseException) -> Exception:
-    if isinstance(bug, Exception):
-        return bug
-    error = RuntimeError(f"a thread raised {bug!r}")
-    error.__cause__ = bug
-    return error

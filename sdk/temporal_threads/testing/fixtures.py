@@ -1,0 +1,47 @@
+"""The pytest plugin. Its async fixtures run under pytest-asyncio, or else under anyio's plugin."""
+
+from collections.abc import AsyncIterator, Iterator
+from importlib.util import find_spec
+from typing import Any
+
+import pytest
+from temporalio.client import Client
+
+from temporal_threads.testing.harness import Harness
+from temporal_threads.testing.server import running_server
+from temporal_threads_dev_server import DevServer
+
+# pytest loads this module in every project that has the library, with either plugin or neither.
+async_fixture: Any = pytest.fixture
+if find_spec("pytest_asyncio"):
+    import pytest_asyncio
+
+    async_fixture = pytest_asyncio.fixture
+
+
+@pytest.fixture(scope="session")
+def temporal_server() -> Iterator[DevServer]:
+    """A real Temporal server on loopback, with its data in memory."""
+    with running_server() as server:
+        yield server
+
+
+@pytest.fixture
+def temporal_options() -> dict[str, Any]:
+    """Override it to give ``Harness.connect`` options, such as a ``data_converter``."""
+    return {}
+
+
+@async_fixture  # type: ignore[untyped-decorator]
+async def temporal(
+    temporal_server: DevServer, temporal_options: dict[str, Any]
+) -> AsyncIterator[Harness]:
+    """Makes workers and runs workflows. After the test, it replays every history."""
+    async with Harness.connect(temporal_server.address, **temporal_options) as harness:
+        yield harness
+
+
+@pytest.fixture
+def temporal_client(temporal: Harness) -> Client:
+    """A client with the plugin."""
+    return temporal.client

@@ -1,0 +1,192 @@
+"""What test workflows call to be watched and steered. The sandbox passes this module through."""
+
+import asyncio
+import inspect
+import types
+from collections import defaultdict
+from contextlib import asynccontextmanager
+from datetime import timedelta
+
+import pytest
+from temporalio import activity, workflow
+from temporalio.client import WorkflowFailureError
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ApplicationError
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
+
+from temporal_threads import ChildWorkflow, Mutex
+
+MINUTE = timedelta(minutes=1)
+ONCE = RetryPolicy(maximum_attempts=1)
+
+_RESTRICTIONS = SandboxRestrictions.default.with_passthrough_modules(
+    "pytest", "_pytest", "hypothesis", "pydantic_core", "tests.support"
+)
+RUNNER = SandboxedWorkflowRunner(restrictions=_RESTRICTIONS)
+LIGHT_RUNNER = SandboxedWorkflowRunner(restrictions=_RESTRICTIONS.with_passthrough_modules("tests"))
+"""Does not import the test's module anew for each run: for tests that make very many."""
+
+
+def where(placement):
+    """The placement that the ``placement`` fixture names."""
+    return ChildWorkflow() if placement == "child" else None
+
+
+def own_name():
+    """This test's task queue, which starts its workflow IDs. A replayer has another task queue."""
+    return workflow.info().workflow_id[:17]
+
+
+def mutex():
+    """In a lock namespace of this test's own."""
+    return Mutex(own_name())
+
+
+async def note(text):
+    """Add to the test's ``trace``."""
+    await workflow.execute_activity("note", text, start_to_close_timeout=MINUTE)
+
+
+async def gate(name, **options):
+    """Note ``name``, then wait in an activity until the test calls ``open(name)``."""
+    await workflow.execute_activity("gate", name, start_to_close_timeout=MINUTE, **options)
+
+
+async def fail(message):
+    """Run an activity that fails."""
+    await workflow.execute_activity(
+        "fail", message, start_to_close_timeout=MINUTE, retry_policy=ONCE
+    )
+
+
+async def forever():
+    await asyncio.Future()
+
+
+async def until(condition):
+    """Poll an async ``condition`` until it gives something true, and give that."""
+    while not (found := await condition()):
+        await asyncio.sleep(0.02)
+    return found
+
+
+def workflows_of(*roots):
+    """The workflows that ``roots`` can reach by name.
+
+    Registering a whole test module would import it once for each of its workflows.
+    """
+    seen, found, stack = set(), {}, list(roots)
+    while stack:
+        value = stack.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if inspect.isclass(value):
+            if "__temporal_workflow_definition" in vars(value):
+                found[value] = None
+            stack += [m for m in vars(value).values() if callable(m)]
+        elif inspect.isfunction(value):
+            if hasattr(value, "workflow"):
+                found[value.workflow] = None
+            codes = [value.__code__]
+            for code in codes:
+                codes += [c for c in code.co_consts if isinstance(c, types.CodeType)]
+                used = (value.__globals__.get(name) for name in code.co_names)
+                stack += [v for v in used if getattr(v, "__module__", "").startswith("tests.")]
+    return list(found)
+
+
+class Lab:
+    """Runs ``@thread`` functions and workflow classes as top-level workflows, and watches them."""
+
+    def __init__(self, temporal, cache=True):
+        self.temporal = temporal
+        self.client = temporal.client
+        self.cache = cache
+        self.trace = []
+        self._changed = asyncio.Condition()
+        self._gates = defaultdict(asyncio.Event)
+
+    async def add(self, text):
+        async with self._changed:
+            self.trace.append(text)
+            self._changed.notify_all()
+
+    async def seen(self, *texts):
+        async def wait():
+            async with self._changed:
+                await self._changed.wait_for(lambda: all(t in self.trace for t in texts))
+
+        await self.temporal.unless_task_fails(wait())
+
+    def open(self, *names):
+        for name in names:
+            self._gates[name].set()
+
+    @activity.defn(name="note")
+    async def _note(self, text: str) -> None:
+        await self.add(text)
+
+    @activity.defn(name="gate")
+    async def _gate(self, name: str) -> None:
+        await self.add(name)
+        await self._gates[name].wait()
+
+    @activity.defn(name="fail")
+    async def _fail(self, message: str) -> None:
+        raise ApplicationError(message)
+
+    @property
+    def activities(self):
+        return [self._note, self._gate, self._fail]
+
+    def worker(self, *roots, activities=(), **options):
+        options.setdefault("max_cached_workflows", 1000 if self.cache else 0)
+        options.setdefault("sticky_queue_schedule_to_start_timeout", timedelta(seconds=1))
+        options.setdefault("max_heartbeat_throttle_interval", timedelta(milliseconds=100))
+        options.setdefault("default_heartbeat_throttle_interval", timedelta(milliseconds=100))
+        options.setdefault("workflow_runner", RUNNER if self.cache else LIGHT_RUNNER)
+        if activities is not None:
+            activities = [*self.activities, *activities]
+        return self.temporal.worker(workflows_of(*roots), activities or (), **options)
+
+    async def start(self, root, *args, **options):
+        return await self.temporal.start(getattr(root, "workflow", root).run, *args, **options)
+
+    @asynccontextmanager
+    async def running(self, root, *args, **worker_options):
+        async with self.worker(root, **worker_options):
+            yield await self.start(root, *args)
+
+    async def result(self, handle):
+        return await self.temporal.result(handle)
+
+    async def run(self, root, *args, **worker_options):
+        async with self.running(root, *args, **worker_options) as handle:
+            return await self.result(handle)
+
+    async def error(self, handle):
+        """What the workflow fails with."""
+        with pytest.raises(WorkflowFailureError) as failure:
+            await self.result(handle)
+        return failure.value.cause
+
+    async def failure(self, root, *args, **worker_options):
+        async with self.running(root, *args, **worker_options) as handle:
+            return await self.error(handle)
+
+    async def bug(self, root, *args, **worker_options):
+        """What the workflow's task fails with."""
+        async with self.running(root, *args, **worker_options) as handle:
+            ended = asyncio.ensure_future(handle.result())
+            failed = asyncio.ensure_future(self.temporal.task_failure())
+            await asyncio.wait([ended, failed], return_when=asyncio.FIRST_COMPLETED)
+            ended.cancel()
+            assert failed.done(), f"no task failed: {ended}"
+            return failed.result()
+
+
+async def events(handle, kind):
+    """The attributes of the history's events of one kind, such as ``"timer_started"``."""
+    field = f"{kind}_event_attributes"
+    return [getattr(e, field) for e in (await handle.fetch_history()).events if e.HasField(field)]

@@ -1,0 +1,306 @@
+"""A cancel goes down the tree, once, and is never lost."""
+
+import asyncio
+
+import pytest
+from temporalio import activity, exceptions, workflow
+from temporalio.client import WorkflowExecutionStatus
+
+from temporal_threads import Channel, ThreadFailedError, scope, spawn, thread
+from tests.support import MINUTE, events, forever, gate, note, until, where
+
+WAIT = workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED
+
+
+async def cancelled(t):
+    with pytest.raises(ThreadFailedError) as failure:
+        await t
+    return isinstance(failure.value.cause, exceptions.CancelledError) and t.status == "cancelled"
+
+
+@thread
+async def tidy(name: str) -> None:
+    try:
+        await forever()
+    finally:
+        await note(f"{name} cleans up")
+
+
+@thread
+async def cancels_at_once(placement: str) -> bool:
+    t = spawn(tidy, "child", placement=where(placement))
+    t.cancel()
+    t.cancel()
+    return await cancelled(t)
+
+
+async def test_t3_a_thread_cancelled_as_it_is_spawned_still_cleans_up(core, placement):
+    assert await core.run(cancels_at_once, placement)
+    assert core.trace == ["child cleans up"]
+
+
+@thread
+async def cancelled_in_a_call(call: str, target: str) -> bool:
+    async def body():
+        if call == "child":
+            await workflow.execute_child_workflow(tidy.workflow.run, "child")
+        else:
+            await workflow.get_external_workflow_handle(target).signal("ping")
+        await forever()
+
+    t = spawn(body)
+    await asyncio.sleep(0)
+    t.cancel()
+    return await cancelled(t)
+
+
+async def test_t3_a_cancel_during_a_childs_start_is_not_absorbed(core):
+    assert await core.run(cancelled_in_a_call, "child", "")
+    assert core.trace == ["child cleans up"]
+
+
+async def test_t3_a_cancel_during_a_signal_is_not_absorbed(core):
+    async with core.worker(cancelled_in_a_call):
+        target = await core.start(tidy, "target")
+        assert await core.result(await core.start(cancelled_in_a_call, "signal", target.id))
+    assert len(await events(target, "workflow_execution_signaled")) == 1
+
+
+@thread
+async def nested(placement: str, depth: int) -> None:
+    if depth:
+        spawn(nested, placement, depth - 1, placement=where(placement))
+    try:
+        await gate(f"{depth} waits")
+    except asyncio.CancelledError:
+        await workflow.sleep(0.01)
+        await note(f"{depth} cleans up")
+        raise
+
+
+async def test_a_cancelled_workflow_cleans_up_from_the_top_and_ends_cancelled(core, placement):
+    async with core.running(nested, placement, 2) as handle:
+        await core.seen("0 waits", "1 waits", "2 waits")
+        await handle.cancel()
+        await core.error(handle)
+    assert (await handle.describe()).status == WorkflowExecutionStatus.CANCELED
+    assert core.trace[3:] == ["2 cleans up", "1 cleans up", "0 cleans up"]
+
+
+@thread
+async def waits_at_exit(placement: str) -> None:
+    spawn(nested, placement, 0, placement=where(placement))
+
+
+async def test_a_cancel_reaches_a_thread_that_waits_at_its_exit(core, placement):
+    async with core.running(waits_at_exit, placement) as handle:
+        await core.seen("0 waits")
+        await handle.cancel()
+        assert isinstance(await core.error(handle), exceptions.CancelledError)
+    assert core.trace[-1] == "0 cleans up"
+
+
+@thread
+async def outlived(then: str) -> str:
+    await gate("ignores the cancel", cancellation_type=WAIT)
+    if then == "waits":
+        await forever()
+    return "returned first"
+
+
+@workflow.defn
+class Canceller:
+    @workflow.run
+    async def run(self, placement: str, then: str) -> str:
+        self.thread = spawn(outlived, then, placement=where(placement))
+        try:
+            return await self.thread
+        except ThreadFailedError:
+            return self.thread.status
+
+    @workflow.update
+    def cancel(self) -> str:
+        self.thread.cancel()
+        return self.thread.workflow_id
+
+
+@pytest.mark.parametrize(
+    ("then", "outcome"), [("waits", "cancelled"), ("returns", "returned first")]
+)
+async def test_a_cancel_that_an_activity_outlives_lands_at_the_next_await(
+    core, placement, then, outcome
+):
+    async with core.running(Canceller, placement, then) as handle:
+        await core.seen("ignores the cancel")
+        host = core.client.get_workflow_handle(await handle.execute_update(Canceller.cancel))
+        await until(lambda: events(host, "activity_task_cancel_requested"))
+        core.open("ignores the cancel")
+        assert await core.result(handle) == outcome
+
+
+@thread
+async def takes_its_value() -> list[str]:
+    order, future = [], asyncio.Future()
+
+    async def body():
+        order.append(await future)
+        await forever()
+
+    t = spawn(body)
+    await asyncio.sleep(0)
+    future.set_result("value")
+    t.cancel()
+    assert await cancelled(t)
+    return order
+
+
+async def test_a_wait_that_has_its_value_returns_it(core):
+    assert await core.run(takes_its_value) == ["value"]
+
+
+@thread
+async def races_a_condition() -> bool:
+    ready = False
+
+    async def canceller():
+        await workflow.wait_condition(lambda: ready)
+        victim.cancel()
+
+    async def body():
+        await workflow.wait_condition(lambda: ready, timeout=60)
+        await forever()
+
+    spawn(canceller)
+    victim = spawn(body)
+    await workflow.sleep(0.01)
+    ready = True
+    return await cancelled(victim)
+
+
+async def test_a_cancel_is_not_lost_in_wait_for(core):
+    assert await core.run(races_a_condition)
+
+
+@thread
+async def swallows() -> str:
+    with pytest.raises(asyncio.CancelledError):
+        await forever()
+    await note("went on")
+    return "swallowed"
+
+
+@thread
+async def cancels_twice(placement: str) -> str:
+    t = spawn(swallows, placement=where(placement))
+    t.cancel()
+    await asyncio.sleep(0)
+    await asyncio.sleep(0)
+    t.cancel()
+    return await t
+
+
+async def test_a_cancel_is_delivered_once(core, placement):
+    assert await core.run(cancels_twice, placement) == "swallowed"
+
+
+@thread
+async def gated() -> str:
+    await gate("open me")
+    return "finished"
+
+
+@thread
+async def cancels_a_wait(placement: str) -> str:
+    t = spawn(gated, placement=where(placement))
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(t, 0.01)
+    waiter = spawn(t.join)
+    waiter.cancel()
+    assert await cancelled(waiter)
+    spawn(tidy, "ignored").cancel()
+    await note("gave up")
+    return await t
+
+
+async def test_cancelling_a_wait_leaves_the_thread_and_fails_no_exit(core, placement):
+    async with core.running(cancels_a_wait, placement) as handle:
+        await core.seen("gave up")
+        core.open("open me")
+        assert await core.result(handle) == "finished"
+
+
+@activity.defn
+async def endless() -> None:
+    await asyncio.Future()
+
+
+@thread
+async def times_out(placement: str) -> None:
+    async def block(body):
+        with pytest.raises(TimeoutError):
+            async with scope(timeout=0.05):
+                spawn(tidy, "child", placement=where(placement))
+                await body()
+        await note("timed out")
+
+    await block(lambda: workflow.execute_activity(endless, start_to_close_timeout=MINUTE))
+    await block(lambda: asyncio.sleep(0))
+    await asyncio.create_task(block(forever))
+    async with scope(timeout=60):
+        await note("in time")
+
+
+async def test_a_scopes_timeout_in_its_body_at_its_exit_and_in_a_bare_task(core, placement):
+    await core.run(times_out, placement, activities=[endless])
+    assert core.trace == ["child cleans up", "timed out"] * 3 + ["in time"]
+
+
+@thread
+async def cancel_and_timeout() -> list[str]:
+    order = []
+
+    async def body():
+        try:
+            async with scope(timeout=0.05):
+                try:
+                    await forever()
+                finally:
+                    t.cancel()
+                    await forever()
+        except asyncio.CancelledError:
+            order.append("the thread's cancel wins")
+            with pytest.raises(TimeoutError):
+                async with scope(timeout=0.01):
+                    await forever()
+            order.append("clean-up can time out")
+            raise
+
+    t = spawn(body)
+    assert await cancelled(t)
+    return order
+
+
+async def test_a_timeout_neither_hides_a_cancel_nor_is_taken_for_one(core):
+    assert await core.run(cancel_and_timeout) == [
+        "the thread's cancel wins",
+        "clean-up can time out",
+    ]
+
+
+@thread
+async def never_blocks() -> int:
+    channel = Channel[int](capacity=1000)
+
+    async def body():
+        for n in range(1000):
+            if n == 3:
+                t.cancel()
+            await channel.send(n)
+
+    t = spawn(body)
+    assert await cancelled(t)
+    return len(channel)
+
+
+async def test_a_wait_that_need_not_block_is_still_a_place_to_stop(core):
+    assert await core.run(never_blocks) == 3

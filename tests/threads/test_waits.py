@@ -1,0 +1,147 @@
+"""wait_all, wait_first, wait_any and all_settled."""
+
+import asyncio
+
+import pytest
+from temporalio import workflow
+from temporalio.exceptions import ApplicationError
+
+from temporal_threads import (
+    ThreadFailedError,
+    all_settled,
+    spawn,
+    spawn_each,
+    thread,
+    wait_all,
+    wait_any,
+    wait_first,
+)
+from tests.support import MINUTE, ONCE, forever, gate, note, where
+
+
+@thread
+async def runner(plan: str) -> str:
+    if plan.startswith("wins"):
+        await gate(plan)
+        return plan
+    if plan.startswith("fails"):
+        raise ApplicationError(plan)
+    try:
+        await forever()
+    finally:
+        await note(f"{plan} cleans up")
+        if plan == "sore loser":
+            raise ApplicationError(plan)
+
+
+@thread
+async def race(placement: str, call: str, plans: list[str]) -> list[str]:
+    wait = {"all": wait_all, "first": wait_first, "any": wait_any}[call]
+    threads = spawn_each(runner, plans, placement=where(placement))
+    try:
+        outcome = await wait(*threads)
+    except ThreadFailedError as error:
+        outcome = [failure.message for failure in error.failures]
+    assert all(t.done() for t in threads)
+    return outcome if isinstance(outcome, list) else [outcome]
+
+
+async def test_wait_all_gives_results_in_argument_order(core, placement):
+    async with core.running(race, placement, "all", ["wins 1", "wins 2"]) as handle:
+        core.open("wins 2")
+        await core.seen("wins 2")
+        core.open("wins 1")
+        assert await core.result(handle) == ["wins 1", "wins 2"]
+
+
+@pytest.mark.parametrize(
+    ("call", "plans", "outcome"),
+    [
+        ("first", ["loser", "sore loser", "wins"], ["wins"]),
+        ("first", ["loser", "fails"], ["fails"]),
+        ("any", ["fails", "sore loser", "wins"], ["wins"]),
+        ("any", ["fails 1", "fails 2"], ["fails 1", "fails 2"]),
+    ],
+)
+async def test_races_see_the_losers_out_and_drop_their_failures(
+    core, placement, call, plans, outcome
+):
+    core.open("wins")
+    assert await core.run(race, placement, call, plans) == outcome
+    assert {f"{plan} cleans up" for plan in plans if "loser" in plan} <= set(core.trace)
+
+
+@thread
+async def ties() -> list[str]:
+    async def give(value):
+        return value
+
+    a, b = spawn(give, "a"), spawn(give, "b")
+    tie = await wait_first(b, a)
+    await workflow.sleep(0.01)
+    later = spawn(give, "later")
+    await later
+    assert await wait_all() == []
+    return [tie, await wait_any(later, a), *await wait_all(a, a)]
+
+
+async def test_ties_go_by_argument_order_and_an_earlier_end_beats_it(core):
+    assert await core.run(ties) == ["b", "a", "a", "a"]
+
+
+@thread
+async def waits_for_an_ancestor() -> None:
+    async def child():
+        await wait_all(parent)
+
+    async def spawner():
+        spawn(child)
+
+    parent = spawn(spawner)
+
+
+async def test_waiting_for_an_ancestor_is_an_error(lab):
+    assert "cannot wait for thread 0.1" in str(await lab.bug(waits_for_an_ancestor))
+
+
+@thread
+async def settles(placement: str) -> None:
+    done = asyncio.Future()
+    done.set_result(1)
+    assert all_settled(done) is not done
+    assert await all_settled() is await all_settled(None, done) is None
+    failed = spawn(runner, "fails", placement=where(placement))
+    inputs = [
+        failed,
+        workflow.start_activity("fail", "x", start_to_close_timeout=MINUTE, retry_policy=ONCE),
+        await workflow.start_child_workflow(runner.workflow.run, "wins"),
+        asyncio.create_task(note("task")),
+    ]
+    assert await all_settled(None, *inputs, failed) is None
+    assert all(each.done() for each in inputs)
+    await note("settled")
+
+
+async def test_all_settled_raises_nothing_and_so_waits_for_no_failure(core, placement):
+    core.open("wins")
+    assert "fails" in (await core.failure(settles, placement)).message
+    assert core.trace[-1] == "settled"
+
+
+@thread
+async def settled_owner_cancelled() -> list[bool]:
+    pending, made = asyncio.Future(), []
+
+    async def owner():
+        made.append(all_settled(pending))
+        await forever()
+
+    t = spawn(owner)
+    await asyncio.sleep(0)
+    t.cancel()
+    await all_settled(t)
+    return [made[0].cancelled(), pending.cancelled()]
+
+
+async def test_all_settled_is_cancelled_with_its_owner_and_cancels_no_input(core):
+    assert await core.run(settled_owner_cancelled) == [True, False]
