@@ -1,3 +1,6 @@
+import asyncio
+import functools
+import inspect
 import os
 import sys
 
@@ -8,6 +11,32 @@ from tests.support import Lab
 # The sandbox imports a test module for every run. Compiling it each time triples the suite's cost.
 sys.dont_write_bytecode = False
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Cancel a hung test just before pytest-timeout would interrupt the event loop.
+
+    The traceback then shows what it waited for, and it does not go on running under later tests.
+    """
+    for item in items:
+        if inspect.iscoroutinefunction(getattr(item, "obj", None)):
+            marker = item.get_closest_marker("timeout")
+            limit = marker.args[0] if marker else config.getoption("timeout")
+            item.obj = _within(float(limit or config.getini("timeout")) - 10, item.obj)
+
+
+def _within(seconds, test):
+    @functools.wraps(test)
+    async def limited(*args, **kwargs):
+        async with asyncio.timeout(seconds):
+            return await test(*args, **kwargs)
+
+    return limited
+
+
+@pytest.fixture(autouse=True)
+def patches_outlast_the_replay(monkeypatch):
+    """Set up first, so that ``monkeypatch`` is undone last."""
 
 
 @pytest.fixture

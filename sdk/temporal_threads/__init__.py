@@ -6,6 +6,7 @@ from temporal_threads.channels.signal_channel import signal_channel
 from temporal_threads.channels.wait_group import WaitGroup
 from temporal_threads.errors import (
     ChannelClosedError,
+    ItemFailedError,
     LimitError,
     LockError,
     LockLostError,
@@ -16,10 +17,17 @@ from temporal_threads.errors import (
     VariableScopeError,
     WouldBlockError,
 )
+from temporal_threads.fanout.calls import for_each, parallel_map
+from temporal_threads.fanout.paging import Page, Paged, paged
+from temporal_threads.fanout.per_item import per_item
+from temporal_threads.fanout.progress import Progress, fan_out_progress
+from temporal_threads.fanout.report import ItemFailure, Report
 from temporal_threads.fanout.shards import Shard, run_sharded
 from temporal_threads.locks.lease import Lease
 from temporal_threads.locks.mutex import Mutex
+from temporal_threads.locks.pool import ResourcePool
 from temporal_threads.locks.protocol import ACQUIRE_LOCK_SIGNAL_NAME, REQUEST_LOCK_SIGNAL_NAME
+from temporal_threads.locks.semaphore import Semaphore
 from temporal_threads.plugin import ThreadsPlugin
 from temporal_threads.runtime.settings import Limits
 from temporal_threads.threads.block import scope
@@ -37,6 +45,8 @@ __all__ = [
     "Channel",
     "ChannelClosedError",
     "ChildWorkflow",
+    "ItemFailedError",
+    "ItemFailure",
     "Lease",
     "LimitError",
     "Limits",
@@ -44,7 +54,13 @@ __all__ = [
     "LockLostError",
     "LockTimeoutError",
     "Mutex",
+    "Page",
+    "Paged",
+    "Progress",
+    "Report",
+    "ResourcePool",
     "Selected",
+    "Semaphore",
     "Shard",
     "Thread",
     "ThreadFailedError",
@@ -58,8 +74,13 @@ __all__ = [
     "WouldBlockError",
     "all_settled",
     "current_thread",
+    "fan_out_progress",
+    "for_each",
     "go",
     "on_interrupt",
+    "paged",
+    "parallel_map",
+    "per_item",
     "run_sharded",
     "scope",
     "select",

@@ -6,9 +6,9 @@ import asyncio
 import math
 import zlib
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
@@ -46,7 +46,9 @@ class Claim:
         self.request = request
         self.key = (address.lock_id, request.id)
         self.waiters = WaitQueue()
-        """Woken with a Notice, with RETRY, or with the text of a refusal."""
+        """Woken with the granted Claim, with RETRY, or with a refusal as a Notice or as text."""
+        self.slot: Claim | None = None
+        """For a pool's member, the pool's own grant of it, which is extended and released too."""
         self.grant: Notice | None = None
         self.on_loss: Callable[[str], None] | None = None
         """Set once a lease has been made of the grant."""
@@ -82,6 +84,8 @@ class Claim:
         message.deadline_ms = base.deadline_ms + math.ceil(seconds * 1000)
         self._await_answer(message, 5)
         self._claims.run.chore(self._claims.send(self.address, message))
+        if self.slot is not None and self.slot.releasing is None:
+            self.slot.extend(seconds)
         return message.deadline_ms
 
     def release(self, *, unquiet: bool = False) -> asyncio.Future[None]:
@@ -100,9 +104,11 @@ class Claim:
         message = Release(version=VERSION, id=self.request.id, unquiet=unquiet)
         # After a reset this differs from the request's, so the old run's lease is left alone.
         message.run_id = self._claims.run.info.run_id
-        await self._claims.send(
-            self.address, message, hurry=bool(self.grant and self.grant.contended)
-        )
+        slot = self.slot.release(unquiet=unquiet) if self.slot else None
+        hurry = bool(self.grant and self.grant.contended)
+        await self._claims.send(self.address, message, hurry=hurry)
+        if slot is not None:
+            await slot
         self._claims.forget(self)
 
     def drop(self, answer: Notice | str) -> None:
@@ -122,7 +128,7 @@ class Claim:
             self.grant = notice
             self._await_answer(None, math.inf)
             # One step later, an interrupt that came in the same task has paused its thread.
-            self._claims.run.loop.call_soon(self._hand_over)
+            self._claims.run.loop.call_soon(hand_over, self, self.waiters)
         elif self.grant is None:
             self.drop(notice)
         elif notice.kind == Notice.EXTENDED and notice.token == self.grant.token:
@@ -135,12 +141,6 @@ class Claim:
             if self.lease is not None:
                 self.lease.hold.ref.deadline_ms = self.grant.deadline_ms
             self.waiters.wake_all(notice)
-
-    def _hand_over(self) -> None:
-        if waiter := self.waiters.claim(pass_over_paused=True):
-            waiter[0].set_result(self.grant)
-        else:
-            self.release()
 
     def lose(self, reason: str) -> None:
         if self.on_loss is not None:
@@ -175,6 +175,14 @@ class Claim:
     def _on_delivered(self, refusal: asyncio.Future[str]) -> None:
         if not refusal.cancelled() and refusal.result():
             self.drop(f"the server refused the request: {refusal.result()}")
+
+
+def hand_over(claim: Claim, waiters: WaitQueue) -> None:
+    """Give a granted claim to its waiter. A paused one must not sit on it, and asks again later."""
+    if waiter := waiters.claim(pass_over_paused=True):
+        waiter[0].set_result(claim)
+    else:
+        claim.release()
 
 
 class Claims:
@@ -231,9 +239,7 @@ class Claims:
         if notice.kind == Notice.GRANTED:
             # A request was delivered twice, or by a workflow task that then failed.
             release = Release(version=VERSION, id=notice.id, run_id=self.run.info.run_id)
-            self._before_exit(
-                signal_quietly(notice.lock_id, protocol.RELEASE_SIGNAL, encode(release))
-            )
+            self._answer(notice.lock_id, protocol.RELEASE_SIGNAL, encode(release))
 
     def on_bare_grant(self, release_name: str) -> bool:
         """Handle a grant without our details; False if no request of ours can have caused it.
@@ -243,16 +249,18 @@ class Claims:
         unanswered = [c for c in self._open.values() if c.grant is None and c.releasing is None]
         argument = encode(protocol.GO_RELEASE_ARGUMENT)
         for claim in unanswered:
-            self._before_exit(signal_quietly(claim.key[0], release_name, argument))
+            self._answer(claim.key[0], release_name, argument)
             claim.drop(GO_HOSTED)
         return bool(unanswered)
 
-    def _before_exit(self, work: Coroutine[Any, Any, None]) -> None:
+    def _answer(self, lock_id: str, signal: str, argument: RawValue) -> None:
+        self.before_exit(self.run.chore(signal_quietly(lock_id, signal, argument)))
+
+    def before_exit(self, sending: asyncio.Future[None]) -> None:
         """A signal is delivered only if its run is still open when the server gets to it."""
         finalizers = self.run.part(Tree).top.scope.finalizers
-        chore = self.run.chore(work)
-        finalizers[chore] = lambda _: outlast(self.run, chore)
-        chore.add_done_callback(lambda _: finalizers.pop(chore, None))
+        finalizers[sending] = lambda _: outlast(self.run, sending)
+        sending.add_done_callback(lambda _: finalizers.pop(sending, None))
 
     def watch(self, due: float) -> None:
         self._due = min(self._due, due)

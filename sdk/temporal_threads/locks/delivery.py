@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+
 from temporalio import activity
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
@@ -13,7 +15,16 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporal_threads.locks import protocol
 from temporal_threads.locks.lookup import describe
 from temporal_threads.locks.protocol import VERSION, Address, encode, fit
-from temporal_threads.proto.locks_pb2 import Deliveries, Extend, Member, Release, Request, Start
+from temporal_threads.locks.table import Table
+from temporal_threads.proto.locks_pb2 import (
+    Deliveries,
+    Extend,
+    Member,
+    Release,
+    Request,
+    Start,
+    State,
+)
 from temporal_threads.runtime import wire
 
 DELIVER_ACTIVITY = "temporal-threads.signal-locks"
@@ -62,6 +73,35 @@ async def deliver(client: Client, task_queue: str, delivery: Delivery, sender: s
     )
 
 
+async def status(client: Client, lock_id: str) -> State | None:
+    """The lock's table; None if it has never run. A worker has to serve it."""
+    while True:
+        try:
+            answer = await client.get_workflow_handle(lock_id).query(
+                protocol.STATUS_QUERY, result_type=RawValue
+            )
+        except RPCError as error:
+            if error.status == RPCStatusCode.NOT_FOUND:
+                return None
+            raise
+        state = wire.decode(answer, State)
+        if state.next_token:
+            return state
+        # It is still reading what its predecessor left.
+        await asyncio.sleep(0.05)
+
+
+async def change_member(client: Client, task_queue: str, delivery: Delivery) -> str:
+    """Add or remove a pool's member. Gives "", or why the pool could not take it."""
+    await deliver(client, task_queue, delivery)
+    member = delivery.member
+    state = None if member.remove else await status(client, delivery.lock_id)
+    if state is None or member in state.members:
+        return ""
+    # Otherwise somebody else has changed it since.
+    return "it is full" if Table(state).is_too_full_for(member) else ""
+
+
 async def is_served(client: Client, task_queue: str) -> bool:
     """Whether a worker has polled ``task_queue`` for workflow tasks in the last few minutes."""
     answer = await client.workflow_service.describe_task_queue(
@@ -87,7 +127,11 @@ class Courier:
         for delivery in deliveries:
             result = outcome.deliveries.add()
             try:
-                await deliver(client, self._task_queue, delivery, activity.info().workflow_id or "")
+                if delivery.HasField("member"):
+                    result.refusal = await change_member(client, self._task_queue, delivery)
+                else:
+                    sender = activity.info().workflow_id or ""
+                    await deliver(client, self._task_queue, delivery, sender)
             except RPCError as error:
                 if error.status not in _FINAL:
                     raise

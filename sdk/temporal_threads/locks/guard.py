@@ -17,8 +17,8 @@ from temporalio.exceptions import ApplicationError, CancelledError
 from temporalio.service import RPCError
 from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput
 
-from temporal_threads.errors import LockLostError
 from temporal_threads.locks.holds import LEASES_HEADER
+from temporal_threads.locks.lease import lost
 from temporal_threads.locks.lookup import describe, is_running
 from temporal_threads.locks.protocol import VALIDITY_MEMO
 from temporal_threads.proto.locks_pb2 import Leases, Validity
@@ -109,12 +109,7 @@ class _Guard:
             else:
                 reason = self._why_ended(lease, runs[lease.lock_id, ""])
             if reason:
-                return LockLostError(
-                    f"the lease on {lease.resource!r} (token {lease.token}) is lost: {reason}",
-                    resource=lease.resource,
-                    token=lease.token,
-                    non_retryable=True,
-                )
+                return lost(lease.resource, lease.token, reason, non_retryable=True)
         if not info.is_local and not self._still_wanted(runs[own]):
             return ApplicationError("this attempt has timed out", type="AttemptSuperseded")
         return None

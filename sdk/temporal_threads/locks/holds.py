@@ -8,6 +8,7 @@ from typing import Any
 from temporalio import exceptions
 
 from temporal_threads.errors import LockLostError
+from temporal_threads.locks.lease import lost
 from temporal_threads.proto.locks_pb2 import Leases
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import outlast
@@ -29,12 +30,7 @@ class Hold:
         self._activities: dict[asyncio.Future[Any], None] = {}
 
     def loss(self) -> LockLostError:
-        ref = self.ref
-        return LockLostError(
-            f"the lease on {ref.resource!r} (token {ref.token}) is lost: {self.lost}",
-            resource=ref.resource,
-            token=ref.token,
-        )
+        return lost(self.ref.resource, self.ref.token, self.lost or "")
 
     def track(self, activity: asyncio.Future[Any]) -> None:
         self._activities[activity] = None

@@ -15,8 +15,10 @@ from temporalio.common import RawValue
 from temporalio.worker import Plugin, Worker
 
 from temporal_threads.locks import protocol
+from temporal_threads.locks.background import in_background
 from temporal_threads.locks.lock_workflow import LOCK_WORKFLOWS, PROBE_ACTIVITY, RECOVER_ACTIVITY
 from temporal_threads.locks.lookup import describe, is_running
+from temporal_threads.locks.proxy_workflow import ProxyWorkflow, stay_alive
 from temporal_threads.locks.recovery import inherited_state
 from temporal_threads.proto.locks_pb2 import Holders, HostLimits, Start, Ticket
 from temporal_threads.runtime import wire
@@ -27,6 +29,8 @@ logger = logging.getLogger(__name__)
 # How long a lock that was cached on a dead host waits before another host takes it.
 _STICKY_TIMEOUT = timedelta(seconds=2)
 _CONCURRENT_PROBES = 16
+
+HOSTED_WORKFLOWS = (*LOCK_WORKFLOWS, ProxyWorkflow)
 
 
 class _LockActivities:
@@ -76,17 +80,15 @@ class Host:
         self._worker = Worker(
             plain_client(client),
             task_queue=task_queue,
-            workflows=LOCK_WORKFLOWS,
-            activities=[activities.recover, activities.find_closed_holders],
+            workflows=HOSTED_WORKFLOWS,
+            activities=[activities.recover, activities.find_closed_holders, stay_alive],
             plugins=[plugin],
-            no_remote_activities=True,
             sticky_queue_schedule_to_start_timeout=_STICKY_TIMEOUT,
             # Lets a local activity finish, so that its workflow task is not left to time out.
             graceful_shutdown_timeout=timedelta(seconds=2),
         )
         self._task = asyncio.create_task(self._worker.run())
         self._task.add_done_callback(self._report)
-        self._stopping = False
 
     @classmethod
     @asynccontextmanager
@@ -94,24 +96,35 @@ class Host:
         cls, client: Client, task_queue: str, limits: Limits, plugin: Callable[[], Plugin]
     ) -> AsyncIterator[None]:
         """Serve ``task_queue`` for as long as anyone in this process is inside this block."""
+        joined = in_background(cls._join(client, task_queue, limits, plugin))
+
+        async def leave() -> None:
+            await in_background((await joined)._leave())
+
+        try:
+            await asyncio.shield(joined)
+            yield
+        finally:
+            await asyncio.shield(leave())
+
+    @classmethod
+    async def _join(
+        cls, client: Client, task_queue: str, limits: Limits, plugin: Callable[[], Plugin]
+    ) -> Host:
         key = (id(client.service_client), client.namespace, task_queue)
-        while (host := cls._running.get(key)) and host._stopping:
+        while (host := cls._running.get(key)) and not host._users:
             await asyncio.wait([host._task])
         if host is None:
             host = cls._running[key] = cls(client, task_queue, limits, plugin())
             host._task.add_done_callback(lambda _: cls._running.pop(key))
         host._users += 1
-        try:
-            yield
-        finally:
-            host._users -= 1
-            if not host._users:
-                host._stopping = True
-                await asyncio.shield(host._stop())
+        return host
 
-    async def _stop(self) -> None:
-        await self._worker.shutdown()
-        await asyncio.wait([self._task])
+    async def _leave(self) -> None:
+        self._users -= 1
+        if not self._users:
+            await self._worker.shutdown()
+            await asyncio.wait([self._task])
 
     def _report(self, task: asyncio.Task[Any]) -> None:
         if not task.cancelled() and task.exception():

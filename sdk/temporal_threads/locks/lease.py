@@ -8,6 +8,7 @@ from datetime import datetime
 from types import TracebackType
 from typing import Any, Self
 
+from temporal_threads.errors import LockLostError, LockTimeoutError
 from temporal_threads.runtime.durations import Duration
 
 
@@ -52,6 +53,28 @@ class Lease(ABC):
 
     def __repr__(self) -> str:
         return f"<Lease on {self.resource!r}, token {self.token}{'' if self.held else ', ended'}>"
+
+
+def timed_out(resource: str) -> LockTimeoutError:
+    return LockTimeoutError(
+        f"the lock on {resource!r} was not granted within wait_timeout", resource=resource
+    )
+
+
+def lost(resource: str, token: int, reason: str, *, non_retryable: bool = False) -> LockLostError:
+    return LockLostError(
+        f"the lease on {resource!r} (token {token}) is lost: {reason}",
+        resource=resource,
+        token=token,
+        non_retryable=non_retryable,
+    )
+
+
+def already_held(resource: str) -> RuntimeError:
+    return RuntimeError(
+        f"locking {resource!r} would wait for ever: this task, or a block round it, already "
+        "holds it. Locks are not reentrant; pass the lease down instead"
+    )
 
 
 class Acquisition:

@@ -89,8 +89,13 @@ class _Lock:
                     args=protocol.start_args(namespace, resource, carried, go_timeout_ms),
                     memo={protocol.VALIDITY_MEMO: encode(table.validity())},
                 )
-            self._stirred = False
-            await workflow.wait_condition(lambda: self._stirred or bool(self._inbox))
+            await self._next_event()
+
+    async def _next_event(self) -> None:
+        self._stirred = False
+        # Counted by the plugin, which also sees the signals that only wake.
+        signals = self._run.signals_received
+        await workflow.wait_condition(lambda: self._stirred or self._run.signals_received > signals)
 
     async def _recover(self, start: Start) -> Start:
         found = await workflow.execute_local_activity(

@@ -16,7 +16,6 @@ from temporalio.common import RawValue
 from temporal_threads.proto.locks_pb2 import (
     Extend,
     Member,
-    Notice,
     Release,
     Request,
     Revoke,
@@ -51,7 +50,7 @@ _MAX_MESSAGE_BYTES = 4096
 _GO_RELEASE = re.compile(r"unlock-event-([0-9]{1,19})")
 _RUN_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
-M = TypeVar("M", Request, Release, Extend, Revoke, Member, Start, Notice)
+M = TypeVar("M", bound=Message)
 
 
 class NewerProtocolError(Exception):

@@ -124,6 +124,9 @@ class Table:
     def has_go_callers(self) -> bool:
         return any(not key[0] for tickets in (self.holders, self.waiters) for key in tickets)
 
+    def is_too_full_for(self, entry: Ticket | Member) -> bool:
+        return self._weight + weight(entry) > MAX_STATE_BYTES
+
     def next_due(self) -> int | None:
         """When ``advance`` next has something to do."""
         times = (t.free_at_ms or t.deadline_ms for t in self.holders.values())
@@ -205,7 +208,7 @@ class Table:
         if (request.permits or 1) != (permits := self._permits(ticket)):
             self._tell(ticket, Notice.PERMITS_DIFFER, f"it is in use with permits={permits}")
             return
-        if len(self.waiters) >= MAX_WAITERS or self._weight + weight(ticket) > MAX_STATE_BYTES:
+        if len(self.waiters) >= MAX_WAITERS or self.is_too_full_for(ticket):
             self._tell(ticket, Notice.QUEUE_FULL, f"{len(self.waiters):,} requests are waiting")
             return
         last = next(reversed(self.waiters.values()), ticket)
@@ -261,16 +264,16 @@ class Table:
             ticket.deadline_ms = extend.deadline_ms
             self.validity_changed = True
         self._tell(ticket, Notice.EXTENDED)
+        if ticket.member not in self.members or not matches(self.members[ticket.member], ticket):
+            self.unsent[-1].member = ""
 
     def _change_member(self, member: Member) -> None:
-        old = self.members.get(member.name)
-        others = self._weight - (weight(old) if old else 0)
-        if member.remove:
-            self.members.pop(member.name, None)
-            self._weight = others
-        elif self.pool and others + weight(member) <= MAX_STATE_BYTES:
-            self.members[member.name] = member
-            self._weight = others + weight(member)
+        if member.remove or (self.pool and not self.is_too_full_for(member)):
+            if old := self.members.pop(member.name, None):
+                self._weight -= weight(old)
+            if not member.remove:
+                self.members[member.name] = member
+                self._weight += weight(member)
 
     def _void(self, ticket: Ticket, now: int, reason: str | None) -> None:
         if not ticket.free_at_ms:

@@ -10,10 +10,11 @@ from typing import Any, Self
 
 from temporalio import workflow
 
-from temporal_threads.errors import LimitError, LockError, LockLostError, LockTimeoutError
+from temporal_threads.errors import LimitError, LockError, LockLostError
 from temporal_threads.locks.claims import Claim, Claims
 from temporal_threads.locks.holds import Hold, holds_at
-from temporal_threads.locks.lease import Lease
+from temporal_threads.locks.lease import Lease, already_held, timed_out
+from temporal_threads.locks.pool_claim import PoolClaim
 from temporal_threads.locks.protocol import Address, fit
 from temporal_threads.proto.locks_pb2 import Leases, Notice, Request
 from temporal_threads.runtime.budget import Budget
@@ -40,7 +41,8 @@ async def acquire(
     while True:
         checkpoint(run)
         _check_can_ask(scope, address, terms)
-        claim = claims.open(address, terms)
+        pooled = address.kind == "pool"
+        claim = PoolClaim(claims, address, terms) if pooled else claims.open(address, terms)
         # A bare task can be left waiting when its thread ends.
         finalizers = thread.scope.finalizers
         finalizers[claim] = lambda _, claim=claim: outlast(run, claim.release())  # type: ignore[misc]
@@ -53,10 +55,10 @@ async def acquire(
             raise
         if claim not in finalizers:
             raise asyncio.CancelledError
-        granted = answer is claim.grant and claim.releasing is None
-        if granted and workflow.time() < claim.deadline:
+        granted = isinstance(answer, Claim) and answer.releasing is None
+        if granted and workflow.time() < answer.deadline:
             del finalizers[claim]
-            return WorkflowLease(claim, thread)
+            return WorkflowLease(answer, thread)
         await finish(run, claim.release())
         finalizers.pop(claim, None)
         stale_grants += granted
@@ -65,17 +67,11 @@ async def acquire(
                 f"the lease on {address.resource!r} expired before it arrived, {stale_grants} "
                 "times in a row: give it a longer unlock_timeout",
                 resource=address.resource,
-                token=answer.token,
+                token=answer.grant.token,
             )
         if isinstance(answer, Notice) and answer.kind == Notice.BUSY:
             return None
         _raise_refusal(address, terms, answer)
-
-
-def timed_out(resource: str) -> LockTimeoutError:
-    return LockTimeoutError(
-        f"the lock on {resource!r} was not granted within wait_timeout", resource=resource
-    )
 
 
 def _raise_refusal(address: Address, terms: Request, answer: object) -> None:
@@ -86,7 +82,7 @@ def _raise_refusal(address: Address, terms: Request, answer: object) -> None:
         raise LockError(
             f"cannot lock {resource!r}: {answer}", resource=resource, non_retryable=True
         )
-    if not isinstance(answer, Notice) or answer.kind == Notice.GRANTED:
+    if not isinstance(answer, Notice):
         return
     if answer.kind == Notice.QUEUE_FULL:
         raise LimitError(
@@ -124,10 +120,7 @@ def _check_can_ask(scope: Scope, address: Address, terms: Request) -> None:
     own = {hold for hold in holds if hold.in_block and hold.ref.lock_id == address.lock_id}
     own.update(lease.hold for lease in leases if lease.task is task and not lease.hold.in_block)
     if len(own) >= permits:
-        raise RuntimeError(
-            f"{what} would wait for ever: this task, or a block round {thread.info}, already "
-            "holds it. Locks are not reentrant; pass the lease down instead"
-        )
+        raise already_held(address.resource)
     interrupted = {t.parent for t in thread.lineage() if t.parent and t.parent.interrupter is t}
     frozen = [
         lease
@@ -155,6 +148,7 @@ class WorkflowLease(Lease):
         self.thread = thread
         self.task = asyncio.current_task()
         self.resource = claim.address.resource
+        self.member = self.resource if claim.slot else ""
         self.token = claim.grant.token
         ref = Leases.Lease(
             lock_id=claim.address.lock_id,
@@ -163,7 +157,8 @@ class WorkflowLease(Lease):
             deadline_ms=claim.grant.deadline_ms,
             grace_ms=claim.request.grace_ms,
             workflow_id=run.info.workflow_id,
-            run_id=run.info.run_id,
+            # After a reset this is the old run, which the guard then finds closed.
+            run_id=claim.grant.run_id,
         )
         self.hold = Hold(run, ref, in_block=False)
         thread.holds += (self.hold,)

@@ -278,3 +278,49 @@ class Holders(_message.Message):
     HOLDERS_FIELD_NUMBER: _ClassVar[int]
     holders: _containers.RepeatedCompositeFieldContainer[Ticket]
     def __init__(self, holders: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ...) -> None: ...
+
+class Errand(_message.Message):
+    __slots__ = ("version", "kind", "namespace", "resource", "terms", "wait_timeout_ms", "heartbeat_timeout_ms")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    RESOURCE_FIELD_NUMBER: _ClassVar[int]
+    TERMS_FIELD_NUMBER: _ClassVar[int]
+    WAIT_TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    kind: str
+    namespace: bytes
+    resource: bytes
+    terms: Request
+    wait_timeout_ms: int
+    heartbeat_timeout_ms: int
+    def __init__(self, version: _Optional[int] = ..., kind: _Optional[str] = ..., namespace: _Optional[bytes] = ..., resource: _Optional[bytes] = ..., terms: _Optional[_Union[Request, _Mapping]] = ..., wait_timeout_ms: _Optional[int] = ..., heartbeat_timeout_ms: _Optional[int] = ...) -> None: ...
+
+class Standing(_message.Message):
+    __slots__ = ("phase", "member", "token", "deadline_ms", "now_ms", "reason")
+    class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        PHASE_UNSPECIFIED: _ClassVar[Standing.Phase]
+        HELD: _ClassVar[Standing.Phase]
+        BUSY: _ClassVar[Standing.Phase]
+        LOST: _ClassVar[Standing.Phase]
+        RELEASED: _ClassVar[Standing.Phase]
+    PHASE_UNSPECIFIED: Standing.Phase
+    HELD: Standing.Phase
+    BUSY: Standing.Phase
+    LOST: Standing.Phase
+    RELEASED: Standing.Phase
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    DEADLINE_MS_FIELD_NUMBER: _ClassVar[int]
+    NOW_MS_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    phase: Standing.Phase
+    member: str
+    token: int
+    deadline_ms: int
+    now_ms: int
+    reason: str
+    def __init__(self, phase: _Optional[_Union[Standing.Phase, str]] = ..., member: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., now_ms: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...

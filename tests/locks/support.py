@@ -1,0 +1,142 @@
+"""Callers for the lock tests, and ways to look at a lock."""
+
+import asyncio
+from dataclasses import dataclass
+
+from temporalio import workflow
+
+from temporal_threads import LockError, Mutex, ResourcePool, Semaphore, thread
+from temporal_threads.locks.delivery import status
+from temporal_threads.locks.host import plain_client
+from temporal_threads.locks.protocol import Address
+from tests.support import events, gate, note, own_name, until
+
+KINDS = ["mutex", "semaphore", "pool"]
+
+
+def take(kind, unlock_timeout=60, *, namespace=None, client=None, resource="r", **options):
+    """Ask for a lock of that kind which one caller may hold. A pool has the one member "r"."""
+    namespace = namespace or own_name()
+    if kind == "mutex":
+        return Mutex(namespace, client=client).lock(resource, unlock_timeout, **options)
+    if kind == "semaphore":
+        semaphore = Semaphore(namespace, client=client)
+        return semaphore.acquire(resource, unlock_timeout, permits=1, **options)
+    return ResourcePool(namespace, resource, client=client).acquire(unlock_timeout, **options)
+
+
+@dataclass
+class Terms:
+    kind: str = "mutex"
+    unlock_timeout: float | None = 60
+    grace: float = 60
+    wait_timeout: float | None = None
+    resource: str = "r"
+
+    def take(self):
+        options = {"grace": self.grace, "wait_timeout": self.wait_timeout}
+        return take(self.kind, self.unlock_timeout, resource=self.resource, **options)
+
+
+@thread
+async def holder(name: str, terms: Terms) -> int | str:
+    """Holds until the test opens the gate ``name``. Gives its token, or its error's class."""
+    try:
+        async with terms.take() as lease:
+            await gate(name)
+            await note(f"{name} leaves")
+    except LockError as error:
+        return type(error).__name__
+    return lease.token
+
+
+@thread
+async def sleeper(name: str, terms: Terms) -> None:
+    """Holds for ever, with no activity running."""
+    async with terms.take():
+        await note(name)
+        await asyncio.Future()
+
+
+@workflow.defn
+class Mailbox:
+    """Stands for a caller that a test speaks for."""
+
+    def __init__(self):
+        self.signals = []
+
+    @workflow.run
+    async def run(self) -> None:
+        await asyncio.Future()
+
+    @workflow.signal(name="acquire-lock-event")
+    def granted(self, release_name: str) -> None:
+        self.signals.append(release_name)
+
+    @workflow.query
+    def grants(self) -> list[str]:
+        return self.signals
+
+
+async def signals(handle, name):
+    """Those of that name which a workflow has received."""
+    received = await events(handle, "workflow_execution_signaled")
+    return [signal for signal in received if signal.signal_name == name]
+
+
+class Lock:
+    """The lock that ``take`` asks for, seen from outside."""
+
+    def __init__(self, lab, kind="mutex", resource="r"):
+        self.lab = lab
+        self.kind = kind
+        self.namespace = lab.temporal.task_queue
+        self.id = Address(kind, self.namespace, resource).lock_id
+        self.handle = plain_client(lab.client).get_workflow_handle(self.id)
+
+    async def prepare(self):
+        if self.kind == "pool":
+            await ResourcePool(self.namespace, "r", client=self.lab.client).add("r")
+        return self
+
+    @property
+    def granter(self):
+        """The lock whose tokens the leases have."""
+        return Lock(self.lab) if self.kind == "pool" else self
+
+    def terms(self, **terms):
+        return Terms(self.kind, **terms)
+
+    def take(self, unlock_timeout=60, **options):
+        """From this process."""
+        client = self.lab.client
+        return take(self.kind, unlock_timeout, namespace=self.namespace, client=client, **options)
+
+    async def state(self):
+        return await status(plain_client(self.lab.client), self.id)
+
+    async def until(self, holders, waiters):
+        async def reached():
+            state = await self.state()
+            return (
+                state and (len(state.holders), len(state.waiters)) == (holders, waiters) and state
+            )
+
+        return await self.lab.temporal.unless_task_fails(until(reached))
+
+    async def held_by(self, root, name, **terms):
+        """Start a caller, and wait until it has the lock."""
+        handle = await self.lab.start(root, name, self.terms(**terms))
+        await self.lab.seen(name)
+        return handle
+
+    async def awaited_by(self, root, name, **terms):
+        """Start a caller, and wait until it is in the queue."""
+        handle = await self.lab.start(root, name, self.terms(**terms))
+
+        async def queued():
+            state = await self.state()
+            return state and any(w.workflow_id == handle.id for w in state.waiters)
+
+        await self.lab.temporal.unless_task_fails(until(queued))
+        return handle

@@ -1,0 +1,155 @@
+"""Workflow tasks that fail at the worst moments.
+
+Two things happen before a task commits: a request leaves by local activity, and on a paced server
+an empty signal wakes the other side.
+"""
+
+import asyncio
+import itertools
+import threading
+
+import pytest
+from temporalio import activity, workflow
+
+from temporal_threads import ACQUIRE_LOCK_SIGNAL_NAME, thread
+from temporal_threads.locks.protocol import RELEASE_SIGNAL
+from temporal_threads.runtime import waker
+from temporal_threads.runtime.waker import WAKE_SIGNAL
+from tests import support
+from tests.locks.support import Lock, Terms, holder, signals
+from tests.sabotage import failing_tasks
+from tests.support import LIGHT_RUNNER, MINUTE, events, note, until
+
+
+class Section:
+    def __init__(self):
+        self.inside = set()
+        self.overlaps = []
+
+    @activity.defn
+    async def critical(self, name: str) -> None:
+        self.overlaps += [(name, other) for other in self.inside - {name}]
+        self.inside.add(name)
+        try:
+            await asyncio.sleep(0.05)
+        finally:
+            self.inside.discard(name)
+
+
+@thread
+async def contender(name: str, resource: str) -> list[int]:
+    tokens = []
+    for _ in range(2):
+        async with support.mutex().lock(resource, 600, grace=600) as lease:
+            # The hard case: it runs, and the release follows, within one uncommitted task.
+            await workflow.execute_local_activity("critical", name, start_to_close_timeout=MINUTE)
+            tokens.append(lease.token)
+    return tokens
+
+
+@pytest.mark.parametrize("victim", ["holder", "lock"])
+async def test_l14_a_task_fails_at_each_step_and_is_retried_with_more_events(
+    lab, victim, monkeypatch
+):
+    monkeypatch.setattr(waker, "_PACED_SECONDS", 0)
+    section, steps_left, target = Section(), 0, None
+
+    async def should_fail(workflow_id, _):
+        nonlocal steps_left
+        steps_left -= workflow_id == target
+        if workflow_id != target or steps_left:
+            return False
+        await lab.client.get_workflow_handle(target).signal(WAKE_SIGNAL)
+        return True
+
+    with failing_tasks(should_fail):
+        async with lab.worker(
+            contender, activities=[section.critical], workflow_runner=LIGHT_RUNNER
+        ):
+            for step in itertools.count(1):
+                ids = [f"{lab.temporal.task_queue}-{name}{step}" for name in "ab"]
+                resource, steps_left = f"r{step}", step
+                target = ids[0] if victim == "holder" else Lock(lab, resource=resource).id
+                handles = [await lab.start(contender, id, resource, id=id) for id in ids]
+                tokens = [await lab.result(handle) for handle in handles]
+                assert len({*tokens[0], *tokens[1]}) == 4
+                if steps_left > 0:
+                    break
+    assert step > 6
+    assert section.overlaps == []
+    assert await signals(handles[1], WAKE_SIGNAL)
+
+
+@workflow.defn
+class Fickle:
+    """Asks for another lease, or for none, if a signal has come by the time that it asks."""
+
+    def __init__(self):
+        self.then = "the same"
+
+    @workflow.run
+    async def run(self) -> float:
+        if self.then == "nothing":
+            await note("does not ask")
+            await asyncio.Future()
+        async with support.mutex().lock("r", 7200 if self.then == "longer" else 600) as lease:
+            await note("holds")
+            return (lease.deadline - workflow.now()).total_seconds()
+
+    @workflow.signal
+    def change(self, then: str) -> None:
+        self.then = then
+
+
+@pytest.mark.parametrize("then", ["the same", "longer", "nothing"])
+async def test_a_task_fails_after_its_request_has_left_and_been_granted(lab, then):
+    lock, handle, failed = Lock(lab), None, False
+
+    async def should_fail(workflow_id, kinds):
+        nonlocal failed
+        if failed or workflow_id == lock.id or "resolve_activity" not in kinds:
+            return False
+        failed = True
+        await until(lambda: events(lock.handle, "external_workflow_execution_signaled"))
+        await handle.signal(Fickle.change, then)
+        return True
+
+    with failing_tasks(should_fail):
+        handle = await lab.start(Fickle)
+        async with lab.worker(Fickle, holder):
+            if then == "nothing":
+                await lab.seen("does not ask")
+                await lock.held_by(holder, "next")
+            else:
+                assert (await lab.result(handle) > 600) == (then == "longer")
+                await lock.until(0, 0)
+    assert len(await events(handle, "workflow_task_failed")) == 1
+    assert len(await signals(handle, ACQUIRE_LOCK_SIGNAL_NAME)) == (1 if then == "nothing" else 2)
+
+
+@thread
+async def empty_block() -> None:
+    async with support.mutex().lock("r", 600, grace=600):
+        pass
+
+
+async def test_l8_an_ack_and_a_release_in_one_task_leave_the_lock_free(lab):
+    lock, released, tasks = Lock(lab), threading.Event(), []
+
+    async def should_fail(workflow_id, kinds):
+        if workflow_id != lock.id or "resolve_signal_external_workflow" not in kinds:
+            return False
+        tasks.append(kinds)
+        # The release comes while this task runs, so its retry has both.
+        await asyncio.to_thread(released.wait, 60)
+        return len(tasks) == 1
+
+    with failing_tasks(should_fail):
+        async with lab.worker(empty_block, holder):
+            await lab.result(await lab.start(empty_block))
+            released.set()
+            await lock.until(0, 0)
+            assert "signal_workflow" in tasks[1]
+            assert len(await signals(lock.handle, RELEASE_SIGNAL)) == 1
+            await lab.start(holder, "next", Terms())
+            await lab.seen("next")

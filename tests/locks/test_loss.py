@@ -1,0 +1,434 @@
+"""Loud on loss, quiet on release, and no ghosts.
+
+The default grace of these callers outlasts any test, so a lock that moves on has seen its holder
+stop, and a test of the grace period sets a short one.
+"""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import timedelta
+
+import pytest
+from temporalio import activity, workflow
+from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
+from temporalio.exceptions import ActivityError, CancelledError
+
+from temporal_threads import LockLostError, ThreadFailedError, spawn, thread
+from temporal_threads.locks.protocol import REVOKE_SIGNAL, encode
+from temporal_threads.proto.locks_pb2 import Revoke
+from tests.locks.support import Terms, holder, sleeper
+from tests.support import MINUTE, ONCE, events, fail, forever, gate, note, until, where
+
+
+async def revoke(lock):
+    await lock.granter.handle.signal(REVOKE_SIGNAL, encode(Revoke(reason="the operator said so")))
+
+
+async def test_at_its_deadline_a_block_is_cancelled_and_the_lock_moves_on(lab, lock):
+    async with lab.worker(holder, sleeper):
+        expiring = await lab.start(sleeper, "a", lock.terms(unlock_timeout=1.5))
+        await lab.seen("a")
+        waiter = await lab.start(holder, "b", lock.terms())
+        lab.open("b")
+        error = await lab.error(expiring)
+        assert error.type == "LockLostError"
+        assert "unlock_timeout" in error.message
+        assert await lab.result(waiter) > error.details[0]["temporal_threads"]["token"]
+
+
+async def test_an_operators_release_is_a_loss_with_its_reason(lab, lock):
+    async with lab.worker(holder, sleeper):
+        revoked = await lock.held_by(sleeper, "a")
+        await lock.awaited_by(holder, "b")
+        await revoke(lock)
+        assert "the operator said so" in (await lab.error(revoked)).message
+        await lab.seen("b")
+
+
+@thread
+async def releases_late(name: str, terms: Terms) -> None:
+    lease = await terms.take()
+    await note(name)
+    with suppress(asyncio.CancelledError):
+        await forever()
+    await workflow.wait_condition(lambda: workflow.instance().late)
+    await lease.unlock()
+    terms.unlock_timeout = 60
+    async with terms.take():
+        await note(f"{name} again")
+
+
+@workflow.defn
+class Late:
+    late = False
+
+    @workflow.run
+    async def run(self, name: str, terms: Terms) -> str:
+        with pytest.raises(ThreadFailedError) as failure:
+            await spawn(releases_late, name, terms)
+        return type(failure.value.cause).__name__
+
+    @workflow.signal
+    def release(self) -> None:
+        self.late = True
+
+
+async def test_l2_a_late_release_frees_nothing(lab, mutex):
+    async with lab.worker(holder, Late):
+        late = await mutex.held_by(Late, "a", unlock_timeout=1.5, grace=0.1)
+        second = await mutex.held_by(holder, "b")
+        await late.signal(Late.release)
+        state = await mutex.until(1, 1)
+        assert state.holders[0].workflow_id == second.id
+        lab.open("b")
+        assert await lab.result(late) == "LockLostError"
+    assert lab.trace == ["a", "b", "b leaves", "a again"]
+
+
+@pytest.mark.parametrize("death", ["terminated", "timed out"])
+async def test_l3_a_dead_holder_and_a_dead_waiter_cost_the_grace_period(lab, mutex, death):
+    terms = {"unlock_timeout": 3600, "grace": 0.5}
+    limit = timedelta(seconds=3) if death == "timed out" else None
+    async with lab.worker(holder, sleeper):
+        first = await lab.start(sleeper, "a", mutex.terms(**terms), run_timeout=limit)
+        await lab.seen("a")
+        await (await mutex.awaited_by(holder, "dead", unlock_timeout=3600)).terminate()
+        await lab.start(holder, "live", mutex.terms(**terms))
+        if death == "terminated":
+            await first.terminate()
+        await lab.seen("live")
+        [granted] = (await mutex.state()).holders
+    assert lab.trace == ["a", "live"]
+    assert granted.granted_ms >= (await first.describe()).close_time.timestamp() * 1000 + 500
+
+
+@pytest.mark.parametrize("lock", ["semaphore", "pool"], indirect=True)
+async def test_the_other_kinds_outlive_a_dead_holder_too(lab, lock):
+    async with lab.worker(holder, sleeper):
+        await (await lock.held_by(sleeper, "a", unlock_timeout=3600, grace=0.1)).terminate()
+        await lock.held_by(holder, "b")
+
+
+@thread
+async def tries_until_free(terms: Terms) -> int:
+    for tries in range(1, 1000):
+        if await holder("b", terms) != "LockTimeoutError":
+            return tries
+        await workflow.sleep(0.5)
+
+
+async def test_trying_is_enough_to_notice_a_dead_holder(lab, mutex):
+    lab.open("b")
+    async with lab.worker(tries_until_free, sleeper):
+        await (await mutex.held_by(sleeper, "a", unlock_timeout=3600, grace=0.1)).terminate()
+        assert await lab.result(await lab.start(tries_until_free, Terms(wait_timeout=0))) > 1
+
+
+class Bench:
+    """Activities that take a while to stop."""
+
+    def __init__(self, lab):
+        self.lab = lab
+        self.loop = asyncio.get_running_loop()
+        self.may_stop = asyncio.Event()
+        self.all = [self.heartbeating, self.silent, self.threaded]
+
+    @activity.defn
+    async def heartbeating(self, name: str) -> None:
+        await self.lab.add(name)
+        try:
+            while True:
+                activity.heartbeat()
+                await asyncio.sleep(0.02)
+        finally:
+            await self.lab.add(f"{name} is stopping")
+            await self.may_stop.wait()
+            await self.lab.add(f"{name} stopped")
+
+    @activity.defn
+    async def silent(self, name: str) -> None:
+        await self.lab.add(name)
+        try:
+            await asyncio.Future()
+        finally:
+            await self.lab.add(f"{name} stopped")
+
+    @activity.defn
+    def threaded(self, name: str) -> None:
+        def add(text):
+            asyncio.run_coroutine_threadsafe(self.lab.add(text), self.loop).result()
+
+        try:
+            add(name)
+            while True:
+                time.sleep(0.02)
+        except CancelledError:
+            add(f"{name} stopped" if activity.is_cancelled() else "is_cancelled() is false")
+            raise
+
+
+@thread
+async def calls(kind: str, name: str, task_queue: str | None) -> None:
+    await workflow.execute_activity(
+        kind, name, start_to_close_timeout=MINUTE, task_queue=task_queue
+    )
+
+
+@thread
+async def benchmarks(terms: Terms, kind: str, placement: str, task_queue: str | None) -> None:
+    async with terms.take():
+        await spawn(calls, kind, "bench", task_queue, placement=where(placement))
+
+
+async def test_l5_a_cancelled_holder_releases_only_once_its_activity_has_stopped(
+    lab, mutex, placement
+):
+    bench = Bench(lab)
+    async with lab.worker(holder, benchmarks, activities=[bench.heartbeating]):
+        first = await lab.start(benchmarks, Terms(), "heartbeating", placement, None)
+        await lab.seen("bench")
+        await mutex.awaited_by(holder, "b")
+        await first.cancel()
+        await lab.seen("bench is stopping")
+        await mutex.until(1, 1)
+        bench.may_stop.set()
+        await lab.seen("b")
+    assert lab.trace == ["bench", "bench is stopping", "bench stopped", "b"]
+
+
+@thread
+async def does_not_await(name: str, terms: Terms) -> None:
+    lease = await terms.take()
+    workflow.start_activity("gate", name, start_to_close_timeout=MINUTE)
+    await lease.unlock()
+    await note("unlocked")
+
+
+async def test_unlock_waits_for_an_activity_that_nobody_awaits(lab, mutex):
+    async with lab.worker(holder, does_not_await):
+        first = await mutex.held_by(does_not_await, "a")
+        await mutex.awaited_by(holder, "b")
+        assert lab.trace == ["a"]
+        lab.open("a")
+        await lab.result(first)
+        await lab.seen("b")
+
+
+@pytest.mark.parametrize(
+    ("kind", "placement"), [("silent", "task"), ("threaded", "task"), ("silent", "child")]
+)
+async def test_l12_a_terminated_holders_activity_stops_before_the_next_grant(
+    lab, mutex, kind, placement
+):
+    with ThreadPoolExecutor(100) as executor:
+        options = {"activities": Bench(lab).all, "activity_executor": executor}
+        async with lab.worker(holder, benchmarks, **options):
+            first = await lab.start(benchmarks, Terms(grace=2), kind, placement, None)
+            await lab.seen("bench")
+            await mutex.awaited_by(holder, "b")
+            await first.terminate()
+            await lab.seen("b")
+    assert lab.trace == ["bench", "bench stopped", "b"]
+
+
+async def test_an_activity_that_never_heartbeats_is_stopped_when_its_lease_is_revoked(lab, mutex):
+    async with lab.worker(holder, benchmarks, activities=[Bench(lab).silent]):
+        first = await lab.start(benchmarks, Terms(grace=4), "silent", "task", None)
+        await lab.seen("bench")
+        await mutex.awaited_by(holder, "b")
+        await revoke(mutex)
+        assert (await lab.error(first)).type == "LockLostError"
+        await lab.seen("b")
+    assert lab.trace == ["bench", "bench stopped", "b"]
+
+
+async def test_l12_a_bot_that_returns_late_does_not_run_inside_the_next_hold(lab, mutex):
+    bot, others = f"{lab.temporal.task_queue}-bot", f"{lab.temporal.task_queue}-others"
+    async with lab.worker(benchmarks):
+        terms = Terms(unlock_timeout=2, grace=0.1)
+        first = await lab.start(benchmarks, terms, "silent", "task", bot)
+        await until(lambda: events(first, "activity_task_scheduled"))
+    async with lab.worker(holder, task_queue=others):
+        await lab.start(holder, "b", Terms(), task_queue=others)
+        await lab.seen("b")
+        async with lab.worker(activities=[Bench(lab).silent], task_queue=bot):
+            [refused] = await until(lambda: events(first, "activity_task_failed"))
+    assert refused.failure.application_failure_info.type == "LockLostError"
+    assert lab.trace == ["b"]
+
+
+@thread
+async def retries_for_ever(name: str, terms: Terms, swallowed: str) -> None:
+    caught = (ActivityError, asyncio.CancelledError) if swallowed == "both" else ActivityError
+    async with terms.take():
+        while True:
+            with suppress(caught):
+                await fail(name)
+
+
+@pytest.mark.parametrize("swallowed", ["ActivityError", "both"])
+async def test_l11_a_block_that_swallows_errors_starts_nothing_after_its_deadline(
+    lab, mutex, swallowed
+):
+    async with lab.running(retries_for_ever, "a", Terms(unlock_timeout=1), swallowed) as handle:
+        deadline_ms = (await mutex.until(1, 0)).holders[0].deadline_ms
+        assert (await lab.error(handle)).type == "LockLostError"
+    task_began, scheduled = 0, []
+    for event in (await handle.fetch_history()).events:
+        if event.HasField("workflow_task_started_event_attributes"):
+            task_began = event.event_time.ToMilliseconds()
+        elif event.HasField("activity_task_scheduled_event_attributes"):
+            scheduled.append(task_began)
+    assert scheduled
+    assert max(scheduled) < deadline_ms
+
+
+@workflow.defn
+class Signalled:
+    def __init__(self):
+        self.go = asyncio.Event()
+        self.ran = []
+
+    @workflow.run
+    async def run(self, name: str, terms: Terms) -> list:
+        async def more(who):
+            await self.go.wait()
+            self.ran.append(who)
+
+        with pytest.raises(LockLostError) as loss:
+            async with terms.take():
+                spawn(more, "its thread")
+                await note(name)
+                await more("the block")
+        return [loss.value.token, *self.ran]
+
+    @workflow.signal
+    def proceed(self) -> None:
+        self.go.set()
+
+
+async def test_l9_a_holder_whose_worker_was_down_runs_no_more_of_its_block(lab, lock):
+    others = f"{lab.temporal.task_queue}-others"
+    async with lab.worker(Signalled):
+        first = await lock.held_by(Signalled, "a", unlock_timeout=3, grace=0.1)
+    await first.signal(Signalled.proceed)
+    lab.open("b")
+    async with lab.worker(holder, task_queue=others):
+        token = await lab.result(await lab.start(holder, "b", lock.terms(), task_queue=others))
+    async with lab.worker(Signalled):
+        old_token, *ran = await lab.result(first)
+    assert ran == []
+    assert old_token < token
+
+
+async def test_a_waiter_whose_grant_expired_during_an_outage_asks_again(lab, mutex):
+    others = f"{lab.temporal.task_queue}-others"
+    async with lab.worker(holder, task_queue=others):
+        await lab.start(holder, "a", Terms(), task_queue=others)
+        await lab.seen("a")
+        async with lab.worker(holder):
+            waiter = await mutex.awaited_by(holder, "b", unlock_timeout=2, grace=0)
+        lab.open("a", "b")
+        await mutex.until(0, 0)
+    async with lab.worker(holder):
+        assert isinstance(await lab.result(waiter), int)
+
+
+@thread
+async def extends(name: str, terms: Terms) -> float:
+    async with terms.take() as lease:
+        first = lease.deadline
+        await asyncio.gather(lease.extend(20), lease.extend(timedelta(seconds=40)))
+        await workflow.sleep(first - workflow.now() + timedelta(seconds=0.1))
+        await gate(name)
+        return (lease.deadline - first).total_seconds()
+
+
+async def test_extend_moves_the_deadline_for_the_holder_its_activities_and_the_lock(lab, lock):
+    async with lab.worker(holder, extends):
+        first = await lock.held_by(extends, "a", unlock_timeout=2, grace=0)
+        await lock.awaited_by(holder, "b")
+        lab.open("a")
+        assert await lab.result(first) == 60
+
+
+@thread
+async def extends_in_vain(name: str, terms: Terms) -> None:
+    async with terms.take() as lease:
+        await gate(name)
+        await lease.extend(60)
+
+
+async def test_an_extension_counts_only_once_it_is_confirmed(lab, monkeypatch):
+    monkeypatch.setattr(lab.temporal.plugin, "host_locks", False)
+    async with lab.worker(extends_in_vain):
+        async with lab.temporal.plugin.serve_locks(lab.client):
+            handle = await lab.start(extends_in_vain, "a", Terms(unlock_timeout=3))
+            await lab.seen("a")
+        lab.open("a")
+        assert (await lab.error(handle)).type == "LockLostError"
+    signals = await events(handle, "signal_external_workflow_execution_initiated")
+    assert [signal.signal_name for signal in signals] == ["extend-lock-event", "release-lock-event"]
+
+
+@thread
+async def times_an_activity_out(name: str, terms: Terms) -> None:
+    async with terms.take():
+        with pytest.raises(ActivityError):
+            await workflow.execute_activity(
+                "gate", name, start_to_close_timeout=timedelta(seconds=1), retry_policy=ONCE
+            )
+
+
+async def test_an_activity_that_timed_out_gets_the_grace_period_to_stop(lab, mutex):
+    async with lab.worker(times_an_activity_out):
+        await lab.result(await mutex.held_by(times_an_activity_out, "a"))
+        [ticket] = (await mutex.state()).holders
+    assert ticket.free_at_ms > ticket.granted_ms + 60_000
+
+
+async def reset(lab, handle, after):
+    """Reset to the first workflow task that follows an event of the kind ``after``."""
+    history = (await handle.fetch_history()).events
+    start = next(e.event_id for e in history if e.HasField(f"{after}_event_attributes"))
+    task = next(
+        e for e in history[start:] if e.HasField("workflow_task_completed_event_attributes")
+    )
+    request = ResetWorkflowExecutionRequest(
+        namespace=lab.client.namespace,
+        workflow_task_finish_event_id=task.event_id,
+        request_id=handle.id,
+    )
+    request.workflow_execution.workflow_id = handle.id
+    answer = await lab.client.workflow_service.reset_workflow_execution(request)
+    return lab.client.get_workflow_handle(handle.id, run_id=answer.run_id)
+
+
+@pytest.mark.parametrize("after", ["workflow_execution_signaled", "activity_task_completed"])
+async def test_l13_a_finished_holder_that_is_reset_into_its_block_has_lost_the_lock(
+    lab, mutex, after
+):
+    async with lab.worker(holder):
+        lab.open("a")
+        first = await mutex.held_by(holder, "a")
+        await lab.result(first)
+        present = await mutex.held_by(holder, "b")
+        assert await lab.result(await reset(lab, first, after)) == "LockLostError"
+        [ticket] = (await mutex.state()).holders
+        assert (ticket.workflow_id, ticket.free_at_ms) == (present.id, 0)
+    assert lab.trace == ["a", "a leaves", "b"]
+
+
+async def test_a_holder_that_is_reset_to_before_its_grant_queues_again(lab, mutex):
+    async with lab.worker(holder):
+        lab.open("a")
+        first = await mutex.held_by(holder, "a")
+        old_token = await lab.result(first)
+        await mutex.held_by(holder, "b")
+        again = await reset(lab, first, "workflow_execution_started")
+        await mutex.until(1, 1)
+        lab.open("b")
+        assert await lab.result(again) > old_token
+    assert lab.trace == ["a", "a leaves", "b", "b leaves", "a", "a leaves"]

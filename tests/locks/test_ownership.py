@@ -1,0 +1,257 @@
+"""Exclusive, fair and owned."""
+
+import asyncio
+from datetime import timedelta
+
+import pytest
+from temporalio import workflow
+from temporalio.exceptions import ApplicationError
+
+from temporal_threads import (
+    ChildWorkflow,
+    LockTimeoutError,
+    Mutex,
+    ThreadFailedError,
+    spawn,
+    thread,
+    wait_all,
+)
+from tests import support
+from tests.locks.support import Lock, Terms, holder, sleeper
+from tests.support import forever, gate, note, own_name, where
+
+
+async def test_grants_go_one_at_a_time_in_arrival_order_with_rising_tokens(lab, lock):
+    async with lab.worker(holder):
+        handles = [await lock.held_by(holder, "a")]
+        handles += [await lock.awaited_by(holder, name) for name in "bcd"]
+        lab.open(*"abcd")
+        tokens = [await lab.result(handle) for handle in handles]
+        await lock.until(0, 0)
+    assert lab.trace == [text for name in "abcd" for text in (name, f"{name} leaves")]
+    assert tokens == sorted(set(tokens))
+    assert tokens[0] >= (await handles[0].describe()).start_time.timestamp() * 1e6
+
+
+@thread
+async def comes_back(name: str, terms: Terms) -> None:
+    lease = await terms.take()
+    await gate(name)
+    assert lease.held
+    await lease.unlock()
+    await lease.unlock()
+    assert not lease.held
+    async with terms.take():
+        await note(f"{name} again")
+
+
+async def test_whoever_releases_and_asks_again_goes_to_the_back(lab, lock):
+    async with lab.worker(holder, comes_back):
+        first = await lock.held_by(comes_back, "a")
+        await lock.awaited_by(holder, "b")
+        lab.open("a", "b")
+        await lab.result(first)
+    assert lab.trace == ["a", "b", "b leaves", "a again"]
+
+
+@thread
+async def locks_two() -> None:
+    async def use(resource):
+        async with support.mutex().lock(resource, 60):
+            await note(f"in {resource}")
+
+    await asyncio.gather(use("r"), use("r2"))
+
+
+async def test_l1_two_locks_at_once_are_not_confused(core):
+    lock = Lock(core)
+    async with core.worker(holder, locks_two):
+        await lock.held_by(holder, "other")
+        both = await core.start(locks_two)
+        await core.seen("in r2")
+        await lock.until(1, 1)
+        core.open("other")
+        await core.result(both)
+    assert core.trace == ["other", "in r2", "other leaves", "in r"]
+
+
+@thread
+async def takes_turns(name: str) -> None:
+    async with support.mutex().lock("r", timedelta(minutes=1)):
+        await note(f"{name} in")
+        await note(f"{name} out")
+
+
+@thread
+async def rivals(placement: str) -> None:
+    await wait_all(*(spawn(takes_turns, name, placement=where(placement)) for name in "abc"))
+
+
+async def test_threads_of_one_workflow_exclude_each_other(core, placement):
+    await core.run(rivals, placement)
+    names = [text.split()[0] for text in core.trace[::2]]
+    assert core.trace == [f"{name} {way}" for name in names for way in ("in", "out")]
+    assert sorted(names) == ["a", "b", "c"]
+
+
+@thread
+async def empty_block() -> None:
+    async with support.mutex().lock("r", 60):
+        pass
+
+
+@thread
+async def ends(how: str) -> None:
+    await support.mutex().lock("r", 60, grace=60)
+    await note(f"holds, then {how}")
+    if how == "fails":
+        raise ApplicationError("failed")
+    if how == "is cancelled":
+        await forever()
+
+
+@workflow.defn
+class Endings:
+    @workflow.run
+    async def run(self, placement: str) -> None:
+        for how in ("returns", "fails", "is cancelled"):
+            self.thread = spawn(ends, how, placement=where(placement))
+            if how == "returns":
+                await self.thread
+            else:
+                with pytest.raises(ThreadFailedError):
+                    await self.thread
+            lease = await support.mutex().try_lock("r", 60)
+            await lease.unlock()
+
+    @workflow.signal
+    def cancel(self) -> None:
+        self.thread.cancel()
+
+
+async def test_a_lease_is_released_however_its_thread_ends(core, placement):
+    async with core.running(Endings, placement) as handle:
+        await core.seen("holds, then is cancelled")
+        await handle.signal(Endings.cancel)
+        await core.result(handle)
+
+
+@thread
+async def continues(again: bool) -> bool:
+    lease = await support.mutex().try_lock("r", 60)
+    if again:
+        workflow.continue_as_new(False)
+    return lease is not None
+
+
+async def test_a_lease_ends_with_its_run(lab):
+    assert await lab.run(continues, True)
+
+
+@thread
+async def leaves_a_thread(name: str, terms: Terms) -> None:
+    async with terms.take():
+        spawn(gate, name)
+    await note("block ended")
+
+
+async def test_a_lock_block_is_a_scope(lab, mutex):
+    async with lab.worker(holder, leaves_a_thread):
+        await mutex.held_by(leaves_a_thread, "thread")
+        waiter = await mutex.awaited_by(holder, "b")
+        assert lab.trace == ["thread"]
+        lab.open("thread", "b")
+        await lab.result(waiter)
+
+
+@thread
+async def relocks(how: str) -> None:
+    lock = support.mutex()
+    if how == "same task":
+        await lock.lock("r", 60)
+        await lock.lock("r", 60)
+    async with lock.lock("r", 60):
+        assert await lock.try_lock("r", 60) is None
+        await spawn(empty_block, placement=ChildWorkflow() if how == "child" else None)
+
+
+@pytest.mark.parametrize("how", ["same task", "task", "child"])
+async def test_locking_what_is_already_held_is_an_error(lab, how):
+    bug = await lab.bug(relocks, how)
+    assert isinstance(bug, RuntimeError)
+    assert "already holds it" in str(bug)
+
+
+@thread
+async def child_waits_for_parent() -> None:
+    lease = await support.mutex().lock("r", 60)
+    child = spawn(takes_turns, "child")
+    await note("parent")
+    await lease.unlock()
+    await child
+
+
+async def test_a_child_may_wait_for_a_lease_that_no_block_holds_round_it(lab):
+    await lab.run(child_waits_for_parent)
+    assert lab.trace == ["parent", "child in", "child out"]
+
+
+async def test_a_waiter_that_times_out_withdraws(lab, lock):
+    async with lab.worker(holder):
+        await lock.held_by(holder, "a")
+        for wait_timeout in (0, 0.1):
+            waiter = await lab.start(holder, "b", lock.terms(wait_timeout=wait_timeout))
+            assert await lab.result(waiter) == LockTimeoutError.__name__
+        assert not (await lock.state()).waiters
+
+
+@thread
+async def cleans_up_slowly(name: str, terms: Terms) -> None:
+    try:
+        await terms.take()
+    finally:
+        await gate(f"{name} cleans up")
+
+
+async def test_l4_a_cancelled_waiter_blocks_nobody_while_it_cleans_up(lab, lock):
+    async with lab.worker(holder, cleans_up_slowly):
+        await lock.held_by(holder, "a")
+        cancelled = await lock.awaited_by(cleans_up_slowly, "b")
+        last = await lock.awaited_by(holder, "c")
+        await cancelled.cancel()
+        await lab.seen("b cleans up")
+        lab.open("a", "c")
+        await lab.result(last)
+    assert lab.trace == ["a", "b cleans up", "a leaves", "c", "c leaves"]
+
+
+async def test_l10_waiting_occupies_no_worker_slot(lab, mutex):
+    names = [str(n) for n in range(10)]
+    async with lab.worker(holder, max_concurrent_activities=2, max_concurrent_local_activities=2):
+        await mutex.held_by(holder, "first")
+        handles = [await lab.start(holder, name, Terms()) for name in names]
+        await mutex.until(1, 10)
+        lab.open("first", *names)
+        assert len({await lab.result(handle) for handle in handles}) == 10
+
+
+ODD_NAMES = ["x" * 5000, "x" * 5000 + "y", 'it\'s \\ "ünï" %', "nul\0", "nul", "", "\ud800"]
+
+
+@thread
+async def odd_resources() -> list[bool]:
+    lock = Mutex(own_name())
+    leases = [await lock.try_lock(name, 60) for name in ODD_NAMES]
+    assert [lease.resource for lease in leases] == ODD_NAMES
+    await note("under all of them")
+    return [await lock.try_lock(name, 60) is None for name in ODD_NAMES]
+
+
+async def test_a_resource_is_any_string(lab):
+    assert await lab.run(odd_resources) == [True] * len(ODD_NAMES)
+
+
+async def test_a_lease_without_a_timeout_has_no_deadline(lab, mutex):
+    async with lab.worker(sleeper):
+        await mutex.held_by(sleeper, "a", unlock_timeout=None)
+        assert (await mutex.state()).holders[0].deadline_ms == 0

@@ -1,0 +1,197 @@
+"""Holders outside workflows."""
+
+import asyncio
+import sys
+from asyncio.subprocess import PIPE
+
+import pytest
+from temporalio import activity, workflow
+from temporalio.client import Client
+
+from temporal_threads import LockError, LockLostError, LockTimeoutError, Mutex, Semaphore, thread
+from temporal_threads.locks import proxy
+from temporal_threads.locks.protocol import REVOKE_SIGNAL, encode
+from temporal_threads.proto.locks_pb2 import Revoke
+from temporal_threads_dev_server import DevServer
+from tests.locks.support import Lock, holder
+from tests.support import MINUTE
+
+
+async def test_processes_and_workflows_share_one_queue(lab, lock):
+    async def script():
+        async with lock.take() as lease:
+            await lab.add("script")
+            await lock.until(1, 1)
+            await lab.add("script leaves")
+            return lease.token
+
+    async with lab.worker(holder):
+        first = await lock.held_by(holder, "a")
+        middle = asyncio.create_task(script())
+        state = await lock.until(1, 1)
+        assert state.waiters[0].request.holder == lab.client.identity
+        last = await lock.awaited_by(holder, "b")
+        lab.open("a", "b")
+        assert await lab.result(first) < await middle < await lab.result(last)
+    assert lab.trace == ["a", "a leaves", "script", "script leaves", "b", "b leaves"]
+
+
+async def test_a_waiter_that_times_out_or_is_cancelled_withdraws(lab, lock):
+    async with lab.worker(holder):
+        await lock.held_by(holder, "a")
+        for wait_timeout in (0, 0.2):
+            with pytest.raises(LockTimeoutError):
+                await lock.take(wait_timeout=wait_timeout)
+        waiter = asyncio.ensure_future(lock.take())
+        await lock.until(1, 1)
+        waiter.cancel()
+        await asyncio.wait([waiter])
+        assert waiter.cancelled()
+        assert not (await lock.state()).waiters
+
+
+async def test_it_needs_only_a_server_and_a_plain_client(temporal_server, lab):
+    mutex = Mutex(lab.temporal.task_queue, client=await Client.connect(temporal_server.address))
+    lease = await asyncio.wait_for(mutex.lock("r", None), 60)
+    assert (lease.held, lease.resource, lease.deadline) == (True, "r", None)
+    assert await mutex.try_lock("r", 60) is None
+    with pytest.raises(RuntimeError, match="already holds it"):
+        await mutex.lock("r", 60)
+    await lease.unlock()
+    await lease.unlock()
+    async with await mutex.try_lock("r", 60) as again:
+        assert again.token > lease.token
+        with pytest.raises(RuntimeError, match="already holds it"):
+            await asyncio.create_task(relock(mutex))
+
+
+async def relock(mutex):
+    await mutex.lock("r", 60)
+
+
+async def test_refusals_keep_their_class(lab):
+    semaphore = Semaphore(lab.temporal.task_queue, client=lab.client)
+    async with semaphore.acquire("r", 60, permits=2):
+        with pytest.raises(LockError, match="in use with permits=2") as refusal:
+            await semaphore.acquire("r", 60, permits=3)
+    assert refusal.value.resource == "r"
+
+
+async def test_a_lease_ends_with_the_task_that_took_it(mutex):
+    await asyncio.create_task(relock(Mutex(mutex.namespace, client=mutex.lab.client)))
+    async with mutex.take():
+        assert len((await mutex.state()).holders) == 1
+
+
+@pytest.mark.parametrize("cause", ["unlock_timeout", "an operator"])
+async def test_a_lost_lease_cancels_its_block_and_the_lock_waits_for_it_to_stop(lab, mutex, cause):
+    async with lab.worker(holder):
+        with pytest.raises(LockLostError, match=cause):
+            async with mutex.take(3 if cause == "unlock_timeout" else 60, grace=60) as lease:
+                try:
+                    await mutex.awaited_by(holder, "next")
+                    if cause == "an operator":
+                        await mutex.handle.signal(REVOKE_SIGNAL, encode(Revoke()))
+                    await asyncio.Future()
+                finally:
+                    assert not lease.held
+                    await mutex.until(1, 1)
+                    await lab.add("stopped")
+        assert asyncio.current_task().cancelling() == 0
+        await lab.seen("next")
+    assert lab.trace == ["stopped", "next"]
+
+
+async def test_a_holder_that_ignores_its_loss_has_only_the_grace_period(lab, mutex):
+    async with lab.worker(holder):
+        lease = await mutex.take(1, grace=0.2)
+        with pytest.raises(asyncio.CancelledError):
+            await asyncio.Future()
+        await mutex.held_by(holder, "next")
+        with pytest.raises(LockLostError):
+            await lease.unlock()
+        await lease.unlock()
+
+
+async def test_extend_carries_it_past_its_first_deadline(lab, lock):
+    async with lock.take(2, grace=0) as lease:
+        first = lease.deadline
+        await lease.extend(60)
+        assert (lease.deadline - first).total_seconds() == 60
+        async with lab.worker(holder):
+            waiter = await lab.start(holder, "b", lock.terms(wait_timeout=2.5))
+            assert await lab.result(waiter) == "LockTimeoutError"
+
+
+@activity.defn
+async def locks_in_an_activity(namespace: str) -> int:
+    async with Mutex(namespace, client=activity.client()).lock("r", 60) as lease:
+        return lease.token
+
+
+@thread
+async def calls_it(namespace: str) -> int:
+    return await workflow.execute_activity(
+        locks_in_an_activity, namespace, start_to_close_timeout=MINUTE
+    )
+
+
+async def test_an_activity_can_hold_a_lock(lab):
+    async with lab.running(
+        calls_it, lab.temporal.task_queue, activities=[locks_in_an_activity]
+    ) as run:
+        token = await lab.result(run)
+        assert (await Lock(lab).until(0, 0)).next_token == token + 1
+
+
+SCRIPT = """
+import asyncio, sys
+from temporalio.client import Client
+from temporal_threads import Mutex, ThreadsPlugin
+from temporal_threads.locks import proxy
+
+proxy.HEARTBEAT_TIMEOUT = 3
+
+async def main(address, task_queue, namespace):
+    client = await Client.connect(address, plugins=[ThreadsPlugin(lock_task_queue=task_queue)])
+    lease = await Mutex(namespace, client=client).lock("r", None, grace=0.1)
+    print("holding", flush=True)
+    sys.stdin.readline()  # Blocks the event loop, as scripts do.
+
+asyncio.run(main(*sys.argv[1:]))
+"""
+
+
+@pytest.mark.parametrize("end", ["killed", "returns"])
+async def test_a_script_that_ends_without_unlocking_frees_the_lock(temporal_server, lab, end):
+    mutex = Lock(lab)
+    words = [temporal_server.address, lab.temporal.plugin.lock_task_queue, mutex.namespace]
+    script = await asyncio.create_subprocess_exec(
+        sys.executable, "-c", SCRIPT, *words, stdin=PIPE, stdout=PIPE
+    )
+    try:
+        assert await script.stdout.readline() == b"holding\n"
+        async with lab.worker(holder):
+            # Longer than the heartbeat timeout, which a live holder outlasts.
+            waiter = await lab.start(holder, "early", mutex.terms(wait_timeout=4))
+            assert await lab.result(waiter) == "LockTimeoutError"
+            await mutex.awaited_by(holder, "next")
+            if end == "killed":
+                script.kill()
+            await script.communicate(b"\n")
+            await lab.seen("next")
+    finally:
+        if script.returncode is None:
+            script.kill()
+            await script.wait()
+
+
+async def test_a_holder_that_cannot_reach_the_server_gives_its_lease_up(monkeypatch):
+    monkeypatch.setattr(proxy, "HEARTBEAT_TIMEOUT", 3)
+    monkeypatch.setattr(proxy, "PATIENCE", 0.1)
+    async with DevServer() as server:
+        mutex = Mutex("n", client=await Client.connect(server.address))
+        with pytest.raises(LockLostError, match="has not confirmed it for 3 s"):
+            async with mutex.lock("r", None):
+                await server.kill()
+                await asyncio.Future()
