@@ -13,6 +13,7 @@ from temporal_threads import ThreadsPlugin
 from temporal_threads_dev_server import DevServer
 from tests.benchmarks import lock_workflows as workflows
 from tests.benchmarks.grant_times import GRANT_TIMES
+from tests.interop.program import has_go, start_go_baseline
 
 CALLERS = 20
 RUNS = 5
@@ -55,10 +56,14 @@ async def sides(stack, address):
     await stack.enter_async_context(
         Worker(ours, task_queue="ours", workflows=[workflows.Caller], max_cached_workflows=2000)
     )
-    return {
+    found = {
         "temporal-threads": Side(ours, "Caller", "ours"),
         "Go protocol in Python": Side(plain, "PlainCaller", "plain"),
     }
+    if has_go():
+        await start_go_baseline(stack, address)
+        found["Go protocol in Go"] = Side(plain, "GoCaller", "go")
+    return found
 
 
 async def compare(title, unit, all_sides, measure):
