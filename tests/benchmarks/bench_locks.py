@@ -98,7 +98,7 @@ async def cost_with_queue(side, waiters, timed=200):
 
 
 async def on_server(tuned):
-    name, rounds = ("Tuned", 10) if tuned else ("Stock", 3)
+    name, rounds = ("Tuned", 10) if tuned else ("Stock", 5)
     async with DevServer(tuned=tuned) as server, AsyncExitStack() as stack:
         all_sides = await sides(stack, server.address)
         for side in all_sides.values():
