@@ -2,30 +2,43 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import deque
 from dataclasses import dataclass
-from typing import Any, Final, Generic, Self, TypeVar
+from typing import Any, Final, Generic, NoReturn, Self, TypeVar
 
 from temporal_threads.errors import ChannelClosedError, WouldBlockError
 from temporal_threads.runtime.durations import Duration
 from temporal_threads.runtime.run import PLACE, current_run
-from temporal_threads.runtime.waiting import RETRY, TIMED_OUT, WaitQueue, deadline_after, park
+from temporal_threads.runtime.waiting import (
+    RETRY,
+    TIMED_OUT,
+    WaitQueue,
+    deadline_after,
+    park,
+    unpaused,
+)
 
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 
 BLOCKED: Final[Any] = object()
 CLOSED: Final[Any] = object()
 
 
+class Selectable(Generic[T_co]):
+    """Tells a type checker what ``select`` gives for a case."""
+
+
 @dataclass(frozen=True)
-class Sending:
+class Sending(Selectable[None]):
     """A send, as a case for ``select``."""
 
     channel: Channel[Any]
     value: Any
 
 
-class Channel(Generic[T]):
+class Channel(Selectable[T]):
     """A first-in, first-out channel between the threads of one workflow run.
 
     With ``capacity`` 0 a send waits for a receiver; otherwise it waits while that many values are
@@ -35,7 +48,8 @@ class Channel(Generic[T]):
     """
 
     # A waiter's data is (its case's index in a select, the value that it sends), and it is woken
-    # with (that index, the value that it receives or CLOSED).
+    # with (that index, the value that it receives or CLOSED). send and receive spell out
+    # checkpoint() and park(): calls and frames are most of what a hand-over costs.
 
     def __init__(self, capacity: int = 0, name: str | None = None) -> None:
         if isinstance(capacity, bool) or not isinstance(capacity, int):
@@ -49,10 +63,13 @@ class Channel(Generic[T]):
         self._buffer: deque[T] = deque()
         self._senders = WaitQueue()
         self._receivers = WaitQueue()
-        self._receiving = ((self._receivers, (0, None)),)
 
     def __repr__(self) -> str:
         return "the channel" if self.name is None else f"channel {self.name!r}"
+
+    def __reduce__(self) -> NoReturn:
+        # A converter copies a dataclass's fields, and would copy the whole run through this one.
+        raise TypeError(f"{self} belongs to one workflow run, and cannot be copied")
 
     def __len__(self) -> int:
         """How many values are buffered."""
@@ -75,16 +92,23 @@ class Channel(Generic[T]):
 
         Raises ``ChannelClosedError`` if the channel is or becomes closed, and ``TimeoutError``.
         """
-        strand = self._run.running
-        if strand is not None and strand.owed:
-            raise strand.deliver()
+        run = self._run
         deadline = None if timeout is None else deadline_after(timeout)
+        if run.running is not None and run.running.owed:
+            raise run.running.deliver()
         outcome = self._give(value)
         if outcome is BLOCKED:
-            PLACE.get().occupy()
-            woken = await park(self._run, ((self._senders, (0, value)),), deadline)
-            if woken is TIMED_OUT:
-                raise TimeoutError(f"nothing received from {self} within the timeout")
+            if deadline is None:
+                future = self._senders.join(run, (0, value))
+                try:
+                    woken = await future
+                except asyncio.CancelledError as cancel:
+                    woken = self._senders.leave(run, future, cancel)
+            else:
+                PLACE.get().occupy()
+                woken = await park(run, [(self._senders, (0, value))], deadline)
+                if woken is TIMED_OUT:
+                    raise TimeoutError(f"nothing received from {self} within the timeout")
             outcome = woken[1]
         if outcome is CLOSED:
             raise self._closed_error("send on")
@@ -105,17 +129,25 @@ class Channel(Generic[T]):
         run = self._run
         deadline = None if timeout is None else deadline_after(timeout)
         while True:
-            strand = run.running
-            if strand is not None and strand.owed:
-                raise strand.deliver()
-            value = self._take()
+            if run.pauses:
+                await unpaused(run, PLACE.get())
+            if run.running is not None and run.running.owed:
+                raise run.running.deliver()
+            value = self._take() if self._buffer or self._senders or self._closed else BLOCKED
             if value is BLOCKED:
-                PLACE.get().occupy()
-                woken = await park(run, self._receiving, deadline)
+                if deadline is None:
+                    future = self._receivers.join(run, (0, None))
+                    try:
+                        woken = await future
+                    except asyncio.CancelledError as cancel:
+                        woken = self._receivers.leave(run, future, cancel)
+                else:
+                    PLACE.get().occupy()
+                    woken = await park(run, [(self._receivers, (0, None))], deadline)
+                    if woken is TIMED_OUT:
+                        raise TimeoutError(f"nothing was sent on {self} within the timeout")
                 if woken is RETRY:
                     continue
-                if woken is TIMED_OUT:
-                    raise TimeoutError(f"nothing was sent on {self} within the timeout")
                 value = woken[1]
             if value is CLOSED:
                 raise self._closed_error("receive from")
@@ -140,9 +172,12 @@ class Channel(Generic[T]):
         Closing twice is harmless.
         """
         self._closed = True
-        for queue in (self._receivers, self._senders):
+        for queue, other in ((self._receivers, self._senders), (self._senders, self._receivers)):
             while waiter := queue.claim():
                 future, (index, _) = waiter
+                if future in other:
+                    # A select that both sends and receives here: the first listed wins.
+                    index = min(index, other[future][1][0])
                 future.set_result((index, CLOSED))
 
     def __aiter__(self) -> Self:
@@ -158,7 +193,8 @@ class Channel(Generic[T]):
         if self._closed:
             return CLOSED
         if self._receivers and (waiter := self._receivers.claim(self._run.pauses > 0)):
-            waiter[0].set_result((waiter[1][0], value))
+            future, (index, _) = waiter
+            future.set_result((index, value))
         elif len(self._buffer) < self._capacity:
             self._buffer.append(value)
         else:

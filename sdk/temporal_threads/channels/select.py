@@ -4,60 +4,113 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar, overload
 
-from temporal_threads.channels.channel import BLOCKED, CLOSED, Channel, Sending
+from temporal_threads.channels.channel import BLOCKED, CLOSED, Channel, Selectable, Sending
 from temporal_threads.errors import WouldBlockError
 from temporal_threads.runtime.durations import Duration
-from temporal_threads.runtime.run import current_run
+from temporal_threads.runtime.run import PLACE, current_run
 from temporal_threads.runtime.strand import checkpoint
-from temporal_threads.runtime.waiting import RETRY, TIMED_OUT, WaitQueue, deadline_after, park
+from temporal_threads.runtime.waiting import (
+    RETRY,
+    TIMED_OUT,
+    WaitQueue,
+    deadline_after,
+    park,
+    unpaused,
+)
 from temporal_threads.threads.thread import Thread
-from temporal_threads.threads.tree import Node, refuse_deadlock
+from temporal_threads.threads.tree import Node, refuse_deadlock, refuse_paused
 
-T = TypeVar("T")
+A = TypeVar("A")
+B = TypeVar("B")
+C = TypeVar("C")
+D = TypeVar("D")
 T_co = TypeVar("T_co", covariant=True)
-
-Case = Channel[Any] | Sending | Thread[Any]
+Index_co = TypeVar("Index_co", bound=int, covariant=True)
 
 
 @dataclass(frozen=True)
-class Selected(Generic[T_co]):
-    """The case that ``select`` picked."""
+class Selected(Generic[Index_co, T_co]):
+    """The case that ``select`` picked. Testing ``index`` tells a type checker what ``value`` is."""
 
-    index: int
+    index: Index_co
     """Its position among the arguments."""
     value: T_co
-    """What was received, or the thread's result. None for a send, and if ``closed``."""
+    """What was received, or the result of the thread or future. None for a send or ``closed``."""
     closed: bool = False
     """Whether it is a receive from a channel that is closed and empty."""
 
 
-async def select(*cases: Case, timeout: Duration | None = None) -> Selected[Any]:
+Case = Selectable[A] | Thread[A] | asyncio.Future[A] | None
+OneOf2 = Selected[Literal[0], A] | Selected[Literal[1], B]
+OneOf3 = OneOf2[A, B] | Selected[Literal[2], C]
+OneOf4 = OneOf3[A, B, C] | Selected[Literal[3], D]
+
+
+@overload
+async def select(a: Case[A], /, *, timeout: Duration | None = None) -> Selected[int, A]: ...
+@overload
+async def select(a: Case[A], b: Case[B], /, *, timeout: Duration | None = None) -> OneOf2[A, B]: ...
+@overload
+async def select(
+    a: Case[A], b: Case[B], c: Case[C], /, *, timeout: Duration | None = None
+) -> OneOf3[A, B, C]: ...
+@overload
+async def select(
+    a: Case[A], b: Case[B], c: Case[C], d: Case[D], /, *, timeout: Duration | None = None
+) -> OneOf4[A, B, C, D]: ...
+@overload
+async def select(*cases: Case[A], timeout: Duration | None = None) -> Selected[int, A]: ...
+
+
+async def select(*cases: Case[Any], timeout: Duration | None = None) -> Selected[int, Any]:
     """Wait until one case can go ahead, and carry out that one alone.
 
-    A case is a channel to receive from, ``channel.sending(value)``, or a thread to wait for. Of
-    several that are ready, the first listed wins. A failed thread raises ``ThreadFailedError``, a
-    send on a closed channel ``ChannelClosedError``, and ``timeout`` ``TimeoutError``.
+    A case is a channel to receive from, ``channel.sending(value)``, or a thread, future or
+    activity handle to wait for. ``None`` is never ready, like Go's nil channel. Of several that
+    are ready, the first listed wins. A failed thread or future raises as awaiting it would, a
+    send on a closed channel raises ``ChannelClosedError``, and ``timeout`` ``TimeoutError``.
     """
     _check(cases)
     run = current_run()
     deadline = deadline_after(timeout)
     while True:
+        if run.pauses:
+            await unpaused(run, PLACE.get())
         checkpoint(run)
         if picked := _poll(cases):
             return picked
-        refuse_deadlock([case for case in cases if isinstance(case, Node)])
-        woken = await park(run, [_spot(*case) for case in enumerate(cases)], deadline)
+        live = {index: case for index, case in enumerate(cases) if case is not None}
+        threads = [case for case in live.values() if isinstance(case, Node)]
+        refuse_deadlock(threads)
+        if deadline is None and len(threads) == len(live):
+            refuse_paused(threads, all)
+        with ExitStack() as stack:
+            spots = [_spot(index, case, stack) for index, case in live.items()]
+            woken = await park(run, spots, deadline)
         if woken is TIMED_OUT:
             raise TimeoutError("no case of the select was ready within the timeout")
         if woken is not RETRY:
             return _selected(cases, *woken)
 
 
-def select_nowait(*cases: Case) -> Selected[Any]:
+@overload
+def select_nowait(a: Case[A], /) -> Selected[int, A]: ...
+@overload
+def select_nowait(a: Case[A], b: Case[B], /) -> OneOf2[A, B]: ...
+@overload
+def select_nowait(a: Case[A], b: Case[B], c: Case[C], /) -> OneOf3[A, B, C]: ...
+@overload
+def select_nowait(a: Case[A], b: Case[B], c: Case[C], d: Case[D], /) -> OneOf4[A, B, C, D]: ...
+@overload
+def select_nowait(*cases: Case[A]) -> Selected[int, A]: ...
+
+
+def select_nowait(*cases: Case[Any]) -> Selected[int, Any]:
     """``select`` with Go's default case: raises ``WouldBlockError`` if no case is ready."""
     _check(cases)
     if picked := _poll(cases):
@@ -66,47 +119,58 @@ def select_nowait(*cases: Case) -> Selected[Any]:
 
 
 def _check(cases: Sequence[object]) -> None:
-    if not cases:
+    if all(case is None for case in cases):
         raise ValueError("a select without cases would wait for ever: give it at least one")
     for case in cases:
-        if not isinstance(case, Channel | Sending | Node):
+        if case is not None and not isinstance(case, (Channel, Sending, Node, asyncio.Future)):
             if asyncio.iscoroutine(case):
                 case.close()
             raise TypeError(
-                f"a select case is a channel, channel.sending(value) or a thread, not {case!r}"
+                "a select case is a channel, channel.sending(value), a thread or a future, "
+                f"not {case!r}"
             )
 
 
-def _poll(cases: Sequence[Case]) -> Selected[Any] | None:
+def _poll(cases: Sequence[Any]) -> Selected[int, Any] | None:
     for index, case in enumerate(cases):
         if isinstance(case, Channel):
             outcome = case._take()
         elif isinstance(case, Sending):
             outcome = case.channel._give(case.value)
         else:
-            outcome = None if case.done() else BLOCKED
+            outcome = None if case is not None and case.done() else BLOCKED
         if outcome is not BLOCKED:
             return _selected(cases, index, outcome)
     return None
 
 
-def _spot(index: int, case: Case) -> tuple[WaitQueue, object]:
+def _spot(index: int, case: Any, stack: ExitStack) -> tuple[WaitQueue, object]:
     if isinstance(case, Channel):
         return case._receivers, (index, None)
     if isinstance(case, Sending):
         return case.channel._senders, (index, case.value)
-    assert isinstance(case, Node)
-    return case.queue(), partial(_thread_ended, index)
+    if isinstance(case, Node):
+        return case.queue(), partial(_thread_ended, index)
+    queue = WaitQueue()
+
+    def ended(_: object) -> None:
+        queue.wake_all((index, None))
+
+    case.add_done_callback(ended)
+    stack.callback(case.remove_done_callback, ended)
+    return queue, None
 
 
 def _thread_ended(index: int, future: asyncio.Future[Any], _: Node[Any]) -> None:
     future.set_result((index, None))
 
 
-def _selected(cases: Sequence[Case], index: int, outcome: object) -> Selected[Any]:
+def _selected(cases: Sequence[Any], index: int, outcome: object) -> Selected[int, Any]:
     case = cases[index]
     if isinstance(case, Node):
         return Selected(index, case.outcome())
+    if isinstance(case, asyncio.Future):
+        return Selected(index, case.result())
     if outcome is not CLOSED:
         return Selected(index, outcome)
     if isinstance(case, Sending):

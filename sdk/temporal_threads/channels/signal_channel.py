@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections import deque
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar, cast, overload
@@ -20,7 +19,7 @@ from temporalio.worker import (
 from temporal_threads.channels.channel import BLOCKED, Channel
 from temporal_threads.errors import LimitError
 from temporal_threads.proto.threads_pb2 import UnreadSignals
-from temporal_threads.runtime import wire
+from temporal_threads.runtime import quirks, wire
 from temporal_threads.runtime.budget import Budget, measure
 from temporal_threads.runtime.interceptor import run_being_set_up
 from temporal_threads.runtime.run import Run, current_run
@@ -47,7 +46,7 @@ def signal_channel(name: str, type: Any = None) -> Channel[Any]:
 
     It also gets those that came before it was opened, from the caller's next await on. Unread
     ones are carried over continue-as-new, in order. A payload that is not a ``type`` is logged
-    and skipped. The same name gives the same channel. Only signals can send on it or keep it open.
+    and skipped. The same name gives the same channel. Only signals send on it, and it never closes.
     """
     return current_run().part(_SignalChannels).open(name, type)
 
@@ -80,49 +79,58 @@ class _SignalChannel(Channel[T]):
 class _SignalChannels:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self.channels: dict[str, _SignalChannel[Any]] = {}
+        self._channels: dict[str, _SignalChannel[Any]] = {}
         self._carried: dict[str, list[Payload]] = {}
-        """What the last run left for channels that this one has not opened."""
-        self.inherited = MEMO_KEY in run.info.raw_memo and run.info.continued_run_id is not None
-        if self.inherited:
+        """The channels that an earlier run opened and this one has not, and their signals."""
+        if MEMO_KEY in run.info.raw_memo and run.info.continued_run_id is not None:
             for channel in wire.decode(run.info.raw_memo[MEMO_KEY], UnreadSignals).channels:
                 self._carried[channel.name] = [*map(Payload.FromString, channel.payloads)]
 
+    def __bool__(self) -> bool:
+        return bool(self._channels or self._carried)
+
     def open(self, name: str, hint: Any) -> Channel[Any]:
-        if name not in self.channels:
+        if name not in self._channels:
             channel = _SignalChannel[Any](name, hint)
             listen(name, channel.receive_signal)
-            self.channels[name] = channel
+            self._channels[name] = channel
             for payload in self._carried.pop(name, ()):
                 channel.receive_signal(payload)
-        elif self.channels[name].hint != hint:
+        elif self._channels[name].hint != hint:
             raise TypeError(
-                f"signal channel {name!r} is already open for {self.channels[name].hint!r}, "
+                f"signal channel {name!r} is already open for {self._channels[name].hint!r}, "
                 f"not {hint!r}"
             )
-        return self.channels[name]
+        return self._channels[name]
 
-    def carry(self, input: ContinueAsNewInput) -> ContinueAsNewInput | None:
-        """``input`` with the unread signals in its memo; None if it needs no change."""
-        unread = self._carried | {name: [*c.unread] for name, c in self.channels.items()}
+    def unread(self) -> dict[str, list[Payload]]:
+        return self._carried | {name: [*c.unread] for name, c in self._channels.items()}
+
+    async def collect(self) -> None:
+        """Take in the signals that temporalio still holds. It hands them over a step late."""
+        for name, payloads in self._carried.items():
+            if workflow.get_signal_handler(name) is None:
+                listen(name, payloads.append)
+        await finish(self._run, self._run.chore(quirks.loop_idle()))
+
+    def carry(self, input: ContinueAsNewInput) -> ContinueAsNewInput:
+        """``input`` with the channels in its memo. Empty ones go too, so that they stay open."""
         state = UnreadSignals()
-        for name, payloads in unread.items():
-            if payloads:
-                state.channels.add(name=name, payloads=[p.SerializeToString() for p in payloads])
-        # An inherited entry has to be overwritten, or the next run would inherit it too.
-        if not state.channels and not self.inherited:
-            return None
+        for name, payloads in self.unread().items():
+            state.channels.add(name=name, payloads=[p.SerializeToString() for p in payloads])
         current = {key: RawValue(value) for key, value in self._run.info.raw_memo.items()}
         memo = {**(input.memo or current), MEMO_KEY: wire.encode(state)}
         budget = self._run.part(Budget)
         if (size := measure(memo.values())) > budget.max_payload:
-            counts = ", ".join(f"{len(c.payloads):,} on {c.name!r}" for c in state.channels)
             raise LimitError(
-                f"cannot continue as new: the unread signals ({counts}) take {size:,} bytes, and "
-                f"{budget.max_payload:,} can be carried: receive more of them first",
+                f"cannot continue as new: the unread signals ({self.counts()}) take {size:,} "
+                f"bytes, and {budget.max_payload:,} can be carried: receive more of them first",
                 limit="payload_bytes",
-            )
+            ) from None
         return replace(input, memo=memo)
+
+    def counts(self) -> str:
+        return ", ".join(f"{len(p):,} on {name!r}" for name, p in self.unread().items() if p)
 
 
 class CarryInbound(WorkflowInboundInterceptor):
@@ -134,18 +142,18 @@ class CarryInbound(WorkflowInboundInterceptor):
         super().init(self._outbound)
 
     async def execute_workflow(self, input: ExecuteWorkflowInput) -> Any:
+        channels = self._run.part(_SignalChannels)
         try:
-            return await super().execute_workflow(input)
+            result = await super().execute_workflow(input)
         except workflow.ContinueAsNewError:
-            run = self._run
-            channels = run.part(_SignalChannels)
-            if channels.channels:
-                # Signals that waited for a channel just opened are a step behind. Nothing may be
-                # awaited after this, or more could come.
-                await finish(run, run.chore(asyncio.sleep(0)))
-            if carrying := channels.carry(self._outbound.requested):
-                self._outbound.next.continue_as_new(carrying)
+            if channels:
+                await channels.collect()
+                # Nothing may be awaited from here on, or more signals could come.
+                self._outbound.next.continue_as_new(channels.carry(self._outbound.requested))
             raise
+        if counts := channels.counts():
+            workflow.logger.warning("The workflow returned with unread signals: %s", counts)
+        return result
 
 
 class _CarryOutbound(WorkflowOutboundInterceptor):

@@ -1,5 +1,7 @@
 """Go's wait group."""
 
+from typing import NoReturn
+
 from temporal_threads.runtime.durations import Duration
 from temporal_threads.runtime.run import PLACE, current_run
 from temporal_threads.runtime.strand import checkpoint
@@ -13,6 +15,9 @@ class WaitGroup:
         self._run = current_run()
         self._count = 0
         self._waiters = WaitQueue()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a wait group belongs to one workflow run, and cannot be copied")
 
     @property
     def count(self) -> int:
@@ -32,6 +37,7 @@ class WaitGroup:
             self._waiters.wake_all()
 
     def done(self) -> None:
+        """``add(-1)``."""
         self.add(-1)
 
     async def wait(self, *, timeout: Duration | None = None) -> None:

@@ -33,6 +33,7 @@ class Strand:
         "_urgent",
         "on_workflow_cancel",
         "owed",
+        "pausable",
         "place",
         "raised",
         "run",
@@ -45,6 +46,7 @@ class Strand:
         self.run = run
         self.place = place
         """None for a bare task."""
+        self.pausable = True
         self.owed: tuple[object, ...] = ()
         self.raised: tuple[object, ...] = ()
         self.on_workflow_cancel: Callable[[], None] | None = None
@@ -116,13 +118,7 @@ class Strand:
             self.owed = self.raised[mark:] + self.owed
             self.raised = self.raised[:mark]
         else:
-            self.run.loop.call_soon(self._cancel_again, self.task.cancelling())
-
-    def _cancel_again(self, count: int) -> None:
-        # A lower count means that the block which sent the cancel has ended and taken it back.
-        if 0 < count <= self.task.cancelling():
-            self.task.uncancel()
-            self.task.cancel()
+            self.run.loop.call_soon(_cancel_again, self.task, self.task.cancelling())
 
     def _cancel_bare(self) -> None:
         self._forward()
@@ -186,7 +182,7 @@ class Strand:
         while True:
             if run.watchers:
                 run.tick()
-            if not (run.pauses and self.place is not None and self.place.paused):
+            if not (run.pauses and self.pausable and self.place is not None and self.place.paused):
                 break
             try:
                 yield from run.gate()
@@ -217,6 +213,13 @@ class Strand:
         self._counted += (notify,)
         notify()
         return True
+
+
+def _cancel_again(task: asyncio.Task[Any], count: int) -> None:
+    # A lower count means that the block which sent the cancel has ended and taken it back.
+    if 0 < count <= task.cancelling():
+        task.uncancel()
+        task.cancel()
 
 
 def _answers_cancel(error: BaseException) -> bool:

@@ -44,6 +44,23 @@ class WaitQueue(OrderedDict[asyncio.Future[Any], tuple[Place, Any]]):
             return future, data
         return None
 
+    def join(self, run: Run, data: object) -> asyncio.Future[Any]:
+        """``park`` here alone and with no deadline, at half the cost.
+
+        Await the future at once. If that is cancelled, ``leave`` gives the value or raises.
+        """
+        if run.running is None and not run.alive():
+            raise asyncio.CancelledError
+        place = PLACE.get()
+        place.occupy()
+        future: asyncio.Future[Any] = asyncio.Future(loop=run.loop)
+        self[future] = place, data
+        return future
+
+    def leave(self, run: Run, future: asyncio.Future[Any], cancel: asyncio.CancelledError) -> Any:
+        self.pop(future, None)
+        return _value_despite(cancel, run, future)
+
     def wake_all(self, value: object = None) -> None:
         while waiter := self.claim():
             waiter[0].set_result(value)
@@ -100,11 +117,8 @@ async def park(
         queue.setdefault(future, (place, data))
     try:
         value = await future
-    except asyncio.CancelledError:
-        if future.cancelled() or future.result() is RETRY or not run.alive():
-            raise
-        Strand.current(run).postpone()
-        value = future.result()
+    except asyncio.CancelledError as cancel:
+        value = _value_despite(cancel, run, future)
     finally:
         for queue, _ in spots:
             queue.pop(future, None)
@@ -113,6 +127,13 @@ async def park(
     if value is RETRY:
         await unpaused(run, place)
     return value
+
+
+def _value_despite(cancel: asyncio.CancelledError, run: Run, future: asyncio.Future[Any]) -> Any:
+    if future.cancelled() or future.result() is RETRY or not run.alive():
+        raise cancel
+    Strand.current(run).postpone()
+    return future.result()
 
 
 async def unpaused(run: Run, place: Place) -> None:

@@ -2,8 +2,19 @@
 
 from __future__ import annotations
 
-from types import NoneType
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, get_args
+from types import NoneType, UnionType
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Generic,
+    Literal,
+    TypeVar,
+    Union,
+    cast,
+    get_args,
+    get_origin,
+)
 
 from temporalio.api.common.v1 import Payload
 
@@ -15,14 +26,20 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+def admits_none(hint: Any) -> bool:
+    """A converter lets None through whatever the hint, so that has to be checked apart."""
+    if get_origin(hint) in (Union, UnionType, Annotated, Literal):
+        return any(map(admits_none, get_args(hint)))
+    return hint in (None, NoneType, Any, object)
+
+
 class ValueType(Generic[T]):
     """A variable's values as payloads, which is how they are kept, copied and sent."""
 
     def __init__(self, name: str, hint: Any) -> None:
         self.name = name
         self._hint = hint
-        # A converter lets None through whatever the hint.
-        self._optional = hint in (None, Any, object) or NoneType in (hint, *get_args(hint))
+        self._optional = admits_none(hint)
 
     def load(self, tree: Tree, payload: Payload) -> T:
         return cast(T, tree.run.converter(tree.root_workflow_id).from_payload(payload, self._hint))

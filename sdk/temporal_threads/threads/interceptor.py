@@ -152,7 +152,7 @@ class _ThreadsOutbound(WorkflowOutboundInterceptor):
 
     def continue_as_new(self, input: ContinueAsNewInput) -> NoReturn:
         run, tree = self._run, self._run.part(Tree)
-        if run.used and (tree.start or run.running is not tree.top.scope.strand):
+        if run.used and (not tree.may_continue or run.running is not tree.top.scope.strand):
             raise RuntimeError(
                 "only the entrypoint may continue as new, not a thread, handler or task: "
                 "have this code return or set a flag, and continue from the run method"

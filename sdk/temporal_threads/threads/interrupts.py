@@ -5,8 +5,9 @@ from __future__ import annotations
 import inspect
 from collections import deque
 from collections.abc import Awaitable, Callable
+from contextvars import copy_context
 from functools import partial
-from typing import Any, get_type_hints
+from typing import Any
 
 from temporalio import workflow
 from temporalio.api.common.v1 import Payload
@@ -26,7 +27,8 @@ def on_interrupt(
     The thread and its descendants pause, ``handler(payload)`` runs as its child thread, and they
     resume. The payload gets the type that the handler's parameter is annotated with. Work in
     flight goes on, and its results wait. Interrupts are handled one at a time, in order, those
-    sent before this call included. If the handler fails, so does the thread.
+    sent before this call included. If the handler fails, so does the thread. A thread that has
+    failed or been cancelled is no longer interrupted or paused.
 
     Send the signal to the thread's ``workflow_id``. It interrupts every thread there that listens
     to it. Calling this again for the same signal replaces the thread's handler.
@@ -34,17 +36,46 @@ def on_interrupt(
     if not callable(handler):
         raise TypeError(f"an interrupt's handler must be an async function, not {handler!r}")
     thread = open_scope("listen for an interrupt").thread
-    thread.run.part(_Interrupts).add(signal, thread, _Listener(handler))
+    thread.run.part(_Interrupts).add(signal, thread, _Listener(thread, handler))
 
 
 class _Listener:
-    def __init__(self, handler: Handler) -> None:
-        self.handler = handler
-        parameters = list(inspect.signature(handler).parameters)
-        self.takes_payload = bool(parameters)
-        function = getattr(handler, "func", handler)
-        hints = get_type_hints(function) if inspect.isroutine(function) else {}
-        self.hint = hints.get(parameters[0]) if parameters else None
+    def __init__(self, thread: Node[Any], handler: Handler) -> None:
+        self._handler = handler
+        self._context = copy_context()
+        # Not the thread's scope of the moment: a failure handler gets a new one.
+        self._scope = thread.scope
+        signature = inspect.signature(handler, eval_str=True)
+        first = next(iter(signature.parameters.values()), None)
+        self._takes_payload = first is not None and first.kind < first.KEYWORD_ONLY
+        self._hint = None if first is None or first.annotation is first.empty else first.annotation
+        try:
+            signature.bind(*[None] * self._takes_payload)
+        except TypeError as error:
+            raise TypeError(
+                f"interrupt handler {name_of(handler)}() must take the signal's payload or "
+                f"nothing: {error}"
+            ) from None
+
+    @property
+    def listening(self) -> bool:
+        return not self._scope.thread.stopping and not self._scope.winding_down
+
+    def arguments(self, signal: str, payload: Payload) -> tuple[Any, ...] | None:
+        """None if the payload is not what the handler takes."""
+        if not self._takes_payload:
+            return ()
+        value = read(signal, payload, self._hint)
+        return None if value is UNREADABLE else (value,)
+
+    def start(self, args: tuple[Any, ...]) -> Node[object]:
+        thread = self._scope.thread
+        holds = self._scope.holds + thread.holds
+        child: Node[object] = Node(thread.tree, name_of(self._handler), holds)
+        child.critical = True
+        child.enter(self._scope)
+        self._context.run(child.start, self._handler, args)
+        return child
 
 
 class _Interrupts:
@@ -53,7 +84,7 @@ class _Interrupts:
         self._listeners: dict[str, dict[Node[Any], _Listener]] = {}
         self._early: dict[str, list[Payload]] = {}
         """Signals that came while no thread listened."""
-        self._queues: dict[Node[Any], deque[tuple[str, Handler, tuple[Any, ...]]]] = {}
+        self._queues: dict[Node[Any], deque[tuple[str, _Listener, tuple[Any, ...]]]] = {}
         """For each paused thread, the interrupts still to handle."""
 
     def add(self, signal: str, thread: Node[Any], listener: _Listener) -> None:
@@ -71,15 +102,14 @@ class _Interrupts:
         listeners = [
             (thread, listener)
             for thread, listener in self._listeners[signal].items()
-            if not thread.stopping and not thread.scope.winding_down
+            if listener.listening
         ]
         if not listeners:
             self._early.setdefault(signal, []).append(payload)
         for thread, listener in listeners:
-            args = (read(signal, payload, listener.hint),) if listener.takes_payload else ()
-            if args and args[0] is UNREADABLE:
+            if (args := listener.arguments(signal, payload)) is None:
                 continue
-            self._queues.setdefault(thread, deque()).append((signal, listener.handler, args))
+            self._queues.setdefault(thread, deque()).append((signal, listener, args))
             if thread.interrupter is None:
                 self._run.pauses += 1
                 self._handle_next(thread)
@@ -87,13 +117,9 @@ class _Interrupts:
     def _handle_next(self, thread: Node[Any]) -> None:
         queue = self._queues[thread]
         if queue and not thread.stopping:
-            _, handler, args = queue.popleft()
-            child: Node[object] = Node(thread.tree, name_of(handler), thread.scope.holds)
-            child.critical = True
-            child.enter(thread.scope)
-            child.on_end[partial(self._handle_next, thread)] = None
-            child.start(handler, args)
-            thread.interrupter = child
+            _, listener, args = queue.popleft()
+            thread.interrupter = listener.start(args)
+            thread.interrupter.on_end[partial(self._handle_next, thread)] = None
         else:
             for signal, _, _ in self._queues.pop(thread):
                 workflow.logger.warning("%s stopped before interrupt %r", thread.info, signal)

@@ -22,7 +22,7 @@ from temporalio.exceptions import ApplicationError, ChildWorkflowError, FailureE
 from temporal_threads.errors import FIELDS_KEY, LimitError
 from temporal_threads.proto.threads_pb2 import Estate, Pause, ThreadStart
 from temporal_threads.runtime import quirks, wire
-from temporal_threads.runtime.budget import CHILD_EVENTS, Budget, size_of
+from temporal_threads.runtime.budget import CHILD_EVENTS, END_EVENTS, Budget, size_of
 from temporal_threads.runtime.durations import seconds
 from temporal_threads.runtime.run import Run
 from temporal_threads.threads.cell import Cell
@@ -54,6 +54,7 @@ class Link:
         self._wants_estate = False
         self._pause = Pause()
         self._started = False
+        self._promised = 0, 0
         self.workflow_id = placement.id or (
             f"{_clip(run.info.workflow_id, 150)}/{_clip(name, 50)}-{workflow.uuid4()}"
         )
@@ -62,7 +63,9 @@ class Link:
         for parameter, value in definition.bind(args).items():
             try:
                 sent = converter.to_payload(value)
-            except TypeError as error:
+            except FailureError:
+                raise
+            except Exception as error:
                 raise TypeError(
                     f"{definition.name}() runs as a child workflow, so its argument {parameter!r} "
                     f"must be a value that can be copied; threads, channels and leases belong to "
@@ -95,17 +98,19 @@ class Link:
         self.thread = thread
         self._wants_estate = wants_estate
         thread.link = thread.tree.links[thread.path] = self
-        self._promise(1)
+        self._promise(CHILD_EVENTS, self.size)
         thread.on_end[self._forget] = None
 
-    def _promise(self, sign: int) -> None:
+    def _promise(self, events: int, size: int) -> None:
+        """Set what the history has to keep free for this child."""
         budget = self._run.part(Budget)
-        budget.promised_events += sign * CHILD_EVENTS
-        budget.promised_bytes += sign * self.size
+        budget.promised_events += events - self._promised[0]
+        budget.promised_bytes += size - self._promised[1]
+        self._promised = events, size
 
     def _forget(self) -> None:
         del self.thread.tree.links[self.thread.path]
-        self._promise(-1)
+        self._promise(0, 0)
 
     def header(self) -> ThreadStart:
         tree = self.thread.tree
@@ -119,14 +124,15 @@ class Link:
 
     def starting(self) -> None:
         """The arguments are about to be in the history, which then counts them itself."""
-        budget = self._run.part(Budget)
-        budget.check_history(f"starting {self.thread.info}")
-        budget.promised_bytes -= self.size
-        self.size = 0
+        self._promise(CHILD_EVENTS, 0)
+        # Held still now, it would never learn that there is a child to pass the pause on to.
+        self.thread.scope.strand.pausable = False
 
     def started(self) -> None:
         self._started = True
         self._args = []
+        self._promise(END_EVENTS, 0)
+        self.thread.scope.strand.pausable = True
         self.send_pause()
 
     async def execute(self) -> Any:
@@ -146,6 +152,7 @@ class Link:
             error = self._inherit(wrapper.cause or wrapper)
         finally:
             self._started = False
+            self.thread.scope.strand.pausable = True
         raise unpack(error)
 
     def _inherit(self, error: BaseException) -> BaseException:
@@ -165,7 +172,7 @@ class Link:
             return refusal
         for name in sorted(left.variables):
             payload = Payload.FromString(left.variables[name])
-            self.thread.variables[name] = Cell(self.thread, None, payload)
+            self.thread.declare(name, Cell(self.thread, None, payload))
         return error.__cause__
 
     def send_pause(self) -> None:
@@ -216,12 +223,13 @@ def failure_for_parent(tree: Tree, error: BaseException) -> BaseException:
     )
     if estate.ByteSize() > tree.run.part(Budget).max_payload // 2:
         estate = Estate(spawned=estate.spawned, too_large=True)
-    # It keeps the error's type and flag, which is what a retry policy looks at.
+    # It keeps all that a retry policy looks at.
     wrapper = ApplicationError(
         getattr(error, "message", ""),
         {FIELDS_KEY: {"estate": MessageToDict(estate)}},
         type=getattr(error, "type", None) if isinstance(error, ApplicationError) else None,
         non_retryable=getattr(error, "non_retryable", False),
+        next_retry_delay=getattr(error, "next_retry_delay", None),
     )
     wrapper.__cause__ = error
     return wrapper

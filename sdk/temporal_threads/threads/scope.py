@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from temporalio import workflow
@@ -23,6 +24,10 @@ if TYPE_CHECKING:
 Finalizer = Callable[[bool], Awaitable[bool]]
 """Runs once a scope's threads have ended. Is told whether the scope is being cut short, outlasts
 any cancel, and says whether one came."""
+
+NONE_YET: Any = MappingProxyType({})
+"""Stands for a dict until its first entry. Most threads never need theirs, and each allocation
+brings the garbage collector's next pass nearer."""
 
 
 class Scope:
@@ -52,8 +57,8 @@ class Scope:
         """The scope round this one in the same thread."""
         self.holds = holds
         """The leases that code here runs under, apart from ``thread.holds``."""
-        self.members: dict[Node[Any], None] = {}
-        self.failed: dict[Node[Any], None] = {}
+        self.members: dict[Node[Any], None] = NONE_YET
+        self.failed: dict[Node[Any], None] = NONE_YET
         """Members whose failure nobody has waited for."""
         self.finalizers: dict[object, Finalizer] = {}
         self.aborted = False
@@ -83,7 +88,8 @@ class Scope:
         return self._cancelling or self.aborted or self.closed
 
     def occupy(self) -> None:
-        self.thread.attach()
+        if self.thread.known_path is None:
+            self.thread.attach()
 
     def nearest_open(self) -> Scope:
         """Where new work goes: a bare task may outlive the block that it was created in."""
@@ -93,6 +99,8 @@ class Scope:
         return scope
 
     def add(self, member: Node[Any]) -> None:
+        if self.members is NONE_YET:
+            self.members, self.failed = {}, {}
         self.members[member] = None
         self._foreground += not member.background
         if self._cancelling:

@@ -10,6 +10,7 @@ from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 
 from temporal_threads.runtime import quirks
+from temporal_threads.threads.cell import admits_none
 
 UNREADABLE: Any = object()
 
@@ -29,8 +30,10 @@ def listen(name: str, receive: Callable[[Payload], None]) -> None:
 
     def handle(args: Sequence[Any]) -> None:
         value = args[0] if args else None
-        raw = isinstance(value, RawValue)
-        receive(value.payload if raw else workflow.payload_converter().to_payload(value))  # type: ignore[union-attr]
+        if isinstance(value, RawValue):
+            receive(value.payload)
+        else:
+            receive(workflow.payload_converter().to_payload(value))
 
     workflow.set_signal_handler(name, quirks.raw_signal_handler(handle, 1))
 
@@ -38,7 +41,10 @@ def listen(name: str, receive: Callable[[Payload], None]) -> None:
 def read(name: str, payload: Payload, hint: Any) -> Any:
     """The value of a signal, or ``UNREADABLE`` once that has been logged."""
     try:
-        return workflow.payload_converter().from_payload(payload, hint)
+        value = workflow.payload_converter().from_payload(payload, hint)
+        if value is None and not admits_none(hint):
+            raise TypeError("the signal has no value")
+        return value
     except Exception as error:
         # The error's own text may quote the value.
         workflow.logger.warning(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from temporalio import workflow
@@ -16,7 +16,7 @@ from temporal_threads.runtime.run import NOWHERE, PLACE, Run, current_run
 from temporal_threads.runtime.strand import Strand, checkpoint
 from temporal_threads.runtime.waiting import WaitQueue, park
 from temporal_threads.threads.failures import find_bug, is_cancel, portable, ungroup
-from temporal_threads.threads.scope import Scope, failure_of
+from temporal_threads.threads.scope import NONE_YET, Scope, failure_of
 from temporal_threads.threads.thread import Thread, ThreadStatus
 
 if TYPE_CHECKING:
@@ -27,6 +27,9 @@ T = TypeVar("T")
 
 THREAD_HEADER = "temporal-threads-thread"
 ENTRYPOINT = ThreadInfo(0, "0", "entrypoint")
+
+# Python 3.11 looks an enum's members up through a slow descriptor.
+_RUNNING, _COMPLETED = ThreadStatus.RUNNING, ThreadStatus.COMPLETED
 
 FailureHandler = Callable[[BaseException], Awaitable[Any]]
 
@@ -46,6 +49,9 @@ class Tree:
         self.links: dict[str, Link] = {}
         """The running child-workflow threads, by path."""
         self.paused_from_above = False
+        self.may_continue = start is None
+        """Whether the run method may continue as new. A user's thread would lose its variables."""
+        self._telling_links = False
         info = ThreadInfo.at(start.path, start.name) if start else ENTRYPOINT
         self.top: Node[Any] = Node(self, info.name, ())
         """The thread of the run method."""
@@ -53,12 +59,28 @@ class Tree:
 
     def pauses_changed(self) -> None:
         self.run.open_gates()
+        # Once for all the changes of this step: cancelling n threads makes n of them.
+        if self.links and not self._telling_links:
+            self._telling_links = True
+            self.run.loop.call_soon(self._tell_links)
+
+    def _tell_links(self) -> None:
+        self._telling_links = False
         for link in self.links.values():
             link.send_pause()
 
 
 def here() -> Scope:
     """The caller's scope. A handler that calls this becomes a thread."""
+    scope: Any = PLACE.get()
+    if scope is not NOWHERE:
+        thread = scope.thread
+        if thread.run.running is not None and thread.run.used and thread.known_path is not None:
+            return scope  # type: ignore[no-any-return]
+    return _settle_here()
+
+
+def _settle_here() -> Scope:
     scope = look_here(current_run())
     if scope.thread.known_path is None and not workflow.unsafe.is_read_only():
         scope.occupy()
@@ -111,8 +133,6 @@ class Node(Thread[T]):
     )
 
     result: T
-    ended_at: int
-    """The length of the history when it ended."""
 
     def __init__(self, tree: Tree, name: str, holds: tuple[Any, ...]) -> None:
         self.tree = tree
@@ -124,7 +144,7 @@ class Node(Thread[T]):
         self.parent: Node[Any] | None = None
         self.home: Scope | None = None
         """The parent's scope that owns it."""
-        self.children: dict[Node[Any], None] = {}
+        self.children: dict[Node[Any], None] = NONE_YET
         """Those that have not ended."""
         self.spawned = 0
         self.background = False
@@ -139,12 +159,14 @@ class Node(Thread[T]):
         self.link: Link | None = None
         self.holds: tuple[Any, ...] = ()
         """Leases that it took without a block."""
-        self.variables: dict[str, Cell] = {}
+        self.variables: Mapping[str, Cell] = NONE_YET
         self.error: BaseException | None = None
         self.waiters: WaitQueue | None = None
         self.on_end: dict[Callable[[], object], None] = {}
-        self.on_stop: dict[Callable[[], object], None] = {}
-        self._status = ThreadStatus.RUNNING
+        self.on_stop: dict[Callable[[], object], None] = NONE_YET
+        self.ended_at = 0
+        """The length of the history when it ended."""
+        self._status = _RUNNING
         self.scope = Scope(self, None, holds)
         self.scope.strand = Strand(self.run, self.scope)
 
@@ -175,7 +197,7 @@ class Node(Thread[T]):
         self._status = ThreadStatus.PENDING if pending else ThreadStatus.RUNNING
 
     def done(self) -> bool:
-        return self._status is not ThreadStatus.RUNNING and self._status is not ThreadStatus.PENDING
+        return self.ended_at > 0
 
     @property
     def paused(self) -> bool:
@@ -187,6 +209,16 @@ class Node(Thread[T]):
                 return True
             below = thread
         return self.tree.paused_from_above and below is self.tree.top
+
+    def paused_for(self, waiter: Node[Any]) -> bool:
+        """Whether it cannot resume before ``waiter`` has ended."""
+        above = set(waiter.lineage())
+        for thread in self.lineage():
+            if thread.stopping:
+                return False
+            if thread.interrupter in above:
+                return thread.interrupter not in self.lineage()
+        return False
 
     def lineage(self) -> Iterator[Node[Any]]:
         """This thread and its ancestors in this run, nearest first."""
@@ -213,6 +245,8 @@ class Node(Thread[T]):
             self.cancel()
             return
         self.home = home
+        if parent.children is NONE_YET:
+            parent.children = {}
         parent.children[self] = None
         home.add(self)
 
@@ -232,7 +266,10 @@ class Node(Thread[T]):
         self, fn: Callable[..., Awaitable[T]], args: Sequence[Any], handler: FailureHandler | None
     ) -> None:
         PLACE.set(self.scope)
-        await self.scope.strand.drive(self._live(fn, args, handler))
+        strand = self.scope.strand
+        await strand.drive(self._live(fn, args, handler))
+        # Or the task and its context would last for as long as anyone holds this thread.
+        del strand.task
 
     async def _live(
         self, fn: Callable[..., Awaitable[T]], args: Sequence[Any], handler: FailureHandler | None
@@ -263,6 +300,7 @@ class Node(Thread[T]):
         return await self.scope.close(error)
 
     async def _recover(self, handle: FailureHandler, error: BaseException) -> BaseException | None:
+        """Run ``handle`` as the only child of this failed thread, and take over its outcome."""
         failed_scope = self.scope
         self.scope = Scope(self, None, failed_scope.holds)
         self.scope.strand = failed_scope.strand
@@ -274,13 +312,19 @@ class Node(Thread[T]):
         await self.scope.close(None)
         if handler.error is None:
             self.result = handler.result
+        elif handler.status is ThreadStatus.CANCELLED:
+            workflow.logger.warning(
+                "%s failed, and was cancelled before its failure handler ended",
+                self.info,
+                exc_info=error,
+            )
         return handler.error
 
     def end(self, error: BaseException | None, *, reported: bool = False) -> None:
         """Publish the outcome. A ``reported`` failure has gone to temporalio, not the parent."""
         self.scope.closed = True
         if error is None:
-            self._status = ThreadStatus.COMPLETED
+            self._status = _COMPLETED
         elif is_cancel(error, requested=False):
             self._status = ThreadStatus.CANCELLED
             self.error = CancelledError("the thread was cancelled")
@@ -290,7 +334,7 @@ class Node(Thread[T]):
         self.ended_at = self.run.info.get_current_history_length()
         if self.home is not None:
             del self.home.thread.children[self]
-            failed = self._status is ThreadStatus.FAILED and not reported
+            failed = error is not None and self._status is ThreadStatus.FAILED and not reported
             self.home.remove(self, failed=failed)
         for callback in self.on_end:
             callback()
@@ -318,6 +362,14 @@ class Node(Thread[T]):
         if self.run.pauses:
             self.tree.pauses_changed()
 
+    def when_stopping(self, callback: Callable[[], object]) -> None:
+        if self.on_stop is NONE_YET:
+            self.on_stop = {}
+        self.on_stop[callback] = None
+
+    def declare(self, name: str, cell: Cell) -> None:
+        self.variables = {**self.variables, name: cell}
+
     def mark_waited_for(self) -> None:
         if self.home is not None and not self.critical:
             self.home.failed.pop(self, None)
@@ -337,6 +389,7 @@ class Node(Thread[T]):
         checkpoint(self.run)
         if not self.done():
             refuse_deadlock([self])
+            refuse_paused([self])
             await park(self.run, [(self.queue(), _wake)])
         return self.outcome()
 
@@ -354,6 +407,21 @@ def refuse_deadlock(threads: Sequence[Node[Any]]) -> None:
                 f"{waiter.info} cannot wait for {thread.info}: a thread ends only after its "
                 "descendants, so a wait for itself or an ancestor would never end"
             )
+
+
+def refuse_paused(
+    threads: Sequence[Node[Any]], hopeless: Callable[[Iterable[bool]], bool] = any
+) -> None:
+    """Refuse an interrupt handler's wait for ``any`` or ``all`` of the threads that it pauses."""
+    if not threads or not threads[0].run.pauses:
+        return
+    waiter = here().thread
+    stuck = [not thread.done() and thread.paused_for(waiter) for thread in threads]
+    if hopeless(stuck):
+        raise RuntimeError(
+            f"{waiter.info} cannot wait for {threads[stuck.index(True)].info}, which is paused "
+            "until this interrupt handler ends: cancel it first, or wait after the interrupt"
+        )
 
 
 def name_of(fn: Callable[..., Any]) -> str:

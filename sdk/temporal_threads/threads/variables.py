@@ -50,7 +50,7 @@ class Variable(Generic[T]):
             raise RuntimeError(
                 f"{thread.info} has already declared variable {self.name!r}: change it with set()"
             )
-        thread.variables[self.name] = Cell(thread, self._type, self._type.dump(thread.tree, value))
+        thread.declare(self.name, Cell(thread, self._type, self._type.dump(thread.tree, value)))
 
     def peek(self) -> T:
         """The value, without waiting, if its owner is in this workflow.

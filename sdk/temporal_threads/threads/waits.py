@@ -11,7 +11,7 @@ from temporal_threads.runtime.strand import checkpoint
 from temporal_threads.runtime.waiting import finish, park, resolve
 from temporal_threads.threads.scope import failure_of
 from temporal_threads.threads.thread import Thread, ThreadStatus
-from temporal_threads.threads.tree import Node, here, refuse_deadlock
+from temporal_threads.threads.tree import Node, here, refuse_deadlock, refuse_paused
 
 T = TypeVar("T")
 
@@ -23,6 +23,7 @@ async def wait_all(*threads: Thread[T]) -> list[T]:
     and leaves the others running.
     """
     nodes = _nodes("wait_all", threads)
+    refuse_paused(nodes)
     await _until(nodes, _unsuccessful)
     if failed := _by_end(filter(_unsuccessful, nodes)):
         raise failure_of(failed)
@@ -36,6 +37,7 @@ async def wait_first(*threads: Thread[T]) -> T:
     that end in one workflow task, the earliest argument wins.
     """
     nodes = _nodes("wait_first", threads, at_least_one=True)
+    refuse_paused(nodes, all)
     await _until(nodes, lambda _: True)
     winner = _by_end(node for node in nodes if node.done())[0]
     await _see_out(nodes)
@@ -48,6 +50,7 @@ async def wait_any(*threads: Thread[T]) -> T:
     If none does, raises ``ThreadFailedError`` with all the failures, in argument order.
     """
     nodes = _nodes("wait_any", threads, at_least_one=True)
+    refuse_paused([node for node in nodes if not _unsuccessful(node)], all)
     await _until(nodes, _successful)
     winners = _by_end(filter(_successful, nodes))
     if not winners:
@@ -86,7 +89,7 @@ def all_settled(*futures: Thread[Any] | asyncio.Future[Any] | None) -> asyncio.F
             cast("asyncio.Future[Any]", future).add_done_callback(ended)
     if left:
         cancel = settled.cancel
-        owner.on_stop[cancel] = None
+        owner.when_stopping(cancel)
         settled.add_done_callback(lambda _: owner.on_stop.pop(cancel))
     else:
         settled.set_result(None)

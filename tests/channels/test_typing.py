@@ -1,0 +1,66 @@
+"""A type checker knows what is on a channel."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PROGRAM = """
+import asyncio
+from typing import assert_type
+
+from temporal_threads import Channel, Thread, on_interrupt, select, select_nowait, signal_channel
+from temporal_threads import spawn
+
+
+async def count() -> int:
+    return 1
+
+
+async def apologise(error: BaseException) -> str:
+    return "sorry"
+
+
+async def use(thread: Thread[float], future: asyncio.Future[bytes]) -> None:
+    numbers, words = Channel[int](), signal_channel("word", str)
+    await numbers.send("one")  # wrong
+    numbers.send_nowait("one")  # wrong
+    await select(numbers.sending("one"))  # wrong
+    await select(numbers.receive())  # wrong
+    wide: Channel[object] = numbers  # wrong
+    on_interrupt("stop", len)  # wrong
+    total: int = await spawn(count, on_failure=apologise)  # wrong
+    assert_type(await numbers.receive(), int)
+    async for word in words:
+        assert_type(word, str)
+
+    picked = await select(numbers, words.sending("a"), thread, future, timeout=1)
+    if picked.index == 0:
+        assert_type(picked.value, int)
+    elif picked.index == 1:
+        assert_type(picked.value, None)
+    elif picked.index == 2:
+        assert_type(picked.value, float)
+    else:
+        assert_type(picked.value, bytes)
+    assert_type(select_nowait(numbers if total else None, words).value, int | str)
+    assert_type((await select(*[numbers, numbers])).value, int)
+"""
+
+
+def test_mypy_catches_a_wrong_value_and_narrows_a_select(tmp_path):
+    pytest.importorskip("mypy")
+    program = tmp_path / "program.py"
+    program.write_text(PROGRAM)
+    # From the checkout, so that it reads the project's settings and shares its cache.
+    report = subprocess.run(
+        [sys.executable, "-m", "mypy", program],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    flagged = {int(line) for line in re.findall(r"program\.py:(\d+): error", report.stdout)}
+    wrong = {n for n, line in enumerate(PROGRAM.splitlines(), 1) if line.endswith("# wrong")}
+    assert flagged == wrong, report.stdout + report.stderr
