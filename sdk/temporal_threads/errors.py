@@ -127,6 +127,20 @@ class LimitError(ThreadsError):
         self.limit = limit
 
 
+class ItemFailedError(ThreadsError):
+    """A fan-out gave up at the item at ``index``, its failure number ``failed``.
+
+    ``cause`` is that item's error.
+    """
+
+    fields = ("index", "failed")
+
+    def __init__(self, message: str, *, index: int, failed: int) -> None:
+        super().__init__(message)
+        self.index = index
+        self.failed = failed
+
+
 class ChannelClosedError(ThreadsError):
     """A send on a closed channel, or a receive from one that is closed and empty."""
 

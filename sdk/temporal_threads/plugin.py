@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from temporalio.client import Client, ClientConfig
+from temporalio.common import VersioningBehavior
 from temporalio.converter import DataConverter
 from temporalio.plugin import SimplePlugin
 from temporalio.worker import (
@@ -25,12 +26,13 @@ from temporalio.worker import (
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from temporal_threads.channels.signal_channel import CarryInbound
+from temporal_threads.fanout.interceptor import FanOutInbound, RoleInbound
+from temporal_threads.fanout.pump import fan_out, pinned_fan_out
 from temporal_threads.locks.codec import needs_bypass, with_bypass
 from temporal_threads.locks.delivery import Courier
 from temporal_threads.locks.guard import GuardInbound
-from temporal_threads.locks.host import Host, plain_client
+from temporal_threads.locks.host import HOSTED_WORKFLOWS, Host, plain_client
 from temporal_threads.locks.interceptor import LocksInbound
-from temporal_threads.locks.lock_workflow import LOCK_WORKFLOWS
 from temporal_threads.locks.protocol import DEFAULT_TASK_QUEUE
 from temporal_threads.runtime import quirks
 from temporal_threads.runtime.interceptor import RunInbound
@@ -86,11 +88,17 @@ class ThreadsPlugin(SimplePlugin):
             raise ValueError(
                 f"task queue {self.lock_task_queue!r} is for locks: give this worker another"
             )
+        if workflows and config["task_queue"] != self.lock_task_queue:
+            workflows = config["workflows"] = _adding(workflows, [_fan_out_workflow(config)])
+        activities = config.get("activities", ())
         types = [quirks.workflow_type(cls) for cls in workflows]
-        settings = Settings(self.limits, None if None in types else frozenset(filter(None, types)))
+        settings = Settings(
+            self.limits,
+            None if None in types else frozenset(filter(None, types)),
+            frozenset(filter(None, (quirks.activity_definition(fn)[0] for fn in activities))),
+        )
         config["interceptors"] = [*config.get("interceptors", ()), *_interceptors(settings)]
         if workflows:
-            activities = config.get("activities", ())
             # Ours are local. Polling for activities would take those of an activity-only fleet.
             config["no_remote_activities"] = config.get("no_remote_activities") or not activities
             config["activities"] = [*activities, Courier(self.lock_task_queue).deliver_all]
@@ -100,10 +108,8 @@ class ThreadsPlugin(SimplePlugin):
     def configure_replayer(self, config: ReplayerConfig) -> ReplayerConfig:
         if _installed(config.get("interceptors", ())):
             return config
-        workflows = config.get("workflows", ())
-        taken = {quirks.workflow_type(cls) for cls in workflows}
-        ours = [cls for cls in LOCK_WORKFLOWS if quirks.workflow_type(cls) not in taken]
-        config["workflows"] = [*workflows, *ours]
+        ours = [*HOSTED_WORKFLOWS, fan_out.workflow]
+        config["workflows"] = _adding(config.get("workflows", ()), ours)
         config["interceptors"] = [
             *config.get("interceptors", ()),
             *_interceptors(Settings(self.limits)),
@@ -162,12 +168,13 @@ class _Root(_Layer):
         return plain_client(self.worker.client)
 
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
-        return GuardInbound(CallerInbound(next), self.client)
+        return GuardInbound(CallerInbound(RoleInbound(next)), self.client)
 
 
 def _interceptors(settings: Settings) -> list[Interceptor]:
     """Inbound calls go down this list, and outbound ones up it."""
-    return [_Root(settings), *map(_Layer, (CarryInbound, ThreadsInbound, LocksInbound))]
+    layers = (CarryInbound, FanOutInbound, ThreadsInbound, LocksInbound)
+    return [_Root(settings), *map(_Layer, layers)]
 
 
 def _installed(interceptors: Sequence[Any]) -> _Root | None:
@@ -180,3 +187,20 @@ def _pass_through(runner: WorkflowRunner) -> WorkflowRunner:
     return replace(
         runner, restrictions=runner.restrictions.with_passthrough_modules("temporal_threads")
     )
+
+
+def _adding(workflows: Sequence[type], ours: Sequence[type]) -> list[type]:
+    """Registering a type twice is an error."""
+    taken = {quirks.workflow_type(cls) for cls in workflows}
+    return [*workflows, *(cls for cls in ours if quirks.workflow_type(cls) not in taken)]
+
+
+def _fan_out_workflow(config: WorkerConfig) -> type:
+    """A versioned worker needs a behaviour for each workflow, and any other must have none."""
+    deployment = config.get("deployment_config")
+    needs_one = (
+        deployment is not None
+        and deployment.use_worker_versioning
+        and deployment.default_versioning_behavior == VersioningBehavior.UNSPECIFIED
+    )
+    return (pinned_fan_out if needs_one else fan_out).workflow

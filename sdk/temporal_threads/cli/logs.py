@@ -1,6 +1,7 @@
 """Logging for the commands that run users' code."""
 
 import logging
+import sys
 
 from temporalio import activity, workflow
 from temporalio.runtime import (
@@ -19,12 +20,22 @@ class _Formatter(logging.Formatter):
         return output.printable(super().format(record))
 
 
+class _Handler(logging.Handler):
+    """Looks ``sys.stderr`` up each time, as progress bars replace it to keep lines above them."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            print(self.format(record), file=sys.stderr, flush=True)
+        except Exception:
+            self.handleError(record)
+
+
 def show_logs(*, brief: bool) -> None:
     """Send workflow and activity logs from INFO, and all others from WARNING, to stderr.
 
     Brief logs are bare messages. Otherwise each has its time, level, workflow and activity.
     """
-    handler = logging.StreamHandler()
+    handler = _Handler()
     handler.setFormatter(
         _Formatter("%(message)s" if brief else "%(asctime)s %(levelname)s %(message)s")
     )

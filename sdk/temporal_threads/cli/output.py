@@ -16,6 +16,11 @@ _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 _stderr = Console(stderr=True, soft_wrap=True)
 
 
+def stderr() -> Console:
+    """For a live display, which has to share its console with the notes above it."""
+    return _stderr
+
+
 def printable(text: str) -> str:
     """Spell out the characters that a terminal would act on, in a way that JSON also reads."""
     return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)

@@ -27,6 +27,7 @@ from temporal_threads.cli.definitions import (
 from temporal_threads.cli.errors import CommandError, UsageError, remote_error
 from temporal_threads.cli.logs import show_logs
 from temporal_threads.cli.modules import load_module, split_target
+from temporal_threads.cli.progress import showing_progress
 from temporal_threads.cli.serving import serving
 from temporal_threads.cli.signals import run_until_signal
 from temporal_threads.cli.stalls import StallWatch
@@ -157,7 +158,8 @@ class _Job:
         self, session: Session, handle: WorkflowHandle[Any, Any], stalls: StallWatch
     ) -> None:
         try:
-            result = await _outcome(session, handle, stalls)
+            async with showing_progress(session.client, handle.id):
+                result = await _outcome(session, handle, stalls)
         except WorkflowFailureError as failure:
             error = remote_error(f"{self.workflow_type} failed", failure.cause)
             self._report(handle, "failed", error=str(error))

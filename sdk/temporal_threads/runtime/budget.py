@@ -7,7 +7,8 @@ workflow code sees nothing. So commands wait their turn here, and what can never
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from temporalio import workflow
@@ -23,13 +24,19 @@ _COMMANDS_PER_TASK = 500
 _COMMAND_BYTES = 500
 # A codec may grow a payload, by a third if it uses base64.
 _PAYLOAD_SHARE = 0.74
-# The rest of the history is for clean-up, and for failing in good order.
+# New work stops at the first share of the history, and the clean-up that follows at the second.
+# The rest is for failing in good order.
 _HISTORY_SHARE = 0.95
+_CLEAN_UP_SHARE = 0.98
 
 CHILD_EVENTS = 9
 """The most events that a child workflow adds to its parent: three, and two workflow tasks."""
 ACTIVITY_EVENTS = 6
 """The same for an activity: three, and one workflow task."""
+SIGNAL_EVENTS = 5
+"""The same for a signal: two, and one workflow task."""
+END_EVENTS = 4
+"""What is still to come of a child workflow that has started: its end, and a workflow task."""
 
 
 def size_of(values: Iterable[RawValue]) -> int:
@@ -65,6 +72,15 @@ class Lane:
         if self._waiting and self._budget.run.alive():
             self.admit()
 
+    @contextmanager
+    def leaving_on_error(self) -> Iterator[None]:
+        """Goes round what follows ``enter``, until the command is out."""
+        try:
+            yield
+        except BaseException:
+            self.leave()
+            raise
+
     def admit(self) -> None:
         while self._waiting and self.open < self._budget.limits.pending:
             future, (_, size) = next(iter(self._waiting.items()))
@@ -90,6 +106,8 @@ class Budget:
         """History that work already accepted may still need."""
         self.promised_bytes = 0
         self.max_payload = int(self.limits.payload_bytes * _PAYLOAD_SHARE)
+        self.work_share = _HISTORY_SHARE
+        """How much of the history an activity that is asked for now may reach into."""
         self._task = -1
         self._task_bytes = 0
         self._task_commands = 0
@@ -127,13 +145,30 @@ class Budget:
                 limit="payload_bytes",
             )
 
+    def check_arguments(self, size: int, what: str) -> None:
+        """For temporalio's own calls, which are refused only where the server would refuse."""
+        if size > self.limits.payload_bytes:
+            raise LimitError(
+                f"the arguments of {what} take {size:,} bytes, and the server accepts "
+                f"{self.limits.payload_bytes:,}: keep the data in a store and pass its key, or "
+                "raise Limits.payload_bytes if your codec makes it smaller",
+                limit="payload_bytes",
+            )
+
     def check_history(
         self, what: str, events: int = 0, size: int = 0, *, share: float = _HISTORY_SHARE
     ) -> None:
         """Raise ``LimitError`` unless the history can take this on top of what is promised."""
+        self._check_room(what, events + self.promised_events, size + self.promised_bytes, share)
+
+    def check_last_resort(self, what: str, events: int, size: int) -> None:
+        """The same for a command that may itself be promised, or be part of a clean-up."""
+        self._check_room(what, events, size, _CLEAN_UP_SHARE)
+
+    def _check_room(self, what: str, events: int, size: int, share: float) -> None:
         info = self.run.info
-        events += info.get_current_history_length() + self.promised_events
-        size += info.get_current_history_size() + self.promised_bytes
+        events += info.get_current_history_length()
+        size += info.get_current_history_size()
         if info.get_current_history_length() == self._task:
             size += self._task_bytes
         for limit, needed, most in (
@@ -141,6 +176,8 @@ class Budget:
             ("history_bytes", size, self.limits.history_bytes),
         ):
             if needed > most * share:
+                if share == _HISTORY_SHARE and not workflow.unsafe.is_read_only():
+                    self.work_share = _CLEAN_UP_SHARE
                 raise LimitError(
                     f"{what} could take the history of workflow {info.workflow_id!r} past its "
                     f"limit of {most:,} {limit.removeprefix('history_')}: spread the work over "

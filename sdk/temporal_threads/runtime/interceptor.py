@@ -6,7 +6,7 @@ Until a run has used the library, every call here passes straight through.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, TypeVar, cast
 
@@ -28,7 +28,7 @@ from temporalio.worker import (
 )
 
 from temporal_threads.runtime import quirks
-from temporal_threads.runtime.budget import ACTIVITY_EVENTS, Budget, measure
+from temporal_threads.runtime.budget import ACTIVITY_EVENTS, END_EVENTS, SIGNAL_EVENTS, Budget, Lane
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.settings import Settings
 from temporal_threads.runtime.strand import Strand, checkpoint
@@ -83,43 +83,42 @@ class _RunOutbound(WorkflowOutboundInterceptor):
         if not run.used:
             lane.open += 1
             return self._start_admitted_activity(input)
-        size = measure(input.args)
-        self._check_history_for(input, size)
+        converter = run.converter(
+            ActivitySerializationContext(
+                namespace=run.info.namespace,
+                activity_id=input.activity_id,
+                activity_type=input.activity,
+                activity_task_queue=input.task_queue or run.info.task_queue,
+                workflow_id=run.info.workflow_id,
+                workflow_type=run.info.workflow_type,
+                is_local=False,
+            )
+        )
+        payloads = converter.to_payloads(input.args) if input.args else []
+        size = sum(payload.ByteSize() for payload in payloads)
+        budget, what = self._budget, f"activity {input.activity!r}"
+        share = budget.work_share
+        budget.check_arguments(size, what)
+        budget.check_history(what, (lane.open + 1) * ACTIVITY_EVENTS, size, share=share)
         if lane.try_enter(size):
             return self._start_admitted_activity(input)
-        context = ActivitySerializationContext(
-            namespace=run.info.namespace,
-            activity_id=input.activity_id,
-            activity_type=input.activity,
-            activity_task_queue=input.task_queue or run.info.task_queue,
-            workflow_id=run.info.workflow_id,
-            workflow_type=run.info.workflow_type,
-            is_local=False,
-        )
-        # The caller may change its arguments while they wait.
-        frozen = [RawValue(payload) for payload in run.converter(context).to_payloads(input.args)]
 
         async def in_turn() -> Any:
             await lane.enter(size)
-            return await self._start_admitted_activity(replace(input, args=frozen), size)
+            with lane.leaving_on_error():
+                budget.check_history(what, lane.open * ACTIVITY_EVENTS, share=share)
+                # The caller may have changed its arguments meanwhile. If not, the user's
+                # interceptors should see them as they are.
+                changed = payloads and converter.to_payloads(input.args) != payloads
+            frozen = replace(input, args=[*map(RawValue, payloads)]) if changed else input
+            return await self._start_admitted_activity(frozen)
 
         # An ActivityHandle is a Task and nothing more.
         return cast("workflow.ActivityHandle[Any]", run.loop.create_task(in_turn()))
 
-    def _check_history_for(self, input: StartActivityInput, size: int) -> None:
-        events = (self._budget.activities.open + 1) * ACTIVITY_EVENTS
-        self._budget.check_history(f"activity {input.activity!r}", events, size)
-
-    def _start_admitted_activity(
-        self, input: StartActivityInput, waited_with: int | None = None
-    ) -> workflow.ActivityHandle[Any]:
-        try:
-            if waited_with is not None:
-                self._check_history_for(input, waited_with)
+    def _start_admitted_activity(self, input: StartActivityInput) -> workflow.ActivityHandle[Any]:
+        with self._budget.activities.leaving_on_error():
             handle = super().start_activity(input)
-        except Exception:
-            self._budget.activities.leave()
-            raise
         handle.add_done_callback(self._budget.activities.leave)
         return handle
 
@@ -130,7 +129,7 @@ class _RunOutbound(WorkflowOutboundInterceptor):
         if not run.used:
             lane.open += 1
             return await self._start_admitted_child(input)
-        await lane.enter(measure(input.args))
+        await self._enter(lane, input.args, input.id, f"child workflow {input.id!r}", END_EVENTS)
         strand = Strand.current(run)
         mark = len(strand.raised)
         start = run.loop.create_task(self._start_admitted_child(input))
@@ -143,34 +142,47 @@ class _RunOutbound(WorkflowOutboundInterceptor):
             strand.postpone(mark)
         return start.result()
 
+    async def _enter(
+        self, lane: Lane, args: Sequence[Any], target: str, what: str, events_each: int
+    ) -> None:
+        """Wait for a turn to send ``args`` to workflow ``target``."""
+        payloads = self._run.converter(target).to_payloads(args) if args else []
+        size = sum(payload.ByteSize() for payload in payloads)
+        self._budget.check_arguments(size, what)
+        await lane.enter(size)
+        with lane.leaving_on_error():
+            self._budget.check_last_resort(what, lane.open * events_each + SIGNAL_EVENTS, 0)
+
     async def _start_admitted_child(
         self, input: StartChildWorkflowInput
     ) -> workflow.ChildWorkflowHandle[Any, Any]:
-        try:
+        with self._budget.children.leaving_on_error():
             handle = await super().start_child_workflow(input)
-        except BaseException:
-            self._budget.children.leave()
-            raise
         handle.add_done_callback(self._budget.children.leave)
         return handle
 
     async def signal_child_workflow(self, input: SignalChildWorkflowInput) -> None:
-        await self._signal(super().signal_child_workflow(input), input)
+        await self._signal(super().signal_child_workflow(input), input, input.child_workflow_id)
 
     async def signal_external_workflow(self, input: SignalExternalWorkflowInput) -> None:
-        await self._signal(super().signal_external_workflow(input), input)
+        await self._signal(super().signal_external_workflow(input), input, input.workflow_id)
 
     async def _signal(
         self,
         send: Coroutine[Any, Any, None],
         input: SignalChildWorkflowInput | SignalExternalWorkflowInput,
+        target: str,
     ) -> None:
         run, lane = self._run, self._budget.signals
         if not run.used:
-            return await send
+            lane.open += 1
+            try:
+                return await send
+            finally:
+                lane.leave()
         try:
             checkpoint(run)
-            await lane.enter(measure(input.args))
+            await self._enter(lane, input.args, target, f"signal {input.signal!r}", SIGNAL_EVENTS)
             sending = run.loop.create_task(send)
         except BaseException:
             send.close()

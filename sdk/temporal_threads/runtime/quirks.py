@@ -13,6 +13,8 @@ from temporalio import workflow
 from temporalio.api.common.v1 import Payload
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.common import RawValue
+from temporalio.converter import DefaultPayloadConverter, PayloadConverter
+from temporalio.exceptions import ApplicationError
 from temporalio.worker import ActivityInboundInterceptor
 
 
@@ -86,6 +88,26 @@ def failure_exception_types(cls: type) -> Sequence[type]:
     """What a workflow class was given as ``failure_exception_types``."""
     types: Sequence[type] = getattr(cls, "__temporal_workflow_definition").failure_exception_types
     return types
+
+
+def activity_definition(fn: object) -> tuple[str | None, Any]:
+    """An activity's name and return type. No name for a dynamic one, or for anything else."""
+    definition = getattr(fn, "__temporal_activity_definition", None)
+    return (definition.name, definition.ret_type) if definition else (None, None)
+
+
+def is_default_converter(converter: PayloadConverter) -> bool:
+    """Whether a workflow's or activity's converter, which comes wrapped, is temporalio's own."""
+    return type(getattr(converter, "_inner_payload_converter", None)) is DefaultPayloadConverter
+
+
+def says_unregistered(error: BaseException | None) -> bool:
+    """Whether an activity failed because the worker that took it has no such activity."""
+    return (
+        isinstance(error, ApplicationError)
+        and error.type == "NotFoundError"
+        and "is not registered on this worker" in error.message
+    )
 
 
 def local_activity_result(event: HistoryEvent) -> Payload | None:

@@ -44,6 +44,8 @@ class Settings:
     limits: Limits
     workflow_types: frozenset[str] | None = None
     """What the worker has registered; None where any type may run."""
+    activity_types: frozenset[str] = frozenset()
+    """Only for hints in the log, as other workers may serve other activities."""
     waker: Waker = field(default_factory=Waker)
     runs: WeakSet[Run] = field(default_factory=WeakSet)
     """The cached runs that have used the library."""

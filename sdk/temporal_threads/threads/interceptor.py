@@ -77,6 +77,7 @@ class ThreadsInbound(WorkflowInboundInterceptor):
     async def _run_as(self, thread: Node[T], call: Callable[[Any], Awaitable[T]], input: Any) -> T:
         """Run the code of one of temporalio's own tasks as ``thread``."""
         PLACE.set(thread.scope)
+        thread.scope.strand.in_handler = thread is not self._tree.top
         return await thread.scope.strand.drive(self._live(thread, call, input))
 
     async def _live(self, thread: Node[T], call: Callable[[Any], Awaitable[T]], input: Any) -> T:

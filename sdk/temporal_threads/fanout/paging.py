@@ -1,0 +1,58 @@
+"""Input that is read a page at a time, and so never passes through the caller."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from temporalio.common import RetryPolicy
+
+from temporal_threads.fanout.options import check_count
+from temporal_threads.runtime.durations import Duration
+
+Item = TypeVar("Item")
+Item_co = TypeVar("Item_co", covariant=True)
+Cursor_co = TypeVar("Cursor_co", covariant=True)
+
+
+@dataclass(frozen=True)
+class Page(Generic[Item_co, Cursor_co]):
+    """What a loader returns. Only a ``next_cursor`` of ``None`` ends the input."""
+
+    items: Sequence[Item_co]
+    next_cursor: Cursor_co | None = None
+
+
+@dataclass(frozen=True)
+class Paged(Generic[Item_co]):
+    """What ``paged`` returns."""
+
+    loader: Callable[..., Any] | str
+    args: tuple[Any, ...]
+    page_size: int
+    total: int | None
+    task_queue: str | None
+    start_to_close_timeout: Duration
+    retry_policy: RetryPolicy | None
+
+
+def paged(
+    loader: Callable[..., Awaitable[Page[Item, Any]]] | Callable[..., Page[Item, Any]] | str,
+    *args: Any,
+    page_size: int = 1000,
+    total: int | None = None,
+    task_queue: str | None = None,
+    start_to_close_timeout: Duration = 300,
+    retry_policy: RetryPolicy | None = None,
+) -> Paged[Item]:
+    """The items that the activity ``loader(cursor, limit, *args)`` returns, page after page.
+
+    The first cursor is ``None``, and ``limit`` is ``page_size``. ``total`` is only shown in the
+    progress. The other options are the loader's: by default it runs on the items' task queue,
+    and has three attempts.
+    """
+    check_count("page_size", page_size)
+    if total is not None:
+        check_count("total", total, least=0)
+    return Paged(loader, args, page_size, total, task_queue, start_to_close_timeout, retry_policy)
