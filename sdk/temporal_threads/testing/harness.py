@@ -81,11 +81,15 @@ class Harness:
         **options: Any,
     ) -> Worker:
         """A ``Worker`` on this test's task queue, to use with ``async with``."""
-        self._workflows.update(dict.fromkeys(workflows))
+        self.know(*workflows)
         self._task_queues[options.setdefault("task_queue", self.task_queue)] = None
         self._replayer_options.update({k: options[k] for k in _REPLAYER_OPTIONS if k in options})
         options["interceptors"] = [_Recorder(self._runs), *options.get("interceptors", ())]
         return Worker(self.client, workflows=workflows, activities=activities, **options)
+
+    def know(self, *workflows: type) -> None:
+        """Name workflows that workers made elsewhere run, so that their histories can replay."""
+        self._workflows.update(dict.fromkeys(workflows))
 
     async def start(self, run: Any, *args: Any, **options: Any) -> WorkflowHandle[Any, Any]:
         """``client.start_workflow`` with a new ID, on this test's task queue."""

@@ -1,0 +1,160 @@
+"""Pins each undocumented fact in runtime/quirks.py, on workers that have no plugin."""
+
+import asyncio
+import sys
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+from temporalio import activity, workflow
+from temporalio.client import Client
+from temporalio.common import RawValue
+from temporalio.exceptions import CancelledError
+from temporalio.worker import (
+    ActivityInboundInterceptor,
+    Interceptor,
+    UnsandboxedWorkflowRunner,
+    Worker,
+)
+
+from temporal_threads.runtime import quirks
+from tests.support import MINUTE, events, until
+
+SEEN = []
+
+
+@activity.defn
+def waits_for_a_cancel() -> bool:
+    with suppress(CancelledError):
+        RUNNING.set()
+        while True:
+            activity.wait_for_cancelled_sync(0.01)
+    return activity.is_cancelled()
+
+
+RUNNING = threading.Event()
+
+
+class Cancels(Interceptor):
+    def intercept_activity(self, next):
+        class Inbound(ActivityInboundInterceptor):
+            async def execute_activity(self, input):
+                started = asyncio.ensure_future(asyncio.to_thread(RUNNING.wait))
+                started.add_done_callback(lambda _: quirks.cancel_activity(self))
+                return await super().execute_activity(input)
+
+        return Inbound(ActivityInboundInterceptor(next))
+
+
+@workflow.defn(name="Probe", failure_exception_types=[ZeroDivisionError])
+class Probe:
+    @workflow.run
+    async def run(self, fact: str):
+        return await getattr(self, fact)()
+
+    async def eviction(self):
+        try:
+            SEEN.append(quirks.evicting())
+            await asyncio.Future()
+        finally:
+            SEEN.append(quirks.evicting())
+
+    async def failing(self):
+        quirks.fail_workflow_task(KeyError("from a sub-task"))
+        await asyncio.Future()
+
+    async def idling(self):
+        async def busy():
+            for _ in range(50):
+                await asyncio.sleep(0)
+
+        task = asyncio.create_task(busy())
+        await quirks.loop_idle()
+        return task.done()
+
+    async def signals(self):
+        got = []
+        handler = quirks.raw_signal_handler(lambda args: got.append(args), 1)
+        workflow.set_signal_handler("s", handler)
+        await workflow.wait_condition(lambda: len(got) == 3)
+        return [[isinstance(arg, RawValue) for arg in args] for args in got]
+
+    async def local_activity(self):
+        return await workflow.execute_local_activity(
+            waits_for_a_cancel, start_to_close_timeout=MINUTE
+        )
+
+
+@pytest.fixture
+async def probe(temporal_server):
+    client = await Client.connect(temporal_server.address)
+    queue = f"quirks-{uuid.uuid4()}"
+
+    async def start(fact):
+        return await client.start_workflow("Probe", fact, id=queue, task_queue=queue)
+
+    with ThreadPoolExecutor(100) as executor:
+        async with Worker(
+            client,
+            task_queue=queue,
+            workflows=[Probe],
+            activities=[waits_for_a_cancel],
+            activity_executor=executor,
+            interceptors=[Cancels()],
+            workflow_runner=UnsandboxedWorkflowRunner(),
+            max_cached_workflows=0,
+        ):
+            yield start
+
+
+async def test_eviction_can_be_told_from_running(probe):
+    async def evicted():
+        return len(SEEN) >= 2
+
+    await probe("eviction")
+    await until(evicted)
+    assert SEEN[:2] == [False, True]
+
+
+async def test_a_condition_that_raises_fails_the_task(probe):
+    handle = await probe("failing")
+    [failed] = await until(lambda: events(handle, "workflow_task_failed"))
+    assert "from a sub-task" in failed.failure.message
+    await handle.terminate()
+
+
+async def test_a_true_condition_resolves_once_the_loop_is_idle(probe):
+    handle = await probe("idling")
+    assert await handle.result() is True
+    assert len(await events(handle, "workflow_task_completed")) == 1
+
+
+async def test_a_raw_handler_takes_any_number_of_arguments(probe):
+    handle = await probe("signals")
+    for args in ([], [1], [1, 2]):
+        await handle.signal("s", args=args)
+    assert await handle.result() == [[], [True], [False, False]]
+
+
+async def test_an_activity_in_a_thread_can_be_cancelled_and_its_marker_read(probe):
+    handle = await probe("local_activity")
+    assert await handle.result() is True
+    results = map(quirks.local_activity_result, (await handle.fetch_history()).events)
+    assert [result.data for result in results if result] == [b"true"]
+
+
+def test_a_workflow_class_tells_its_type_and_its_failure_types():
+    assert quirks.workflow_type(Probe) == "Probe"
+    assert list(quirks.failure_exception_types(Probe)) == [ZeroDivisionError]
+
+
+async def test_only_python_3_11s_wait_for_swallows_a_cancel():
+    inner, cancel = asyncio.Future(), asyncio.CancelledError()
+    waiting = asyncio.wait_for(inner, 60)
+    waiting.send(None)
+    inner.set_result(1)
+    with pytest.raises(StopIteration if sys.version_info < (3, 12) else asyncio.CancelledError):
+        waiting.throw(cancel)
+    assert quirks.swallowed_by_wait_for(cancel) == (sys.version_info < (3, 12))
