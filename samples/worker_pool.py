@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from temporalio import activity, workflow
-from temporalio.exceptions import ActivityError, ApplicationError
+from temporalio.exceptions import ActivityError, ApplicationError, ApplicationErrorCategory
 
 from temporal_threads import (
     Channel,
@@ -38,7 +38,11 @@ class Timing:
 @activity.defn
 async def measure(benchmark: str, machine: str) -> int:
     if benchmark not in TIMINGS_MS:
-        raise ApplicationError(f"it is not installed on {machine}", non_retryable=True)
+        raise ApplicationError(
+            f"it is not installed on {machine}",
+            non_retryable=True,
+            category=ApplicationErrorCategory.BENIGN,
+        )
     activity.logger.info("Running %s on %s", benchmark, machine)
     await asyncio.sleep(0.1)
     return TIMINGS_MS[benchmark]

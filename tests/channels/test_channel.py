@@ -3,6 +3,7 @@
 import asyncio
 import cProfile
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 from temporalio import workflow
@@ -23,7 +24,7 @@ from temporal_threads import (
     thread,
     wait_all,
 )
-from tests.support import LIGHT_RUNNER, MINUTE, events, fail, forever, gate, until, where
+from tests.support import LIGHT_RUNNER, MINUTE, events, fail, forever, gate, note, until, where
 
 
 async def settle():
@@ -106,7 +107,7 @@ async def test_c1_two_values_sent_in_one_step_reach_two_selects_once_each(core, 
 
 
 @thread
-async def timeout_race(send_after: float) -> list:
+async def timeout_race(timeout: float, send_after: float) -> list:
     ch = Channel[str](1)
 
     async def send():
@@ -115,25 +116,27 @@ async def timeout_race(send_after: float) -> list:
 
     sender = spawn(send)
     try:
-        got = (await select(ch, timeout=1.5)).value
+        got = (await select(ch, timeout=timeout)).value
     except TimeoutError:
         got = None
     await sender
     return [got, len(ch)]
 
 
-async def test_c2_a_value_that_comes_with_the_timeout_is_delivered_or_stays(core):
-    async def timers(kind, count):
-        return all([len(await events(handle, kind)) == count for handle in handles])
+@pytest.mark.parametrize("lead", [0.01, -0.01], ids=["send first", "timeout first"])
+async def test_c2_a_value_that_comes_with_the_timeout_is_delivered_or_stays(core, lead):
+    async def both_fired():
+        return len(await events(handle, "timer_fired")) == 2
 
+    # Both timers go into one workflow task if the worker has stopped before either fires.
+    for timeout in (0.3, 1, 3, 10):
+        async with core.running(timeout_race, timeout, timeout - lead) as handle:
+            await until(partial(events, handle, "timer_started"))
+        if not await events(handle, "timer_fired"):
+            break
+    await until(both_fired)
     async with core.worker(timeout_race):
-        handles = [await core.start(timeout_race, after) for after in (1.45, 1.55)]
-        await until(lambda: timers("timer_started", 2))
-    # With no worker, both timers go into one workflow task.
-    await until(lambda: timers("timer_fired", 2))
-    async with core.worker(timeout_race):
-        for handle in handles:
-            assert await core.result(handle) in (["value", 0], [None, 1])
+        assert await core.result(handle) in (["value", 0], [None, 1])
 
 
 @thread
@@ -201,10 +204,10 @@ async def mixed_cases(placement: str) -> list:
     picks = [await select(idle, None, slow, spawn(answers, True, placement=where(placement)))]
     with pytest.raises(ThreadFailedError, match="no answer"):
         await select(idle, spawn(answers, False, placement=where(placement)))
-    note = workflow.start_activity("note", "noted", start_to_close_timeout=MINUTE)
-    picks.append(await select(idle, note))
-    picks.append(await select(idle, out.sending(7), note))
-    picks.append(await select(out.sending(8), out, note))
+    noted = workflow.start_activity("note", "noted", start_to_close_timeout=MINUTE)
+    picks.append(await select(idle, noted))
+    picks.append(await select(idle, out.sending(7), noted))
+    picks.append(await select(out.sending(8), out, noted))
     assert not slow.done()
     return [[picked.index, picked.value] for picked in picks]
 
@@ -282,6 +285,31 @@ async def test_c4_the_work_for_one_waiter_does_not_grow_with_their_number(lab):
     async with lab.worker(calls_to_serve, workflow_runner=LIGHT_RUNNER):
         few, many = [await lab.result(await lab.start(calls_to_serve, n)) for n in (100, 1000)]
     assert 9 * few < many < 10.5 * few
+
+
+@workflow.defn
+class Mailbox:
+    def __init__(self):
+        self._letters = Channel[str]()
+
+    @workflow.signal
+    async def post(self, letter: str):
+        await self._letters.send(letter)
+        await note("the handler ends")
+
+    @workflow.run
+    async def run(self) -> str:
+        await gate("away")
+        return await self._letters.receive()
+
+
+async def test_a_handler_that_waits_on_a_channel_is_a_thread_and_is_waited_for(lab):
+    async with lab.worker(Mailbox):
+        handle = await lab.start(Mailbox)
+        await handle.signal("post", "letter")
+        lab.open("away")
+        assert await lab.result(handle) == "letter"
+    assert lab.trace == ["away", "the handler ends"]
 
 
 @thread

@@ -223,6 +223,8 @@ class Misuses:
         ]:
             with pytest.raises(error, match=message):
                 misuse()
+        with pytest.raises(TypeError, match="signal the workflow to send"):
+            await words.send("a")
         return [await self._stop.receive(), await words.receive()]
 
 

@@ -268,6 +268,26 @@ async def test_variables_too_large_to_bring_along_give_the_handler_a_limit_error
 
 
 @thread
+async def never_ends() -> list:
+    OUTER.declare(2)
+    await forever()
+
+
+@thread
+async def child_times_out() -> list:
+    async def handler(error):
+        return [isinstance(error, exceptions.TimeoutError), await OUTER.get()]
+
+    OUTER.declare(1)
+    placement = ChildWorkflow(execution_timeout=1)
+    return await spawn(never_ends, placement=placement, on_failure=handler)
+
+
+async def test_a_child_that_the_server_ends_leaves_only_its_ancestors_variables(lab):
+    assert await lab.run(child_times_out) == [True, 1]
+
+
+@thread
 async def has_a_bug() -> str:
     raise KeyError("bug")
 

@@ -3,6 +3,7 @@
 import asyncio
 from contextvars import ContextVar
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 
 import pytest
@@ -301,6 +302,33 @@ async def test_a_paused_thread_or_its_task_is_not_handed_a_value(core):
 
 
 @thread
+async def evicted_in_a_pause() -> str:
+    ch = Channel[str](1)
+
+    async def task():
+        try:
+            await handled.wait()
+        finally:
+            got.append(await ch.receive())
+
+    async def handler():
+        await note("handler")
+        handled.set()
+        ch.send_nowait("value")
+
+    handled, got = asyncio.Event(), []
+    on_interrupt("pause", handler)
+    await asyncio.create_task(task())
+    return got[0]
+
+
+async def test_a_pause_does_not_hold_up_an_eviction(core):
+    async with core.running(evicted_in_a_pause) as handle:
+        await handle.signal("pause")
+        assert await core.result(handle) == "value"
+
+
+@thread
 async def holds_a_lock() -> None:
     async with mutex().lock("bot", MINUTE):
         await gate("other holds")
@@ -323,7 +351,8 @@ async def test_a_paused_thread_is_not_handed_a_lock(core):
     async with core.worker(holds_a_lock, waits_for_a_lock):
         await core.start(holds_a_lock)
         await core.seen("other holds")
-        handle = await core.start(waits_for_a_lock)
+        # With the cache off, temporalio can sit on a task with a local activity until it times out.
+        handle = await core.start(waits_for_a_lock, task_timeout=timedelta(seconds=2))
         await processed(handle, "activity_task_completed")
         await handle.signal("pause")
         await core.seen("handler")

@@ -10,6 +10,7 @@ from typing import Any, Final, Generic, NoReturn, Self, TypeVar
 from temporal_threads.errors import ChannelClosedError, WouldBlockError
 from temporal_threads.runtime.durations import Duration
 from temporal_threads.runtime.run import PLACE, current_run
+from temporal_threads.runtime.strand import checkpoint
 from temporal_threads.runtime.waiting import (
     RETRY,
     TIMED_OUT,
@@ -48,8 +49,10 @@ class Channel(Selectable[T]):
     """
 
     # A waiter's data is (its case's index in a select, the value that it sends), and it is woken
-    # with (that index, the value that it receives or CLOSED). send and receive spell out
-    # checkpoint() and park(): calls and frames are most of what a hand-over costs.
+    # with (that index, the value that it receives or CLOSED).
+    #
+    # _send and _receive cover every case. send and receive repeat the usual one without a single
+    # call, as calls are most of what a hand-over costs.
 
     def __init__(self, capacity: int = 0, name: str | None = None) -> None:
         if isinstance(capacity, bool) or not isinstance(capacity, int):
@@ -93,24 +96,23 @@ class Channel(Selectable[T]):
         Raises ``ChannelClosedError`` if the channel is or becomes closed, and ``TimeoutError``.
         """
         run = self._run
-        deadline = None if timeout is None else deadline_after(timeout)
-        if run.running is not None and run.running.owed:
-            raise run.running.deliver()
-        outcome = self._give(value)
-        if outcome is BLOCKED:
-            if deadline is None:
-                future = self._senders.join(run, (0, value))
-                try:
-                    woken = await future
-                except asyncio.CancelledError as cancel:
-                    woken = self._senders.leave(run, future, cancel)
-            else:
-                PLACE.get().occupy()
-                woken = await park(run, [(self._senders, (0, value))], deadline)
-                if woken is TIMED_OUT:
-                    raise TimeoutError(f"nothing received from {self} within the timeout")
-            outcome = woken[1]
-        if outcome is CLOSED:
+        strand = run.running
+        usual = strand and not (strand.owed or strand.in_handler or run.pauses or self._closed)
+        if timeout is not None or not usual:
+            return await self._send(value, deadline_after(timeout))
+        while self._receivers:
+            future, (_, (index, _)) = self._receivers.popitem(False)
+            if not future.done():
+                return future.set_result((index, value))
+        if len(self._buffer) < self._capacity:
+            return self._buffer.append(value)
+        future = asyncio.Future(loop=run.loop)
+        self._senders[future] = PLACE.get(), (0, value)
+        try:
+            woken = await future
+        except asyncio.CancelledError as cancel:
+            woken = self._senders.leave(run, future, cancel)
+        if woken[1] is CLOSED:
             raise self._closed_error("send on")
 
     def send_nowait(self, value: T) -> None:
@@ -127,31 +129,29 @@ class Channel(Selectable[T]):
         Raises ``ChannelClosedError`` once the channel is closed and empty, and ``TimeoutError``.
         """
         run = self._run
-        deadline = None if timeout is None else deadline_after(timeout)
-        while True:
-            if run.pauses:
-                await unpaused(run, PLACE.get())
-            if run.running is not None and run.running.owed:
-                raise run.running.deliver()
-            value = self._take() if self._buffer or self._senders or self._closed else BLOCKED
-            if value is BLOCKED:
-                if deadline is None:
-                    future = self._receivers.join(run, (0, None))
-                    try:
-                        woken = await future
-                    except asyncio.CancelledError as cancel:
-                        woken = self._receivers.leave(run, future, cancel)
-                else:
-                    PLACE.get().occupy()
-                    woken = await park(run, [(self._receivers, (0, None))], deadline)
-                    if woken is TIMED_OUT:
-                        raise TimeoutError(f"nothing was sent on {self} within the timeout")
-                if woken is RETRY:
-                    continue
-                value = woken[1]
-            if value is CLOSED:
-                raise self._closed_error("receive from")
-            return value
+        strand = run.running
+        usual = strand and not (strand.owed or strand.in_handler or run.pauses or self._closed)
+        if timeout is not None or not usual:
+            return await self._receive(deadline_after(timeout))
+        while self._senders:
+            future, (_, (index, value)) = self._senders.popitem(False)
+            if not future.done():
+                future.set_result((index, None))
+                self._buffer.append(value)
+                break
+        if self._buffer:
+            return self._buffer.popleft()
+        future = asyncio.Future(loop=run.loop)
+        self._receivers[future] = PLACE.get(), (0, None)
+        try:
+            woken: tuple[int, T] = await future
+        except asyncio.CancelledError as cancel:
+            woken = self._receivers.leave(run, future, cancel)
+        if woken is RETRY:
+            return await self._receive(None)
+        if woken[1] is CLOSED:
+            raise self._closed_error("receive from")
+        return woken[1]
 
     def receive_nowait(self) -> T:
         """``receive``, raising ``WouldBlockError`` instead of waiting."""
@@ -188,6 +188,36 @@ class Channel(Selectable[T]):
             return await self.receive()
         except ChannelClosedError:
             raise StopAsyncIteration from None
+
+    async def _send(self, value: T, deadline: float | None) -> None:
+        checkpoint(self._run)
+        outcome = self._give(value)
+        if outcome is BLOCKED:
+            PLACE.get().occupy()
+            woken = await park(self._run, [(self._senders, (0, value))], deadline)
+            if woken is TIMED_OUT:
+                raise TimeoutError(f"nothing received from {self} within the timeout")
+            outcome = woken[1]
+        if outcome is CLOSED:
+            raise self._closed_error("send on")
+
+    async def _receive(self, deadline: float | None) -> T:
+        run, place = self._run, PLACE.get()
+        while True:
+            await unpaused(run, place)
+            checkpoint(run)
+            value = self._take()
+            if value is BLOCKED:
+                place.occupy()
+                woken = await park(run, [(self._receivers, (0, None))], deadline)
+                if woken is RETRY:
+                    continue
+                if woken is TIMED_OUT:
+                    raise TimeoutError(f"nothing was sent on {self} within the timeout")
+                value = woken[1]
+            if value is CLOSED:
+                raise self._closed_error("receive from")
+            return value
 
     def _give(self, value: T) -> object:
         if self._closed:

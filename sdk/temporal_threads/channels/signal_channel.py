@@ -21,6 +21,7 @@ from temporal_threads.errors import LimitError
 from temporal_threads.proto.threads_pb2 import UnreadSignals
 from temporal_threads.runtime import quirks, wire
 from temporal_threads.runtime.budget import Budget, measure
+from temporal_threads.runtime.durations import Duration
 from temporal_threads.runtime.interceptor import run_being_set_up
 from temporal_threads.runtime.run import Run, current_run
 from temporal_threads.runtime.waiting import finish
@@ -55,19 +56,22 @@ class _SignalChannel(Channel[T]):
     def __init__(self, name: str, hint: Any) -> None:
         super().__init__(0, name)
         self.hint = hint
-        self.unread: deque[Payload] = deque()
-        """The buffer's values as they were sent, which is how they are carried."""
+        self._payloads: deque[Payload] = deque()
 
     def receive_signal(self, payload: Payload) -> None:
         value = read(cast(str, self.name), payload, self.hint)
         if value is not UNREADABLE and super()._give(value) is BLOCKED:
+            self.unread().append(payload)
             self._buffer.append(value)
-            self.unread.append(payload)
 
-    def _take(self) -> T:
-        if self.unread:
-            self.unread.popleft()
-        return super()._take()
+    def unread(self) -> deque[Payload]:
+        """The buffer's values as they were sent, which is how they are carried."""
+        while len(self._payloads) > len(self._buffer):
+            self._payloads.popleft()
+        return self._payloads
+
+    async def send(self, value: T, *, timeout: Duration | None = None) -> None:
+        self._give(value)
 
     def _give(self, value: T) -> NoReturn:
         raise TypeError(f"{self} carries signals: signal the workflow to send on it")
@@ -104,7 +108,7 @@ class _SignalChannels:
         return self._channels[name]
 
     def unread(self) -> dict[str, list[Payload]]:
-        return self._carried | {name: [*c.unread] for name, c in self._channels.items()}
+        return self._carried | {name: [*c.unread()] for name, c in self._channels.items()}
 
     async def collect(self) -> None:
         """Take in the signals that temporalio still holds. It hands them over a step late."""

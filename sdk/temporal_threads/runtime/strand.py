@@ -31,6 +31,7 @@ class Strand:
         "_forwarded",
         "_last_mark",
         "_urgent",
+        "in_handler",
         "on_workflow_cancel",
         "owed",
         "pausable",
@@ -46,6 +47,8 @@ class Strand:
         self.run = run
         self.place = place
         """None for a bare task."""
+        self.in_handler = False
+        """It runs a signal or update handler, whose place may not be a thread yet."""
         self.pausable = True
         self.owed: tuple[object, ...] = ()
         self.raised: tuple[object, ...] = ()

@@ -44,20 +44,8 @@ class WaitQueue(OrderedDict[asyncio.Future[Any], tuple[Place, Any]]):
             return future, data
         return None
 
-    def join(self, run: Run, data: object) -> asyncio.Future[Any]:
-        """``park`` here alone and with no deadline, at half the cost.
-
-        Await the future at once. If that is cancelled, ``leave`` gives the value or raises.
-        """
-        if run.running is None and not run.alive():
-            raise asyncio.CancelledError
-        place = PLACE.get()
-        place.occupy()
-        future: asyncio.Future[Any] = asyncio.Future(loop=run.loop)
-        self[future] = place, data
-        return future
-
     def leave(self, run: Run, future: asyncio.Future[Any], cancel: asyncio.CancelledError) -> Any:
+        """For a waiter that joined without ``park``: raise ``cancel``, unless its value came."""
         self.pop(future, None)
         return _value_despite(cancel, run, future)
 
@@ -139,6 +127,8 @@ def _value_despite(cancel: asyncio.CancelledError, run: Run, future: asyncio.Fut
 async def unpaused(run: Run, place: Place) -> None:
     """Wait out a pause. Driven code never runs during one, but a bare task does."""
     while run.pauses and place.paused:
+        if not run.alive():
+            raise asyncio.CancelledError
         await run.gate()
 
 
