@@ -36,7 +36,7 @@ async def go_worker(address, *flags):
         try:
             yield
         finally:
-            # A worker that is killed leaves polls behind, which would swallow its successor's tasks.
+            # A killed worker leaves polls behind, which would swallow its successor's tasks.
             if process.returncode is None:
                 process.terminate()
                 await process.wait()

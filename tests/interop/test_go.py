@@ -1,0 +1,190 @@
+"""Real Go workflows beside Python callers, on our lock workflow and on a plain one in Go."""
+
+import pytest
+from temporalio.api.enums.v1 import WorkflowTaskFailedCause
+from temporalio.client import WorkflowExecutionStatus
+
+from temporal_threads import LockError, ResourcePool, thread
+from temporal_threads.locks.protocol import released_token
+from tests.locks.support import Terms, holder, signals
+from tests.support import events, mutex, note, until
+
+# With Go's build cache empty, the first test compiles the Go SDK.
+pytestmark = pytest.mark.timeout(900)
+
+
+async def go_job(lock, name, *, lock_type="MutexWorkflow", seconds=600, rounds=1, activity="gate"):
+    job = {
+        "lock_type": lock_type,
+        "namespace": lock.namespace,
+        "resource": "r",
+        "unlock_timeout_ns": round(seconds * 1e9),
+        "rounds": rounds,
+        "activity": activity,
+        "activity_queue": lock.lab.temporal.task_queue,
+        "name": name,
+    }
+    return await lock.lab.temporal.start("GoJob", job, task_queue=f"{lock.namespace}-go")
+
+
+async def go_tokens(handle):
+    return [released_token(name) for name in await handle.result()]
+
+
+@pytest.mark.parametrize("lock_type", ["MutexWorkflow", "mutexWorkflow", "perf.mutex-lock"])
+async def test_go_and_python_take_turns_on_a_lock_that_go_started(lab, lock, lock_type):
+    async with lab.worker(holder):
+        first = await go_job(lock, "go 1", lock_type=lock_type)
+        await lab.seen("go 1")
+        second = await lock.awaited_by(holder, "python 2")
+        third = await go_job(lock, "go 3", lock_type=lock_type)
+        await lock.until(1, 2)
+        assert lab.trace == ["go 1"]
+        lab.open("go 1")
+        await lab.seen("python 2")
+        await lock.until(1, 1)
+        assert lab.trace == ["go 1", "python 2"]
+        lab.open("python 2", "go 3")
+        tokens = [*await go_tokens(first), await lab.result(second), *await go_tokens(third)]
+        await lock.until(0, 0)
+    assert lab.trace == ["go 1", "python 2", "python 2 leaves", "go 3"]
+    assert tokens == sorted(set(tokens))
+    assert (await lock.handle.describe()).workflow_type == lock_type
+
+
+@thread
+async def contends(rounds: int) -> list[int]:
+    tokens = []
+    for _ in range(rounds):
+        async with mutex().lock("r", 600) as lease:
+            await note("python")
+            tokens.append(lease.token)
+    return tokens
+
+
+async def test_under_contention_each_token_goes_to_one_caller(lab, lock):
+    async with lab.worker(contends):
+        async with lock.take(600) as lease:
+            pythons = [await lab.start(contends, 5) for _ in range(2)]
+            gos = [await go_job(lock, "go", rounds=5, activity="note") for _ in range(2)]
+            await lock.until(1, 4)
+        turns = [(token, "python") for h in pythons for token in await lab.result(h)]
+        turns += [(token, "go") for h in gos for token in await go_tokens(h)]
+    tokens, languages = zip(*sorted(turns), strict=True)
+    assert list(tokens) == list(range(lease.token + 1, lease.token + 21))
+    assert list(languages) == lab.trace
+
+
+async def test_a_go_holder_keeps_a_pools_member_from_its_callers(lab, lock):
+    pool = ResourcePool(lock.namespace, "bots", client=lab.client)
+    async with lab.worker(holder):
+        await pool.add("r")
+        job = await go_job(lock, "go")
+        await lab.seen("go")
+        assert await pool.try_acquire(600) is None
+        lab.open("go")
+        async with pool.acquire(600) as lease:
+            assert [lease.token - 1] == await go_tokens(job)
+        await lab.client.get_workflow_handle(f"pool:{lock.namespace}:bots").terminate()
+
+
+async def test_a_closed_go_waiter_is_skipped(lab, lock):
+    async with lab.worker(holder):
+        await lock.held_by(holder, "a")
+        job = await go_job(lock, "go")
+        await lock.until(1, 1)
+        await job.terminate()
+        await lock.awaited_by(holder, "b")
+        lab.open("a")
+        await lab.seen("b")
+        lab.open("b")
+    assert "go" not in lab.trace
+
+
+async def test_a_successor_honours_a_go_holder_and_does_not_grant_to_it_again(lab, lock):
+    async with lab.worker(holder):
+        job = await go_job(lock, "go")
+        await lab.seen("go")
+        await lock.handle.terminate()
+        await lock.awaited_by(holder, "python")
+        assert (await lock.until(1, 1)).holders[0].workflow_id == job.id
+        assert len(await signals(job, "acquire-lock-event")) == 1
+        assert lab.trace == ["go"]
+        lab.open("go")
+
+
+@thread
+async def reports_refusal() -> str:
+    try:
+        async with mutex().lock("r", 600):
+            return "granted"
+    except LockError as error:
+        return error.message
+
+
+@pytest.fixture
+def no_python_host(lab):
+    lab.temporal.plugin.host_locks = False
+
+
+async def test_a_python_caller_gives_back_a_go_hosted_lock_and_says_why(
+    lab, lock, go_host, no_python_host
+):
+    async with go_host(), lab.worker(reports_refusal):
+        first = await go_job(lock, "go 1")
+        await lab.seen("go 1")
+        python = await lab.start(reports_refusal)
+
+        async def asked(times):
+            return len(await signals(lock.handle, "request-lock-event")) == times
+
+        await until(lambda: asked(2))
+        second = await go_job(lock, "go 2")
+        await until(lambda: asked(3))
+        lab.open("go 1", "go 2")
+        assert "hosted by a Go worker" in await lab.result(python)
+        # Its lease would last ten minutes.
+        await first.result()
+        await second.result()
+
+
+async def test_a_go_host_can_run_a_lock_that_python_started(lab, lock, go_host, no_python_host):
+    async with go_host():
+        assert "hosted by a Go worker" in await lab.run(reports_refusal)
+        await lock.handle.result()
+
+
+async def test_migration_once_the_go_hosted_lock_has_drained(lab, lock, go_host, no_python_host):
+    lab.open("before")
+    async with lab.worker(holder):
+        async with go_host():
+            await (await go_job(lock, "before")).result()
+            await lock.handle.result()
+        async with lab.temporal.plugin.serve_locks(lab.client):
+            job = await go_job(lock, "after")
+            await lab.seen("after")
+            python = await lock.awaited_by(holder, "python")
+            lab.open("after", "python")
+            assert await go_tokens(job) == [await lab.result(python) - 1]
+    assert lab.trace == ["before", "after", "python", "python leaves"]
+
+
+async def test_migration_leaves_an_open_go_hosted_run_alone_until_it_is_terminated(
+    lab, lock, go_host, no_python_host
+):
+    async def refused():
+        failures = await events(lock.handle, "workflow_task_failed")
+        cause = WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_NON_DETERMINISTIC_ERROR
+        return any(failure.cause == cause for failure in failures)
+
+    lab.open("before", "python")
+    async with lab.worker(holder):
+        async with go_host("-linger=1h"):
+            await (await go_job(lock, "before")).result()
+        async with lab.temporal.plugin.serve_locks(lab.client):
+            await lock.handle.signal("temporal-threads.wake")
+            await until(refused)
+            assert (await lock.handle.describe()).status == WorkflowExecutionStatus.RUNNING
+            await lock.handle.terminate()
+            await lab.result(await lab.start(holder, "python", Terms()))
+    assert lab.trace == ["before", "python", "python leaves"]
