@@ -67,7 +67,7 @@ class PoolClaim:
         self._settle(answer)
 
     async def _ask_member(self, member: str, *, only_if_free: bool) -> object:
-        terms = Request()
+        terms = Request(pool_id=self._pool.lock_id)
         terms.MergeFrom(self._terms)
         terms.labels.clear()
         terms.only_if_free = only_if_free

@@ -88,12 +88,17 @@ async def _earlier_runs(client: Client, lock_id: str, run_id: str, start: Start)
         await asyncio.sleep(0.02)
 
 
-def rebuild(events: Sequence[HistoryEvent]) -> State:
-    """A closed run's table: what it began with, what it was told, and what it told others."""
+def rebuild(events: Sequence[HistoryEvent], inherited: State | None = None) -> State:
+    """A run's table: what it began with, what it was told, and what it told others.
+
+    ``inherited`` is needed for a run that no worker has yet got to recover its predecessor's.
+    """
     start, go_timeout_ms = protocol.read_start(
         events[0].workflow_execution_started_event_attributes.input.payloads
     )
-    if not start.HasField("state"):
+    if inherited is not None:
+        start = Start(state=inherited)
+    elif not start.HasField("state"):
         recovered = next(filter(None, map(quirks.local_activity_result, events)))
         start = protocol.decode(recovered, Start)
     ledger = _Ledger(start.state)

@@ -43,7 +43,7 @@ def weight(entry: Ticket | Member) -> int:
     else:
         request = entry.request
         texts, labels = (
-            [entry.workflow_id, request.id, request.holder, entry.member],
+            [entry.workflow_id, request.id, request.holder, request.pool_id, entry.member],
             request.labels,
         )
         fixed = 400 if entry.token else 230

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Request(_message.Message):
-    __slots__ = ("version", "id", "run_id", "timeout_ms", "grace_ms", "only_if_free", "permits", "labels", "place", "holder")
+    __slots__ = ("version", "id", "run_id", "timeout_ms", "grace_ms", "only_if_free", "permits", "labels", "place", "holder", "pool_id")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -25,6 +25,7 @@ class Request(_message.Message):
     LABELS_FIELD_NUMBER: _ClassVar[int]
     PLACE_FIELD_NUMBER: _ClassVar[int]
     HOLDER_FIELD_NUMBER: _ClassVar[int]
+    POOL_ID_FIELD_NUMBER: _ClassVar[int]
     version: int
     id: str
     run_id: str
@@ -35,7 +36,8 @@ class Request(_message.Message):
     labels: _containers.ScalarMap[str, str]
     place: int
     holder: str
-    def __init__(self, version: _Optional[int] = ..., id: _Optional[str] = ..., run_id: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., grace_ms: _Optional[int] = ..., only_if_free: bool = ..., permits: _Optional[int] = ..., labels: _Optional[_Mapping[str, str]] = ..., place: _Optional[int] = ..., holder: _Optional[str] = ...) -> None: ...
+    pool_id: str
+    def __init__(self, version: _Optional[int] = ..., id: _Optional[str] = ..., run_id: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., grace_ms: _Optional[int] = ..., only_if_free: bool = ..., permits: _Optional[int] = ..., labels: _Optional[_Mapping[str, str]] = ..., place: _Optional[int] = ..., holder: _Optional[str] = ..., pool_id: _Optional[str] = ...) -> None: ...
 
 class Release(_message.Message):
     __slots__ = ("version", "id", "run_id", "unquiet")
