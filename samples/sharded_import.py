@@ -38,12 +38,14 @@ def customers(job: Job) -> Iterator[list[str]]:
         with path.open(encoding="utf-8-sig", newline="") as file:
             reader = csv.reader(file, strict=True)
             rows = ([cell.strip() for cell in row] for row in reader if "".join(row).strip())
-            if [cell.lower() for cell in next(rows, [])] != COLUMNS:
-                raise ValueError(f"its first line must be {','.join(COLUMNS)}")
-            for row in rows:
-                if len(row) != len(COLUMNS) or not row[0].isdecimal() or row[0] in seen:
+            header = [cell.lower() for cell in next(rows, [])]
+            if not set(COLUMNS) <= set(header):
+                raise ValueError(f"its first line must name the columns {','.join(COLUMNS)}")
+            for cells in rows:
+                row = [cells[header.index(c)] for c in COLUMNS] if len(cells) == len(header) else []
+                if not row or not row[0].isdecimal() or row[0] in seen:
                     raise ValueError(
-                        f"line {reader.line_num} needs a new numeric id, a name and an email: {row}"
+                        f"line {reader.line_num} needs a new numeric id and {len(header)} cells"
                     )
                 seen.add(row[0])
                 yield row
