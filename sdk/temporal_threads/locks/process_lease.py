@@ -22,6 +22,9 @@ from temporal_threads.runtime.durations import Duration, seconds
 
 logger = logging.getLogger(__name__)
 
+# A grant can end while this process is paused. If it keeps doing so, the lease is too short.
+_MAX_STALE_GRANTS = 3
+
 _BLOCKS: ContextVar[tuple[ProcessLease, ...]] = ContextVar("temporal_threads_blocks", default=())
 # asyncio keeps only weak references to tasks, and a holder need not keep its lease.
 _OPEN: dict[ProcessLease, None] = {}
@@ -39,11 +42,11 @@ async def acquire(
         owner = asyncio.current_task()
     assert owner is not None
     own = {*_BLOCKS.get(), *(lease for lease in list(_OPEN) if lease.owner is owner)}
-    holding = sum(lease.held and lease.lock_id == address.lock_id for lease in own)
+    holding = sum(lease.held and lease.lock == _identity(client, address) for lease in own)
     if holding >= (terms.permits or 1) and not terms.only_if_free:
         raise already_held(address.resource)
     terms.holder = fit(client.identity)
-    began = time.monotonic()
+    began, stale_grants = time.monotonic(), 0
     while True:
         left = None if wait is None else began + wait - time.monotonic()
         if left is not None and left <= 0:
@@ -52,18 +55,26 @@ async def acquire(
         try:
             # The proxy keeps the time; this is for a server that does not answer.
             async with asyncio.timeout(None if left is None else left + proxy.PATIENCE):
-                phase = await in_background(lease.proxy.ask())
+                answer = await in_background(lease.proxy.ask())
         except BaseException as error:
             await lease.let_go()
             if isinstance(error, TimeoutError):
                 raise timed_out(address.resource) from None
             raise
-        if phase == Standing.HELD and lease.take():
+        if answer.phase == Standing.HELD and lease.take():
             return lease
         await lease.let_go()
-        if phase == Standing.BUSY:
+        if answer.phase == Standing.BUSY:
             return None
         # This process was paused or cut off for so long that it lost its turn.
+        stale_grants += bool(answer.token)
+        if stale_grants == _MAX_STALE_GRANTS:
+            reason = f"{stale_grants} grants ended before they arrived: use a longer unlock_timeout"
+            raise lost(address.resource, answer.token, reason)
+
+
+def _identity(client: Client, address: Address) -> tuple[str, str, str]:
+    return client.service_client.config.target_host, client.namespace, address.lock_id
 
 
 class ProcessLease(Lease):
@@ -75,8 +86,8 @@ class ProcessLease(Lease):
         wait: float | None,
         owner: asyncio.Task[Any],
     ) -> None:
-        self._address = address
-        self.resource, self.token, self.lock_id = address.resource, 0, address.lock_id
+        self._client, self._address = client, address
+        self.resource, self.token, self.lock = address.resource, 0, _identity(client, address)
         self.owner = owner
         loop = self._loop = asyncio.get_running_loop()
         self.proxy = proxy.Proxy(
@@ -117,7 +128,8 @@ class ProcessLease(Lease):
         self.token = standing.token
         if standing.member:
             self.resource = standing.member
-            self.lock_id = Address("mutex", self._address.namespace, self.resource).lock_id
+            mutex = Address("mutex", self._address.namespace, self.resource)
+            self.lock = _identity(self._client, mutex)
         self._taken = not self.proxy.why_ended()
         if self._taken:
             self.owner.add_done_callback(self._owner_ended)
@@ -197,4 +209,4 @@ class ProcessLease(Lease):
             return
         self._cancels_before = self.owner.cancelling()
         self._cancelled_owner = self.owner.cancel(f"the lease on {self.resource!r} is lost")
-        in_background(self.proxy.stopping())
+        in_background(self.proxy.stopping(self._lost))

@@ -23,7 +23,8 @@ from temporalio.client import (
 from temporalio.common import RawValue
 from temporalio.service import RPCError, RPCStatusCode
 
-from temporal_threads.errors import ThreadsError
+from temporal_threads.errors import LimitError, ThreadsError
+from temporal_threads.locks.delivery import is_served
 from temporal_threads.locks.host import plain_client
 from temporal_threads.locks.protocol import VERSION, Address, encode
 from temporal_threads.locks.proxy_workflow import HEARTBEAT_ACTIVITY_ID, ProxyWorkflow
@@ -38,6 +39,9 @@ HEARTBEAT_TIMEOUT = 20.0
 
 PATIENCE = 10.0
 """How long to go on trying to reach the server, where giving up costs only time."""
+
+MAX_EXTENSIONS = 1_000
+"""Each is an update of the proxy, and the server limits those and the history that they make."""
 
 _FINAL = (
     RPCStatusCode.INVALID_ARGUMENT,
@@ -79,6 +83,7 @@ class Proxy:
         self.confirmed = time.monotonic()
         """When the latest heartbeat that the server took was sent."""
         self.lost: str | None = None
+        self._lost_at = math.inf
         self._on_loss = on_loss
         self._users_client = client
         self._client = plain_client(client)
@@ -98,10 +103,18 @@ class Proxy:
         self._starting = asyncio.Lock()
         self._duties: list[asyncio.Task[Any]] = []
         self._closed = False
+        self._extensions = 0
+        self._report: Callable[[float], object] = lambda _: None
 
     @property
     def valid_until(self) -> float:
-        return min(self.expires, self.confirmed + HEARTBEAT_TIMEOUT)
+        """On the monotonic clock. The lock moves on no sooner than the grace period after it."""
+        return min(self.expires, self.confirmed + HEARTBEAT_TIMEOUT, self._lost_at)
+
+    async def report_to(self, report: Callable[[float], object]) -> None:
+        """Call ``report(valid_until)`` now and at each change, before the proxy hears of it."""
+        self._report = report
+        report(self.valid_until)
 
     def why_ended(self) -> str | None:
         now = time.monotonic()
@@ -111,7 +124,7 @@ class Proxy:
             return "its unlock_timeout passed"
         return f"the server has not confirmed it for {HEARTBEAT_TIMEOUT:g} s"
 
-    async def ask(self) -> Standing.Phase:
+    async def ask(self) -> Standing:
         """Start the proxy, and wait for its answer."""
         async with self._starting:
             task_queue = await self._resources.enter_async_context(serving(self._users_client))
@@ -120,6 +133,7 @@ class Proxy:
             )
             self._resources.push_async_callback(self._release)
             self._start(self._heartbeat())
+            self._start(self._warn_if_unserved(task_queue))
             answer = self._start(self._update(ProxyWorkflow.watch, Standing.PHASE_UNSPECIFIED))
         standing: Standing = await answer
         self._note(standing)
@@ -127,15 +141,23 @@ class Proxy:
             self._start(self._follow(ProxyWorkflow.watch, Standing.HELD))
             if self.why_ended():
                 await self._beat()
-        return standing.phase
+        return standing
 
     async def extend(self, seconds: float) -> None:
+        self._extensions += 1
+        if self._extensions > MAX_EXTENSIONS:
+            raise LimitError(
+                f"a lease outside a workflow can be extended {MAX_EXTENSIONS:,} times: extend it "
+                "by more, or hold it with unlock_timeout=None",
+                limit="lease_extensions",
+            )
         if not self._closed:
             await asyncio.wait([self._start(self._follow(ProxyWorkflow.extend, seconds))])
 
-    async def stopping(self) -> None:
+    async def stopping(self, reason: str) -> None:
         """The holder knows of its loss. The grace period runs from this, or from its silence."""
         if not self._closed:
+            self._lose(reason)
             self._stop_duties()
             self._start(self._signal(ProxyWorkflow.stopping))
 
@@ -177,7 +199,7 @@ class Proxy:
 
     def _note(self, standing: Standing) -> None:
         if standing.phase != Standing.HELD:
-            self.lost = self.lost or standing.reason or "its proxy workflow has ended"
+            self._lose(standing.reason or "its proxy workflow has ended")
             self._on_loss()
         elif standing.deadline_ms >= (known := self.standing.deadline_ms):
             # Only the time left is taken from the server, as this machine's clock may differ.
@@ -186,10 +208,28 @@ class Proxy:
             elif standing.deadline_ms:
                 self.expires = time.monotonic() + (standing.deadline_ms - standing.now_ms) / 1000
             self.standing = standing
+            self._report(self.valid_until)
+
+    def _lose(self, reason: str) -> None:
+        self.lost = self.lost or reason
+        self._lost_at = min(self._lost_at, time.monotonic())
+        self._report(self.valid_until)
+
+    async def _warn_if_unserved(self, task_queue: str) -> None:
+        await asyncio.sleep(HEARTBEAT_TIMEOUT / 4)
+        with suppress(RPCError):
+            if not self.standing.token and not await is_served(self._client, task_queue):
+                logger.warning(
+                    "No worker serves the lock task queue %r, so no lock can be granted: leave "
+                    "ThreadsPlugin's host_locks on, or run `temporal-threads worker`",
+                    task_queue,
+                )
 
     async def _heartbeat(self) -> None:
         while True:
-            await asyncio.sleep(HEARTBEAT_TIMEOUT / 4)
+            # One that failed is soon tried again, to use all the time that an outage leaves.
+            due = self.confirmed + HEARTBEAT_TIMEOUT / 4 - time.monotonic()
+            await asyncio.sleep(max(due, HEARTBEAT_TIMEOUT / 20))
             await self._beat()
 
     async def _beat(self) -> None:
@@ -200,6 +240,7 @@ class Proxy:
         with suppress(RPCError, AsyncActivityCancelledError):
             await alive.heartbeat(rpc_timeout=timedelta(seconds=HEARTBEAT_TIMEOUT / 4))
             self.confirmed = max(self.confirmed, sent)
+            self._report(self.valid_until)
 
     async def _update(self, update: Any, argument: float) -> Standing:
         """Ask the proxy, through any outage of the server. A closed proxy has lost the lease."""

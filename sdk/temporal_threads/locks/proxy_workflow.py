@@ -53,7 +53,8 @@ class ProxyWorkflow:
         )
         holder = spawn(self._hold, errand, name="holder")
         try:
-            await workflow.wait_condition(lambda: self._stopped or alive.done() or holder.done())
+            # Also after a refusal, which a slow process may not have come to fetch yet.
+            await workflow.wait_condition(lambda: self._stopped or alive.done())
             if alive.done() and not alive.cancelled() and alive.exception():
                 self._stopping = True
                 self._end(Standing.LOST, "this process sent no heartbeat in time")
@@ -79,6 +80,7 @@ class ProxyWorkflow:
             lease = self._lease = await workflow_lease.acquire(address, errand.terms, wait)
         except ThreadsError as refusal:
             self._refusal = refusal
+            self._end(Standing.RELEASED)
             return
         if lease is None:
             self._end(Standing.BUSY)

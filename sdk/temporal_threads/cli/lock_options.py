@@ -1,0 +1,46 @@
+"""What the ``lock`` and ``pool`` commands have in common on their command lines."""
+
+import re
+from typing import Annotated
+
+from typer import Argument, Option
+
+from temporal_threads.cli.errors import UsageError
+from temporal_threads.runtime.durations import seconds
+
+LockNamespace = Annotated[
+    str, Argument(metavar="NAMESPACE", help="The lock namespace, as in Mutex(NAMESPACE).")
+]
+Resource = Annotated[
+    str, Argument(metavar="RESOURCE", help="The resource, or the name of a semaphore or pool.")
+]
+PoolName = Annotated[str, Argument(metavar="POOL", help="The pool's name.")]
+IsPool = Annotated[bool, Option("--pool", help="RESOURCE names a pool.")]
+IsSemaphore = Annotated[bool, Option("--semaphore", help="RESOURCE names a semaphore.")]
+
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
+_NUMBER = r"[0-9]+\.?[0-9]*|\.[0-9]+"
+_PART = re.compile(rf"({_NUMBER})(ms|[dhms])")
+
+
+def parse_duration(text: str, option: str, *, positive: bool = False) -> float:
+    """Seconds, or parts with units as in Temporal's own CLI."""
+    spelled = f"{text}s" if re.fullmatch(_NUMBER, text) else text
+    if not spelled or _PART.sub("", spelled):
+        raise UsageError(f"{option} takes seconds, or a duration such as 1h30m, not {text!r}")
+    total = sum(float(number) * _UNITS[unit] for number, unit in _PART.findall(spelled))
+    try:
+        return seconds(total, option, positive=positive)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+def parse_labels(texts: list[str] | None) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for text in texts or ():
+        name, equals, value = text.partition("=")
+        if not name or not equals:
+            raise UsageError(f"--label takes NAME=VALUE, not {text!r}")
+        if labels.setdefault(name, value) != value:
+            raise UsageError(f"--label gives {name!r} two values, and a member has only one")
+    return labels
