@@ -1,0 +1,87 @@
+"""``make faults``. docs/lock-testing.md tells what it does and checks."""
+
+import argparse
+import asyncio
+import secrets
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from tests.faults.nemesis import FAULTS
+from tests.faults.plants import PLANTS
+from tests.faults.run import Plan, run
+
+
+def parse():
+    parser = argparse.ArgumentParser(prog="make faults ARGS=")
+    parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
+    for name in ("hand_offs", "faults", "workers", "scripts", "jobs"):
+        flag = "--" + name.replace("_", "-")
+        parser.add_argument(flag, type=positive, default=getattr(Plan, name), metavar="N")
+    parser.add_argument(
+        "--only", nargs="+", choices=FAULTS, default=FAULTS, metavar="FAULT", help=", ".join(FAULTS)
+    )
+    parser.add_argument("--plant", choices=PLANTS, help="a bug for the run to find")
+    return Plan(**vars(parser.parse_args()))
+
+
+def positive(text):
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def listed(counts):
+    return ", ".join(f"{name} {count:,}" for name, count in sorted(counts.items()))
+
+
+def show(report):
+    by_resource, by_code = Counter(), Counter()
+    for (resource, via), count in report.hand_offs.items():
+        by_resource[resource] += count
+        by_code[via] += count
+    print(f"{report.hand_offs.total():,} hand-offs: {listed(by_resource)}; {listed(by_code)}")
+    print(f"{report.faults.total():,} faults: {listed(report.faults)}")
+    print(f"Workflows: {listed(report.jobs)}")
+    print(f"Writes: {report.acknowledged:,} acknowledged, {report.refused:,} refused as stale")
+    print(f"Sections that outlasted their lease in a stalled process: {report.excused:,}")
+    for violation in report.violations[:20]:
+        print(f"VIOLATION {violation}")
+
+
+async def run_until_interrupted(plan, directory, log):
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+
+    def wind_down():
+        log("Winding down; interrupt again to quit at once")
+        loop.remove_signal_handler(signal.SIGINT)
+        stop.set()
+
+    loop.add_signal_handler(signal.SIGINT, wind_down)
+    return await run(plan, directory, log, stop)
+
+
+def main():
+    plan, began = parse(), time.monotonic()
+    directory = Path(tempfile.mkdtemp(prefix="faults-"))
+
+    def log(text):
+        print(f"{time.monotonic() - began:7.1f} s {text}", flush=True)
+
+    print(f"Seed {plan.seed}; the logs and the server's database are in {directory}", flush=True)
+    report = asyncio.run(run_until_interrupted(plan, directory, log))
+    show(report)
+    log(f"Seed {plan.seed}: {len(report.violations)} violations")
+    if report.violations:
+        sys.exit(1)
+    shutil.rmtree(directory)
+    if report.hand_offs.total() < plan.hand_offs or report.faults.total() < plan.faults:
+        sys.exit("The run was cut short")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,189 @@
+"""The faults. Each one ends by itself, and several may be under way at once."""
+
+import asyncio
+import signal
+from collections import Counter
+from random import Random
+
+from temporalio.service import RPCError
+
+from temporal_threads.locks.delivery import status
+from temporal_threads.locks.protocol import Address
+from temporal_threads.runtime.waker import WAKE_SIGNAL
+from tests.faults.workload import (
+    GRACE,
+    HEARTBEAT_TIMEOUT,
+    LOCK_IDS,
+    MEMBERS,
+    NAMESPACE,
+    SHORT_LEASE,
+)
+
+# A fault that has found no victim by then is dropped, and not counted.
+_AIM_SECONDS = 10
+
+
+class Nemesis:
+    def __init__(self, cluster, log):
+        self._cluster, self._log = cluster, log
+        self._store, self._client = cluster.store, cluster.client
+        self._server_down = asyncio.Lock()
+        self.done = Counter()
+        self.victims = {}
+        """What was done to each workflow that need not complete."""
+
+    async def inflict(self, name, seed):
+        try:
+            victim = await getattr(self, name)(Random(seed))
+        except (RPCError, TimeoutError) as error:
+            self._log(f"{name} missed: {error!r}")
+        else:
+            self.done[name] += 1
+            self._log(f"{name}: {victim}")
+
+    async def kill_worker(self, random):
+        return await self._kill(await self._host_of(_in_workflow, 1))
+
+    async def kill_script(self, random):
+        if random.random() < 0.5:
+            return await self._kill(await self._host_of(_in_script, 1))
+        return await self._kill(random.choice(self._cluster.scripts))
+
+    async def pause_worker(self, random):
+        """The holder in it is terminated now and then, so that the lock moves on meanwhile."""
+        section = await self._detain(_in_workflow, 0.5)
+        seconds = random.choice([0.5, GRACE, 2.5 * GRACE])
+        pause = asyncio.create_task(self._pause(self._node(section), seconds))
+        try:
+            if random.random() < 0.3:
+                await self._end(section.workflow_id, "terminate")
+        finally:
+            await pause
+        return pause.result()
+
+    async def pause_script(self, random):
+        seconds = random.choice([0.5, GRACE, 3 * GRACE])
+        return await self._pause(await self._host_of(_in_script, 0.5), seconds)
+
+    async def restart_server(self, random):
+        await self._detain(lambda _: True, 2)
+        async with self._server_down:
+            await self._cluster.server.kill()
+            await asyncio.sleep(random.choice([0, 0, 1, GRACE]))
+            await self._cluster.server.start()
+        return "killed and started"
+
+    async def terminate_holder(self, random):
+        # Its activity would run well into the next hold, if nothing stopped it.
+        section = await self._detain(_in_workflow, 4 * GRACE, heartbeat=random.random() < 0.5)
+        return await self._end(section.workflow_id, "terminate")
+
+    async def cancel_holder(self, random):
+        section = await self._detain(_in_workflow, GRACE)
+        return await self._end(section.workflow_id, "cancel")
+
+    async def terminate_waiter(self, random):
+        return await self._end(await self._waiter(random), "terminate")
+
+    async def cancel_waiter(self, random):
+        return await self._end(await self._waiter(random), "cancel")
+
+    async def end_scripts_proxy(self, random):
+        section = await self._detain(_in_script, 4 * GRACE)
+        async with asyncio.timeout(_AIM_SECONDS):
+            state = await status(self._client, _lock_of(section))
+        for ticket in state.holders:
+            if ticket.token == section.token:
+                return await self._end(ticket.workflow_id, random.choice(["terminate", "cancel"]))
+        raise TimeoutError("its lease has already ended")
+
+    async def outstay_lease(self, random):
+        return (await self._detain(lambda s: s.short_lease, SHORT_LEASE + 2 * GRACE)).holder
+
+    async def time_out_activity(self, random):
+        """The server gives up on an attempt that is still running, and starts another."""
+        seconds = HEARTBEAT_TIMEOUT + 2 * GRACE
+        return (await self._detain(lambda s: s.via == "activity", seconds, heartbeat=False)).holder
+
+    async def fail_tasks(self, random):
+        node = random.choice(self._cluster.workers)
+        async with node.troubled:
+            await self._detain(lambda section: section.pid == node.process.pid, 0)
+            node.send(signal.SIGUSR1)
+        return node.name
+
+    async def force_rollover(self, random):
+        lock = self._client.get_workflow_handle(_lock_of(await self._detain(lambda _: True, 1)))
+        async with asyncio.timeout(_AIM_SECONDS):
+            before = (await lock.describe()).run_id
+            while (await lock.describe()).run_id == before:
+                await asyncio.gather(*(lock.signal(WAKE_SIGNAL) for _ in range(10)))
+        return lock.id
+
+    async def terminate_lock(self, random):
+        if random.random() < 0.5:
+            lock_id = _lock_of(await self._detain(lambda _: True, GRACE))
+        else:
+            lock_id = random.choice(LOCK_IDS)
+        await self._client.get_workflow_handle(lock_id).terminate()
+        return lock_id
+
+    async def remove_member(self, random):
+        name = (await self._detain(lambda section: section.resource in MEMBERS, 0.5)).resource
+        await self._cluster.change_member(name, remove=True)
+        await asyncio.sleep(random.random())
+        await self._cluster.change_member(name)
+        return name
+
+    async def _detain(self, wanted, seconds, **orders):
+        return await asyncio.wait_for(self._store.detain(wanted, seconds, **orders), _AIM_SECONDS)
+
+    def _node(self, section):
+        for node in self._cluster.nodes:
+            if node.process.pid == section.pid:
+                return node
+        raise TimeoutError("another fault has killed its process")
+
+    async def _host_of(self, wanted, seconds):
+        return self._node(await self._detain(wanted, seconds))
+
+    async def _kill(self, node):
+        async with node.troubled:
+            self._cluster.expect_alive(node)
+            await node.kill()
+            await node.start()
+        return node.name
+
+    async def _pause(self, node, seconds):
+        async with node.troubled:
+            await node.pause(seconds)
+        return f"{node.name} for {seconds:g} s"
+
+    async def _waiter(self, random):
+        async with asyncio.timeout(_AIM_SECONDS):
+            while True:
+                state = await status(self._client, random.choice(LOCK_IDS))
+                if state and state.waiters:
+                    return random.choice(state.waiters).workflow_id
+
+    async def _end(self, workflow_id, how):
+        # Noted first: a call that fails may have had its effect.
+        self.victims.setdefault(workflow_id, set()).add(how)
+        await getattr(self._client.get_workflow_handle(workflow_id), how)()
+        return workflow_id
+
+
+FAULTS = [name for name in vars(Nemesis) if not name.startswith("_") and name != "inflict"]
+
+
+def _in_workflow(section):
+    return section.via != "script"
+
+
+def _in_script(section):
+    return section.via == "script"
+
+
+def _lock_of(section):
+    kind = "mutex" if section.permits == 1 else "semaphore"
+    return Address(kind, NAMESPACE, section.resource).lock_id

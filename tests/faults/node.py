@@ -1,0 +1,121 @@
+"""One of the processes that the nemesis works on: a worker, or a script that takes locks itself.
+
+SIGTERM asks it to finish. SIGUSR1 makes it fail some of its next workflow tasks.
+"""
+
+import argparse
+import asyncio
+import logging
+import math
+import os
+import signal
+from datetime import timedelta
+from itertools import count
+from random import Random
+
+from temporalio.client import Client
+from temporalio.service import RPCError
+from temporalio.worker import Worker
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
+
+from temporal_threads import Limits, ThreadsPlugin
+from temporal_threads.locks import claims, proxy
+from temporal_threads.runtime import waker
+from tests.faults.plants import PLANTS
+from tests.faults.section import Visitor
+from tests.faults.workload import TARGETS, TASK_QUEUE, Job, Round
+from tests.sabotage import failing_tasks
+
+BUG = "Workflow code raised"
+LIMITS = Limits(signals=200)
+"""A lock rolls over after half of these."""
+
+
+async def work(client, visitor, stop):
+    restrictions = SandboxRestrictions.default.with_passthrough_modules("tests")
+    async with Worker(
+        client,
+        task_queue=TASK_QUEUE,
+        workflows=[Job],
+        activities=[visitor.append_in_activity],
+        workflow_runner=SandboxedWorkflowRunner(restrictions=restrictions),
+        sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
+        max_heartbeat_throttle_interval=timedelta(milliseconds=200),
+    ):
+        await stop.wait()
+
+
+async def script(client, visitor, stop, random):
+    def append(fields):
+        return visitor.append({**fields, "via": "script"})
+
+    for number in count():
+        if stop.is_set():
+            return
+        round = Round.draw(random, random.choice(TARGETS))
+        try:
+            section = await round.play(f"{os.getpid()}/{number}", append, client)
+        except RPCError as error:
+            # Like any call to a server that is down, asking for a lock can fail.
+            logging.warning("Could not ask: %r", error)
+            continue
+        if section:
+            await visitor.vouch_for(section)
+
+
+def mark_bugs(record):
+    """A pause trips the deadlock detector. Nothing else may fail an activation."""
+    error = record.exc_info[1] if record.exc_info else None
+    if "Failed activation" in str(record.msg) and "TMPRL1101" not in str(error):
+        logging.error("%s %r", BUG, error)
+    return True
+
+
+async def connect(address):
+    while True:
+        try:
+            return await Client.connect(address, plugins=[ThreadsPlugin(limits=LIMITS)])
+        except RuntimeError:
+            await asyncio.sleep(0.1)
+
+
+async def main(options):
+    random, stop, to_fail = Random(options.seed), asyncio.Event(), []
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGTERM, stop.set)
+    loop.add_signal_handler(signal.SIGUSR1, lambda: to_fail.extend([True, False, False] * 4))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM, signal.SIGUSR1])
+
+    async def should_fail(workflow_id, jobs):
+        return bool(to_fail) and to_fail.pop(random.randrange(len(to_fail)))
+
+    visitor = Visitor(options.store)
+    watch = asyncio.create_task(visitor.stalls.watch())
+    client = await connect(options.address)
+    with failing_tasks(should_fail):
+        if options.role == "worker":
+            await work(client, visitor, stop)
+        else:
+            await script(client, visitor, stop, Random(options.seed))
+    watch.cancel()
+
+
+def start():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("role", choices=["worker", "script"])
+    parser.add_argument("--address", required=True)
+    parser.add_argument("--store", type=int, required=True)
+    parser.add_argument("--seed", required=True)
+    parser.add_argument("--plant", choices=PLANTS)
+    options = parser.parse_args()
+    logging.basicConfig(format="%(asctime)s %(name)s %(message)s")
+    logging.getLogger("temporalio.worker._workflow_instance").addFilter(mark_bugs)
+    # The same mechanisms with shorter waits, so that more happens in a minute.
+    proxy.HEARTBEAT_TIMEOUT = 4.0
+    claims._FIRST_REPEAT_SECONDS = 5.0
+    if options.role == "worker":
+        # A saturated machine looks like a paced server, and waking would only add to its load.
+        waker._PACED_SECONDS = math.inf
+    if options.plant:
+        PLANTS[options.plant]()
+    asyncio.run(main(options))

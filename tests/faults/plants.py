@@ -1,0 +1,40 @@
+"""Bugs to plant in the library, to show that the fault run notices."""
+
+from temporal_threads.locks import guard, recovery, table
+from temporal_threads.proto.locks_pb2 import State
+
+
+def one_too_many():
+    """A lock admits one more holder than it has permits."""
+    right = table.Table._next_grant
+
+    def wrong(self):
+        first = next(iter(self.waiters.values()), None)
+        if first and not self.pool and len(self.holders) == self._permits(first):
+            return first, ""
+        return right(self)
+
+    table.Table._next_grant = wrong
+
+
+def amnesia():
+    """The successor of a terminated lock workflow forgets who holds the lock."""
+    right = recovery.rebuild
+
+    def wrong(events):
+        state = right(events)
+        return State(next_token=state.next_token, members=state.members, pool=state.pool)
+
+    recovery.rebuild = wrong
+
+
+def no_guard():
+    """An activity runs on after its lease has ended."""
+
+    async def all_is_well(self):
+        return None
+
+    guard._Guard.verdict = all_is_well
+
+
+PLANTS = {plant.__name__.replace("_", "-"): plant for plant in (one_too_many, amnesia, no_guard)}

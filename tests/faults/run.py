@@ -1,0 +1,173 @@
+"""One fault run: keep the locks busy, let the nemesis loose, stop it, and see who finishes."""
+
+import asyncio
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count
+from random import Random
+
+from temporalio.client import WorkflowFailureError
+from temporalio.common import WorkflowIDReusePolicy
+from temporalio.exceptions import CancelledError, TerminatedError, WorkflowAlreadyStartedError
+
+from tests.faults import checker
+from tests.faults.cluster import Cluster, persist
+from tests.faults.nemesis import FAULTS, Nemesis
+from tests.faults.workload import LANES, MEMBERS, TARGETS, TASK_QUEUE, Job, Round
+
+STUCK_SECONDS = 120
+"""With no lease granted for so long, the locks count as stuck."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    seed: int
+    hand_offs: int = 10_000
+    faults: int = 200
+    workers: int = 3
+    scripts: int = 2
+    jobs: int = len(LANES)
+    """How many workflows run at a time."""
+    rounds: int = 20
+    only: tuple[str, ...] = tuple(FAULTS)
+    plant: str | None = None
+
+
+@dataclass
+class Report:
+    violations: list[str] = field(default_factory=list)
+    hand_offs: Counter = field(default_factory=Counter)
+    """By resource, and the kind of code that ran under the lease."""
+    faults: Counter = field(default_factory=Counter)
+    jobs: Counter = field(default_factory=Counter)
+    acknowledged: int = 0
+    refused: int = 0
+    excused: int = 0
+
+
+async def run(plan, directory, log=print, stop=None):
+    """The seed fixes the faults' order and the callers' rounds; the scheduler does the rest.
+
+    Setting the event ``stop`` ends the faults early. The run still winds down, and is checked.
+    """
+    async with Cluster.running(plan, directory) as cluster:
+        return await _Run(plan, cluster, log, stop or asyncio.Event()).report()
+
+
+class _Run:
+    def __init__(self, plan, cluster, log, stop):
+        self._plan, self._cluster, self._store = plan, cluster, cluster.store
+        self._nemesis = Nemesis(cluster, lambda text: log(f"{len(self._store.leases):6} {text}"))
+        self._stop = stop
+        self._calm = False
+        self._unfinished = set()
+        self._report = Report(faults=self._nemesis.done)
+
+    async def report(self):
+        tasks = [asyncio.create_task(self._play()), asyncio.create_task(self._watch())]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        store, report = self._store, self._report
+        report.violations = self._violations()
+        leases = {(s.resource, s.token): s for s in store.sections}.values()
+        report.hand_offs.update((s.resource, s.via) for s in leases)
+        report.acknowledged = sum(len(r.acknowledged) for r in store.registers.values())
+        report.refused = sum(register.refused for register in store.registers.values())
+        late = {s.id: s for s, _ in checker.overlaps(store.sections)}.values()
+        report.excused = sum(checker.is_excused(section, store) for section in late)
+        return report
+
+    def _violations(self):
+        return self._report.violations + checker.violations(self._store) + self._cluster.bugs()
+
+    async def _watch(self):
+        """Returns at the first violation, which leaves the evidence near the end of the logs."""
+        leases, moved = 0, time.monotonic()
+        while not self._violations():
+            await asyncio.sleep(1 + leases / 1000)
+            if len(self._store.leases) > leases:
+                leases, moved = len(self._store.leases), time.monotonic()
+            elif time.monotonic() > moved + STUCK_SECONDS:
+                self._report.violations.append(f"stuck: {sorted(self._unfinished)} never finished")
+
+    async def _play(self):
+        async with asyncio.TaskGroup() as callers:
+            for lane in range(self._plan.jobs):
+                callers.create_task(self._run_jobs(lane))
+            await self._inflict_faults()
+            self._calm = True
+            for node in self._cluster.scripts:
+                callers.create_task(self._finish(node))
+        # A ghost would go unnoticed on a lock that no survivor happened to ask for.
+        rounds = [Round(*target) for target in TARGETS] + [Round("mutex", m) for m in MEMBERS]
+        await self._run_job("last", rounds)
+        await asyncio.gather(*map(self._finish, self._cluster.workers))
+
+    async def _inflict_faults(self):
+        """They are spread over the hand-offs, in bursts and lulls, each kind in its turn."""
+        plan, random, deck = self._plan, Random(self._plan.seed), []
+        leases, under_way = self._store.leases, set()
+
+        def wants_more():
+            begun = self._nemesis.done.total() + len(under_way)
+            return (begun < plan.faults or len(leases) < plan.hand_offs) and not self._stop.is_set()
+
+        due = 1
+        async with asyncio.TaskGroup() as faults:
+            while wants_more() or under_way:
+                if wants_more() and len(leases) >= due:
+                    deck = deck or random.sample(plan.only, len(plan.only))
+                    fault = self._nemesis.inflict(deck.pop(), random.random())
+                    under_way.add(faults.create_task(fault))
+                    # A little denser than asked for, as some faults find no victim.
+                    due += random.expovariate(1.2 * plan.faults / plan.hand_offs)
+                await asyncio.sleep(0.05)
+                under_way -= {fault for fault in under_way if fault.done()}
+
+    async def _run_jobs(self, lane):
+        random = Random(f"{self._plan.seed}/{lane}")
+        for number in count():
+            if self._calm:
+                return
+            rounds = [
+                Round.draw(random, LANES[lane % len(LANES)]) for _ in range(self._plan.rounds)
+            ]
+            await self._run_job(f"job-{lane}-{number}", rounds)
+
+    async def _run_job(self, name, rounds):
+        client = self._cluster.client
+        self._unfinished.add(name)
+        with suppress(WorkflowAlreadyStartedError):
+            await persist(
+                lambda: client.start_workflow(
+                    Job.run,
+                    rounds,
+                    id=name,
+                    task_queue=TASK_QUEUE,
+                    id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
+                )
+            )
+        try:
+            self._store.undisturbed.update(await persist(client.get_workflow_handle(name).result))
+            self._report.jobs["completed"] += 1
+        except WorkflowFailureError as failure:
+            how = {TerminatedError: "terminate", CancelledError: "cancel"}.get(type(failure.cause))
+            if how in self._nemesis.victims.get(name, ()):
+                self._report.jobs["ended by the nemesis"] += 1
+            else:
+                self._report.violations.append(f"{name} failed: {failure.cause!r}")
+        self._unfinished.remove(name)
+
+    async def _finish(self, node):
+        self._unfinished.add(node.name)
+        if await node.finish():
+            self._cluster.crashed(node)
+        self._unfinished.remove(node.name)
