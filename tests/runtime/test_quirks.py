@@ -11,7 +11,8 @@ import pytest
 from temporalio import activity, workflow
 from temporalio.client import Client
 from temporalio.common import RawValue
-from temporalio.exceptions import CancelledError
+from temporalio.converter import DataConverter, DefaultPayloadConverter
+from temporalio.exceptions import ActivityError, CancelledError
 from temporalio.worker import (
     ActivityInboundInterceptor,
     Interceptor,
@@ -20,7 +21,7 @@ from temporalio.worker import (
 )
 
 from temporal_threads.runtime import quirks
-from tests.support import MINUTE, events, until
+from tests.support import MINUTE, ONCE, events, until
 
 SEEN = []
 
@@ -158,3 +159,48 @@ async def test_only_python_3_11s_wait_for_swallows_a_cancel():
     with pytest.raises(StopIteration if sys.version_info < (3, 12) else asyncio.CancelledError):
         waiting.throw(cancel)
     assert quirks.swallowed_by_wait_for(cancel) == (sys.version_info < (3, 12))
+
+
+def test_an_activity_tells_its_name_and_return_type():
+    @activity.defn(name="other")
+    async def counted() -> list[int]: ...
+
+    assert quirks.activity_definition(counted) == ("other", list[int])
+    assert quirks.activity_definition(print) == (None, None)
+
+
+@activity.defn
+async def has_default_converter() -> bool:
+    return quirks.is_default_converter(activity.payload_converter())
+
+
+@workflow.defn
+class Converters:
+    @workflow.run
+    async def run(self) -> list[bool]:
+        options = {"start_to_close_timeout": MINUTE, "retry_policy": ONCE}
+        with pytest.raises(ActivityError) as missing:
+            await workflow.execute_activity("missing", **options)
+        assert quirks.says_unregistered(missing.value.cause)
+        in_activity = await workflow.execute_activity(has_default_converter, **options)
+        return [quirks.is_default_converter(workflow.payload_converter()), in_activity]
+
+
+class OwnConverter(DefaultPayloadConverter):
+    pass
+
+
+@pytest.mark.parametrize("kind", [DefaultPayloadConverter, OwnConverter])
+async def test_the_default_converter_and_a_missing_activity_can_be_told(temporal_server, kind):
+    converter = DataConverter(payload_converter_class=kind)
+    client = await Client.connect(temporal_server.address, data_converter=converter)
+    name = uuid.uuid4().hex
+    async with Worker(
+        client,
+        task_queue=name,
+        workflows=[Converters],
+        activities=[has_default_converter],
+        workflow_runner=UnsandboxedWorkflowRunner(),
+    ):
+        told = await client.execute_workflow(Converters.run, id=name, task_queue=name)
+    assert told == [kind is DefaultPayloadConverter] * 2

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError, TerminatedError
@@ -23,7 +23,7 @@ from temporal_threads.threads.block import scope
 from temporal_threads.threads.placement import ChildWorkflow
 from temporal_threads.threads.spawn import spawn
 from temporal_threads.threads.thread import Thread
-from temporal_threads.threads.waits import all_settled
+from temporal_threads.threads.tree import Node
 
 
 class _Callers:
@@ -107,8 +107,9 @@ class Caller:
     async def _see_through(self, state: State) -> Delivery:
         name, sent = self._job.work.activity, wire.encode(state)
         self._check_history(sent.payload.ByteSize())
+        placement = ChildWorkflow(static_summary=name, task_timeout=self._run.info.task_timeout)
         async with scope():
-            child = spawn(fan_out, sent, name=name, placement=ChildWorkflow(static_summary=name))
+            child = spawn(fan_out, sent, name=name, placement=placement)
             self._callers.by_workflow_id[child.workflow_id] = self
             try:
                 await self._serve(child)
@@ -124,7 +125,7 @@ class Caller:
         self._changed.wake_all()
 
     async def _serve(self, child: Thread[Any]) -> None:
-        all_settled(child).add_done_callback(lambda _: self._changed.wake_all())
+        cast("Node[Any]", child).on_end[self._changed.wake_all] = None
         handle = workflow.get_external_workflow_handle(child.workflow_id)
         while self._deliveries or not child.done():
             if not self._deliveries:

@@ -227,12 +227,18 @@ class _Pump:
 
     def _on_work_ended(self, piece: Piece, activity: asyncio.Future[RawValue]) -> None:
         self._count_running(piece, -1)
+        state = self._state
+        succeeded, failed = state.succeeded, state.failed
         try:
             result = activity.result()
         except ActivityError as error:
             self._tally.failed(piece, error)
         else:
             self._tally.completed(piece, result)
+        finally:
+            self._run.observer.items_ended(
+                self._job.work.activity, state.succeeded - succeeded, state.failed - failed
+            )
 
     def _end_probing(self) -> None:
         if self._probes_left is not None:

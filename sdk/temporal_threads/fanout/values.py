@@ -7,7 +7,6 @@ So a fan-out's workflow can count, cut and forward values whose types it does no
 from __future__ import annotations
 
 import json
-import os.path
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -27,6 +26,7 @@ EFFORT_PER_MESSAGE = 100_000
 MIN_EFFORT = 10
 
 _MAX_EFFORT = 100
+_MAX_PREFIX = 100
 _MESSAGE_OVERHEAD = 4096
 
 # Integers and strings, the usual keys, take ten times as long to pass through the default
@@ -85,9 +85,10 @@ def effort(value: bytes) -> int:
 
 def pack(values: Sequence[bytes], indexes: Iterable[int] = ()) -> bytes:
     # A small value is mostly its metadata, which its neighbours share.
-    prefix = os.path.commonprefix(values) or b""  # noqa: RUF071
-    cut = len(prefix)
-    packed = Values(prefix=prefix, rests=[value[cut:] for value in values], indexes=indexes)
+    low, high = min(values, default=b""), max(values, default=b"")
+    most = min(len(low), _MAX_PREFIX)
+    cut = next((n for n in range(most) if low[n] != high[n]), most)
+    packed = Values(prefix=low[:cut], rests=[value[cut:] for value in values], indexes=indexes)
     return packed.SerializeToString()
 
 

@@ -1,0 +1,151 @@
+"""Users' converters, codecs and worker set-ups."""
+
+import base64
+import uuid
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import date
+
+import pytest
+from pydantic import BaseModel
+from temporalio import activity, workflow
+from temporalio.api.common.v1 import Payload
+from temporalio.common import (
+    PinnedVersioningOverride,
+    RawValue,
+    VersioningBehavior,
+    WorkerDeploymentVersion,
+)
+from temporalio.contrib.pydantic import pydantic_data_converter
+from temporalio.converter import PayloadCodec, WithSerializationContext
+from temporalio.exceptions import ApplicationError
+from temporalio.service import RPCError
+from temporalio.worker import WorkerDeploymentConfig
+
+from temporal_threads import Page, for_each, paged, parallel_map, per_item, thread
+from temporal_threads.testing import Harness
+from tests.fanout.support import COMMON, QUICKLY, double
+from tests.support import LIGHT_RUNNER, Lab, until
+
+
+class Cipher(PayloadCodec, WithSerializationContext):
+    """Its key is the workflow's ID, so a payload that strays to another cannot be read."""
+
+    def __init__(self, key=""):
+        self._key = key
+
+    def with_context(self, context):
+        return Cipher(context.workflow_id)
+
+    async def encode(self, payloads):
+        metadata = {"encoding": b"cipher", "key": self._key.encode()}
+        return [
+            Payload(metadata=metadata, data=base64.b85encode(p.SerializeToString()))
+            for p in payloads
+        ]
+
+    async def decode(self, payloads):
+        assert all(p.metadata["key"] == self._key.encode() for p in payloads)
+        return [Payload.FromString(base64.b85decode(p.data)) for p in payloads]
+
+
+def payloads_in(message, path=""):
+    if isinstance(message, Payload):
+        yield path, message
+        return
+    for field, value in message.ListFields():
+        if field.message_type is None:
+            continue
+        if field.message_type.GetOptions().map_entry:
+            parts = [each for each in value.values() if hasattr(each, "ListFields")]
+        else:
+            parts = [value] if hasattr(value, "ListFields") else value
+        for part in parts:
+            yield from payloads_in(part, f"{path}.{field.name}")
+
+
+class Visit(BaseModel):
+    day: date
+    who: str
+
+
+@activity.defn
+async def visits(cursor: str | None, limit: int, who: str) -> Page[Visit, str]:
+    return Page([Visit(day=date(2020, 1, 1), who=who)] * 2, None if cursor else "secret cursor")
+
+
+@per_item
+async def follow_up(visit: Visit, note: str) -> Visit:
+    if not visit.who:
+        raise ApplicationError("nobody", "secret detail", non_retryable=True)
+    return Visit(day=visit.day.replace(day=2), who=visit.who + note)
+
+
+@thread
+async def confidential() -> None:
+    found = await parallel_map(follow_up, paged(visits, "secret"), " secret", **QUICKLY)
+    assert found == [Visit(day=date(2020, 1, 2), who="secret secret")] * 4
+    # More than the first message holds.
+    assert len(await parallel_map(follow_up, found * 700, "", **QUICKLY)) == 2800
+    nobody = [Visit(day=date(2020, 1, 1), who="")] * 2
+    report = await for_each(follow_up, nobody, "", batch_size=2, tolerated_failures=2, **QUICKLY)
+    assert list(report.failures[1].error.details) == ["secret detail"]
+
+
+async def test_values_pass_the_users_converter_and_codec_on_split_fleets(temporal_server):
+    converter = replace(pydantic_data_converter, payload_codec=Cipher())
+    async with Harness.connect(temporal_server.address, data_converter=converter) as harness:
+        async with harness.worker(activities=[visits, follow_up.activity]):
+            await Lab(harness).run(confidential, activities=None, workflow_runner=LIGHT_RUNNER)
+        events = [event for history in await harness.histories() for event in history.events]
+    assert not any(b"secret" in event.SerializeToString() for event in events)
+    in_clear = {
+        path
+        for event in events
+        for path, payload in payloads_in(event)
+        if payload.metadata["encoding"] != b"cipher"
+    }
+    assert in_clear
+    assert all(".header." in path or ".search_attributes." in path for path in in_clear), in_clear
+
+
+@workflow.defn(versioning_behavior=VersioningBehavior.PINNED)
+class Versioned:
+    @workflow.run
+    async def run(self) -> list[int]:
+        return await parallel_map(double, [1, 2], **QUICKLY)
+
+
+@pytest.mark.parametrize("default", [VersioningBehavior.UNSPECIFIED, VersioningBehavior.PINNED])
+async def test_a_versioned_worker_runs_fan_outs(lab, default):
+    version = WorkerDeploymentVersion(uuid.uuid4().hex, "1")
+    config = WorkerDeploymentConfig(version, True, default)
+
+    async def start():
+        try:
+            return await lab.start(Versioned, versioning_override=PinnedVersioningOverride(version))
+        except RPCError:
+            return None  # The server has yet to hear of the version.
+
+    options = {"deployment_config": config, "workflow_runner": LIGHT_RUNNER}
+    async with lab.worker(Versioned, activities=COMMON, **options):
+        assert await lab.result(await until(start)) == [2, 4]
+
+
+@workflow.defn
+class Greedy:
+    def __init__(self) -> None:
+        self.stolen: list[str] = []
+
+    @workflow.signal(dynamic=True)
+    def anything(self, name: str, args: Sequence[RawValue]) -> None:
+        self.stolen.append(name)
+
+    @workflow.run
+    async def run(self) -> list[str]:
+        await for_each(double, range(10_001), **QUICKLY)
+        return self.stolen
+
+
+async def test_a_dynamic_signal_handler_gets_none_of_its_signals(lab):
+    assert await lab.run(Greedy, activities=COMMON, workflow_runner=LIGHT_RUNNER) == []

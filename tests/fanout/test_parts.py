@@ -1,0 +1,92 @@
+"""The parts that need no server."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from temporalio.converter import DataConverter
+
+from temporal_threads.fanout import values
+from temporal_threads.fanout.backlog import MAX_BATCH, Backlog, Piece, batch_size, observe
+from temporal_threads.fanout.outbox import Outbox
+from temporal_threads.proto.fanout_pb2 import Speed, State
+from temporal_threads.runtime import quirks, wire
+
+CONVERTER = DataConverter.default.payload_converter
+BLOBS = st.lists(st.binary(min_size=1, max_size=40), max_size=30)
+
+
+@given(BLOBS)
+def test_packed_values_come_back_and_take_no_more_than_their_weight(blobs):
+    indexes = range(2**32, 2**32 + len(blobs))
+    packed = values.pack(blobs, indexes)
+    assert values.unpack_indexed(packed) == dict(zip(indexes, blobs, strict=True))
+    assert len(packed) <= values.weigh(blobs) + 8
+
+
+@given(st.lists(st.integers() | st.text() | st.booleans() | st.floats(-9, 9), max_size=4))
+def test_the_shortcut_for_keys_cannot_be_told_from_the_default_converter(items):
+    assert quirks.is_default_converter(CONVERTER)
+    payloads = CONVERTER.to_payloads(items)
+    sent = [values.serialize(CONVERTER, item) for item in items]
+    assert sent == [payload.SerializeToString(deterministic=True) for payload in payloads]
+    for hint in (int, str):
+        try:
+            expected = CONVERTER.from_payloads(payloads, [hint] * len(items))
+        except TypeError:
+            with pytest.raises(TypeError):
+                values.deserialize(CONVERTER, sent, hint)
+        else:
+            assert repr(values.deserialize(CONVERTER, sent, hint)) == repr(expected)
+
+
+@given(BLOBS, st.lists(st.tuples(st.integers(1, 9), st.sampled_from("dsrc")), max_size=30))
+def test_a_backlog_gives_each_item_once_whatever_is_split_retried_or_carried(blobs, moves):
+    backlog, done = Backlog(), []
+    backlog.add(Piece(0, blobs))
+    for count, move in [*moves, *[(9, "d")] * len(blobs)]:
+        if move == "c":
+            carried = backlog.carry()
+            assert (
+                wire.encode(State(pieces=carried)).payload.ByteSize() < backlog.weight * 4 / 3 + 50
+            )
+            backlog = Backlog(carried)
+        elif piece := backlog.take_retry(2) or backlog.take(count, 100):
+            assert len(piece.items) <= min(count, piece.most or count)
+            if move == "s":
+                backlog.add(piece.split())
+            elif move == "r":
+                backlog.add(Piece(piece.first, piece.items[:1], retry_at=1))
+                backlog.add(piece.after(1))
+            else:
+                done += enumerate(piece.items, piece.first)
+    assert sorted(done) == [*enumerate(blobs)]
+    assert (backlog.items, backlog.weight) == (0, 0)
+
+
+@given(BLOBS)
+def test_deliveries_hold_every_outcome_and_fit(blobs):
+    outbox, received = Outbox(60), {}
+    outbox.add(range(len(blobs)), blobs)
+    while outbox:
+        part = values.unpack_indexed(outbox.take().results)
+        assert 0 < values.weigh([*part.values()]) <= 60
+        received |= part
+    assert (received, outbox.messages) == (dict(enumerate(blobs)), 0)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "result_bytes", "waiting", "size"),
+    [
+        (0.00001, 0, 10, MAX_BATCH),
+        (0.01, 0, 10**6, 50),
+        (0.01, 0, 2000, 20),
+        (0.01, 0, 100, 10),
+        (0.00001, 25_000, 10**6, 4),
+        (0.3, 0, 10**6, 1),
+        (60, 0, 10**6, 1),
+    ],
+)
+def test_batch_sizes_follow_speed_result_size_and_idle_slots(seconds, result_bytes, waiting, size):
+    speed = Speed()
+    observe(speed, 1, seconds, result_bytes)
+    assert batch_size(speed, waiting, 100, 100_000) == size
