@@ -25,6 +25,7 @@ demo: setup ## Run the samples
 	$(BIN)/temporal-threads run samples/threads.py '{"time_scale": 0.02}'
 	$(BIN)/temporal-threads run samples/sharded_import.py
 	$(BIN)/temporal-threads run samples/mutex.py
+	$(BIN)/python -m samples.benchmark_jobs demo
 
 # The tests mostly wait for the server, so they gain from more processes than cores.
 test: setup ## Run the tests; ARGS go to pytest

@@ -64,21 +64,17 @@ class Report:
     def capacity(self) -> int:
         return len(self.members) if self.kind == "pool" else self.permits or 1
 
-    def obstacle(self, waiter: Waiter | None = None) -> str:
+    def obstacle(self, labels: Mapping[str, str], ahead: int = 0) -> str:
         """What stands between a request and the lock, in a few words."""
-        named = [
-            f"{holder.who} for {span(holder.held_seconds)}"
-            for holder in self.holders[:_NAMED_HOLDERS]
-        ]
-        if more := len(self.holders) - len(named):
+        wanted = {m.name for m in self.members if labels.items() <= m.labels.items()}
+        if self.kind == "pool" and not wanted:
+            return one_line(_nothing_matches(bool(self.members), labels))
+        holders = [h for h in self.holders if self.kind != "pool" or h.resource in wanted]
+        named = [f"{h.who} for {span(h.held_seconds)}" for h in holders[:_NAMED_HOLDERS]]
+        if more := len(holders) - len(named):
             named.append(f"{more} more")
-        parts = [f"held by {', '.join(named)}"] if named else []
-        if waiter is not None and waiter.why:
-            parts.insert(0, waiter.why)
-        if waiter is not None and (ahead := self.waiters.index(waiter)):
-            parts.append(f"{ahead} ahead in the queue")
-        idle = "no member matches" if self.kind == "pool" else "it was not granted in time"
-        return one_line("; ".join(parts) or idle)
+        text = f"held by {', '.join(named)}" if named else "not granted yet"
+        return one_line(f"{text}; {ahead} ahead in the queue" if ahead else text)
 
 
 def report_of(reading: Reading) -> Report:
@@ -151,10 +147,8 @@ def _pool_waiters(reading: Reading, now: float) -> list[Waiter]:
     waiters = []
     for _, ticket in sorted(by_place.items()):
         matching = [member.name for member in state.members if matches(member, ticket)]
-        if not state.members:
-            why = "the pool has no members"
-        elif not matching:
-            why = f"no member has {labels_text(ticket.request.labels)}"
+        if not matching:
+            why = _nothing_matches(bool(state.members), ticket.request.labels)
         elif not reading.served:
             why = "no worker serves the pool"
         elif len(matching) == 1:
@@ -163,6 +157,10 @@ def _pool_waiters(reading: Reading, now: float) -> list[Waiter]:
             why = f"all {len(matching)} members that match are taken"
         waiters.append(_waiter(ticket, why, now))
     return waiters
+
+
+def _nothing_matches(has_members: bool, labels: Mapping[str, str]) -> str:
+    return f"no member has {labels_text(labels)}" if has_members else "the pool has no members"
 
 
 def _members(reading: Reading) -> list[Member]:

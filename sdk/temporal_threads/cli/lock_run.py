@@ -132,7 +132,7 @@ def run(
     kind: Any = "pool" if pool else "mutex" if permits is None else "semaphore"
     show_logs(brief=True)
     with Job(stop_within) as job:
-        errand = _Errand(Address(kind, lock_namespace, resource), ask, command, job, quiet)
+        errand = _Errand(Address(kind, lock_namespace, resource), labels, ask, command, job, quiet)
         outcome = asyncio.run(errand.carry_out(connection))
     if outcome is None:
         raise typer.Exit(conflict_exit_code)
@@ -151,6 +151,7 @@ def _exit_as(outcome: Outcome) -> None:
 @dataclass
 class _Errand:
     address: Address
+    labels: dict[str, str]
     ask: Callable[[Client], Acquisition]
     command: list[str]
     job: Job
@@ -193,7 +194,7 @@ class _Errand:
             except LockTimeoutError:
                 if not self.quiet:
                     report = await self._look(session)
-                    why = f": {report.obstacle()}" if report else ""
+                    why = f": {report.obstacle(self.labels)}" if report else ""
                     output.note(f"Gave up on {title(self.address)}{why}")
                 return None
             return await self._run_under(lease)
@@ -232,7 +233,8 @@ class _Errand:
                 )
             if tokens != said and not self.quiet:
                 said = tokens
-                output.note(f"Waiting for {title(self.address)}: {report.obstacle(waiter)}")
+                why = report.obstacle(self.labels, report.waiters.index(waiter))
+                output.note(f"Waiting for {title(self.address)}: {why}")
 
     async def _look(self, session: Session) -> Report | None:
         plugin = session.plugin

@@ -1,0 +1,1 @@
+"""A/B benchmarks over a pool of machines. Try ``python -m samples.benchmark_jobs demo``."""

@@ -1,0 +1,92 @@
+"""How busy a pool keeps its bots, and what an uncontended ``lock run`` costs."""
+
+import asyncio
+import os
+import statistics
+import sys
+import time
+import uuid
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from temporalio import activity
+from temporalio.client import Client
+from temporalio.worker import Worker
+
+from temporal_threads import ResourcePool, ThreadsPlugin
+from temporal_threads_dev_server import DevServer
+from tests.benchmarks.pool_workflows import Job
+
+BOTS = [f"bot-{number}" for number in range(8)]
+JOBS = 32
+JOB_SECONDS = 1.0
+RUNS = 3
+COMMAND_RUNS = 5
+
+
+@activity.defn
+async def occupy(seconds: float) -> list[float]:
+    began = time.monotonic()
+    await asyncio.sleep(seconds)
+    return [began, time.monotonic()]
+
+
+async def busy_shares(client, seconds):
+    """Percent of the bots' time: from the first job's start on a bot, and from its submission."""
+    submitted = time.monotonic()
+    spans = await asyncio.gather(
+        *(
+            client.execute_workflow(
+                Job.run, args=["bench", seconds], id=str(uuid.uuid4()), task_queue="jobs"
+            )
+            for _ in range(JOBS)
+        )
+    )
+    busy = 100 * sum(end - start for start, end in spans) / len(BOTS)
+    first, last = min(start for start, _ in spans), max(end for _, end in spans)
+    return busy / (last - first), busy / (last - submitted)
+
+
+async def pool_runs(address):
+    client = await Client.connect(address, plugins=[ThreadsPlugin()])
+    async with AsyncExitStack() as stack:
+        await stack.enter_async_context(Worker(client, task_queue="jobs", workflows=[Job]))
+        for bot in BOTS:
+            await stack.enter_async_context(Worker(client, task_queue=bot, activities=[occupy]))
+            await ResourcePool("bench", "bots", client=client).add(bot)
+        await busy_shares(client, 0)
+        return [await busy_shares(client, JOB_SECONDS) for _ in range(RUNS)]
+
+
+async def command_ms(*words):
+    """The first run, which may compile bytecode or start the lock, is left out."""
+    program, times = Path(sys.executable).with_name("temporal-threads"), []
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
+    for _ in range(1 + COMMAND_RUNS):
+        began = time.perf_counter()
+        process = await asyncio.create_subprocess_exec(
+            program, *words, stdout=asyncio.subprocess.DEVNULL, env=environment
+        )
+        if await process.wait():
+            raise RuntimeError(f"{words} exited with status {process.returncode}")
+        times.append((time.perf_counter() - began) * 1000)
+    return times[1:]
+
+
+def show(what, values, unit):
+    spread = f"({min(values):.1f} to {max(values):.1f})"
+    print(f"  {what:44}{statistics.median(values):7.1f} {unit:2} {spread}", flush=True)
+
+
+async def main():
+    for tuned in (True, False):
+        name = "Tuned" if tuned else "Stock"
+        print(f"{name} server, {len(BOTS)} bots, {JOBS} jobs of {JOB_SECONDS:g} s")
+        async with DevServer(tuned=tuned) as server:
+            working, overall = zip(*await pool_runs(server.address), strict=True)
+            show("bots busy, first start to last end", working, "%")
+            show("bots busy, submission to last end", overall, "%")
+            words = ["--address", server.address, "lock", "run", "bench", "r", "--", "true"]
+            show("lock run -- true", await command_ms(*words), "ms")
+    print("No server")
+    show("temporal-threads --version", await command_ms("--version"), "ms")
