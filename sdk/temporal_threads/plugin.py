@@ -6,7 +6,6 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from temporalio.client import Client, ClientConfig
@@ -34,6 +33,7 @@ from temporal_threads.locks.guard import GuardInbound
 from temporal_threads.locks.host import HOSTED_WORKFLOWS, Host, plain_client
 from temporal_threads.locks.interceptor import LocksInbound
 from temporal_threads.locks.protocol import DEFAULT_TASK_QUEUE
+from temporal_threads.observe.interceptor import ObserveInbound
 from temporal_threads.runtime import quirks
 from temporal_threads.runtime.interceptor import RunInbound
 from temporal_threads.runtime.settings import Limits, Settings
@@ -68,8 +68,10 @@ class ThreadsPlugin(SimplePlugin):
 
     def serve_locks(self, client: Client) -> AbstractAsyncContextManager[None]:
         """Serve the lock task queue during an ``async with``, with no worker of your own."""
-        plugin = partial(ThreadsPlugin, lock_task_queue=self.lock_task_queue, host_locks=False)
-        return Host.shared(client, self.lock_task_queue, self.limits, plugin)
+        return Host.shared(client, self.lock_task_queue, self.limits, self._host_plugin)
+
+    def _host_plugin(self) -> ThreadsPlugin:
+        return ThreadsPlugin(lock_task_queue=self.lock_task_queue, host_locks=False)
 
     def configure_client(self, config: ClientConfig) -> ClientConfig:
         config["data_converter"] = with_bypass(config["data_converter"])
@@ -173,7 +175,7 @@ class _Root(_Layer):
 
 def _interceptors(settings: Settings) -> list[Interceptor]:
     """Inbound calls go down this list, and outbound ones up it."""
-    layers = (CarryInbound, FanOutInbound, ThreadsInbound, LocksInbound)
+    layers = (CarryInbound, FanOutInbound, ThreadsInbound, LocksInbound, ObserveInbound)
     return [_Root(settings), *map(_Layer, layers)]
 
 

@@ -71,6 +71,7 @@ class _Lock:
             await self._read_inbox(table, go_timeout_ms)
             now = _now()
             table.advance(now)
+            self._run.observer.lock_changed(table, str(args[0]) if args else "")
             if table.validity_changed:
                 table.validity_changed = False
                 workflow.upsert_memo({protocol.VALIDITY_MEMO: encode(table.validity())})

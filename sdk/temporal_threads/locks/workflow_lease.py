@@ -34,6 +34,19 @@ async def acquire(
 ) -> WorkflowLease | None:
     """Wait for a lease. Gives None only if ``terms.only_if_free`` and it is not."""
     scope = open_scope("take a lock")
+    answered = scope.thread.run.observer.lock_asked(scope.thread, address)
+    try:
+        lease = await _acquire(scope, address, terms, wait_timeout)
+    except BaseException as error:
+        answered(error)
+        raise
+    answered(lease)
+    return lease
+
+
+async def _acquire(
+    scope: Scope, address: Address, terms: Request, wait_timeout: Duration | None
+) -> WorkflowLease | None:
     thread, run = scope.thread, scope.thread.run
     claims = run.part(Claims)
     deadline = deadline_after(wait_timeout, "wait_timeout")
@@ -225,12 +238,14 @@ class WorkflowLease(Lease):
     async def _let_go(self, failing: bool) -> bool:
         cancel_came = await self.hold.quiet(failing)
         self.hold.over = True
+        self._run.observer.lease_ended(self)
         self._leave_thread()
         released = self._claim.release(unquiet=self.hold.unquiet)
         return await outlast(self._run, released) or cancel_came
 
     def _lose(self, reason: str) -> None:
         self.hold.lost = reason
+        self._run.observer.lease_ended(self)
         self._owner.abort(self.hold.loss(), urgent=True)
         # Unlike an ordinary cancel, this cannot wait for the holder's own finally to run first.
         for thread in self._owner.thread.descendants():

@@ -4,14 +4,19 @@ tests/runtime/test_quirks.py pins each of them.
 """
 
 import asyncio
+import gc
+import json
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from inspect import Parameter, Signature
+from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any, NoReturn
 
 from temporalio import workflow
 from temporalio.api.common.v1 import Payload
 from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.sdk.v1 import UserMetadata
 from temporalio.common import RawValue
 from temporalio.converter import DefaultPayloadConverter, PayloadConverter
 from temporalio.exceptions import ApplicationError
@@ -125,3 +130,49 @@ def cancel_activity(interceptor: ActivityInboundInterceptor) -> None:
     while not hasattr(link, "_running_activity"):
         link = link.next
     link._running_activity.cancel(cancelled_by_request=True)
+
+
+def local_activity_type(event: HistoryEvent) -> str | None:
+    """Which local activity ran, if ``event`` is its marker."""
+    marker = event.marker_recorded_event_attributes
+    if marker.marker_name != "core_local_activity":
+        return None
+    return str(json.loads(marker.details["data"].payloads[0].data)["activity_type"])
+
+
+def suspended_at(awaited: object) -> tuple[FrameType | None, object]:
+    """One link in a chain of awaits: its frame if it has one, and what it awaits in turn."""
+    if type(awaited) is CoroutineType:
+        return awaited.cr_frame, awaited.cr_await
+    if type(awaited) is GeneratorType:
+        return awaited.gi_frame, awaited.gi_yieldfrom
+    if type(awaited) is AsyncGeneratorType:
+        return awaited.ag_frame, awaited.ag_await
+    # What __await__() and __anext__() give shows its coroutine only to the garbage collector.
+    inner = gc.get_referents(awaited)
+    return None, next((x for x in inner if type(x) in (CoroutineType, AsyncGeneratorType)), None)
+
+
+def intercept_timers(loop: Any, intercept: Callable[..., asyncio.TimerHandle]) -> None:
+    """Have each timer started by ``intercept(start, its summary, its callback)``, where
+    ``start(summary)`` starts it. Interceptors see no timers, and ``asyncio.sleep`` has no summary.
+
+    On a temporalio that starts them some other way this does nothing.
+    """
+    inner: Any = getattr(loop, "_timer_impl", None)
+    code = getattr(inner, "__code__", None)
+    if code is None or code.co_varnames[1:4] != ("delay", "options", "callback"):
+        return
+
+    def timer_impl(delay: float, options: Any, callback: Any, *args: Any, **more: Any) -> Any:
+        if not hasattr(options, "user_metadata"):
+            return inner(delay, options, callback, *args, **more)
+        converter, own = workflow.payload_converter(), options.user_metadata
+
+        def start(summary: str) -> Any:
+            metadata = UserMetadata(summary=converter.to_payload(summary))
+            return inner(delay, replace(options, user_metadata=metadata), callback, *args, **more)
+
+        return intercept(start, own and converter.from_payload(own.summary, str), callback)
+
+    loop._timer_impl = timer_impl

@@ -17,6 +17,7 @@ from temporalio.converter import (
 )
 
 from temporal_threads.runtime import quirks
+from temporal_threads.runtime.observer import Observer
 from temporal_threads.runtime.settings import Settings
 from temporal_threads.runtime.waker import WAKE_SIGNAL
 
@@ -69,6 +70,7 @@ class Run:
         self.watchers: list[Callable[[], None]] = []
         """Called once time has moved, before any driven code resumes."""
         self.pauses = 0
+        self.observer = Observer()
         self._time = 0
         self._gates: list[asyncio.Future[None]] = []
         self._parts: dict[object, Any] = {}
@@ -169,4 +171,5 @@ def current_run() -> Run:
     if not run.used and not workflow.unsafe.is_read_only():
         run.used = True
         run.settings.runs.add(run)
+        run.observer.first_use()
     return run

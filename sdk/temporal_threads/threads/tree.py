@@ -107,6 +107,7 @@ class Node(Thread[T]):
     __slots__ = (
         "_status",
         "background",
+        "began",
         "cancel_requested",
         "children",
         "critical",
@@ -164,6 +165,8 @@ class Node(Thread[T]):
         self.waiters: WaitQueue | None = None
         self.on_end: dict[Callable[[], object], None] = {}
         self.on_stop: dict[Callable[[], object], None] = NONE_YET
+        self.began = 0.0
+        """When, for the observer."""
         self.ended_at = 0
         """The length of the history when it ended."""
         self._status = _RUNNING
@@ -253,6 +256,7 @@ class Node(Thread[T]):
     def attach(self) -> None:
         if self.known_path is None and not self.scope.closed:
             self.enter(self.tree.top.scope)
+            self.run.observer.thread_began(self)
 
     def start(
         self,
@@ -266,6 +270,7 @@ class Node(Thread[T]):
         self, fn: Callable[..., Awaitable[T]], args: Sequence[Any], handler: FailureHandler | None
     ) -> None:
         PLACE.set(self.scope)
+        self.run.observer.thread_began(self)
         strand = self.scope.strand
         await strand.drive(self._live(fn, args, handler))
         # Or the task and its context would last for as long as anyone holds this thread.
@@ -332,6 +337,7 @@ class Node(Thread[T]):
             self._status = ThreadStatus.FAILED
             self.error = portable(error)
         self.ended_at = self.run.info.get_current_history_length()
+        self.run.observer.thread_ended(self)
         if self.home is not None:
             del self.home.thread.children[self]
             failed = error is not None and self._status is ThreadStatus.FAILED and not reported

@@ -1,0 +1,120 @@
+"""What a thread waits on, read from its suspended stack, so that waiting itself records nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
+from types import CodeType
+from typing import Any
+
+from temporalio import workflow
+
+from temporal_threads.channels.channel import Channel, Sending
+from temporal_threads.channels.select import select
+from temporal_threads.channels.wait_group import WaitGroup
+from temporal_threads.fanout.calls import for_each, parallel_map
+from temporal_threads.locks.workflow_lease import WorkflowLease
+from temporal_threads.observe.code import Line, clip, is_users, line_of
+from temporal_threads.runtime import quirks
+from temporal_threads.runtime.strand import Strand
+from temporal_threads.threads.link import Link
+from temporal_threads.threads.scope import Scope
+from temporal_threads.threads.tree import Node
+from temporal_threads.threads.variables import Variable
+from temporal_threads.threads.waits import wait_all, wait_any, wait_first
+
+_NAMED = 3
+
+Blocked = tuple[str, str]
+"""The kind of a wait, and what it is for."""
+
+
+def inspect(thread: Node[Any]) -> tuple[Line | None, Blocked | None]:
+    """The innermost line of the user's code, and the call of ours that it is blocked in."""
+    task = getattr(thread.scope.strand, "task", None)
+    awaited: object = task.get_coro() if task else None
+    line, call = None, None
+    while awaited is not None:
+        frame, awaited = quirks.suspended_at(awaited)
+        if frame is None:
+            continue
+        if frame.f_code is Strand.drive.__code__:
+            # What came before is the user's interceptors.
+            line, call, awaited = None, None, frame.f_locals["coroutine"]
+        elif is_users(frame):
+            line, call = line_of(frame), None
+        elif call is None and frame.f_code in _READERS:
+            call = frame
+    return line, call and _READERS[call.f_code](call.f_locals)
+
+
+def _channel(channel: Channel[Any]) -> str:
+    return "a channel" if channel.name is None else f"channel {clip(str(channel.name))!r}"
+
+
+def _thread(thread: Node[Any]) -> str:
+    return f"thread {thread.path} ({clip(thread.name)})"
+
+
+def _case(case: object) -> str:
+    if isinstance(case, Channel):
+        return f"a value from {_channel(case)}"
+    if isinstance(case, Sending):
+        return f"room in {_channel(case.channel)}"
+    return _thread(case) if isinstance(case, Node) else "a future"
+
+
+def _listed(cases: Iterable[object], count: int) -> str:
+    more = f" and {count - _NAMED:,} more" if count > _NAMED else ""
+    return ", ".join(map(_case, islice(cases, _NAMED))) + more
+
+
+def _select(args: Mapping[str, Any]) -> Blocked:
+    cases = [case for case in args["cases"] if case is not None]
+    return "select", f"the first of: {_listed(cases, len(cases))}"
+
+
+def _threads(how: str) -> Callable[[Mapping[str, Any]], Blocked]:
+    def read(args: Mapping[str, Any]) -> Blocked:
+        left = [thread for thread in args["threads"] if not thread.done()]
+        return "threads", how * (len(left) > 1) + _listed(left, len(left))
+
+    return read
+
+
+def _close(args: Mapping[str, Any]) -> Blocked | None:
+    members = args["self"].members
+    if not members:
+        return "clean_up", "the end of its clean-up"
+    return "children", f"its children: {_listed(members, len(members))}"
+
+
+def _variable(args: Mapping[str, Any]) -> Blocked:
+    return "variable", f"variable {clip(args['self'].name)!r}"
+
+
+# A reader sees the call's parameters, which unlike its other locals are as stable as its name.
+_CALLS: dict[Callable[..., Any], Callable[[Mapping[str, Any]], Blocked | None]] = {
+    Channel.receive: lambda args: ("channel", _case(args["self"])),
+    Channel.send: lambda args: ("channel", f"room in {_channel(args['self'])}"),
+    select: _select,
+    WaitGroup.wait: lambda args: ("wait_group", f"a wait group at {args['self'].count:,}"),
+    Node.join: lambda args: ("threads", _thread(args["self"])),
+    wait_all: _threads("all of: "),
+    wait_any: _threads("any of: "),
+    wait_first: _threads("the first of: "),
+    Scope.close: _close,
+    Link.execute: lambda _: ("child_workflow", "its child workflow"),
+    **dict.fromkeys(
+        (Variable.get, Variable.set, Variable.add, Variable.update, Variable.wait_until), _variable
+    ),
+    **dict.fromkeys((for_each, parallel_map), lambda _: ("fan_out", "a fan-out")),
+    **dict.fromkeys(
+        (WorkflowLease.extend, WorkflowLease.unlock),
+        lambda args: ("lease", f"its lease on {clip(args['self'].resource)!r}"),
+    ),
+    workflow.wait_condition: lambda _: ("condition", "a condition"),
+}
+_READERS: dict[CodeType, Callable[[Mapping[str, Any]], Blocked | None]] = {
+    call.__code__: read for call, read in _CALLS.items()
+}
