@@ -104,7 +104,7 @@ def _look(journal: Journal, live: list[Node[Any]], path: str) -> list[_Seen]:
     wanted = (t for t in live if t.path == path or t.path.startswith(below))
     for thread in islice(wanted, _MAX_INSPECTED):
         record = Record.of(thread, journal.top_ended if thread.done() else 0)
-        line, blocks = record.failed_at, []
+        line, blocks = record.failed_at, list[_Wait]()
         if not thread.done():
             line, blocks = _waits_of(thread, pending.get(record.path, []))
         seen[record.path] = _Seen(record, line, blocks, holds.get(record.path, []), [])

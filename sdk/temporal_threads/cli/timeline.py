@@ -1,0 +1,52 @@
+"""``temporal-threads timeline``: workflows on a time axis, as one HTML page."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from temporal_threads.cli import options, output
+from temporal_threads.cli.connection import Connection
+from temporal_threads.cli.errors import CommandError, UsageError
+from temporal_threads.cli.signals import run_until_signal
+from temporal_threads.cli.tree import MaxWorkflows, RunId, Timeout, find_run
+from temporal_threads.observe.asking import Asker
+from temporal_threads.observe.page import render_page
+from temporal_threads.observe.timeline import gather_timeline
+
+
+def timeline(
+    context: typer.Context,
+    workflow_ids: Annotated[list[str], typer.Argument(metavar="WORKFLOW_ID...")],
+    file: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="The page to write.")
+    ] = Path("timeline.html"),
+    run_id: RunId = None,
+    max_workflows: MaxWorkflows = 100,
+    timeout: Timeout = 10,
+    address: options.Address = None,
+    namespace: options.Namespace = None,
+    profile: options.Profile = None,
+    client: options.ClientFactory = None,
+) -> None:
+    """Draw threads, activities, lock waits and holds on a time axis."""
+    if run_id and len(workflow_ids) > 1:
+        raise UsageError("--run-id goes with one workflow ID")
+    connection = Connection(address, namespace, profile, client).over(context.obj)
+
+    async def job() -> None:
+        async with connection.open() as session:
+            runs = [
+                await find_run(session.client, id, run_id) for id in dict.fromkeys(workflow_ids)
+            ]
+            asker = Asker(session.client, timeout)
+            found = await gather_timeline(asker, runs, max_workflows=max_workflows)
+        try:
+            file.write_text(render_page(found), encoding="utf-8")
+        except OSError as error:
+            raise CommandError(f"cannot write {file}: {error.strerror}") from error
+        for note in found.notes:
+            output.note(note, "yellow")
+        output.answer(str(file))
+
+    raise typer.Exit(run_until_signal(job()))

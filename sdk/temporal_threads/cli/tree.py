@@ -1,0 +1,134 @@
+"""``temporal-threads tree``: what each thread of a workflow is doing."""
+
+import asyncio
+import re
+import time
+from collections.abc import Awaitable, Callable
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+from temporalio.client import Client, WorkflowExecutionDescription
+
+from temporal_threads.cli import options, output, tree_report
+from temporal_threads.cli.connection import Connection
+from temporal_threads.cli.errors import CommandError, UsageError
+from temporal_threads.cli.signals import run_until_signal
+from temporal_threads.locks.lookup import describe, is_running
+from temporal_threads.observe.asking import NoAnswerError
+from temporal_threads.observe.tree import ThreadTree, thread_tree
+
+RunId = Annotated[
+    str | None, typer.Option("--run-id", metavar="ID", help="The run. By default the latest.")
+]
+Timeout = Annotated[
+    float,
+    typer.Option("--timeout", metavar="SECONDS", min=0.1, help="How long to wait for a worker."),
+]
+MaxWorkflows = Annotated[
+    int,
+    typer.Option(
+        "--max-workflows", metavar="N", min=0, max=100_000, help="How many child workflows to read."
+    ),
+]
+
+_SECONDS_BETWEEN_LOOKS = 1.0
+# A look at a large tree keeps its worker busy, so it is repeated less often.
+_REST_PER_SECOND_OF_LOOKING = 4
+
+
+def tree(
+    context: typer.Context,
+    workflow_id: Annotated[str, typer.Argument(metavar="WORKFLOW_ID")],
+    run_id: RunId = None,
+    thread: Annotated[
+        str, typer.Option(metavar="PATH", help="Start from this thread, such as 0.2.1.")
+    ] = "",
+    watch: Annotated[bool, typer.Option("--watch", help="Follow it until it closes.")] = False,
+    as_json: options.Json = False,
+    max_workflows: MaxWorkflows = 100,
+    timeout: Timeout = 10,
+    address: options.Address = None,
+    namespace: options.Namespace = None,
+    profile: options.Profile = None,
+    client: options.ClientFactory = None,
+) -> None:
+    """Show a workflow's threads, and what each waits on."""
+    if thread and not re.fullmatch(r"0(\.[1-9][0-9]*)*", thread):
+        raise UsageError(f"--thread takes a path such as 0.2.1, not {thread}")
+    connection = Connection(address, namespace, profile, client).over(context.obj)
+
+    async def job() -> None:
+        async with connection.open() as session:
+
+            async def look() -> ThreadTree:
+                run = await find_run(session.client, workflow_id, run_id)
+                try:
+                    return await thread_tree(
+                        session.client,
+                        run,
+                        path=thread,
+                        max_workflows=max_workflows,
+                        timeout=timeout,
+                    )
+                except LookupError as error:
+                    raise CommandError(str(error)) from None
+
+            if watch:
+                return await _watch(look, as_json)
+            try:
+                _print(await look(), as_json)
+            except NoAnswerError as error:
+                raise CommandError(str(error)) from None
+
+    raise typer.Exit(run_until_signal(job()))
+
+
+async def find_run(
+    client: Client, workflow_id: str, run_id: str | None
+) -> WorkflowExecutionDescription:
+    run = await describe(client, workflow_id, run_id or "")
+    if run is None:
+        which = f"run {run_id} of workflow" if run_id else "workflow"
+        raise CommandError(f"namespace {client.namespace} has no {which} {workflow_id}")
+    return run
+
+
+def _print(found: ThreadTree, as_json: bool) -> None:
+    if as_json:
+        output.answer_json(tree_report.as_json(found))
+    else:
+        Console(soft_wrap=True).print(tree_report.as_text(found, time.time()))
+
+
+async def _watch(look: Callable[[], Awaitable[ThreadTree]], as_json: bool) -> None:
+    """On a terminal, redraw. Elsewhere, print each tree that differs from the one before."""
+    console = Console()
+    redraw = console.is_interactive and not as_json
+    live = Live(Text(), console=console, auto_refresh=False, transient=True)
+    before: object = None
+    try:
+        while True:
+            began = time.monotonic()
+            try:
+                found = await look()
+            except NoAnswerError as error:
+                if before != str(error):
+                    output.note(str(error), "yellow")
+                before, rest = str(error), 0.0
+            else:
+                if not is_running(found.run):
+                    break
+                if redraw:
+                    live.update(tree_report.as_text(found, time.time()))
+                    live.start()
+                    live.refresh()
+                elif found.root != before:
+                    _print(found, as_json)
+                before, rest = found.root, (time.monotonic() - began) * _REST_PER_SECOND_OF_LOOKING
+            await asyncio.sleep(max(rest, _SECONDS_BETWEEN_LOOKS))
+    finally:
+        live.stop()
+    _print(found, as_json)

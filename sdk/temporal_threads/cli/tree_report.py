@@ -1,0 +1,190 @@
+"""A thread tree as text and as JSON."""
+
+import json
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import PureWindowsPath
+from typing import Any
+
+from rich.text import Text
+
+from temporal_threads.cli.output import printable
+from temporal_threads.observe.asking import status_of
+from temporal_threads.observe.code import clip
+from temporal_threads.observe.likeness import urgency
+from temporal_threads.observe.tree import ThreadTree, not_shown
+from temporal_threads.proto import observe_pb2 as pb
+
+_STYLES = {
+    "running": "cyan",
+    "paused": "yellow",
+    "completed": "green",
+    "failed": "bold red",
+    "terminated": "red",
+    "timed_out": "red",
+}
+_VALUE_WIDTH = 100
+
+
+def as_text(tree: ThreadTree, now: float) -> Text:
+    run, status = tree.run, status_of(tree.run)
+    total = tree.census.total()
+    counts = sorted(tree.census.items(), key=lambda pair: urgency(pair[0]))
+    head = _line(
+        (run.id, "bold"),
+        (f"  {run.workflow_type}  ", ""),
+        (_words(status), _STYLES.get(status, "dim")),
+        (f"  {total:,} thread{'s' * (total != 1)}: ", "dim"),
+        (", ".join(f"{count:,} {_words(status)}" for status, count in counts), "dim"),
+    )
+    if run.close_time is not None:
+        now = run.close_time.timestamp()
+    return Text("\n").join([head, *_lines(tree.root, "", "", now)])
+
+
+def _lines(thread: pb.Thread, first: str, rest: str, now: float) -> Iterator[Text]:
+    hidden = not_shown(thread)
+    yield Text(first, "dim") + _title(thread, now)
+    rail = rest + ("│  " if thread.children or hidden else "   ")
+    for detail in _details(thread, now, whole=not first):
+        yield Text(rail, "dim") + detail
+    for number, child in enumerate(thread.children, 1):
+        last = number == len(thread.children) and not hidden
+        branch, below = ("└─ ", "   ") if last else ("├─ ", "│  ")
+        yield from _lines(child, rest + branch, rest + below, now)
+    if hidden:
+        yield Text(f"{rest}└─ {hidden:,} more not shown", "dim")
+
+
+def _title(thread: pb.Thread, now: float) -> Text:
+    group, status = thread.group, (_words(thread.status), _STYLES.get(thread.status, "dim"))
+    if group.count:
+        name = thread.name + (f" … {group.last_name}" if group.last_name != thread.name else "")
+        return _line(
+            (f"{thread.path} … {group.last_path}  ", ""),
+            (f"{group.count:,} x {name}  ", "bold"),
+            status,
+            ("  as child workflows" * bool(thread.workflow_id), "dim"),
+            ("  the first of them:" * any(_details(thread, now, whole=False)), "dim"),
+        )
+    return _line(
+        (f"{thread.path}  ", ""),
+        (f"{thread.name}  ", "bold"),
+        status,
+        (f"  {_duration((thread.ended or now) - thread.began)}" if thread.began else "", "dim"),
+        (f"  in workflow {thread.workflow_id}" if thread.workflow_id else "", "dim"),
+    )
+
+
+def _details(thread: pb.Thread, now: float, *, whole: bool) -> Iterator[Text]:
+    verb = "waits for" if thread.status in ("running", "pending", "paused") else "waited for"
+    for wait in thread.waits:
+        yield _line((f"{verb} ", "dim"), (_wait(wait, now), "yellow" if wait.lock_id else ""))
+    for hold in thread.holds:
+        since = f" for {_duration(now - hold.began)}, token {hold.token}"
+        yield _line(("holds ", "dim"), (f"lock {hold.lock_id}", "magenta"), (since, "dim"))
+    if thread.HasField("failure"):
+        yield _line((f"{thread.failure.type}: {thread.failure.message}", "red"))
+    if thread.HasField("source"):
+        # It splits at either kind of slash, and the worker may run on another system.
+        file, at = PureWindowsPath(thread.source.file).name, thread.source
+        yield _line((f"at {file}:{at.line} in {at.function}", "dim"))
+    for variable in thread.variables:
+        value = f"<{variable.size:,} bytes>"
+        if variable.json:
+            value = json.dumps(json.loads(variable.json), ensure_ascii=False)
+        yield _line(
+            (f"{variable.name} = ", "dim"), (value if whole else clip(value, _VALUE_WIDTH), "")
+        )
+    for note in thread.notes:
+        yield _line((f"({note})", "yellow"))
+
+
+def _wait(wait: pb.Wait, now: float) -> str:
+    if wait.until:
+        left = wait.until - now
+        return f"{wait.what}, due in {_duration(left)}" if left > 0 else f"{wait.what}, now due"
+    held = f", held by {', '.join(map(_holder, wait.holders))}" if wait.holders else ""
+    return wait.what + held + (f"; {wait.waiters:,} waiting" if wait.waiters else "")
+
+
+def _holder(holder: pb.Holder) -> str:
+    if holder.path:
+        return f"thread {holder.path} ({holder.name})"
+    return f"process {holder.process}" if holder.process else f"workflow {holder.workflow_id}"
+
+
+def _line(*parts: tuple[str, str]) -> Text:
+    """One line, whatever the parts hold: a name must not be able to draw a thread of its own."""
+    flat = ((printable(t).replace("\n", "\\n").replace("\t", "\\t"), style) for t, style in parts)
+    return Text.assemble(*flat)
+
+
+def _words(status: str) -> str:
+    return status.replace("_", " ")
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{max(seconds, 0):.1f}s"
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d{hours:02}h"
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s"
+
+
+def as_json(tree: ThreadTree) -> dict[str, Any]:
+    return {
+        "workflow_id": tree.run.id,
+        "run_id": tree.run.run_id,
+        "workflow_type": tree.run.workflow_type,
+        "status": status_of(tree.run),
+        "census": dict(sorted(tree.census.items())),
+        "thread": _thread_json(tree.root),
+    }
+
+
+def _thread_json(thread: pb.Thread) -> dict[str, Any]:
+    return {
+        "path": thread.path,
+        "name": thread.name,
+        "status": thread.status,
+        "began": _moment(thread.began),
+        "ended": _moment(thread.ended),
+        "workflow_id": thread.workflow_id or None,
+        "group": _fields(thread.group) or None,
+        "source": _fields(thread.source) or None,
+        "waits": [_wait_json(wait) for wait in thread.waits],
+        "holds": [
+            {"lock_id": hold.lock_id, "token": hold.token, "since": _moment(hold.began)}
+            for hold in thread.holds
+        ],
+        "variables": {v.name: json.loads(v.json) for v in thread.variables if v.json},
+        "large_variables": {v.name: v.size for v in thread.variables if not v.json},
+        "failure": _fields(thread.failure) or None,
+        "notes": list(thread.notes),
+        "children": [_thread_json(child) for child in thread.children],
+        "children_not_shown": not_shown(thread),
+    }
+
+
+def _wait_json(wait: pb.Wait) -> dict[str, Any]:
+    fields = _fields(wait)
+    if wait.until:
+        fields["until"] = _moment(wait.until)
+    if wait.lock_id:
+        fields["holders"] = [_fields(holder) for holder in wait.holders]
+    return fields
+
+
+def _fields(message: Any) -> dict[str, Any]:
+    """Unlike protobuf's own JSON, this keeps 64-bit integers as numbers."""
+    return {field.name: value for field, value in message.ListFields()}
+
+
+def _moment(seconds: float) -> str | None:
+    if not seconds:
+        return None
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")

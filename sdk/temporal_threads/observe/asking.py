@@ -1,0 +1,121 @@
+"""Querying a run from outside, and saying why if that fails."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import TypeVar
+
+from google.protobuf.message import Message
+from temporalio.api.failure.v1 import Failure
+from temporalio.client import Client, WorkflowExecutionDescription, WorkflowQueryFailedError
+from temporalio.common import RawValue
+from temporalio.converter import (
+    ActivitySerializationContext,
+    DataConverter,
+    SerializationContext,
+    WorkflowSerializationContext,
+)
+from temporalio.service import RPCError, RPCStatusCode
+
+from temporal_threads.observe.journal import headline
+from temporal_threads.runtime import wire
+
+M = TypeVar("M", bound=Message)
+
+CONCURRENT_CALLS = 8
+
+_SILENCE = (RPCStatusCode.DEADLINE_EXCEEDED, RPCStatusCode.CANCELLED)
+
+
+class NoAnswerError(Exception):
+    """A run could not be asked. The message says why, and what to do."""
+
+
+class Asker:
+    """Waits ``timeout`` seconds for a task queue with no worker once, and not for each run."""
+
+    def __init__(self, client: Client, timeout: float) -> None:
+        self.client = client
+        self.timeout = timeout
+        self._silent: set[str] = set()
+        self._answering: set[str] = set()
+        self._slots = asyncio.Semaphore(CONCURRENT_CALLS)
+
+    async def ask(
+        self,
+        run: WorkflowExecutionDescription,
+        query: str,
+        answer: type[M],
+        request: Message | None = None,
+    ) -> M:
+        # In clear, since a worker fails the whole task on an argument that it cannot decode.
+        args = [] if request is None else [wire.encode(request, clear=True)]
+        async with self._slots:
+            sent = await self._query(run, query, args)
+        try:
+            return wire.decode(sent, answer)
+        except ValueError:
+            raise NoAnswerError(
+                f"the answer of workflow {run.id} is encoded: pass --client with its codec"
+            ) from None
+
+    async def _query(
+        self, run: WorkflowExecutionDescription, query: str, args: Sequence[RawValue]
+    ) -> object:
+        queue = run.task_queue
+        if queue not in self._silent:
+            handle = self.client.get_workflow_handle(run.id, run_id=run.run_id)
+            wait = timedelta(seconds=self.timeout)
+            try:
+                sent = await handle.query(query, args=args, result_type=RawValue, rpc_timeout=wait)
+            except WorkflowQueryFailedError as error:
+                hint = ": its worker needs ThreadsPlugin" if query in error.message else ""
+                reason = hint or f": {error.message}"
+                raise NoAnswerError(f"workflow {run.id} could not answer{reason}") from None
+            except RPCError as error:
+                if error.status not in _SILENCE and "no poller" not in error.message:
+                    raise NoAnswerError(f"workflow {run.id} cannot be asked: {error}") from None
+            else:
+                self._answering.add(queue)
+                return sent
+        if queue not in self._answering:
+            self._silent.add(queue)
+        raise NoAnswerError(
+            f"no worker answered on task queue {queue} within {self.timeout:g} s: start one, as "
+            f"with `temporal-threads worker FILE --task-queue {queue}`"
+        )
+
+    def converter(self, context: str | SerializationContext) -> DataConverter:
+        """The client's, set up for a workflow's ID or for an activity."""
+        if isinstance(context, str):
+            context = WorkflowSerializationContext(self.client.namespace, context)
+        return self.client.data_converter.with_context(context)
+
+    async def failure(self, context: str | SerializationContext, failure: Failure) -> str:
+        """Its type and message."""
+        try:
+            return ": ".join(headline(await self.converter(context).decode_failure(failure)))
+        except Exception:
+            return "a failure that this client cannot decode"
+
+
+def activity_context(
+    run: WorkflowExecutionDescription, activity_id: str, activity_type: str, task_queue: str
+) -> ActivitySerializationContext:
+    return ActivitySerializationContext(
+        namespace=run.namespace,
+        activity_id=activity_id,
+        activity_type=activity_type,
+        activity_task_queue=task_queue or run.task_queue,
+        workflow_id=run.id,
+        workflow_type=run.workflow_type,
+        is_local=False,
+    )
+
+
+def status_of(run: WorkflowExecutionDescription) -> str:
+    """In the words of ``ThreadStatus``, where it has one."""
+    status = run.status.name.lower() if run.status else "running"
+    return "cancelled" if status == "canceled" else status
