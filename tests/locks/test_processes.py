@@ -8,13 +8,22 @@ import pytest
 from temporalio import activity, workflow
 from temporalio.client import Client
 
-from temporal_threads import LockError, LockLostError, LockTimeoutError, Mutex, Semaphore, thread
+from temporal_threads import (
+    LimitError,
+    LockError,
+    LockLostError,
+    LockTimeoutError,
+    Mutex,
+    Semaphore,
+    ThreadsPlugin,
+    thread,
+)
 from temporal_threads.locks import proxy
 from temporal_threads.locks.protocol import REVOKE_SIGNAL, encode
 from temporal_threads.proto.locks_pb2 import Revoke
 from temporal_threads_dev_server import DevServer
 from tests.locks.support import Lock, holder
-from tests.support import MINUTE
+from tests.support import MINUTE, until
 
 
 async def test_processes_and_workflows_share_one_queue(lab, lock):
@@ -195,3 +204,60 @@ async def test_a_holder_that_cannot_reach_the_server_gives_its_lease_up(monkeypa
             async with mutex.lock("r", None):
                 await server.kill()
                 await asyncio.Future()
+
+
+@pytest.fixture
+def slow_process(monkeypatch):
+    """It asks its proxy for the answer only after the proxy has long had it."""
+    update = proxy.Proxy._update
+
+    async def late(self, *args):
+        await asyncio.sleep(0.7)
+        return await update(self, *args)
+
+    monkeypatch.setattr(proxy.Proxy, "_update", late)
+
+
+async def test_a_refusal_waits_for_a_slow_process_to_fetch_it(lab, slow_process):
+    semaphore = Semaphore(lab.temporal.task_queue, client=lab.client)
+    async with semaphore.acquire("r", None, permits=1):
+        assert await semaphore.try_acquire("r", 60, permits=1) is None
+        with pytest.raises(LockError, match="in use with permits=1"):
+            await semaphore.acquire("r", 60, permits=2)
+
+
+async def test_a_lease_too_short_to_reach_its_process_is_an_error(mutex, slow_process):
+    with pytest.raises(LockLostError, match="longer unlock_timeout"):
+        await mutex.take(0.3, grace=0)
+
+
+async def test_extensions_stop_short_of_the_servers_limits(mutex, monkeypatch):
+    monkeypatch.setattr(proxy, "MAX_EXTENSIONS", 1)
+    async with mutex.take() as lease:
+        await lease.extend(1)
+        with pytest.raises(LimitError, match="unlock_timeout=None"):
+            await lease.extend(1)
+        assert lease.held
+
+
+async def test_the_same_name_on_another_server_is_another_lock(mutex):
+    async with DevServer() as server, mutex.take() as here:
+        other = Mutex(mutex.namespace, client=await Client.connect(server.address))
+        async with other.lock("r", 60) as there:
+            assert here.held and there.held
+
+
+async def test_a_process_that_hosts_no_locks_warns_when_nobody_does(
+    temporal_server, lab, monkeypatch, caplog
+):
+    monkeypatch.setattr(proxy, "HEARTBEAT_TIMEOUT", 4)
+    plugin = ThreadsPlugin(lock_task_queue=lab.temporal.plugin.lock_task_queue, host_locks=False)
+    client = await Client.connect(temporal_server.address, plugins=[plugin])
+    asking = asyncio.ensure_future(Mutex(lab.temporal.task_queue, client=client).lock("r", 60))
+
+    async def warned():
+        return "No worker serves the lock task queue" in caplog.text
+
+    await until(warned)
+    async with lab.temporal.plugin.serve_locks(lab.client), await asking as lease:
+        assert lease.held

@@ -1,0 +1,48 @@
+"""Fixtures for the ``lock`` and ``pool`` commands."""
+
+import asyncio
+import json
+import sys
+from dataclasses import dataclass
+
+import pytest
+
+from temporal_threads.cli import lock, lock_run, main
+
+
+@dataclass
+class Done:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def place(lab, temporal_server):
+    """The options that lead a command to this test's server and lock task queue."""
+    queue = lab.temporal.plugin.lock_task_queue
+    return ["--address", temporal_server.address, "--lock-task-queue", queue]
+
+
+@pytest.fixture
+def call(monkeypatch, capfd):
+    """Run a command in this process, which saves a second of imports."""
+    for module in (lock, lock_run):
+        monkeypatch.setattr(module, "show_logs", lambda brief: None)
+
+    def run():
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code or 0
+
+    async def call(*words):
+        monkeypatch.setattr(sys, "argv", ["temporal-threads", *words])
+        capfd.readouterr()
+        return Done(await asyncio.to_thread(run), *capfd.readouterr())
+
+    return call

@@ -1,0 +1,161 @@
+"""``lock run``, as real processes."""
+
+import asyncio
+import os
+import signal
+import sys
+from asyncio.subprocess import PIPE
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from temporal_threads import ResourcePool
+from temporal_threads.locks.protocol import REVOKE_SIGNAL, encode
+from temporal_threads.proto.locks_pb2 import Revoke
+from tests.cli import locking
+from tests.cli.conftest import PROGRAMS, Command
+from tests.dev_server.processes import is_running
+from tests.locks.support import Lock, holder
+
+place = locking.place
+
+PROGRAM = Path(sys.executable).with_name("temporal-threads")
+# Only SIGKILL ends it, or the child that it leaves in its group.
+STUBBORN = ["sh", "-c", "trap '' TERM; sleep 600 & echo $$ $! $PPID; wait"]
+
+
+@pytest.fixture
+async def mutex(lab):
+    async with lab.temporal.plugin.serve_locks(lab.client):
+        yield Lock(lab)
+
+
+@pytest.fixture
+async def start(lab, place):
+    started = []
+
+    async def start(*words, **options):
+        process = await asyncio.create_subprocess_exec(
+            *[PROGRAM, *place, "lock", "run", lab.temporal.task_queue, "r", *words],
+            **{"stdin": PIPE, "stdout": PIPE, "stderr": PIPE, **options},
+            cwd=PROGRAMS,
+            start_new_session=True,
+        )
+        started.append(process)
+        return Command(process)
+
+    yield start
+    for process in started:
+        with suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
+
+
+async def pids(command):
+    return [int(word) for word in (await command.process.stdout.readline()).split()]
+
+
+async def test_it_needs_only_a_server_and_passes_everything_through(lab, start, tmp_path):
+    await ResourcePool(lab.temporal.task_queue, "r", client=lab.client).add("x", labels={"a": "b"})
+    script = """
+        echo "$TEMPORAL_THREADS_LOCK_RESOURCE $TEMPORAL_THREADS_LOCK_TOKEN"; cat
+        echo "$1" >&2; echo inherited >"/dev/fd/$2"
+        (trap '' TERM; sleep 600 & echo $!); exit 42
+    """
+    with (tmp_path / "extra").open("w") as extra:
+        words = ["sh", "-c", script, "sh", "$(x); * --help", str(extra.fileno())]
+        options = ["--pool", "--label", "a=b", "--grace", "0.1", "--quiet"]
+        command = await start(*options, "--", *words, pass_fds=[extra.fileno()])
+    command.process.stdin.write(b"input\n")
+    command.process.stdin.close()
+    assert await command.finish() == 42
+    resource, token, echoed, straggler = command.out.split()
+    assert (resource, echoed, command.err) == ("x", "input", "$(x); * --help\n")
+    assert (tmp_path / "extra").read_text() == "inherited\n"
+    assert not is_running(int(straggler))
+    async with lab.temporal.plugin.serve_locks(lab.client):
+        state = await Lock(lab, resource="x").state()
+    assert (state.next_token, len(state.holders)) == (int(token) + 1, 0)
+
+
+async def test_it_says_whom_it_waits_for_and_gives_up_as_told(lab, start, mutex):
+    async with lab.worker(holder):
+        first = await mutex.held_by(holder, "a", unlock_timeout=None)
+        refused = await start("--nonblock", "-E", "9", "--", "echo", "ran")
+        interrupted = await start("--", "echo", "ran")
+        assert await refused.finish() == 9
+        assert f"Gave up on mutex {mutex.namespace}/r: held by {first.id}" in refused.err
+        await interrupted.wait_for(f"Waiting for mutex {mutex.namespace}/r: held by {first.id}")
+        interrupted.process.terminate()
+        assert await interrupted.finish() == 128 + signal.SIGTERM
+        assert refused.out == interrupted.out == ""
+        assert not (await mutex.state()).waiters
+
+
+async def test_signals_reach_the_command_and_its_death_is_the_status(start, mutex):
+    script = "trap 'echo usr1' USR1; echo ready; while :; do sleep 0.05; done"
+    command = await start("--", "sh", "-c", script)
+    assert await command.process.stdout.readline() == b"ready\n"
+    command.process.send_signal(signal.SIGUSR1)
+    assert await command.process.stdout.readline() == b"usr1\n"
+    command.process.send_signal(signal.SIGINT)
+    assert await command.finish() == -signal.SIGINT
+    assert not (await mutex.state()).holders
+
+
+@pytest.mark.parametrize(("program", "status"), [("no such; true", 127), ("./factories.py", 126)])
+async def test_an_unrunnable_command(start, mutex, program, status):
+    command = await start("-q", "--", program)
+    assert await command.finish() == status
+    assert command.err.startswith(f"error: cannot run {program}: ")
+    assert not (await mutex.state()).holders
+
+
+async def test_with_no_server_it_says_where_it_looked(cli, dead_address):
+    command = await cli("lock", "run", "n", "r", "--", "echo", "ran")
+    assert (await command.finish(), command.out) == (os.EX_UNAVAILABLE, "")
+    assert f"none listens at {dead_address}" in command.err
+
+
+async def test_locking_again_from_inside_is_an_error_and_not_a_hang(start, place, mutex):
+    command = await start("--", PROGRAM, *place, "lock", "run", mutex.namespace, "r", "--", "true")
+    assert await command.finish() == os.EX_UNAVAILABLE
+    assert "locks are not reentrant" in command.err
+
+
+@pytest.mark.parametrize(
+    ("blow", "status", "said"),
+    [
+        ("release", os.EX_TEMPFAIL, "an operator released it"),
+        ("expiry", os.EX_TEMPFAIL, "its unlock_timeout passed"),
+        ("SIGKILL", -signal.SIGKILL, ""),
+        ("SIGSTOP", os.EX_TEMPFAIL, "was lost, and the command stopped"),
+        ("watchdog", os.EX_UNAVAILABLE, "watchdog has died"),
+    ],
+)
+async def test_the_whole_group_ends_before_the_lock_moves_on(start, mutex, blow, status, said):
+    options = ["--client", "impatient:connect"] if blow.startswith("SIG") else []
+    options += ["--unlock-timeout", "4"] if blow == "expiry" else []
+    command = await start(*options, "--grace", "0.5", "--", *STUBBORN)
+    *group, watchdog = await pids(command)
+
+    async def successor():
+        async with mutex.take():
+            return [pid for pid in group if is_running(pid)]
+
+    survivors = asyncio.create_task(successor())
+    if blow == "release":
+        await mutex.until(1, 1)
+        await mutex.handle.signal(REVOKE_SIGNAL, encode(Revoke()))
+    elif blow == "watchdog":
+        psutil.Process(watchdog).kill()
+    elif blow != "expiry":
+        os.killpg(command.process.pid, signal.Signals[blow])
+    assert await survivors == []
+    if blow == "SIGSTOP":
+        command.process.send_signal(signal.SIGCONT)
+    assert await command.finish() == status
+    assert said in command.err
+    assert not is_running(watchdog)
