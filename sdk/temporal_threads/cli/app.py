@@ -7,7 +7,18 @@ from typing import Annotated, NoReturn
 import typer
 from temporalio.service import RPCError
 
-from temporal_threads.cli import dev, lock, options, output, pool, run, timeline, tree, worker
+from temporal_threads.cli import (
+    dev,
+    lock,
+    options,
+    output,
+    pool,
+    replay,
+    run,
+    timeline,
+    tree,
+    worker,
+)
 from temporal_threads.cli.connection import Connection
 from temporal_threads.cli.errors import CommandError
 from temporal_threads_dev_server import DevServerError
@@ -17,6 +28,7 @@ app.command()(dev.dev)
 # Unknown options pass as arguments, so that a negative number is one.
 app.command(context_settings={"ignore_unknown_options": True})(run.run)
 app.command()(worker.worker)
+app.command()(replay.replay)
 app.command()(tree.tree)
 app.command()(timeline.timeline)
 app.add_typer(lock.app, name="lock")

@@ -89,6 +89,14 @@ class Connection:
                 "start one with `temporal-threads dev`, or pass --address"
             )
 
+    async def offline(self) -> Client:
+        """A client that is never connected, for its converter, plugins and interceptors."""
+        factory = self._factory()
+        settings = {"target_host": local_address(), **self._settings(), "lazy": True}
+        if factory is not None and not inspect.signature(factory).parameters:
+            settings = {}
+        return (await self._connect(factory, settings, "configured")).client
+
     def _settings(self) -> dict[str, Any]:
         try:
             profile = ClientConfigProfile.load(self.profile)
@@ -133,7 +141,8 @@ class Connection:
                 raise local_error(f"{self.client} failed", error) from error
             if not isinstance(client, Client):
                 raise CommandError(f"{self.client} returned {type(client).__name__}, not a Client")
-        await _require_namespace(client)
+        if not settings.get("lazy"):
+            await _require_namespace(client)
         return Session(*self._with_plugin(client), origin)
 
     def _with_plugin(self, client: Client) -> tuple[Client, ThreadsPlugin]:

@@ -1,11 +1,14 @@
 """The pytest plugin. Its async fixtures run under pytest-asyncio, or else under anyio's plugin."""
 
-from collections.abc import AsyncIterator, Iterator
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack
 from importlib.util import find_spec
 from typing import Any
 
 import pytest
 from temporalio.client import Client
+from temporalio.worker import Worker
 
 from temporal_threads.testing.harness import Harness
 from temporal_threads.testing.server import running_server
@@ -45,3 +48,20 @@ async def temporal(
 def temporal_client(temporal: Harness) -> Client:
     """A client with the plugin."""
     return temporal.client
+
+
+@async_fixture  # type: ignore[untyped-decorator]
+async def temporal_worker(temporal: Harness) -> AsyncIterator[Callable[..., Awaitable[Worker]]]:
+    """``await temporal_worker(workflows, activities, **options)`` serves until the test ends."""
+    loop = asyncio.get_running_loop()
+    async with AsyncExitStack() as workers:
+
+        async def start(*args: Any, **options: Any) -> Worker:
+            if asyncio.get_running_loop() is not loop:
+                raise RuntimeError(
+                    "temporal_worker could not stop a worker on this test's event loop: give tests "
+                    "and fixtures the same loop scope, or use `async with temporal.worker(...)`"
+                )
+            return await workers.enter_async_context(temporal.worker(*args, **options))
+
+        yield start

@@ -3,29 +3,36 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import uuid
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from temporalio import workflow
+from temporalio.api.enums.v1 import WorkflowTaskFailedCause
 from temporalio.client import Client, WorkflowHandle, WorkflowHistory
 from temporalio.service import RPCError
-from temporalio.worker import (
-    ExecuteWorkflowInput,
-    Interceptor,
-    Replayer,
-    Worker,
-    WorkflowInboundInterceptor,
-    WorkflowInterceptorClassInput,
-)
+from temporalio.worker import Worker
+from temporalio.workflow import NondeterminismError
 
+from temporal_threads.locks.host import plain_client
+from temporal_threads.locks.mutex import Mutex
+from temporal_threads.locks.protocol import Address
 from temporal_threads.plugin import ThreadsPlugin
+from temporal_threads.runtime import quirks
 from temporal_threads.runtime.settings import Limits
+from temporal_threads.testing import cleanup, events, task_logs
+from temporal_threads.testing.events import RunKey
+from temporal_threads.testing.holding import HeldLock
+from temporal_threads.testing.ledger import Ledger, Setup
+from temporal_threads.testing.replay import Divergence, Replay, ReplayFailed, has_progress
+from temporal_threads.testing.watching import WatchingPlugin, replayer_options
 
-_WORKER_LOG = logging.getLogger("temporalio.worker._workflow_instance")
-_REPLAYER_OPTIONS = ("workflow_runner", "workflow_failure_exception_types")
+T = TypeVar("T")
+
+_STALL_CHECK_SECONDS = 1.0
+_NONDETERMINISM = WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_NON_DETERMINISTIC_ERROR
+_RAISED = WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_WORKFLOW_WORKER_UNHANDLED_FAILURE
 
 
 class WorkflowTaskFailed(AssertionError):
@@ -33,22 +40,23 @@ class WorkflowTaskFailed(AssertionError):
 
 
 class Harness:
-    """Made by ``Harness.connect``, or by the ``temporal`` fixture."""
+    """Made by ``Harness.connect``, or by the ``temporal`` fixture. Any event loop may use it."""
 
-    def __init__(self, client: Client, plugin: ThreadsPlugin, task_queue: str) -> None:
+    def __init__(
+        self, client: Client, plugin: ThreadsPlugin, task_queue: str, ledger: Ledger
+    ) -> None:
         self.client = client
         self.plugin = plugin
         self.task_queue = task_queue
         """Unique to this test."""
         self.allow_task_failures = False
         """Whether ``result`` goes on waiting after a workflow task has failed."""
+        self.replay_at_exit = True
         self.task_failures: list[BaseException] = []
-        self._task_failed = asyncio.Event()
-        self._loop = asyncio.get_running_loop()
-        self._workflows: dict[type, None] = {}
-        self._task_queues = {task_queue: None, plugin.lock_task_queue: None}
-        self._replayer_options: dict[str, Any] = {}
-        self._runs: dict[str, str] = {}
+        self._ledger = ledger
+        self._known: dict[type, None] = {}
+        self._failure_waiters: set[asyncio.Future[None]] = set()
+        self._deadlocks = 0
 
     @classmethod
     @asynccontextmanager
@@ -57,22 +65,31 @@ class Harness:
     ) -> AsyncIterator[Self]:
         """Connect with the plugin. A block that ends well has every history replayed.
 
-        Whatever still runs at the end is terminated.
+        Whatever still runs at the end is terminated, and the locks that it used start afresh.
         """
         task_queue = f"test-{uuid.uuid4().hex[:12]}"
-        plugin = ThreadsPlugin(lock_task_queue=f"{task_queue}-locks", limits=limits)
-        plugins = [plugin, *client_options.pop("plugins", ())]
-        client = await Client.connect(address, plugins=plugins, **client_options)
-        harness = cls(client, plugin, task_queue)
-        _WORKER_LOG.addFilter(harness._note_task_failure)
+        ledger = Ledger(task_queue, f"{task_queue}-locks")
+        plugin = WatchingPlugin(ledger, lock_task_queue=f"{task_queue}-locks", limits=limits)
+        others = list(client_options.pop("plugins", ()))
+        if any(isinstance(other, ThreadsPlugin) for other in others):
+            raise ValueError(
+                "the harness adds its own ThreadsPlugin: leave it out, and pass limits="
+            )
+        client = await Client.connect(address, plugins=[plugin, *others], **client_options)
+        harness = cls(client, plugin, task_queue, ledger)
+        histories = None
         try:
-            yield harness
-            await harness.replay()
+            with task_logs.listening(
+                ledger, lambda run: run["task_queue"] in ledger.task_queues, harness._hear
+            ):
+                yield harness
+            histories = await harness._histories()
+            if harness.replay_at_exit:
+                await harness._replay(histories)
         finally:
-            _WORKER_LOG.removeFilter(harness._note_task_failure)
-            for workflow_id, run_id in await harness._all_runs():
-                with suppress(RPCError):
-                    await client.get_workflow_handle(workflow_id, run_id=run_id).terminate()
+            histories = await harness._histories() if histories is None else histories
+            await cleanup.terminate(plain_client(client), histories)
+            await cleanup.reset_locks(plain_client(client), histories, task_queue)
 
     def worker(
         self,
@@ -81,15 +98,12 @@ class Harness:
         **options: Any,
     ) -> Worker:
         """A ``Worker`` on this test's task queue, to use with ``async with``."""
-        self.know(*workflows)
-        self._task_queues[options.setdefault("task_queue", self.task_queue)] = None
-        self._replayer_options.update({k: options[k] for k in _REPLAYER_OPTIONS if k in options})
-        options["interceptors"] = [_Recorder(self._runs), *options.get("interceptors", ())]
+        options.setdefault("task_queue", self.task_queue)
         return Worker(self.client, workflows=workflows, activities=activities, **options)
 
     def know(self, *workflows: type) -> None:
-        """Name workflows that workers made elsewhere run, so that their histories can replay."""
-        self._workflows.update(dict.fromkeys(workflows))
+        """Name workflows that other processes run, so that their histories can replay."""
+        self._known.update(dict.fromkeys(workflows))
 
     async def start(self, run: Any, *args: Any, **options: Any) -> WorkflowHandle[Any, Any]:
         """``client.start_workflow`` with a new ID, on this test's task queue."""
@@ -98,6 +112,8 @@ class Harness:
         handle: WorkflowHandle[Any, Any] = await self.client.start_workflow(
             run, args=args, **options
         )
+        if handle.result_run_id:
+            self._ledger.add((handle.id, handle.result_run_id))
         return handle
 
     async def result(self, handle: WorkflowHandle[Any, Any]) -> Any:
@@ -105,18 +121,26 @@ class Harness:
         return await self.unless_task_fails(handle.result())
 
     async def run(self, run: Any, *args: Any, **options: Any) -> Any:
+        """``start``, then ``result``."""
         return await self.result(await self.start(run, *args, **options))
 
-    async def unless_task_fails(self, awaitable: Any) -> Any:
+    @asynccontextmanager
+    async def hold(self, namespace: str, resource: str) -> AsyncIterator[HeldLock]:
+        """Hold ``Mutex(namespace)``'s lock on ``resource``, with no deadline. Needs no worker."""
+        async with Mutex(namespace, client=self.client).lock(resource, None) as lease:
+            yield HeldLock(self, Address("mutex", namespace, resource).lock_id, lease)
+
+    async def unless_task_fails(self, awaitable: Awaitable[T]) -> T:
         """Await anything, but raise ``WorkflowTaskFailed`` if a task of this test fails first."""
         if self.allow_task_failures:
             return await awaitable
         waiting = asyncio.ensure_future(awaitable)
-        failed = asyncio.ensure_future(self._task_failed.wait())
+        failed = asyncio.ensure_future(self.task_failure())
         try:
             await asyncio.wait([waiting, failed], return_when=asyncio.FIRST_COMPLETED)
-            if self.task_failures:
-                raise WorkflowTaskFailed(repr(self.task_failures[0])) from self.task_failures[0]
+            if self.task_failures or not waiting.done():
+                error = self.task_failures[0] if self.task_failures else failed.result()
+                raise WorkflowTaskFailed(repr(error)) from error
             return waiting.result()
         finally:
             waiting.cancel()
@@ -124,71 +148,86 @@ class Harness:
 
     async def task_failure(self) -> BaseException:
         """Wait for a workflow task to fail, and give its exception."""
-        await self._task_failed.wait()
-        return self.task_failures[0]
+        heard: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._failure_waiters.add(heard)
+        try:
+            while not self.task_failures:
+                await asyncio.wait([heard], timeout=_STALL_CHECK_SECONDS)
+                while self._ledger.rebuilt and not self.task_failures:
+                    # A test may stop the server on purpose.
+                    with suppress(RPCError):
+                        await self._look_for_unlogged_failure(self._ledger.rebuilt.pop())
+            return self.task_failures[0]
+        finally:
+            self._failure_waiters.remove(heard)
 
     async def histories(self) -> list[WorkflowHistory]:
-        """Of every run on this test's task queues so far, the locks' included."""
-        return [
-            await self.client.get_workflow_handle(workflow_id, run_id=run_id).fetch_history()
-            for workflow_id, run_id in await self._all_runs()
-        ]
+        """Of every run on this test's task queues so far, the locks' included, oldest first."""
+        return list((await self._histories()).values())
 
     async def replay(self) -> None:
-        """Raise if any history does not replay. One whose last task failed is left out."""
-        histories = [history for history in await self.histories() if not _stuck(history)]
-        if not histories:
+        """Raise ``ReplayFailed`` unless the code reproduces every history so far."""
+        await self._replay(await self._histories())
+
+    async def _histories(self) -> dict[RunKey, WorkflowHistory]:
+        await self._ledger.add_listed(self.client, self.task_queue)
+        return await self._ledger.histories(self.client)
+
+    async def _replay(self, histories: Mapping[RunKey, WorkflowHistory]) -> None:
+        groups: dict[Setup, list[WorkflowHistory]] = defaultdict(list)
+        fallback = Setup("", replayer_options(self.client, {"workflows": list(self._known)}))
+        locks = []
+        for run, history in histories.items():
+            if not has_progress(history):
+                continue
+            if setup := self._ledger.runs.get(run) or self._setup_for(history):
+                groups[setup].append(history)
+            elif events.start_of(history).task_queue.name == self.plugin.lock_task_queue:
+                locks.append(history)
+            else:
+                groups[fallback].append(history)
+        if locks:
+            # They need no replayer of their own, unless a worker's extras would reach them.
+            bare = (s for s in groups if not s.options["interceptors"] + s.options["plugins"][1:])
+            setup = next(bare, None) or Setup("", {"workflows": [], "plugins": [self.plugin]})
+            groups[setup] += locks
+        found: list[Divergence] = []
+        for setup, group in groups.items():
+            # The sandbox imports each class's module to check it, which costs more than a replay.
+            needed = {None, *map(events.workflow_type, group)}
+            classes = [c for c in setup.options["workflows"] if quirks.workflow_type(c) in needed]
+            async with Replay.open(**{**setup.options, "workflows": classes}) as replay:
+                found += filter(None, [await replay.divergence(history) for history in group])
+        if found:
+            raise ReplayFailed(found) from found[0].error
+
+    def _setup_for(self, history: WorkflowHistory) -> Setup | None:
+        """For a run that another process ran: the test's latest worker with the same type."""
+        name = events.workflow_type(history)
+        for setup in reversed(self._ledger.setups):
+            if name in map(quirks.workflow_type, setup.options["workflows"]):
+                return setup
+        return None
+
+    async def _look_for_unlogged_failure(self, run: RunKey) -> None:
+        """The core finds nondeterminism by itself, and tells only the server."""
+        handle = self.client.get_workflow_handle(run[0], run_id=run[1])
+        if (await handle.describe()).raw_description.pending_workflow_task.attempt < 2:
             return
+        kinds = map(events.read, reversed((await handle.fetch_history()).events))
+        failed = next((found for kind, found in kinds if kind == "workflow_task_failed"), None)
+        if failed and failed.cause == _NONDETERMINISM:
+            self._hear(NondeterminismError(failed.failure.message))
+        elif failed and failed.cause == _RAISED and task_logs.muted():
+            self._hear(await self.client.data_converter.decode_failure(failed.failure))
 
-        async def each() -> AsyncIterator[WorkflowHistory]:
-            for history in histories:
-                yield history
-
-        await Replayer(
-            workflows=list(self._workflows),
-            plugins=[self.plugin],
-            data_converter=self.client.data_converter,
-            namespace=self.client.namespace,
-            **self._replayer_options,
-        ).replay_workflows(each())
-
-    async def _all_runs(self) -> list[tuple[str, str]]:
-        # The server's list lags a little, and the workers' own record misses other processes.
-        queues = ", ".join(f"'{queue}'" for queue in self._task_queues)
-        listing = self.client.list_workflows(f"TaskQueue IN ({queues})")
-        runs = self._runs | {run.run_id: run.id async for run in listing}
-        return [(workflow_id, run_id) for run_id, workflow_id in runs.items()]
-
-    def _note_task_failure(self, record: logging.LogRecord) -> bool:
-        ours = getattr(record, "temporal_workflow", {}).get("task_queue") in self._task_queues
-        if ours and record.exc_info and record.exc_info[1] and "Failed activation" in record.msg:
-            self.task_failures.append(record.exc_info[1])
-            self._loop.call_soon_threadsafe(self._task_failed.set)
-        return True
-
-
-def _stuck(history: WorkflowHistory) -> bool:
-    """Whether the code has yet to get through the events at the end of ``history``."""
-    for event in reversed(history.events):
-        if event.HasField("workflow_task_completed_event_attributes"):
-            return False
-        if event.workflow_task_failed_event_attributes.HasField("failure"):
-            return True
-    return True
-
-
-class _Recorder(Interceptor):
-    def __init__(self, runs: dict[str, str]) -> None:
-        self._runs = runs
-
-    def workflow_interceptor_class(
-        self, input: WorkflowInterceptorClassInput
-    ) -> type[WorkflowInboundInterceptor]:
-        runs = self._runs
-
-        class Inbound(WorkflowInboundInterceptor):
-            async def execute_workflow(self, input: ExecuteWorkflowInput) -> Any:
-                runs[workflow.info().run_id] = workflow.info().workflow_id
-                return await super().execute_workflow(input)
-
-        return Inbound
+    def _hear(self, error: BaseException) -> None:
+        if "[TMPRL1101]" in str(error):
+            # A busy machine may trip the deadlock detector. Blocking code does so every time.
+            self._deadlocks += 1
+            if self._deadlocks < 3:
+                return
+        self.task_failures.append(error)
+        for waiter in list(self._failure_waiters):
+            with suppress(RuntimeError):
+                waiter.get_loop().call_soon_threadsafe(waiter.cancel)

@@ -1,0 +1,71 @@
+"""Leaving a shared server so that the next test cannot tell that this one ran."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
+
+from temporalio.api.command.v1 import Command, CompleteWorkflowExecutionCommandAttributes
+from temporalio.api.enums.v1 import CommandType
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import (
+    PollWorkflowTaskQueueRequest,
+    RespondWorkflowTaskCompletedRequest,
+)
+from temporalio.client import Client, WorkflowHistory
+from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.service import RPCError
+
+from temporal_threads.locks.lock_workflow import LOCK_WORKFLOWS
+from temporal_threads.runtime import quirks
+from temporal_threads.testing import events
+from temporal_threads.testing.events import RunKey
+
+_LOCK_TYPES = frozenset(map(quirks.workflow_type, LOCK_WORKFLOWS))
+
+
+async def terminate(client: Client, histories: Mapping[RunKey, WorkflowHistory]) -> None:
+    """Those that are still open."""
+
+    async def end(workflow_id: str, run_id: str) -> None:
+        with suppress(RPCError):
+            handle = client.get_workflow_handle(workflow_id, run_id=run_id)
+            await handle.terminate(reason="its test has ended")
+
+    await asyncio.gather(*(end(*run) for run, h in histories.items() if not events.is_closed(h)))
+
+
+async def reset_locks(
+    client: Client, histories: Mapping[RunKey, WorkflowHistory], own_name: str
+) -> None:
+    """A lock inherits a terminated run's holders and members, but nothing from a completed one.
+
+    So each gets a last run that only completes, unless its name is this test's alone.
+    """
+    lock_ids = {h.workflow_id for h in histories.values() if events.workflow_type(h) in _LOCK_TYPES}
+    task_queue = f"{own_name}-cleanup"
+    for lock_id in (each for each in lock_ids if own_name not in each):
+        await client.start_workflow(
+            "temporal-threads.reset-lock",
+            id=lock_id,
+            task_queue=task_queue,
+            id_conflict_policy=WorkflowIDConflictPolicy.TERMINATE_EXISTING,
+        )
+        await _complete_next(client, task_queue)
+
+
+async def _complete_next(client: Client, task_queue: str) -> None:
+    """Two calls, where a worker would take many times as long to start and stop."""
+    service, namespace = client.workflow_service, client.namespace
+    poll = PollWorkflowTaskQueueRequest(namespace=namespace, task_queue=TaskQueue(name=task_queue))
+    while not (task := await service.poll_workflow_task_queue(poll, retry=True)).task_token:
+        pass
+    complete = Command(
+        command_type=CommandType.COMMAND_TYPE_COMPLETE_WORKFLOW_EXECUTION,
+        complete_workflow_execution_command_attributes=CompleteWorkflowExecutionCommandAttributes(),
+    )
+    await service.respond_workflow_task_completed(
+        RespondWorkflowTaskCompletedRequest(
+            namespace=namespace, task_token=task.task_token, commands=[complete]
+        ),
+        retry=True,
+    )

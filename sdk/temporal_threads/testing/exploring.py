@@ -1,0 +1,159 @@
+"""Running a scenario under many orders of its activities."""
+
+from __future__ import annotations
+
+import asyncio
+import uuid
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import AsyncExitStack
+from typing import Any
+
+from temporalio.client import WorkflowHandle
+
+from temporal_threads.runtime.durations import Duration, seconds
+from temporal_threads.testing import cleanup, events
+from temporal_threads.testing.harness import Harness
+from temporal_threads.testing.scheduler import Gate, Scheduler, Step
+
+# A held activity takes a slot, and one that gets none cannot be chosen.
+_ACTIVITY_SLOTS = 1000
+
+
+class Trial:
+    """One run of a scenario. Workflows that it starts have their activities steered."""
+
+    def __init__(
+        self, harness: Harness, task_queue: str, scheduler: Scheduler, seed: int, cache: bool
+    ) -> None:
+        self.seed = seed
+        self.cache = cache
+        """If off, the worker replays a workflow before each of its tasks."""
+        self.task_queue = task_queue
+        self.order: Sequence[Step] = scheduler.order
+        """The activities that have been let through so far."""
+        self._harness = harness
+        self._scheduler = scheduler
+
+    def __str__(self) -> str:
+        return f"seed {self.seed} with the cache {'on' if self.cache else 'off'}"
+
+    async def start(self, run: Any, *args: Any, **options: Any) -> WorkflowHandle[Any, Any]:
+        """As ``Harness.start``. Workflows started one straight after another race each other."""
+        self._scheduler.starting += 1
+        try:
+            return await self._harness.start(run, *args, task_queue=self.task_queue, **options)
+        finally:
+            self._scheduler.starting -= 1
+
+    async def run(self, run: Any, *args: Any, **options: Any) -> Any:
+        """Start a workflow, and give its result."""
+        return await (await self.start(run, *args, **options)).result()
+
+
+class ExplorationFailed(AssertionError):
+    """The scenario failed in ``trial``. What it raised is the ``__cause__``."""
+
+    def __init__(self, trial: Trial, error: BaseException) -> None:
+        super().__init__(f"{type(error).__name__}: {error}\n{_report(trial)}")
+        self.trial = trial
+
+
+async def explore(
+    harness: Harness,
+    scenario: Callable[[Trial], Awaitable[object]],
+    workflows: Sequence[type],
+    activities: Sequence[Callable[..., Any]] = (),
+    *,
+    seeds: int | Iterable[int] = 20,
+    cache: bool | None = None,
+    timeout: Duration = 60,
+    patience: Duration = 5,
+    **worker_options: Any,
+) -> list[Trial]:
+    """Run ``scenario`` for each seed, with the worker's cache on and then off.
+
+    Activities run one at a time, and the seed decides which goes next. The first trial that
+    raises, fails a workflow task or outlasts ``timeout`` ends it with ``ExplorationFailed``.
+
+    Args:
+        seeds: How many, counted from 0; or which.
+        cache: Try only with the cache on, or off.
+        patience: How long an activity may run alone. After that others go on beside it, and the
+            order may depend on timing.
+    """
+    chosen = list(range(seeds) if isinstance(seeds, int) else seeds)
+    if not chosen:
+        raise ValueError("explore needs at least one seed; for seed 0 alone, pass seeds=[0]")
+    if taken := {"task_queue", "max_cached_workflows"} & worker_options.keys():
+        raise TypeError(f"explore sets {' and '.join(sorted(taken))} itself")
+    limit = seconds(timeout, "timeout", positive=True)
+    alone = seconds(patience, "patience", positive=True)
+    if not {"tuner", "activity_executor"} & worker_options.keys():
+        worker_options.setdefault("max_concurrent_activities", _ACTIVITY_SLOTS)
+    interceptors = worker_options.pop("interceptors", ())
+    name = f"{harness.task_queue}-explore-{uuid.uuid4().hex[:6]}"
+    queues = {on: f"{name}-{on}".lower() for on in (True, False) if cache in (None, on)}
+    gate, trials = Gate(), []
+    async with AsyncExitStack() as workers:
+        for on, task_queue in queues.items():
+            worker = harness.worker(
+                workflows,
+                activities,
+                task_queue=task_queue,
+                interceptors=[gate, *interceptors],
+                **({} if on else {"max_cached_workflows": 0}),
+                **worker_options,
+            )
+            await workers.enter_async_context(worker)
+        for seed in chosen:
+            for on, task_queue in queues.items():
+                scheduler = Scheduler(harness.client, harness._ledger, gate, seed, alone)
+                trials.append(Trial(harness, task_queue, scheduler, seed, on))
+                await _try(harness, scenario, trials[-1], scheduler, limit)
+    return trials
+
+
+async def _try(
+    harness: Harness,
+    scenario: Callable[[Trial], Awaitable[object]],
+    trial: Trial,
+    scheduler: Scheduler,
+    limit: float,
+) -> None:
+    playing = asyncio.ensure_future(harness.unless_task_fails(scenario(trial)))
+    steering = asyncio.ensure_future(scheduler.run())
+    try:
+        done, _ = await asyncio.wait(
+            [playing, steering], timeout=limit, return_when=asyncio.FIRST_COMPLETED
+        )
+    finally:
+        playing.cancel()
+        steering.cancel()
+        await asyncio.wait([playing, steering])
+        histories = await harness._ledger.histories(harness.client)
+        left = {
+            run: history
+            for run, history in histories.items()
+            if events.start_of(history).task_queue.name == trial.task_queue
+        }
+        await cleanup.terminate(harness.client, left)
+    if steering in done:
+        steering.result()
+    error = playing.exception() if done else TimeoutError(f"it had not ended after {limit:g} s")
+    if isinstance(error, Exception):
+        raise ExplorationFailed(trial, error) from error
+    if error is not None:
+        # Such as pytest's own outcomes, which must keep their class.
+        error.add_note(_report(trial))
+        raise error
+
+
+def _report(trial: Trial) -> str:
+    steps = [f"{number:>4}. {step}" for number, step in enumerate(trial.order, 1)]
+    return "\n".join(
+        [
+            f"In {trial}, the activities ran in this order:",
+            *(steps or ["      (none)"]),
+            f"To run it again, pass seeds=[{trial.seed}].",
+        ]
+    )

@@ -1,0 +1,174 @@
+"""Running a test's activities one at a time, in an order that depends only on a seed.
+
+Each activity waits at a gate. Once nothing else can happen, one of them is let through. So the
+choice is always among the same activities, however fast the machine is.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import random
+import reprlib
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from temporalio import activity
+from temporalio.client import Client, WorkflowHistory
+from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, Interceptor
+
+from temporal_threads.errors import ThreadInfo
+from temporal_threads.proto.threads_pb2 import Caller
+from temporal_threads.runtime import wire
+from temporal_threads.testing import events
+from temporal_threads.testing.events import RunKey
+from temporal_threads.testing.ledger import Ledger
+from temporal_threads.testing.motion import Motion
+from temporal_threads.threads.tree import ENTRYPOINT, THREAD_HEADER
+
+_FIRST_POLL_SECONDS = 0.005
+_LAST_POLL_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Step:
+    """One attempt of an activity."""
+
+    activity: str
+    arguments: str
+    thread: ThreadInfo
+    attempt: int
+
+    def __str__(self) -> str:
+        again = f", attempt {self.attempt}" if self.attempt > 1 else ""
+        thread = f"{self.thread.path} ({self.thread.name})"
+        return f"{self.activity}({self.arguments}) in thread {thread}{again}"
+
+
+@dataclass
+class _Held:
+    step: Step
+    released: asyncio.Event = field(default_factory=asyncio.Event)
+    priority: float | None = None
+
+
+class Gate(Interceptor):
+    """Holds the activities of one worker, by run ID and activity ID."""
+
+    def __init__(self) -> None:
+        self.held: dict[tuple[str, str], _Held] = {}
+        self.arrival = asyncio.Event()
+
+    def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
+        return _GateInbound(next, self)
+
+
+class _GateInbound(ActivityInboundInterceptor):
+    def __init__(self, next: ActivityInboundInterceptor, gate: Gate) -> None:
+        super().__init__(next)
+        self._gate = gate
+
+    async def execute_activity(self, input: ExecuteActivityInput) -> Any:
+        info = activity.info()
+        # A local activity keeps its workflow task open, so nothing could overtake it.
+        if not info.is_local and info.workflow_run_id:
+            await self._wait(input, info, (info.workflow_run_id, info.activity_id))
+        return await super().execute_activity(input)
+
+    async def _wait(
+        self, input: ExecuteActivityInput, info: activity.Info, key: tuple[str, str]
+    ) -> None:
+        caller = wire.header(input.headers, THREAD_HEADER, Caller)
+        thread = ThreadInfo.at(caller.path, caller.name) if caller else ENTRYPOINT
+        arguments = ", ".join(map(reprlib.repr, input.args))
+        held = self._gate.held[key] = _Held(
+            Step(info.activity_type, arguments, thread, info.attempt)
+        )
+        self._gate.arrival.set()
+        beat = info.heartbeat_timeout.total_seconds() / 4 if info.heartbeat_timeout else None
+        released = asyncio.ensure_future(held.released.wait())
+        try:
+            while not (await asyncio.wait([released], timeout=beat))[0]:
+                activity.heartbeat(*info.heartbeat_details)
+        finally:
+            released.cancel()
+            if self._gate.held.get(key) is held:
+                del self._gate.held[key]
+
+
+class Scheduler:
+    """Steers one trial."""
+
+    def __init__(
+        self, client: Client, ledger: Ledger, gate: Gate, seed: int, patience: float
+    ) -> None:
+        self.order: list[Step] = []
+        self.starting = 0
+        """Workflows that the test is starting, whose activities belong in the next choice."""
+        self._client = client
+        self._ledger = ledger
+        self._gate = gate
+        self._random = random.Random(seed)
+        self._patience = patience
+        self._awaited_since: dict[tuple[RunKey, int], float] = {}
+
+    async def run(self) -> None:
+        while True:
+            while not self._gate.held:
+                self._gate.arrival.clear()
+                await self._gate.arrival.wait()
+            ready = await self._rest()
+            # A priority that lasts lets an activity be overtaken by any number of later ones,
+            # which a new draw at each step would make all but impossible.
+            for key in ready:
+                if self._gate.held[key].priority is None:
+                    self._gate.held[key].priority = self._random.random()
+            if ready:
+                chosen = max(ready, key=lambda key: self._gate.held[key].priority or 0)
+                held = self._gate.held.pop(chosen)
+                self.order.append(held.step)
+                held.released.set()
+            else:
+                # What is held belongs to runs that have closed.
+                self._gate.arrival.clear()
+                await self._gate.arrival.wait()
+
+    async def _rest(self) -> list[tuple[str, str]]:
+        """Wait until only held activities could move a workflow. Gives them in a stable order."""
+        pause, before = _FIRST_POLL_SECONDS, None
+        timers: set[tuple[RunKey, int]] | None = None
+        while True:
+            histories = await self._ledger.histories(self._client)
+            motion = Motion(histories, self._gate.held)
+            moving = self.starting or motion.deciding or self._awaits_any(motion.under_way)
+            if not moving and timers is None:
+                # Later ones are not waited for, or a workflow that polls would never rest.
+                timers = motion.short_timers
+            if moving or (timers and timers & motion.short_timers):
+                before = None
+                await asyncio.sleep(pause)
+                pause = min(pause * 1.5, _LAST_POLL_SECONDS)
+                continue
+            # The histories were not read at one instant. Two equal readings are as good.
+            lengths = {run: len(history.events) for run, history in histories.items()}
+            if lengths == before:
+                place = {
+                    key: (*_place(run, histories), at) for key, (run, at) in motion.held.items()
+                }
+                return sorted(place, key=place.__getitem__)
+            before = lengths
+
+    def _awaits_any(self, under_way: set[tuple[RunKey, int]]) -> bool:
+        now = time.monotonic()
+        began = [self._awaited_since.setdefault(each, now) for each in under_way]
+        return any(now - since < self._patience for since in began)
+
+
+def _place(run: RunKey, histories: Mapping[RunKey, WorkflowHistory]) -> tuple[int, ...]:
+    """Orders runs by descent, as their IDs are random and siblings start in any order."""
+    start = events.start_of(histories[run])
+    parent = start.parent_workflow_execution.workflow_id, start.parent_workflow_execution.run_id
+    if parent in histories:
+        return (*_place(parent, histories), start.parent_initiated_event_id)
+    return (histories[run].events[0].event_time.ToNanoseconds(),)

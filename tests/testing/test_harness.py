@@ -1,0 +1,191 @@
+"""What the harness finds by itself, and what it leaves behind."""
+
+import asyncio
+import logging
+
+import pytest
+from temporalio import workflow
+from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.worker import Interceptor, Worker, WorkflowInboundInterceptor
+
+from temporal_threads import ChildWorkflow, Mutex, ResourcePool, ThreadsPlugin, spawn, thread
+from temporal_threads.locks import lock_workflow
+from temporal_threads.testing import Harness, ReplayFailed, WorkflowTaskFailed, events
+from temporal_threads.testing.ledger import Ledger
+from tests.support import LIGHT_RUNNER, Lab, forever, mutex, note, until
+
+
+@pytest.fixture
+def unlisted(monkeypatch):
+    """A server whose list of workflows lags for ever."""
+
+    async def nothing(*args):
+        pass
+
+    monkeypatch.setattr(Ledger, "add_listed", nothing)
+
+
+@thread
+async def fickle() -> None:
+    await note("same")
+    if workflow.unsafe.is_replaying():
+        await workflow.sleep(1)
+    await note("differs")
+    await note("never checked")
+
+
+@thread
+async def locks() -> int:
+    async with mutex().lock("r", 60) as lease:
+        return lease.token
+
+
+@thread
+async def family(first: bool) -> None:
+    if first:
+        await spawn(locks, placement=ChildWorkflow())
+        workflow.continue_as_new(False)
+
+
+@thread
+async def buggy() -> None:
+    await note("before the bug")
+    raise KeyError("bug")
+
+
+async def test_a_nondeterministic_workflow_fails_the_block_at_its_event(temporal_server, unlisted):
+    with pytest.raises(ReplayFailed, match=r"\(fickle\) does not replay at event 11, Act") as error:
+        async with Harness.connect(temporal_server.address) as temporal:
+            lab = Lab(temporal)
+            await lab.run(fickle)
+    assert lab.trace == ["same", "differs", "never checked"]
+    assert [each.event.event_id for each in error.value.divergences] == [11]
+
+
+async def test_nondeterminism_on_the_worker_is_raised_where_it_would_hang(temporal):
+    temporal.replay_at_exit = False
+    lab = Lab(temporal, cache=False)
+    with pytest.raises(WorkflowTaskFailed, match="Nondeterminism"):
+        await lab.run(fickle)
+
+
+async def test_every_run_is_found_without_the_servers_list(lab, unlisted):
+    async with lab.worker(family):
+        options = {"id": lab.temporal.task_queue, "task_queue": lab.temporal.task_queue}
+        await lab.client.execute_workflow(family.workflow.run, True, **options)
+    async with lab.temporal.hold(lab.temporal.task_queue, "other"):
+        pass
+    assert [events.workflow_type(history) for history in await lab.temporal.histories()] == [
+        *("family", "locks", "MutexWorkflow", "family"),
+        *("temporal-threads.proxy", "MutexWorkflow"),
+    ]
+
+
+async def test_a_locks_own_history_is_replayed(lab, unlisted, monkeypatch):
+    await lab.run(locks)
+    with monkeypatch.context() as patch:
+        patch.setattr(lock_workflow._Lock, "_send_notices", lambda *args: None)
+        with pytest.raises(ReplayFailed, match=r"\(MutexWorkflow\) .* \(acquire-lock-event\)"):
+            await lab.temporal.replay()
+
+
+async def test_a_lock_that_no_host_has_run_is_ended_too(temporal_server, temporal_client, unlisted):
+    async with Harness.connect(temporal_server.address) as temporal:
+        temporal.plugin.host_locks = False
+
+        async def both():
+            return len(await temporal.histories()) == 2
+
+        async with Lab(temporal).running(locks):
+            await until(both)
+    lock = temporal_client.get_workflow_handle(f"mutex:{temporal.task_queue}:r")
+    assert (await lock.describe()).status == WorkflowExecutionStatus.TERMINATED
+
+
+async def test_the_runs_of_another_process_are_found_through_their_links(lab, unlisted):
+    temporal = lab.temporal
+    plugin = ThreadsPlugin(lock_task_queue=temporal.plugin.lock_task_queue)
+    other = await Client.connect(lab.client.service_client.config.target_host, plugins=[plugin])
+    workflows = [family.workflow, locks.workflow]
+    options = {"task_queue": temporal.task_queue, "workflow_runner": LIGHT_RUNNER}
+    async with Worker(other, workflows=workflows, **options):
+        await temporal.run(family.workflow.run, True)
+    assert len(await temporal.histories()) == 4
+    with pytest.raises(ReplayFailed, match="family is not registered"):
+        await temporal.replay()
+    temporal.know(*workflows)
+
+
+class SleepsFirst(Interceptor):
+    def workflow_interceptor_class(self, input):
+        class Inbound(WorkflowInboundInterceptor):
+            async def execute_workflow(self, input):
+                await workflow.sleep(0.001)
+                return await super().execute_workflow(input)
+
+        return Inbound
+
+
+async def test_each_run_replays_as_its_own_worker_ran_it(lab):
+    await lab.run(locks, interceptors=[SleepsFirst()])
+    await lab.run(locks)
+    callers = [h for h in await lab.temporal.histories() if events.workflow_type(h) == "locks"]
+    assert [
+        h.events[4].timer_started_event_attributes.start_to_fire_timeout.nanos for h in callers
+    ] == [10**6, 0]
+    await lab.temporal.replay()
+
+
+@pytest.mark.parametrize("level", [logging.WARNING, logging.CRITICAL])
+async def test_a_bug_is_raised_whether_or_not_it_is_logged(lab, caplog, level):
+    caplog.set_level(level, "temporalio")
+    with pytest.raises(WorkflowTaskFailed, match="bug") as error:
+        await lab.run(buggy)
+    assert "KeyError" in repr(error.value.__cause__) + str(error.value.__cause__)
+
+
+async def test_a_workflow_that_the_worker_lacks_is_raised(temporal, temporal_worker):
+    await temporal_worker([locks.workflow], workflow_runner=LIGHT_RUNNER)
+    with pytest.raises(WorkflowTaskFailed, match="buggy is not registered"):
+        await temporal.run(buggy.workflow.run)
+
+
+async def test_workflows_queue_behind_a_lock_that_the_test_holds(lab):
+    async with lab.worker(locks):
+        async with lab.temporal.hold(lab.temporal.task_queue, "r") as held:
+            assert await held.waiters() == []
+            first = await lab.start(locks)
+            await held.waiters(1)
+            second = await lab.start(locks)
+            assert await held.waiters(2) == [first.id, second.id]
+        assert held.lease.token < await lab.result(first) < await lab.result(second)
+
+
+@thread
+async def never_releases() -> None:
+    await ResourcePool("shared", "pool").add("member")
+    await Mutex("shared").lock("r", None)
+    await note("holds")
+    await forever()
+
+
+async def test_a_lock_keeps_nothing_from_an_earlier_test(temporal_server):
+    async with Harness.connect(temporal_server.address) as temporal:
+        lab = Lab(temporal)
+        async with lab.running(never_releases):
+            await lab.seen("holds")
+    async with (
+        Harness.connect(temporal_server.address) as temporal,
+        temporal.plugin.serve_locks(temporal.client),
+    ):
+        pool = ResourcePool("shared", "pool", client=temporal.client)
+        assert await pool.try_acquire(60) is None
+        lease = await Mutex("shared", client=temporal.client).try_lock("r", 60)
+        assert lease is not None
+        await lease.unlock()
+
+
+async def test_a_second_threads_plugin_is_refused(temporal_server):
+    with pytest.raises(ValueError, match="adds its own"):
+        async with Harness.connect(temporal_server.address, plugins=[ThreadsPlugin()]):
+            await asyncio.Future()
