@@ -11,7 +11,7 @@ from temporal_threads import (
     spawn_each,
     thread,
 )
-from temporal_threads.locks import table
+from temporal_threads.locks import sizes
 from tests.locks.support import Lock, holder
 from tests.support import gate, note, own_name
 
@@ -166,7 +166,7 @@ async def test_a_workflow_can_manage_a_pool_whose_members_outlast_termination(la
 
 
 async def test_a_full_pool_refuses_a_member(pool, monkeypatch):
-    monkeypatch.setattr(table, "MAX_STATE_BYTES", 100)
+    monkeypatch.setattr(sizes, "MAX_LOAD", 500)
     await pool.add("one")
     await pool.add("two")
     with pytest.raises(LimitError, match="cannot take 'three': it is full"):

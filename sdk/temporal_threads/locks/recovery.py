@@ -17,9 +17,9 @@ from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.service import RPCError
 
-from temporal_threads.locks import protocol
+from temporal_threads.locks import protocol, sizes
 from temporal_threads.locks.lookup import describe, quoted
-from temporal_threads.locks.table import MAX_STATE_BYTES, MAX_WAITERS, Key, key_of, weight
+from temporal_threads.locks.table import MAX_WAITERS, Key, key_of
 from temporal_threads.proto.locks_pb2 import (
     Member,
     Notice,
@@ -125,6 +125,8 @@ class _Ledger:
         self._next_place = max(state.next_place, 1)
         self._members = {member.name: member for member in state.members}
         self._tickets: dict[Key, Ticket] = {key_of(t): t for t in (*state.holders, *state.waiters)}
+        self._refused: dict[Key, Ticket] = {}
+        """A copy of such a request may have been granted before the refusal was sent."""
 
     def _holders(self) -> Iterable[Ticket]:
         return [ticket for ticket in self._tickets.values() if ticket.token]
@@ -132,11 +134,13 @@ class _Ledger:
     def was_told(self, signal: protocol.Signal, at: int) -> None:
         match signal:
             case Ticket():
-                signal.place = signal.request.place or self._next_place
-                signal.asked_ms = at
-                self._next_place += 1
-                known = self._tickets.get(key_of(signal))
+                known = self._tickets.get(key_of(signal)) if signal.request.id else None
                 if known is None or 0 < known.free_at_ms <= at:
+                    # Numbered as the table did, since callers quote the places that it gave.
+                    keeps_place = 0 < signal.request.place < self._next_place
+                    signal.place = signal.request.place if keeps_place else self._next_place
+                    signal.asked_ms = at
+                    self._next_place += not keeps_place
                     self._tickets[key_of(signal)] = signal
             case Release() if ticket := self._tickets.get((signal.id, signal.run_id)):
                 if signal.unquiet and ticket.token:
@@ -153,7 +157,7 @@ class _Ledger:
                         del self._tickets[key_of(ticket)]
             case Member() if signal.remove:
                 self._members.pop(signal.name, None)
-            case Member():
+            case Member() if self._pool:
                 self._members[signal.name] = signal
 
     def told(self, workflow_id: str, args: Sequence[Payload], at: int) -> None:
@@ -162,16 +166,22 @@ class _Ledger:
             self._granted_to_go(workflow_id, token, at)
             return
         notice = protocol.decode(args[-1], Notice)
-        ticket = self._tickets.get((notice.id, notice.run_id))
+        key = (notice.id, notice.run_id)
+        self._next_place = max(self._next_place, notice.place + 1)
+        if notice.kind == Notice.GRANTED and key in self._refused:
+            self._tickets.setdefault(key, self._refused.pop(key))
+        ticket = self._tickets.get(key)
         if ticket is None:
             return
         if notice.kind == Notice.GRANTED and notice.token != ticket.token:
             self._grant(ticket, notice.token, notice.deadline_ms, at)
             ticket.member = notice.member
+            if notice.member in self._members:
+                self._members[notice.member] = self._members.pop(notice.member)
         elif notice.kind == Notice.EXTENDED:
             ticket.deadline_ms = notice.deadline_ms
         elif notice.kind in _REFUSALS and not ticket.token:
-            del self._tickets[key_of(ticket)]
+            self._refused[key] = self._tickets.pop(key)
 
     def _granted_to_go(self, workflow_id: str, token: int, at: int) -> None:
         for ticket in self._tickets.values():
@@ -182,7 +192,7 @@ class _Ledger:
 
     def _grant(self, ticket: Ticket, token: int, deadline_ms: int, at: int) -> None:
         ticket.token, ticket.deadline_ms, ticket.granted_ms = token, deadline_ms, at
-        ticket.free_at_ms = 0
+        ticket.free_at_ms, ticket.grants_sent = 0, 1
         self._next_token = max(self._next_token, token + 1)
 
     def published(self, validity: Validity, at: int) -> None:
@@ -196,19 +206,29 @@ class _Ledger:
             pool=self._pool,
             next_token=self._next_token,
             next_place=self._next_place,
-            members=self._members.values(),
         )
         # Of two tickets on one member, the earlier had been seen off before the later's grant.
         latest = {t.member or t.token: t for t in sorted(self._holders(), key=lambda t: t.token)}
-        for ticket in latest.values():
-            if not 0 < ticket.free_at_ms <= closed_at:
-                ticket.grants_sent = 2
+        standing = [t for t in latest.values() if not 0 < t.free_at_ms <= closed_at]
+        permits = max(standing, key=lambda t: t.token, default=Ticket()).request.permits or 1
+        for ticket in standing:
+            # So had one that disagrees with the latest on the number of permits.
+            if (ticket.request.permits or 1) == permits:
+                # A Go caller is sent its grant only once, so it matters whether it has been.
+                ticket.grants_sent = 2 if ticket.request.id or ticket.grants_sent else 0
                 state.holders.append(ticket)
-        # Any that do not fit will ask again.
-        room = MAX_STATE_BYTES - sum(map(weight, state.holders)) - sum(map(weight, state.members))
+        # The table refused what did not fit, without a trace here. Waiters will ask again.
+        room = sizes.MAX_LOAD - sizes.load(state)
+        room -= 0 if self._pool else sizes.GRANT * len(state.holders)
+        held = {ticket.member for ticket in state.holders}
+        for member in self._members.values():
+            counted = sizes.of_member(Member(name=member.name)) if member.name in held else 0
+            if (more := sizes.of_member(member) - counted) <= room:
+                room -= more
+                state.members.append(member)
         waiters = sorted((t for t in self._tickets.values() if not t.token), key=lambda t: t.place)
         for ticket in waiters[:MAX_WAITERS]:
-            if (room := room - weight(ticket)) >= 0:
+            if (room := room - sizes.of_ticket(ticket)) >= 0:
                 state.waiters.append(ticket)
         return state
 

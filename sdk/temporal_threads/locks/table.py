@@ -4,14 +4,19 @@ Invariants, which ``check`` tests whenever the table is carried over or restored
 - no ticket both holds and waits, and no member has two holders;
 - waiters are in order of place, and no waiter could be granted;
 - every token is below ``next_token``.
+
+No step looks at every waiter: thousands of signals can arrive in one workflow task.
 """
 
 from __future__ import annotations
 
+import math
 from collections import OrderedDict, deque
 from collections.abc import Iterable
+from itertools import takewhile
 from typing import assert_never
 
+from temporal_threads.locks import sizes
 from temporal_threads.locks.protocol import VERSION, Signal
 from temporal_threads.proto.locks_pb2 import (
     Extend,
@@ -25,33 +30,14 @@ from temporal_threads.proto.locks_pb2 import (
 )
 
 MAX_WAITERS = 5_000
-MAX_STATE_BYTES = 1_900_000
-"""The table must fit one payload to be carried over."""
 
 Key = tuple[str, str]
+Queue = OrderedDict[Key, Ticket]
 
 
 def key_of(ticket: Ticket) -> Key:
     request = ticket.request
     return (request.id, request.run_id) if request.id else ("", str(ticket.place))
-
-
-def weight(entry: Ticket | Member) -> int:
-    """A bound on the size of an entry as JSON."""
-    if isinstance(entry, Member):
-        texts, labels, fixed = [entry.name], entry.labels, 40
-    else:
-        request = entry.request
-        texts, labels = (
-            [entry.workflow_id, request.id, request.holder, request.pool_id, entry.member],
-            request.labels,
-        )
-        fixed = 400 if entry.token else 230
-    text = "".join([*texts, *labels, *labels.values()])
-    escaped = 0 if text.isprintable() else 5 * len(text)
-    return (
-        fixed + len(text.encode()) + text.count('"') + text.count("\\") + escaped + 6 * len(labels)
-    )
 
 
 class Table:
@@ -61,15 +47,29 @@ class Table:
         self.next_place = max(state.next_place, 1)
         self.holders = {key_of(ticket): ticket for ticket in state.holders}
         """With those whose lease has ended, until the grace period is over."""
-        self.waiters = OrderedDict((key_of(ticket), ticket) for ticket in state.waiters)
+        self.waiters: Queue = OrderedDict()
         self.members = {member.name: member for member in state.members}
         self.unsent = deque(state.unsent)
         self.validity_changed = False
         self.doubts_holder = False
         """A request was turned away, though the holder may have closed."""
-        self._weight = sum(map(weight, [*state.holders, *state.waiters]))
-        self._weight += sum(map(weight, state.members))
+        self._queues: dict[tuple[tuple[str, str], ...], Queue] = {}
+        """The waiters again, by the labels that they ask for."""
+        self._held = {ticket.member for ticket in state.holders if ticket.member}
+        self._on_offer = dict.fromkeys(name for name in self.members if name not in self._held)
+        """Free members that a waiter may match. The other free ones match none."""
+        self._weight = sizes.load(state)
+        self._go_callers = sum(not t.request.id for t in (*state.holders, *state.waiters))
+        self._due: float = 0
+        """No lease ends and no grace period is over before this."""
+        for ticket in state.waiters:
+            self._enqueue(ticket)
         self.check()
+        # Grants that there was no room to carry over.
+        queued = {notice.token for notice in self.unsent if notice.kind == Notice.GRANTED}
+        for ticket in self.holders.values():
+            if not (ticket.grants_sent or ticket.free_at_ms or ticket.token in queued):
+                self._tell(ticket, Notice.GRANTED)
 
     @classmethod
     def inherit(cls, state: State, now: int) -> Table:
@@ -85,10 +85,11 @@ class Table:
         )
         table.validity_changed = True
         for ticket in table.holders.values():
-            table._remind(ticket)
+            if ticket.grants_sent or ticket.free_at_ms:
+                table._remind(ticket)
         for ticket in state.waiters:
-            ticket.request.place = ticket.place
-            table.apply(ticket, now)
+            table._request(ticket, ticket.place, now)
+            table._grant(now)
         return table
 
     def state(self) -> State:
@@ -101,7 +102,7 @@ class Table:
             holders=self.holders.values(),
             waiters=self.waiters.values(),
             members=self.members.values(),
-            unsent=self.unsent,
+            unsent=sizes.notices_that_fit(self.unsent, self._weight + self._room_for_grants()),
         )
 
     def check(self) -> None:
@@ -122,10 +123,14 @@ class Table:
         return not (self.holders or self.waiters or self.members or self.unsent)
 
     def has_go_callers(self) -> bool:
-        return any(not key[0] for tickets in (self.holders, self.waiters) for key in tickets)
+        return self._go_callers > 0
 
     def is_too_full_for(self, entry: Ticket | Member) -> bool:
-        return self._weight + weight(entry) > MAX_STATE_BYTES
+        if isinstance(entry, Ticket):
+            more = sizes.of_ticket(entry) + self._room_for_grants(entry)
+        else:
+            more = sizes.of_member(entry) - self._member_weight(entry.name)
+        return more > 0 and self._weight + more > sizes.MAX_LOAD
 
     def next_due(self) -> int | None:
         """When ``advance`` next has something to do."""
@@ -133,18 +138,20 @@ class Table:
         return min(filter(None, times), default=None)
 
     def advance(self, now: int) -> None:
-        for ticket in list(self.holders.values()):
-            if 0 < ticket.deadline_ms <= now:
-                self._void(ticket, now, "its unlock_timeout passed")
-            if 0 < ticket.free_at_ms <= now:
-                self._remove(key_of(ticket))
+        if now >= self._due:
+            for ticket in list(self.holders.values()):
+                if 0 < ticket.deadline_ms <= now:
+                    self._void(ticket, now, "its unlock_timeout passed")
+                if 0 < ticket.free_at_ms <= now:
+                    self._remove(key_of(ticket))
+            self._due = self.next_due() or math.inf
         self._grant(now)
 
     def apply(self, signal: Signal, now: int) -> None:
         """Act on one signal. Any of them may be repeated, late or out of order."""
         match signal:
             case Ticket():
-                self._request(signal, now)
+                self._request(signal, signal.request.place, now)
             case Release():
                 key = (signal.id, signal.run_id)
                 if signal.unquiet and key in self.holders:
@@ -193,7 +200,7 @@ class Table:
                 return notice
         return None
 
-    def _request(self, ticket: Ticket, now: int) -> None:
+    def _request(self, ticket: Ticket, place: int, now: int) -> None:
         request = ticket.request
         if request.id and (key := key_of(ticket)) in self.holders:
             self._remind(self.holders[key])
@@ -201,8 +208,8 @@ class Table:
         if request.id and key in self.waiters:
             return
         self.advance(now)
-        keeps_place = 0 < request.place < self.next_place
-        ticket.place = request.place if keeps_place else self.next_place
+        keeps_place = 0 < place < self.next_place
+        ticket.place = place if keeps_place else self.next_place
         ticket.asked_ms = ticket.asked_ms or now
         self.next_place += not keeps_place
         if (request.permits or 1) != (permits := self._permits(ticket)):
@@ -211,11 +218,12 @@ class Table:
         if len(self.waiters) >= MAX_WAITERS or self.is_too_full_for(ticket):
             self._tell(ticket, Notice.QUEUE_FULL, f"{len(self.waiters):,} requests are waiting")
             return
-        last = next(reversed(self.waiters.values()), ticket)
-        self.waiters[key_of(ticket)] = ticket
-        self._weight += weight(ticket)
-        if last.place > ticket.place:
-            self.waiters = OrderedDict(sorted(self.waiters.items(), key=lambda w: w[1].place))
+        self._enqueue(ticket)
+        self._weight += sizes.of_ticket(ticket)
+        self._go_callers += not request.id
+        free = (member for member in self.members.values() if member.name not in self._held)
+        if member := next((member for member in free if matches(member, ticket)), None):
+            self._on_offer[member.name] = None
         if request.only_if_free:
             self._grant(now)
             if not ticket.token:
@@ -223,36 +231,57 @@ class Table:
                 self._tell(ticket, Notice.BUSY)
                 self.doubts_holder = True
 
+    def _enqueue(self, ticket: Ticket) -> None:
+        _insert(self.waiters, ticket)
+        _insert(self._queues.setdefault(_wants(ticket), OrderedDict()), ticket)
+
+    def _dequeue(self, ticket: Ticket) -> None:
+        key, wants = key_of(ticket), _wants(ticket)
+        del self.waiters[key], self._queues[wants][key]
+        if not self._queues[wants]:
+            del self._queues[wants]
+
+    def _room_for_grants(self, newcomer: Ticket | None = None) -> int:
+        """A ticket grows when it is granted. In a pool, each member's size allows for that."""
+        tickets = len(self.holders) + len(self.waiters) + 1
+        return 0 if self.pool else sizes.GRANT * min(self._permits(newcomer or Ticket()), tickets)
+
+    def _member_weight(self, name: str) -> int:
+        """One that has been removed still takes room in its holder's ticket."""
+        if name in self.members or name in self._held:
+            return sizes.of_member(self.members.get(name) or Member(name=name))
+        return 0
+
     def _permits(self, default: Ticket) -> int:
         """What those now in the table agree on."""
         ticket = next(iter((self.holders or self.waiters).values()), default)
         return ticket.request.permits or 1
 
     def _next_grant(self) -> tuple[Ticket, str] | None:
-        if not self.waiters:
-            return None
         if not self.pool:
-            first = next(iter(self.waiters.values()))
-            return (first, "") if len(self.holders) < self._permits(first) else None
-        held = {ticket.member for ticket in self.holders.values()}
-        free = [member for member in self.members.values() if member.name not in held]
-        for ticket in self.waiters.values() if free else ():
-            for member in free:
-                if matches(member, ticket):
-                    return ticket, member.name
+            first = next(iter(self.waiters.values()), None)
+            return (first, "") if first and len(self.holders) < self._permits(first) else None
+        heads = (next(iter(queue.values())) for queue in self._queues.values())
+        for ticket in sorted(heads, key=lambda head: head.place) if self._on_offer else ():
+            for name in self._on_offer:
+                if matches(self.members[name], ticket):
+                    return ticket, name
+        self._on_offer.clear()
         return None
 
     def _grant(self, now: int) -> None:
         while found := self._next_grant():
             ticket, member = found
-            self._weight -= weight(ticket)
             ticket.member, ticket.token, ticket.granted_ms = member, self.next_token, now
             ticket.deadline_ms = now + ticket.request.timeout_ms if ticket.request.timeout_ms else 0
-            self._weight += weight(ticket)
+            self._due = min(self._due, ticket.deadline_ms or math.inf)
             self.next_token += 1
-            self.holders[key_of(ticket)] = self.waiters.pop(key_of(ticket))
+            self._dequeue(ticket)
+            self.holders[key_of(ticket)] = ticket
             if member:
                 self.members[member] = self.members.pop(member)
+                self._held.add(member)
+                del self._on_offer[member]
             self._tell(ticket, Notice.GRANTED)
 
     def _extend(self, extend: Extend, now: int) -> None:
@@ -268,24 +297,40 @@ class Table:
             self.unsent[-1].member = ""
 
     def _change_member(self, member: Member) -> None:
-        if member.remove or (self.pool and not self.is_too_full_for(member)):
-            if old := self.members.pop(member.name, None):
-                self._weight -= weight(old)
-            if not member.remove:
-                self.members[member.name] = member
-                self._weight += weight(member)
+        if not self.pool or (not member.remove and self.is_too_full_for(member)):
+            return
+        name = member.name
+        self._weight -= self._member_weight(name)
+        self.members.pop(name, None)
+        self._on_offer.pop(name, None)
+        if not member.remove:
+            self.members[name] = member
+        self._settle_member(name)
+
+    def _settle_member(self, name: str) -> None:
+        self._weight += self._member_weight(name)
+        if name in self.members and name not in self._held:
+            self._on_offer[name] = None
 
     def _void(self, ticket: Ticket, now: int, reason: str | None) -> None:
         if not ticket.free_at_ms:
             ticket.free_at_ms = now + ticket.request.grace_ms
+            self._due = min(self._due, ticket.free_at_ms)
             self.validity_changed = True
             if reason is not None:
                 self._tell(ticket, Notice.REVOKED, reason)
 
     def _remove(self, key: Key) -> None:
-        ticket = self.holders.pop(key, None) or self.waiters.pop(key, None)
-        if ticket is not None:
-            self._weight -= weight(ticket)
+        if ticket := self.waiters.get(key):
+            self._dequeue(ticket)
+        elif not (ticket := self.holders.pop(key, None)):
+            return
+        self._weight -= sizes.of_ticket(ticket)
+        self._go_callers -= not ticket.request.id
+        if ticket.member:
+            self._weight -= self._member_weight(ticket.member)
+            self._held.remove(ticket.member)
+            self._settle_member(ticket.member)
 
     def _remind(self, ticket: Ticket) -> None:
         if ticket.free_at_ms:
@@ -318,3 +363,17 @@ class Table:
 def matches(member: Member, ticket: Ticket) -> bool:
     """Whether a pool's member has every label that the ticket asks for."""
     return all(member.labels.get(name) == value for name, value in ticket.request.labels.items())
+
+
+def _wants(ticket: Ticket) -> tuple[tuple[str, str], ...]:
+    return tuple(sorted(ticket.request.labels.items()))
+
+
+def _insert(queue: Queue, ticket: Ticket) -> None:
+    """Keep ``queue`` in order of place. A ticket belongs at the back, or else near the front."""
+    last = next(reversed(queue.values()), ticket)
+    queue[key_of(ticket)] = ticket
+    if last.place > ticket.place:
+        ahead = takewhile(lambda key: queue[key].place <= ticket.place, queue)
+        for key in reversed([*ahead, key_of(ticket)]):
+            queue.move_to_end(key, last=False)

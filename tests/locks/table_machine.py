@@ -1,0 +1,410 @@
+"""A Hypothesis state machine: one lock, its callers, and a network that repeats and reorders.
+
+Exclusion and progress are judged from the callers' side, by what they have sent and been told.
+Order is judged from the table, since a grant can be made and ended before anyone hears of it.
+"""
+
+import math
+import sys
+from dataclasses import dataclass
+from itertools import count
+
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+from temporal_threads.locks.protocol import DEFAULT_GRACE_SECONDS
+from temporal_threads.proto.locks_pb2 import (
+    Extend,
+    Member,
+    Notice,
+    Release,
+    Request,
+    Revoke,
+    Ticket,
+)
+from tests.locks.simulated_lock import GO_TIMEOUT_MS, RUN_ID, SimulatedLock, signal_of
+
+GO_GRACE_MS = DEFAULT_GRACE_SECONDS * 1000
+LABELS = [{}, {"os": "linux"}, {"os": "mac"}, {"os": "linux", "gpu": "yes"}]
+REFUSALS = (Notice.BUSY, Notice.QUEUE_FULL, Notice.PERMITS_DIFFER)
+
+some = st.integers(0, 7)
+rarely = st.sampled_from([False, False, False, True])
+# Mostly prompt, or few schedules would get as far as a lease.
+paces = st.sampled_from(["prompt"] * 4 + ["unheard", "unsent", "unread", "in flight"])
+all_terms = st.tuples(
+    st.sampled_from([0, 0, 50, 200]),
+    st.sampled_from([30, 300, 0]),
+    rarely,
+    rarely,
+    st.sampled_from(LABELS),
+)
+
+
+@dataclass(eq=False)
+class Caller:
+    """One request. A Go caller's has no ID."""
+
+    name: str
+    request: Request
+    grant: Notice | None = None
+    done: bool = False
+    closed: bool = False
+    quiet_at: float = math.inf
+    """From when it is sure to have stopped, deadline aside."""
+    may_be_revoked: bool = False
+    rank: int | None = None
+    """Where it belongs in the queue."""
+    asked_once: bool = True
+
+    @property
+    def permits(self):
+        return self.request.permits or 1
+
+    @property
+    def deadline(self):
+        return self.grant.deadline_ms or math.inf
+
+    def may_be_working(self, now):
+        return self.grant and now < min(self.quiet_at, self.deadline + self.request.grace_ms)
+
+    def suits(self, labels):
+        return dict(self.request.labels).items() <= dict(labels).items()
+
+
+def pick(items, index):
+    return items[index % len(items)] if items else None
+
+
+class LockMachine(RuleBasedStateMachine):
+    @initialize(
+        kind=st.sampled_from(["mutex", "semaphore", "pool"]),
+        first=st.lists(all_terms, min_size=3, max_size=3),
+    )
+    def start(self, kind, first):
+        self.kind = kind
+        self.lock = SimulatedLock(pool=kind == "pool")
+        self.callers = {}
+        self.to_lock, self.to_callers, self.ever_sent = [], [], []
+        self.members = {}
+        self.grants = {}
+        """The caller of each token that the table has issued."""
+        self.go_tokens_sent = set()
+        self.places = {}
+        """The rank of each place that this chain of runs has given in a grant."""
+        self.memo = None
+        self.arrivals = count(1)
+        if kind == "pool":
+            self.change_member("a", LABELS[1], False, "prompt")
+        for terms in first:
+            self.ask(terms, None, "prompt")
+
+    @rule(terms=all_terms, place=st.none() | some, pace=paces)
+    def ask(self, terms, place, pace):
+        timeout, grace, only_if_free, other_permits, labels = terms
+        name = f"caller {len(self.callers)}"
+        request = Request(id=name, run_id=RUN_ID, timeout_ms=timeout, grace_ms=grace)
+        request.only_if_free = only_if_free
+        self.callers[name] = Caller(name, request)
+        if self.kind == "semaphore":
+            request.permits = 1 if other_permits else 2
+        elif self.kind == "pool":
+            request.labels.update(labels)
+            if place is not None and self.places:
+                request.place = pick(list(self.places), place)
+        self.post(signal_of(request, name), pace)
+
+    @rule(pace=paces)
+    def ask_as_go(self, pace):
+        if self.kind == "mutex":
+            name = f"caller {len(self.callers)}"
+            terms = Request(timeout_ms=GO_TIMEOUT_MS, grace_ms=GO_GRACE_MS)
+            self.callers[name] = Caller(name, terms)
+            self.post(signal_of(None, name), pace)
+
+    @rule(index=some, unquiet=rarely, pace=paces)
+    def release_or_withdraw(self, index, unquiet, pace):
+        if caller := pick([c for c in self.active() if c.request.id or c.grant], index):
+            self.let_go(caller, unquiet and bool(caller.request.id))
+            self.post(self.to_lock.pop(), pace)
+
+    @rule(index=some, more=st.sampled_from([10, 400]), pace=paces)
+    def extend(self, index, more, pace):
+        if caller := pick([c for c in self.active() if c.grant and c.request.id], index):
+            deadline = caller.grant.deadline_ms + more
+            self.post(signal_of(Extend(id=caller.name, run_id=RUN_ID, deadline_ms=deadline)), pace)
+
+    @rule(index=some, noticed=st.booleans())
+    def close(self, index, noticed):
+        if caller := pick(self.active(), index):
+            caller.done = caller.closed = True
+            self.stop_within_grace(caller)
+        if noticed:
+            self.probe()
+
+    @rule(index=st.none() | some, pace=paces)
+    def revoke(self, index, pace):
+        token = 0 if index is None else pick(list(self.grants)[::-1], index)
+        self.post(signal_of(Revoke(token=token)), pace)
+
+    @rule(name=st.sampled_from("abc"), labels=st.sampled_from(LABELS), remove=rarely, pace=paces)
+    def change_member(self, name, labels, remove, pace):
+        """Also on a lock that is no pool, which has to ignore it."""
+        self.post(signal_of(Member(name=name, labels=labels, remove=remove)), pace)
+
+    @rule(index=some, pace=paces)
+    def repeat(self, index, pace):
+        if signal := pick(self.ever_sent[::-1], index):
+            self.post(signal, pace)
+
+    @rule(index=some, pace=paces)
+    def repeat_a_request(self, index, pace):
+        if caller := pick([c for c in self.callers.values() if c.request.id], index):
+            self.post(signal_of(caller.request, caller.name), pace)
+
+    @rule(index=some, to_lock=st.booleans())
+    def overtake(self, index, to_lock):
+        if to_lock and self.to_lock:
+            self.arrive(self.to_lock.pop(index % len(self.to_lock)))
+        elif self.to_callers:
+            self.hear(*self.to_callers.pop(-1 - index % len(self.to_callers)))
+
+    @rule(ms=st.sampled_from([1, 30, 50, 200, 300, GO_GRACE_MS]), worker_is_down=rarely)
+    def wait(self, ms, worker_is_down):
+        self.lock.now += ms
+        if not worker_is_down:
+            self.task()
+
+    @rule()
+    def roll_over(self):
+        """It waits for its signals' acknowledgements, and sends no more meanwhile."""
+        self.hear_all()
+        self.task(at_most=0)
+        before = self.lock.table.state()
+        self.lock.roll_over()
+        assert self.lock.table.state() == before, "rollover changed the table"
+        self.note_memo(self.lock.table.validity())
+
+    @rule(loses_notices=st.booleans(), pace=st.sampled_from([None, 0]))
+    def terminate(self, loses_notices, pace):
+        if loses_notices:
+            self.to_callers.clear()
+        unread = self.lock.inbox
+        withdrawn = {signal.id for signal in unread if isinstance(signal, Release)}
+        queue = [c for c in self.waiting() if c.asked_once and c.name not in withdrawn]
+        for signal in unread:
+            self.note_signal(signal)
+        self.lock.terminate()
+        table = self.lock.table
+        tickets = sorted([*table.holders.values(), *table.waiters.values()], key=lambda t: t.place)
+        kept = [self.callers[ticket.workflow_id] for ticket in tickets]
+        refused = {n.workflow_id for n in table.unsent if n.kind == Notice.PERMITS_DIFFER}
+        queue = [caller for caller in queue if caller.name not in refused]
+        assert [c for c in kept if c in queue] == queue, "order: the successor changed the queue"
+        self.places.clear()
+        for caller in self.callers.values():
+            caller.rank = None
+        ranks = {ticket.place: next(self.arrivals) for ticket in tickets}
+        for caller, ticket in zip(kept, tickets, strict=True):
+            caller.rank = ranks[ticket.place]
+        self.note_grants(in_order=False)
+        self.task(at_most=pace)
+
+    @invariant()
+    def leases_exclude_each_other(self):
+        working = [c for c in self.callers.values() if c.may_be_working(self.lock.now)]
+        for caller in working:
+            rivals = [c.name for c in working if c.grant.member == caller.grant.member]
+            assert len(rivals) <= caller.permits, f"exclusion: {rivals} are all at work"
+
+    def teardown(self):
+        """Once the faults stop, every caller is answered and the lock empties."""
+        if sys.exception() or not hasattr(self, "lock"):
+            return
+        self.settle()
+        if self.kind == "pool":
+            self.change_member("a", LABELS[2], False, "prompt")
+            self.change_member("b", LABELS[3], False, "prompt")
+        for caller in self.active():
+            if caller.request.id and not caller.grant:
+                self.to_lock.append(signal_of(caller.request, caller.name))
+        for _ in range(3 * len(self.callers) + 1):
+            self.settle()
+            self.leases_exclude_each_other()
+            table = self.lock.table
+            if holding := [caller for caller in self.active() if caller.grant]:
+                self.let_go(holding[0], unquiet=False)
+            elif not table.holders:
+                break
+            else:
+                self.lock.now = table.next_due() or self.lock.now
+        stuck = [caller.name for caller in self.active() if caller.request.id]
+        assert not stuck, f"progress: {stuck} had no answer"
+        assert not table.holders and not table.waiters, "progress: a ghost is left"
+        assert table.idle or self.kind == "pool", "progress: the lock would never end"
+
+    def active(self):
+        return [caller for caller in self.callers.values() if not caller.done]
+
+    def waiting(self):
+        return [self.callers[ticket.workflow_id] for ticket in self.lock.table.waiters.values()]
+
+    def post(self, signal, pace):
+        if pace == "in flight":
+            self.to_lock.append(signal)
+            return
+        self.arrive(signal)
+        if pace != "unread":
+            self.task(at_most=0 if pace == "unsent" else None)
+        if pace == "prompt":
+            self.hear_all()
+
+    def arrive(self, signal):
+        # A Go request has no ID, so its copy is another request.
+        if len(signal[1]) == 2 or not signal[0].startswith("request"):
+            self.ever_sent.append(signal)
+        self.lock.receive(*signal)
+
+    def settle(self):
+        self.probe()
+        while self.to_lock or self.to_callers or self.lock.table.unsent:
+            while self.to_lock:
+                self.arrive(self.to_lock.pop(0))
+            self.hear_all()
+            self.task()
+
+    def probe(self):
+        for ticket in list(self.lock.table.holders.values()):
+            if self.callers[ticket.workflow_id].closed:
+                self.lock.table.holder_closed(ticket.token, self.lock.now)
+        self.task()
+
+    def task(self, at_most=None):
+        lock = self.lock
+        while lock.inbox:
+            self.read(lock.inbox[0])
+        lock.table.advance(lock.now)
+        self.note_grants()
+        if memo := lock.publish():
+            self.note_memo(memo)
+        for notice in lock.send(at_most):
+            if not notice.id:
+                assert notice.token not in self.go_tokens_sent, "exclusion: Go was granted twice"
+                self.go_tokens_sent.add(notice.token)
+            self.to_callers.append((notice, lock.table))
+        self.check_nothing_is_wasted()
+
+    def read(self, signal):
+        table, waited = self.lock.table, self.waiting()
+        told = len(table.unsent)
+        if isinstance(signal, Ticket):
+            caller = self.callers[signal.workflow_id]
+            known = caller in waited or any(
+                ticket.workflow_id == caller.name for ticket in table.holders.values()
+            )
+            if not known:
+                place = caller.request.place
+                caller.rank = self.places.get(place) if place else next(self.arrivals)
+        self.note_signal(signal)
+        self.lock.read()
+        self.note_grants()
+        new = [n for n in list(table.unsent)[told:] if n.kind in REFUSALS]
+        for notice in new:
+            self.callers[notice.workflow_id].asked_once = False
+        present = {t.workflow_id for t in (*table.holders.values(), *table.waiters.values())}
+        for caller in waited:
+            withdrew = isinstance(signal, Release) and signal.id == caller.name
+            assert withdrew != (caller.name in present), f"progress: {caller.name} was mislaid"
+            caller.asked_once &= not withdrew
+
+    def note_signal(self, signal):
+        if isinstance(signal, Member) and self.kind == "pool":
+            self.members.pop(signal.name, None)
+            if not signal.remove:
+                self.members[signal.name] = dict(signal.labels)
+        elif isinstance(signal, Revoke):
+            for caller in self.callers.values():
+                caller.may_be_revoked |= not signal.token or self.grants[signal.token] is caller
+
+    def note_grants(self, in_order=True):
+        holders = sorted(self.lock.table.holders.values(), key=lambda ticket: ticket.token)
+        new = [t for t in holders if self.grants.get(t.token) is not self.callers[t.workflow_id]]
+        for position, ticket in enumerate(new):
+            caller = self.callers[ticket.workflow_id]
+            assert ticket.token > max(self.grants, default=0), "tokens: one did not rise"
+            self.grants[ticket.token] = caller
+            caller.asked_once = False
+            labels = self.members.get(ticket.member) if self.kind == "pool" else {}
+            assert labels is not None and caller.suits(labels), "a member was granted wrongly"
+            if caller.rank:
+                self.places[ticket.place] = caller.rank
+                later = [self.callers[t.workflow_id] for t in new[position + 1 :]]
+                for other in self.waiting() + later if in_order else ():
+                    passed = other.rank and other.rank < caller.rank and other.suits(labels)
+                    assert not passed, f"order: {caller.name} went before {other.name}"
+
+    def check_nothing_is_wasted(self):
+        holders = self.lock.table.holders.values()
+        free = [self.members[m] for m in self.members.keys() - {t.member for t in holders}]
+        for caller in self.waiting():
+            assert not caller.request.only_if_free, "progress: a try_lock is waiting"
+            fits = any(map(caller.suits, free)) if self.kind == "pool" else False
+            fits |= self.kind != "pool" and len(holders) < caller.permits
+            assert not fits, f"progress: {caller.name} waits for nothing"
+        for ticket in holders:
+            due = ticket.free_at_ms or ticket.deadline_ms or math.inf
+            assert due > self.lock.now, "progress: a lease is overdue"
+
+    def note_memo(self, memo):
+        self.memo = memo
+        for caller in self.callers.values():
+            if caller.grant:
+                self.read_memo(caller)
+
+    def read_memo(self, caller):
+        """As its activities do. Their grace begins when the memo says that the lease has ended."""
+        token, memo = caller.grant.token, self.memo
+        if token > memo.through or caller.done or caller.deadline <= self.lock.now:
+            return
+        if token not in memo.deadlines_ms:
+            assert caller.may_be_revoked, f"exclusion: {caller.name} lost its lease for no reason"
+            self.stop_within_grace(caller)
+
+    def stop_within_grace(self, caller):
+        caller.quiet_at = min(caller.quiet_at, self.lock.now + caller.request.grace_ms)
+
+    def let_go(self, caller, unquiet):
+        caller.done = True
+        self.stop_within_grace(caller)
+        if not unquiet:
+            caller.quiet_at = self.lock.now
+        release = Release(id=caller.name, run_id=RUN_ID, unquiet=unquiet)
+        self.to_lock.append(signal_of(release if caller.request.id else caller.grant.token))
+
+    def hear_all(self):
+        while self.to_callers:
+            self.hear(*self.to_callers.pop(0))
+
+    def hear(self, notice, sender):
+        """What a caller does with a notice; claims.py is the real thing."""
+        caller, granted = self.callers[notice.workflow_id], notice.kind == Notice.GRANTED
+        if caller.closed:
+            if granted and sender is self.lock.table:
+                sender.grant_undeliverable(notice.token, self.lock.now)
+                self.note_grants()
+        elif caller.done:
+            if granted and not caller.may_be_working(self.lock.now):
+                self.to_lock.append(signal_of(Release(id=caller.name, run_id=RUN_ID)))
+        elif notice.kind == Notice.REVOKED:
+            self.let_go(caller, unquiet=bool(caller.grant))
+        elif caller.grant is None and granted:
+            caller.grant = notice
+            if notice.token <= self.memo.through and notice.token not in self.memo.deadlines_ms:
+                # No activity starts under a lease that has ended.
+                caller.quiet_at = self.lock.now
+            self.read_memo(caller)
+        elif caller.grant is None:
+            caller.done = notice.kind in REFUSALS
+        elif notice.kind == Notice.EXTENDED and notice.token == caller.grant.token:
+            if self.lock.now < caller.deadline:
+                caller.grant.deadline_ms = max(caller.grant.deadline_ms, notice.deadline_ms)

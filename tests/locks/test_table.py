@@ -1,0 +1,269 @@
+"""The lock table and its recovery, with no server."""
+
+import os
+import sys
+from contextlib import contextmanager
+
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import run_state_machine_as_test
+
+from temporal_threads import Limits
+from temporal_threads.locks import recovery, sizes
+from temporal_threads.locks.protocol import encode
+from temporal_threads.locks.table import MAX_WAITERS, Table
+from temporal_threads.proto.locks_pb2 import Member, Notice, Release, Request, Revoke, Ticket
+from tests.locks.simulated_lock import RUN_ID, SimulatedLock, signal_of
+from tests.locks.table_machine import LockMachine
+
+SCHEDULES = int(os.environ.get("LOCK_SCHEDULES", "100"))
+SEEDED = settings(
+    derandomize=True,
+    max_examples=SCHEDULES,
+    stateful_step_count=40,
+    deadline=None,
+    report_multiple_bugs=False,
+    suppress_health_check=list(HealthCheck),
+)
+
+
+def test_every_schedule_keeps_exclusion_order_rising_tokens_and_progress():
+    run_state_machine_as_test(LockMachine, settings=SEEDED)
+
+
+def no_grace(right):
+    def _void(table, ticket, now, reason):
+        ticket.request.grace_ms = 0
+        right(table, ticket, now, reason)
+
+    return _void
+
+
+def last_in_first_out(right):
+    def _next_grant(table):
+        found = right(table)
+        return (next(reversed(table.waiters.values())), "") if found and not table.pool else found
+
+    return _next_grant
+
+
+def tokens_repeat(right):
+    def _remove(table, key):
+        if key in table.holders and len(table.holders) == 1:
+            table.next_token = table.holders[key].token
+        right(table, key)
+
+    return _remove
+
+
+def ignored(right):
+    return lambda *args: None
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "bug", "finding"),
+    [
+        (Table, "_void", no_grace, "exclusion"),
+        (Table, "_next_grant", last_in_first_out, "order"),
+        (Table, "_remove", tokens_repeat, "tokens"),
+        (Table, "holder_closed", ignored, "progress"),
+        (recovery._Ledger, "_grant", ignored, "exclusion"),
+    ],
+    ids=lambda value: getattr(value, "__name__", value),
+)
+def test_the_state_machine_finds_a_planted_bug(monkeypatch, owner, method, bug, finding):
+    monkeypatch.setattr(owner, method, bug(getattr(owner, method)))
+    monkeypatch.setattr(Table, "check", lambda table: None)
+    until_found = settings(SEEDED, max_examples=5_000, phases=[Phase.generate])
+    with pytest.raises(AssertionError, match=f"^{finding}:"):
+        run_state_machine_as_test(LockMachine, settings=until_found)
+
+
+def ask(name, **terms):
+    return Request(version=1, id=str(name).zfill(32), run_id=RUN_ID, **terms)
+
+
+def release(name):
+    return Release(id=str(name).zfill(32), run_id=RUN_ID)
+
+
+def holders(lock):
+    return [ticket.request.id.lstrip("0") for ticket in lock.table.holders.values()]
+
+
+def test_a_successor_honours_a_grant_that_followed_a_refusal_of_the_same_request():
+    lock = SimulatedLock()
+    lock.task(ask("a"))
+    attempt = ask("b", only_if_free=True)
+    sent = lock.task(attempt, release("a"), attempt)
+    assert [notice.kind for notice in sent] == [Notice.BUSY, Notice.GRANTED]
+    lock.terminate()
+    lock.task(ask("c"))
+    assert holders(lock) == ["b"]
+
+
+def test_a_successor_goes_by_the_permits_of_the_holders_that_stand():
+    lock = SimulatedLock()
+    [grant] = lock.task(ask("closed", permits=3, grace_ms=60_000))
+    lock.table.grant_undeliverable(grant.token, lock.now)
+    lock.task(ask("b", permits=1))
+    lock.terminate()
+    lock.task(ask("c", permits=3))
+    assert holders(lock) == ["b"]
+
+
+def test_a_successor_sends_a_go_caller_the_grant_that_it_was_never_sent():
+    lock = SimulatedLock()
+    lock.task(None, at_most=0)
+    lock.roll_over()
+    lock.terminate()
+    assert [notice.kind for notice in lock.task()] == [Notice.GRANTED]
+    lock.terminate()
+    assert lock.task() == []
+
+
+def test_a_place_in_the_queue_means_the_same_to_a_successor():
+    lock = SimulatedLock(pool=True)
+    mac = {"os": "mac"}
+    lock.task(Member(name="m"), *[ask("early", labels=mac)] * 3, ask("second", labels=mac))
+    [grant] = lock.task(ask("a"))
+    lock.task(ask("late"), ask("a again", place=grant.place))
+    queue = list(lock.table.waiters)
+    lock.terminate()
+    assert list(lock.table.waiters) == queue
+
+
+def assert_can_be_carried(lock):
+    queue = list(lock.table.waiters)
+    assert lock.roll_over() < Limits().payload_bytes
+    assert lock.terminate() < Limits().payload_bytes
+    assert list(lock.table.waiters) == queue
+
+
+def fill(lock, sender, request):
+    """Ask until the lock refuses."""
+    for number in range(2 * MAX_WAITERS):
+        lock.receive(*signal_of(request(number), sender))
+        lock.read()
+        if lock.table.unsent and lock.table.unsent[-1].kind == Notice.QUEUE_FULL:
+            return lock.task()
+    raise AssertionError("no request was refused")
+
+
+def test_five_thousand_wait_the_next_is_refused_and_all_are_carried_over():
+    lock, terms = SimulatedLock(), {"timeout_ms": 600_000, "grace_ms": 10_000}
+    sent = fill(lock, "w" * 64, lambda number: ask(number, **terms))
+    assert [(n.kind, int(n.id)) for n in sent] == [(Notice.GRANTED, 0), (Notice.QUEUE_FULL, 5_001)]
+    assert len(lock.table.waiters) == 5_000
+    # Refusals pile up while it waits to roll over.
+    lock.task(*(ask(f"late {number}") for number in range(3_000)), at_most=0)
+    assert lock.roll_over() < Limits().payload_bytes
+    assert len(lock.table.waiters) == 5_000
+
+
+LONGEST = {"timeout_ms": 3 * 10**12, "grace_ms": 3 * 10**12, "permits": 1_000}
+
+
+@pytest.mark.parametrize(
+    ("sender", "terms"),
+    [
+        ("\x01" * 1000, LONGEST),
+        ('"\\' * 500, {"labels": {"\U0001f512" * 100: "\n" * 500}}),
+    ],
+    ids=["control characters", "quotes and emoji"],
+)
+def test_a_table_full_of_large_requests_fits_a_payload(sender, terms):
+    lock = SimulatedLock()
+    fill(lock, sender, lambda number: ask(number, **terms))
+    lock.task(Revoke(reason="r" * 4_000), at_most=0)
+    assert_can_be_carried(lock)
+
+
+texts = st.text(max_size=8)
+labels = st.dictionaries(texts, texts, max_size=3)
+numbers = st.sampled_from([0, 1, 2**32 - 1])
+requests = st.builds(
+    Request,
+    **dict.fromkeys(["id", "run_id", "holder", "pool_id"], texts),
+    **dict.fromkeys(["version", "timeout_ms", "grace_ms", "permits", "place"], numbers),
+    only_if_free=st.booleans(),
+    labels=labels,
+)
+
+
+@settings(SEEDED, max_examples=100)
+@given(texts, requests, st.builds(Member, name=texts, labels=labels))
+def test_sizes_are_never_underestimated(sender, request, member):
+    def size(message):
+        return len(encode(message).payload.data) + len(",")
+
+    late = 10**13 - 1
+    ticket = Ticket(workflow_id=sender, request=request, place=late, asked_ms=late)
+    assert size(ticket) <= sizes.of_ticket(ticket)
+    times = dict.fromkeys(["granted_ms", "deadline_ms", "free_at_ms"], late)
+    ticket.MergeFrom(Ticket(token=2**63, grants_sent=2**32 - 1, **times))
+    assert size(ticket) <= sizes.of_ticket(ticket) + sizes.GRANT
+    ticket.member = member.name
+    assert size(ticket) + size(member) <= sizes.of_ticket(ticket) + sizes.of_member(member)
+
+
+def test_a_full_pool_fits_a_payload_once_its_members_are_granted():
+    lock, linux = SimulatedLock(pool=True), {"os": "linux"}
+    names = [str(number).zfill(1_000) for number in range(400)]
+    lock.task(*(Member(name=name, labels={"os": "other"}) for name in names))
+    fill(lock, "w" * 1_000, lambda number: ask(number, labels=linux))
+    lock.task(*(release(number) for number in range(5)))
+    lock.task(*(Member(name=name, labels=linux) for name in names), at_most=0)
+    assert lock.roll_over() < Limits().payload_bytes
+    granted = {notice.member for notice in lock.task() if notice.kind == Notice.GRANTED}
+    assert granted == set(names)
+    assert_can_be_carried(lock)
+
+
+def test_a_successor_does_not_take_the_members_that_a_full_pool_refused():
+    lock = SimulatedLock(pool=True)
+    lock.task(*(Member(name=str(number).zfill(1_000)) for number in range(2_500)))
+    members = list(lock.table.members)
+    assert lock.terminate() < Limits().payload_bytes
+    assert list(lock.table.members) == members
+
+
+@contextmanager
+def counting_lines():
+    """Of Python code run in the block."""
+    counted, before = [0], sys.gettrace()
+
+    def trace(frame, event, argument):
+        counted[0] += 1
+        return trace
+
+    sys.settrace(trace)
+    try:
+        yield counted
+    finally:
+        sys.settrace(before)
+
+
+@pytest.mark.parametrize("kind", ["mutex", "semaphore", "pool", "pool with unmatched waiters"])
+def test_a_step_costs_the_same_however_many_wait(kind):
+    terms = {"permits": 3} if kind == "semaphore" else {"labels": {"os": "linux"}}
+
+    def cost(waiters):
+        lock = SimulatedLock(pool="pool" in kind)
+        # A free member that nobody wants must not be offered to everybody at each step.
+        lock.task(Member(name="m", labels={"os": "linux"}), Member(name="spare"))
+        [grant] = lock.task(ask("holder", **terms))
+        others = {"labels": {"os": "mac"}} if "unmatched" in kind else terms
+        lock.task(*(ask(number, **others) for number in range(waiters)))
+        steps = [ask("x", **terms), ask("x", **terms), ask("try", only_if_free=True, **terms)]
+        steps += [ask("back", place=grant.place, **terms), release(10), release("holder")]
+        for step in [*steps, release("back")]:
+            lock.receive(*signal_of(step))
+        with counting_lines() as counted:
+            assert Notice.GRANTED in [notice.kind for notice in lock.task()]
+            lock.table.has_go_callers()
+            lock.table.next_due()
+        return counted[0]
+
+    assert cost(1_000) == cost(20)
