@@ -124,6 +124,9 @@ class Claim:
             return
         if notice.kind == Notice.REVOKED:
             self.lose(notice.reason)
+        elif notice.kind == Notice.UNQUIET:
+            if self.lease is not None:
+                self.lease.hold.unquiet = True
         elif self.grant is None and notice.kind == Notice.GRANTED:
             self.grant = notice
             self._await_answer(None, math.inf)

@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from temporalio import activity
+from temporalio.api.failure.v1 import Failure
+from temporalio.api.workflow.v1 import PendingActivityInfo
 from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus
 from temporalio.exceptions import ApplicationError, CancelledError
 from temporalio.service import RPCError
@@ -20,14 +22,15 @@ from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput
 from temporal_threads.locks.holds import LEASES_HEADER
 from temporal_threads.locks.lease import lost
 from temporal_threads.locks.lookup import describe, is_running
-from temporal_threads.locks.protocol import VALIDITY_MEMO
-from temporal_threads.proto.locks_pb2 import Leases, Validity
+from temporal_threads.locks.protocol import NOTICE_SIGNAL, VALIDITY_MEMO, VERSION, encode
+from temporal_threads.proto.locks_pb2 import Leases, Notice, Validity
 from temporal_threads.runtime import quirks, wire
 
 _MIN_INTERVAL = 0.1
 _MAX_INTERVAL = 5.0
 # A busy worker must not be mistaken for one that is cut off.
 _MIN_PATIENCE = 3.0
+_UNCONFIRMED = "LeaseUnconfirmed"
 
 
 class GuardInbound(ActivityInboundInterceptor):
@@ -71,6 +74,7 @@ class _Guard:
         self.interval = min(max(grace / 4, _MIN_INTERVAL), _MAX_INTERVAL)
         self._patience = max(grace * 0.75, _MIN_PATIENCE)
         self._began = self._confirmed = time.monotonic()
+        self._warned = False
 
     async def verdict(self) -> ApplicationError | None:
         """Why the activity may not run now, if it may not. Not knowing for too long counts."""
@@ -90,7 +94,7 @@ class _Guard:
             return ApplicationError(
                 f"the lease on {self._leases[0].resource!r} could not be confirmed for "
                 f"{self._patience:g} s",
-                type="LeaseUnconfirmed",
+                type=_UNCONFIRMED,
             )
 
     async def _look(self) -> ApplicationError | None:
@@ -110,9 +114,25 @@ class _Guard:
                 reason = self._why_ended(lease, runs[lease.lock_id, ""])
             if reason:
                 return lost(lease.resource, lease.token, reason, non_retryable=True)
-        if not info.is_local and not self._still_wanted(runs[own]):
-            return ApplicationError("this attempt has timed out", type="AttemptSuperseded")
+        if not info.is_local:
+            pending = self._still_wanted(runs[own])
+            if pending is None:
+                return ApplicationError("this attempt has timed out", type="AttemptSuperseded")
+            await self._warn_of_earlier_attempt(pending.last_failure)
         return None
+
+    async def _warn_of_earlier_attempt(self, failure: Failure) -> None:
+        """One that timed out may outlast this one, and a workflow sees only the last attempt."""
+        # An unconfirmed attempt may have been unable to give this warning.
+        unconfirmed = failure.application_failure_info.type == _UNCONFIRMED
+        if not self._warned and (failure.HasField("timeout_failure_info") or unconfirmed):
+            for lease in self._leases:
+                notice = Notice(
+                    version=VERSION, kind=Notice.UNQUIET, lock_id=lease.lock_id, id=lease.id
+                )
+                holder = self._client.get_workflow_handle(lease.workflow_id, run_id=lease.run_id)
+                await holder.signal(NOTICE_SIGNAL, encode(notice))
+            self._warned = True
 
     def _why_ended(
         self, lease: Leases.Lease, lock: WorkflowExecutionDescription | None
@@ -132,13 +152,12 @@ class _Guard:
         now = self._info.started_time.timestamp() + time.monotonic() - self._began
         return "its unlock_timeout passed" if 0 < deadline_ms <= now * 1000 else None
 
-    def _still_wanted(self, own: WorkflowExecutionDescription | None) -> bool:
+    def _still_wanted(self, own: WorkflowExecutionDescription | None) -> PendingActivityInfo | None:
         """Once the server has given up on an attempt, its holder may release at any moment."""
         assert own is not None
-        return any(
-            pending.activity_id == self._info.activity_id and pending.attempt == self._info.attempt
-            for pending in own.raw_description.pending_activities
-        )
+        this = (self._info.activity_id, self._info.attempt)
+        pending = own.raw_description.pending_activities
+        return next((p for p in pending if (p.activity_id, p.attempt) == this), None)
 
 
 class _Recovering(Exception):

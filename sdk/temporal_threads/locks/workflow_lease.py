@@ -172,6 +172,7 @@ class WorkflowLease(Lease):
             workflow_id=run.info.workflow_id,
             # After a reset this is the old run, which the guard then finds closed.
             run_id=claim.grant.run_id,
+            id=claim.request.id,
         )
         self.hold = Hold(run, ref, in_block=False)
         thread.holds += (self.hold,)

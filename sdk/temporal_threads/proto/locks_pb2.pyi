@@ -103,6 +103,7 @@ class Notice(_message.Message):
         PERMITS_DIFFER: _ClassVar[Notice.Kind]
         EXTENDED: _ClassVar[Notice.Kind]
         REVOKED: _ClassVar[Notice.Kind]
+        UNQUIET: _ClassVar[Notice.Kind]
     KIND_UNSPECIFIED: Notice.Kind
     GRANTED: Notice.Kind
     BUSY: Notice.Kind
@@ -110,6 +111,7 @@ class Notice(_message.Message):
     PERMITS_DIFFER: Notice.Kind
     EXTENDED: Notice.Kind
     REVOKED: Notice.Kind
+    UNQUIET: Notice.Kind
     VERSION_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     LOCK_ID_FIELD_NUMBER: _ClassVar[int]
@@ -226,7 +228,7 @@ class Validity(_message.Message):
 class Leases(_message.Message):
     __slots__ = ("leases",)
     class Lease(_message.Message):
-        __slots__ = ("lock_id", "resource", "token", "deadline_ms", "grace_ms", "workflow_id", "run_id")
+        __slots__ = ("lock_id", "resource", "token", "deadline_ms", "grace_ms", "workflow_id", "run_id", "id")
         LOCK_ID_FIELD_NUMBER: _ClassVar[int]
         RESOURCE_FIELD_NUMBER: _ClassVar[int]
         TOKEN_FIELD_NUMBER: _ClassVar[int]
@@ -234,6 +236,7 @@ class Leases(_message.Message):
         GRACE_MS_FIELD_NUMBER: _ClassVar[int]
         WORKFLOW_ID_FIELD_NUMBER: _ClassVar[int]
         RUN_ID_FIELD_NUMBER: _ClassVar[int]
+        ID_FIELD_NUMBER: _ClassVar[int]
         lock_id: str
         resource: str
         token: int
@@ -241,7 +244,8 @@ class Leases(_message.Message):
         grace_ms: int
         workflow_id: str
         run_id: str
-        def __init__(self, lock_id: _Optional[str] = ..., resource: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., grace_ms: _Optional[int] = ..., workflow_id: _Optional[str] = ..., run_id: _Optional[str] = ...) -> None: ...
+        id: str
+        def __init__(self, lock_id: _Optional[str] = ..., resource: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., grace_ms: _Optional[int] = ..., workflow_id: _Optional[str] = ..., run_id: _Optional[str] = ..., id: _Optional[str] = ...) -> None: ...
     LEASES_FIELD_NUMBER: _ClassVar[int]
     leases: _containers.RepeatedCompositeFieldContainer[Leases.Lease]
     def __init__(self, leases: _Optional[_Iterable[_Union[Leases.Lease, _Mapping]]] = ...) -> None: ...
