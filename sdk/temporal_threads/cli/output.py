@@ -1,6 +1,7 @@
 """Everything that commands print. Text is shown as it is: never as markup or terminal escapes."""
 
 import base64
+import io
 import json
 import re
 import sys
@@ -28,6 +29,9 @@ def printable(text: str) -> str:
 
 def answer(text: str) -> None:
     """Print what was asked for. It reaches the real stdout even while ``print`` is redirected."""
+    if isinstance(sys.__stdout__, io.TextIOWrapper):
+        # The locale's encoding may lack a user's characters, and JSON is UTF-8 by definition.
+        sys.__stdout__.reconfigure(encoding="utf-8")
     print(printable(text), file=sys.__stdout__, flush=True)
 
 
