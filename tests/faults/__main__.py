@@ -11,6 +11,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from temporalio.runtime import LoggingConfig, Runtime, TelemetryConfig, TelemetryFilter
+
 from tests.faults.nemesis import FAULTS
 from tests.faults.plants import PLANTS
 from tests.faults.run import Plan, run
@@ -72,6 +74,9 @@ def main():
     def log(text):
         print(f"{time.monotonic() - began:7.1f} s {text}", flush=True)
 
+    # Otherwise this process's client warns of every call that a restart of the server interrupts.
+    quiet = LoggingConfig(TelemetryFilter(core_level="ERROR", other_level="ERROR"))
+    Runtime.set_default(Runtime(telemetry=TelemetryConfig(logging=quiet)))
     print(f"Seed {plan.seed}; the logs and the server's database are in {directory}", flush=True)
     report = asyncio.run(run_until_interrupted(plan, directory, log))
     show(report)

@@ -406,5 +406,6 @@ class LockMachine(RuleBasedStateMachine):
         elif caller.grant is None:
             caller.done = notice.kind in REFUSALS
         elif notice.kind == Notice.EXTENDED and notice.token == caller.grant.token:
-            if self.lock.now < caller.deadline:
-                caller.grant.deadline_ms = max(caller.grant.deadline_ms, notice.deadline_ms)
+            deadline = notice.deadline_ms
+            if self.lock.now < caller.deadline < deadline:
+                caller.grant.deadline_ms = deadline

@@ -1,0 +1,88 @@
+"""A short fault run, and proof that its checks can fail."""
+
+import pytest
+
+from tests.faults.checker import EXCUSING_STALL, violations
+from tests.faults.run import Plan, run
+from tests.faults.store import Section, Store
+
+SMALL = {"workers": 2, "jobs": 6, "rounds": 3}
+
+
+@pytest.mark.timeout(600)
+async def test_a_short_seed(tmp_path):
+    only = (
+        "kill_worker",
+        "pause_script",
+        "restart_server",
+        "terminate_holder",
+        "cancel_holder",
+        "cancel_waiter",
+        "fail_tasks",
+        "terminate_lock",
+    )
+    plan = Plan(seed=1, hand_offs=60, faults=len(only), scripts=1, only=only, **SMALL)
+    report = await run(plan, tmp_path)
+    assert report.violations == []
+    assert report.hand_offs.total() >= plan.hand_offs
+    assert report.faults.total() >= plan.faults
+
+
+@pytest.mark.timeout(600)
+async def test_the_run_finds_a_planted_bug(tmp_path):
+    plan = Plan(seed=1, workers=1, scripts=0, jobs=4, only=("cancel_holder",), plant="one-too-many")
+    report = await run(plan, tmp_path)
+    assert any("overlap" in violation for violation in report.violations)
+
+
+def record(*stays, permits=1, stall=0):
+    """Each stay is a token and two times. The first section has the stall."""
+    store = Store()
+    for number, (token, entered, left) in enumerate(stays):
+        section = Section(str(number), "r", token, f"job {number}", entered, left, permits=permits)
+        store.sections.append(section)
+    store.sections[0].stall = stall
+    return store
+
+
+@pytest.mark.parametrize(
+    ("store", "finding"),
+    [
+        (record((1, 0, 1), (2, 1, 2)), None),
+        (record((1, 0, 2), (2, 1, 3)), "overlap"),
+        (record((2, 0, 1), (1, 2, 3)), "overlap"),
+        (record((1, 0, 1), (1, 2, 3)), "share a token"),
+        (record((1, 0, 2), (2, 1, 3), stall=EXCUSING_STALL), None),
+        (record((2, 1, 3), (1, 0, 2), stall=EXCUSING_STALL), "overlap"),
+        (record((1, 0, 9), (2, 1, 2), (3, 3, 4), permits=2), None),
+        (record((1, 0, 9), (2, 1, 4), (3, 3, 4), permits=2), "overlap"),
+    ],
+    ids=[
+        "in turn",
+        "together",
+        "tokens fall",
+        "tokens repeat",
+        "the earlier lease stalled",
+        "the later lease stalled",
+        "within the permits",
+        "past the permits",
+    ],
+)
+def test_the_checker_judges_a_record(store, finding):
+    assert [finding in violation for violation in violations(store)] == [True] * bool(finding)
+
+
+def test_a_stall_is_no_excuse_if_the_lease_stood():
+    store = record((1, 0, 2), (2, 1, 3), stall=EXCUSING_STALL)
+    store.undisturbed.add("0")
+    assert "overlap" in violations(store)[0]
+
+
+@pytest.mark.parametrize(("later_token", "lost"), [(2, 0), (1, 1)])
+def test_overlapping_appends_lose_a_write_unless_tokens_tell_them_apart(later_token, lost):
+    store = Store()
+    register = store.registers["r"]
+    first, second = register.read(1), register.read(later_token)
+    register.write(later_token, "second", second)
+    register.write(1, "first", first)
+    assert sum("is lost" in violation for violation in violations(store)) == lost
