@@ -8,9 +8,8 @@ import typer
 from temporal_threads.cli import options, output
 from temporal_threads.cli.connection import Connection
 from temporal_threads.cli.errors import CommandError, UsageError
+from temporal_threads.cli.looking import MaxWorkflows, Replay, RunId, Timeout, asker_for, find_run
 from temporal_threads.cli.signals import run_until_signal
-from temporal_threads.cli.tree import MaxWorkflows, RunId, Timeout, find_run
-from temporal_threads.observe.asking import Asker
 from temporal_threads.observe.page import render_page
 from temporal_threads.observe.timeline import gather_timeline
 
@@ -22,6 +21,7 @@ def timeline(
         Path, typer.Option("--output", "-o", metavar="FILE", help="The page to write.")
     ] = Path("timeline.html"),
     run_id: RunId = None,
+    replay: Replay = None,
     max_workflows: MaxWorkflows = 100,
     timeout: Timeout = 10,
     address: options.Address = None,
@@ -33,13 +33,14 @@ def timeline(
     if run_id and len(workflow_ids) > 1:
         raise UsageError("--run-id goes with one workflow ID")
     connection = Connection(address, namespace, profile, client).over(context.obj)
+    new_asker = asker_for(replay, timeout)
 
     async def job() -> None:
         async with connection.open() as session:
             runs = [
                 await find_run(session.client, id, run_id) for id in dict.fromkeys(workflow_ids)
             ]
-            asker = Asker(session.client, timeout)
+            asker = new_asker(session.client)
             found = await gather_timeline(asker, runs, max_workflows=max_workflows)
         try:
             file.write_text(render_page(found), encoding="utf-8")

@@ -10,29 +10,15 @@ import typer
 from rich.console import Console
 from rich.live import Live
 from rich.text import Text
-from temporalio.client import Client, WorkflowExecutionDescription
 
 from temporal_threads.cli import options, output, tree_report
 from temporal_threads.cli.connection import Connection
 from temporal_threads.cli.errors import CommandError, UsageError
+from temporal_threads.cli.looking import MaxWorkflows, Replay, RunId, Timeout, asker_for, find_run
 from temporal_threads.cli.signals import run_until_signal
-from temporal_threads.locks.lookup import describe, is_running
+from temporal_threads.locks.lookup import is_running
 from temporal_threads.observe.asking import NoAnswerError
-from temporal_threads.observe.tree import ThreadTree, thread_tree
-
-RunId = Annotated[
-    str | None, typer.Option("--run-id", metavar="ID", help="The run. By default the latest.")
-]
-Timeout = Annotated[
-    float,
-    typer.Option("--timeout", metavar="SECONDS", min=0.1, help="How long to wait for a worker."),
-]
-MaxWorkflows = Annotated[
-    int,
-    typer.Option(
-        "--max-workflows", metavar="N", min=0, max=100_000, help="How many child workflows to read."
-    ),
-]
+from temporal_threads.observe.tree import ThreadTree, UnknownThreadError, thread_tree
 
 _SECONDS_BETWEEN_LOOKS = 1.0
 # A look at a large tree keeps its worker busy, so it is repeated less often.
@@ -48,6 +34,7 @@ def tree(
     ] = "",
     watch: Annotated[bool, typer.Option("--watch", help="Follow it until it closes.")] = False,
     as_json: options.Json = False,
+    replay: Replay = None,
     max_workflows: MaxWorkflows = 100,
     timeout: Timeout = 10,
     address: options.Address = None,
@@ -59,21 +46,17 @@ def tree(
     if thread and not re.fullmatch(r"0(\.[1-9][0-9]*)*", thread):
         raise UsageError(f"--thread takes a path such as 0.2.1, not {thread}")
     connection = Connection(address, namespace, profile, client).over(context.obj)
+    new_asker = asker_for(replay, timeout)
 
     async def job() -> None:
         async with connection.open() as session:
 
             async def look() -> ThreadTree:
                 run = await find_run(session.client, workflow_id, run_id)
+                asker = new_asker(session.client)
                 try:
-                    return await thread_tree(
-                        session.client,
-                        run,
-                        path=thread,
-                        max_workflows=max_workflows,
-                        timeout=timeout,
-                    )
-                except LookupError as error:
+                    return await thread_tree(asker, run, path=thread, max_workflows=max_workflows)
+                except UnknownThreadError as error:
                     raise CommandError(str(error)) from None
 
             if watch:
@@ -84,16 +67,6 @@ def tree(
                 raise CommandError(str(error)) from None
 
     raise typer.Exit(run_until_signal(job()))
-
-
-async def find_run(
-    client: Client, workflow_id: str, run_id: str | None
-) -> WorkflowExecutionDescription:
-    run = await describe(client, workflow_id, run_id or "")
-    if run is None:
-        which = f"run {run_id} of workflow" if run_id else "workflow"
-        raise CommandError(f"namespace {client.namespace} has no {which} {workflow_id}")
-    return run
 
 
 def _print(found: ThreadTree, as_json: bool) -> None:

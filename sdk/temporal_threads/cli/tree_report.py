@@ -3,14 +3,13 @@
 import json
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from pathlib import PureWindowsPath
 from typing import Any
 
 from rich.text import Text
 
 from temporal_threads.cli.output import printable
 from temporal_threads.observe.asking import status_of
-from temporal_threads.observe.code import clip
+from temporal_threads.observe.code import clip, location
 from temporal_threads.observe.likeness import urgency
 from temporal_threads.observe.tree import ThreadTree, not_shown
 from temporal_threads.proto import observe_pb2 as pb
@@ -85,10 +84,8 @@ def _details(thread: pb.Thread, now: float, *, whole: bool) -> Iterator[Text]:
         yield _line(("holds ", "dim"), (f"lock {hold.lock_id}", "magenta"), (since, "dim"))
     if thread.HasField("failure"):
         yield _line((f"{thread.failure.type}: {thread.failure.message}", "red"))
-    if thread.HasField("source"):
-        # It splits at either kind of slash, and the worker may run on another system.
-        file, at = PureWindowsPath(thread.source.file).name, thread.source
-        yield _line((f"at {file}:{at.line} in {at.function}", "dim"))
+    if thread.stack:
+        yield _line((f"at {', from '.join(map(location, thread.stack))}", "dim"))
     for variable in thread.variables:
         value = f"<{variable.size:,} bytes>"
         if variable.json:
@@ -155,7 +152,7 @@ def _thread_json(thread: pb.Thread) -> dict[str, Any]:
         "ended": _moment(thread.ended),
         "workflow_id": thread.workflow_id or None,
         "group": _fields(thread.group) or None,
-        "source": _fields(thread.source) or None,
+        "stack": [_fields(at) for at in thread.stack],
         "waits": [_wait_json(wait) for wait in thread.waits],
         "holds": [
             {"lock_id": hold.lock_id, "token": hold.token, "since": _moment(hold.began)}

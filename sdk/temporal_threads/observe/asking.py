@@ -20,6 +20,8 @@ from temporalio.converter import (
 from temporalio.service import RPCError, RPCStatusCode
 
 from temporal_threads.observe.journal import headline
+from temporal_threads.observe.snapshot import JOURNAL_QUERY, TREE_QUERY
+from temporal_threads.proto import observe_pb2 as pb
 from temporal_threads.runtime import wire
 
 M = TypeVar("M", bound=Message)
@@ -43,7 +45,13 @@ class Asker:
         self._answering: set[str] = set()
         self._slots = asyncio.Semaphore(CONCURRENT_CALLS)
 
-    async def ask(
+    async def tree(self, run: WorkflowExecutionDescription, request: pb.TreeRequest) -> pb.Tree:
+        return await self._ask(run, TREE_QUERY, pb.Tree, request)
+
+    async def journal(self, run: WorkflowExecutionDescription) -> pb.Journal:
+        return await self._ask(run, JOURNAL_QUERY, pb.Journal)
+
+    async def _ask(
         self,
         run: WorkflowExecutionDescription,
         query: str,
@@ -76,15 +84,18 @@ class Asker:
                 raise NoAnswerError(f"workflow {run.id} could not answer{reason}") from None
             except RPCError as error:
                 if error.status not in _SILENCE and "no poller" not in error.message:
-                    raise NoAnswerError(f"workflow {run.id} cannot be asked: {error}") from None
+                    raise NoAnswerError(
+                        f"workflow {run.id} cannot be asked ({error.message}): if its task keeps "
+                        "failing, name its code with --replay FILE_OR_MODULE"
+                    ) from None
             else:
                 self._answering.add(queue)
                 return sent
         if queue not in self._answering:
             self._silent.add(queue)
         raise NoAnswerError(
-            f"no worker answered on task queue {queue} within {self.timeout:g} s: start one, as "
-            f"with `temporal-threads worker FILE --task-queue {queue}`"
+            f"no worker answered on task queue {queue} within {self.timeout:g} s: start one, or "
+            "name the workflow's code with --replay FILE_OR_MODULE"
         )
 
     def converter(self, context: str | SerializationContext) -> DataConverter:

@@ -162,7 +162,7 @@ class HistoryReader:
         thread, own = await self._summary(event, self._run.id)
         if thread is not None or own != labels.HOUSEKEEPING:
             seconds = about.start_to_fire_timeout.ToMilliseconds() / 1000
-            self._add(event, thread, Bar("timer", own or f"timer of {seconds:g} s", at), "")
+            self._add(event, thread, Bar("timer", own or labels.timer(seconds), at), "")
 
     async def _initiate(self, event: HistoryEvent, about: Any, at: float) -> None:
         where = f"Child workflow {about.workflow_id}"

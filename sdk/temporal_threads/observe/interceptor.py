@@ -87,7 +87,10 @@ class _ObserveOutbound(WorkflowOutboundInterceptor):
     ) -> workflow.ChildWorkflowHandle[Any, Any]:
         thread, tracing = look_here(self._run).thread, self._recorder.tracing
         if self._run.used:
-            input = replace(input, static_summary=labels.summary(thread.info, input.static_summary))
+            # The Web UI shows a summary in place of the type.
+            kind = None if input.workflow == thread.name else labels.literal(input.workflow, 60)
+            summary = labels.summary(thread.info, input.static_summary or kind)
+            input = replace(input, static_summary=summary)
         if tracing and thread.link:
             input = replace(input, headers={**input.headers, **tracing.header()})
         with self._within(thread):

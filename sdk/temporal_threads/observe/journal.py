@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from temporalio.api.common.v1 import Payload
 from temporalio.exceptions import ApplicationError, FailureError
 
-from temporal_threads.observe.code import Line, clip, raised_at
+from temporal_threads.observe.code import Stack, clip, raised_at
 from temporal_threads.proto.observe_pb2 import Spell
 from temporal_threads.runtime.run import Run
 from temporal_threads.threads.scope import NONE_YET
@@ -34,7 +34,7 @@ class Record(NamedTuple):
     workflow_id: str
     status: str = ThreadStatus.COMPLETED.value
     failure: tuple[str, str] | None = None
-    failed_at: Line | None = None
+    failed_at: Stack = ()
     variables: Mapping[str, Payload] = NONE_YET
 
     @classmethod
@@ -49,7 +49,7 @@ class Record(NamedTuple):
             thread.link.workflow_id if thread.link else "",
             thread.status.value,
             None if error is None else headline(error),
-            None if error is None else raised_at(error),
+            () if error is None else raised_at(error),
             {name: cell.payload for name, cell in thread.variables.items()} or NONE_YET,
         )
 

@@ -27,7 +27,8 @@ def literal(text: str, most: int) -> str:
     text = clip(text, most)
     if _PLAIN.fullmatch(text):
         return text
-    text = "".join(c if c.isprintable() else "\ufffd" for c in text) or " "
+    if not text.isprintable() or not text:
+        text = "".join(c if c.isprintable() else "\ufffd" for c in text) or " "
     fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
     return f"{fence} {text} {fence}" if len(fence) > 1 else f"`{text}`"
 
@@ -42,6 +43,13 @@ def summary(thread: ThreadInfo, own: str | None) -> str:
         return label
     both = f"{label}: {own}"
     return both if len(both.encode(errors="replace")) <= _SUMMARY_BYTES else own
+
+
+def timer(seconds: float) -> str:
+    for unit, length in (("d", 86_400), ("h", 3_600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"timer of {seconds / length:.4g} {unit}"
+    return f"timer of {seconds:.4g} s"
 
 
 def read_summary(text: str) -> tuple[ThreadInfo | None, str]:
@@ -72,7 +80,9 @@ def _listed(entries: Iterable[str], count: int) -> list[str]:
 
 def _who(ticket: Ticket) -> str:
     process = ticket.request.holder
-    return f"process {literal(process, 255)}" if process else literal(ticket.workflow_id, 255)
+    if process:
+        return f"process {literal(process, 255)}"
+    return f"workflow {literal(ticket.workflow_id, 255)}"
 
 
 def _holder(ticket: Ticket) -> str:

@@ -34,6 +34,8 @@ class Lane:
     ended: float = 0
     failure: str = ""
     details: list[str] = field(default_factory=list)
+    waits: list[str] = field(default_factory=list)
+    """What it waits for at the end, where no bar shows that."""
     bars: list[Bar] = field(default_factory=list)
 
 

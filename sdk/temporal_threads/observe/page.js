@@ -93,6 +93,10 @@ function drawLane(parent, lane, depth) {
   itemOf.set(label, lane);
   const track = add(element, "div", "track");
   if (lane.began) place(add(track, "div", "life"), lane);
+  if (lane.waits.length) {
+    const wait = add(track, "div", "waiting", `waits for ${lane.waits.join("; ")}`);
+    wait.style.right = percent(last - endOf(lane));
+  }
   const rows = rowsOf(lane);
   const pitch = rows.length <= 8 ? 20 : Math.max(Math.min(160 / rows.length, 10), 0.5);
   const height = pitch === 20 ? 18 : Math.max(pitch - 1, 1);
@@ -106,7 +110,7 @@ function drawLane(parent, lane, depth) {
   }
   lane.element = element;
   const texts = [lane, ...lane.bars].flatMap((x) => [x.path, x.name, x.label, x.failure]);
-  lane.text = [...new Set(texts)].join("\n").toLowerCase();
+  lane.text = [...new Set(texts), ...lane.waits].join("\n").toLowerCase();
 }
 
 function drawSection(section) {
@@ -171,6 +175,7 @@ function showTip(item, x, y) {
   }
   if (item.started) add(tip, "p", "", `Started after ${duration(item.started - item.began)}`);
   if (item.failure) add(tip, "p", "error", item.failure);
+  for (const wait of item.waits ?? []) add(tip, "p", "", `Waits for ${wait}`);
   for (const detail of item.details) add(tip, "p", "", detail);
   tip.style.left = tip.style.top = "0";
   const [width, height] = [tip.offsetWidth, tip.offsetHeight];

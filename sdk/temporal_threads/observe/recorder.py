@@ -9,6 +9,7 @@ from typing import Any
 from temporalio import workflow
 
 from temporal_threads.errors import LockTimeoutError
+from temporal_threads.fanout.interceptor import WORKFLOW_TYPE as FAN_OUT
 from temporal_threads.locks.protocol import Address, fit
 from temporal_threads.locks.table import Table
 from temporal_threads.locks.workflow_lease import WorkflowLease
@@ -40,14 +41,16 @@ class Recorder(Observer):
         self,
         start: Callable[[str | None], asyncio.TimerHandle],
         own: str | None,
+        delay: float,
         callback: Callable[..., object],
     ) -> asyncio.TimerHandle:
         # These serve the whole run, whichever thread happens to set them.
         shared = isinstance(getattr(callback, "__self__", None), Alarm | Budget)
-        if shared or PLACE.get() is NOWHERE:
+        if shared or PLACE.get() is NOWHERE or self._run.info.workflow_type == FAN_OUT:
             return start(own or labels.HOUSEKEEPING)
         thread = look_here(self._run).thread.info
-        timer = start(labels.summary(thread, own))
+        # The Web UI shows a summary in place of the length.
+        timer = start(labels.summary(thread, own or labels.timer(delay)))
         self.journal.timer_began(thread.path, timer)
         return timer
 
@@ -71,7 +74,6 @@ class Recorder(Observer):
             if meters := instruments():
                 meters.lock_wait.record(seconds, {**_kind_of(address), _OUTCOME: outcome})
             if isinstance(answer, WorkflowLease):
-                # A pool's lease is on its member's mutex.
                 self._held[answer] = address
                 self._begin(answer, "lock hold", thread, address, answer)
 
@@ -97,6 +99,7 @@ class Recorder(Observer):
         address: Address,
         lease: WorkflowLease | None,
     ) -> None:
+        # A pool's lease is on its member's mutex.
         lock_id = lease.hold.ref.lock_id if lease else address.lock_id
         self.journal.spell_began(key, thread, lock_id, lease.token if lease else 0)
         if self.tracing:

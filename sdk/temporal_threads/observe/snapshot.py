@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from temporal_threads.observe import waits
-from temporal_threads.observe.code import Line, clip, source
+from temporal_threads.observe.code import Stack, clip, source
 from temporal_threads.observe.journal import Journal, Record
 from temporal_threads.observe.likeness import generic, groups, order, urgency
 from temporal_threads.proto import observe_pb2 as pb
@@ -23,6 +23,7 @@ MAX_WORKFLOWS = 500
 # An answer has to fit one payload as JSON, and be made in the two seconds of one activation.
 _MAX_BYTES = 250_000
 _MAX_INSPECTED = 12_000
+_MAX_IN_JOURNAL = 2_000
 _MAX_ENTRIES = 300
 _MAX_SIBLINGS = 30
 _MAX_DEPTH = 20
@@ -43,7 +44,7 @@ class _Wait(NamedTuple):
 @dataclass(slots=True)
 class _Seen:
     record: Record
-    line: Line | None
+    stack: Stack
     waits: list[_Wait]
     holds: list[pb.Spell]
     children: list[_Seen]
@@ -69,7 +70,7 @@ def tree(run: Run, request: pb.TreeRequest) -> pb.Tree:
 def journal(run: Run) -> pb.Journal:
     top, kept = run.part(Tree).top, run.part(Journal)
     live = [top, *top.descendants()]
-    seen = _look(kept, live[: _MAX_ENTRIES * 4], top.path)
+    seen = _look(kept, live[:_MAX_IN_JOURNAL], top.path)
     answer, room = pb.Journal(), _MAX_BYTES
     for each in sorted(seen, key=lambda each: urgency(each.record.status)):
         if room < 0 and each is not seen[0]:
@@ -104,10 +105,10 @@ def _look(journal: Journal, live: list[Node[Any]], path: str) -> list[_Seen]:
     wanted = (t for t in live if t.path == path or t.path.startswith(below))
     for thread in islice(wanted, _MAX_INSPECTED):
         record = Record.of(thread, journal.top_ended if thread.done() else 0)
-        line, blocks = record.failed_at, list[_Wait]()
+        stack, blocks = record.failed_at, list[_Wait]()
         if not thread.done():
-            line, blocks = _waits_of(thread, pending.get(record.path, []))
-        seen[record.path] = _Seen(record, line, blocks, holds.get(record.path, []), [])
+            stack, blocks = _waits_of(thread, pending.get(record.path, []))
+        seen[record.path] = _Seen(record, stack, blocks, holds.get(record.path, []), [])
     if path not in seen:
         return []
     found = sorted(seen.values(), key=lambda each: order(each.record.path))
@@ -137,15 +138,17 @@ def _in_flight(journal: Journal) -> tuple[dict[str, list[_Wait]], dict[str, list
     return pending, holds
 
 
-def _waits_of(thread: Node[Any], pending: list[_Wait]) -> tuple[Line | None, list[_Wait]]:
+def _waits_of(thread: Node[Any], pending: list[_Wait]) -> tuple[Stack, list[_Wait]]:
     if thread.status == "pending":
-        return None, [_Wait("turn", "its turn under spawn_each's limit")]
-    line, blocked = waits.inspect(thread)
+        return (), [_Wait("turn", "its turn under spawn_each's limit")]
+    stack, blocked = waits.inspect(thread)
+    if blocked and blocked[0] == "timer" and any(wait.until for wait in pending):
+        blocked = None
     found = [_Wait(*blocked), *pending] if blocked else pending or [_Wait("future", "a future")]
     if (handler := thread.interrupter) is not None:
         what = f"its interrupt handler, thread {handler.path} ({clip(handler.name)})"
-        return line, [_Wait("interrupt", what), *found]
-    return line, found
+        return stack, [_Wait("interrupt", what), *found]
+    return stack, found
 
 
 def _compare(seen: list[_Seen], workflows: int) -> None:
@@ -161,7 +164,7 @@ def _compare(seen: list[_Seen], workflows: int) -> None:
             generic(record.name),
             record.status,
             record.failure and (record.failure[0], generic(record.failure[1])),
-            each.line,
+            each.stack,
             tuple([wait.lock_id or wait.workflow_id or generic(wait.what) for wait in each.waits]),
             tuple([hold.lock_id for hold in each.holds]),
             frozenset([child.likeness for child in each.children]),
@@ -199,16 +202,15 @@ def _describe(seen: _Seen, entry: pb.Thread) -> None:
     entry.path, entry.name, entry.status = record.path, clip(record.name), record.status
     entry.began, entry.ended = record.began, record.ended
     entry.spawned, entry.workflow_id = record.spawned, record.workflow_id
-    if line := source(seen.line):
-        entry.source.CopyFrom(line)
+    entry.stack.extend(map(source, seen.stack))
     if record.failure:
         entry.failure.type, entry.failure.message = record.failure
-    for wait in seen.waits[:_MAX_LISTED]:
-        entry.waits.add(**wait._replace(what=clip(wait.what, 500))._asdict())
-    if len(seen.waits) > _MAX_LISTED:
-        rest = Counter(wait.kind.replace("_", " ") for wait in seen.waits[_MAX_LISTED:])
-        counts = ", ".join(f"{kind}: {count:,}" for kind, count in rest.items())
-        entry.waits.add(kind="more", what=f"{rest.total():,} more ({counts})")
+    alike = list(Counter(seen.waits).items())
+    for wait, count in alike[:_MAX_LISTED]:
+        what = f"{count:,} x {wait.what}" if count > 1 else wait.what
+        entry.waits.add(**wait._replace(what=clip(what, 500))._asdict())
+    if rest := sum(count for _, count in alike[_MAX_LISTED:]):
+        entry.waits.add(kind="more", what=f"{rest:,} more")
     entry.holds.extend(seen.holds[:_MAX_LISTED])
     if len(seen.holds) > _MAX_LISTED:
         entry.notes.append(f"it holds {len(seen.holds) - _MAX_LISTED:,} more leases")

@@ -6,23 +6,21 @@ import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import PureWindowsPath
 
 from temporalio.client import WorkflowExecutionDescription
 
 from temporal_threads.errors import ThreadInfo
 from temporal_threads.locks.lookup import describe
 from temporal_threads.observe.asking import CONCURRENT_CALLS, Asker, NoAnswerError, status_of
+from temporal_threads.observe.code import location
 from temporal_threads.observe.history import Child, HistoryReader
 from temporal_threads.observe.lanes import Bar, Lane, Section, Timeline
 from temporal_threads.observe.likeness import order
-from temporal_threads.observe.snapshot import JOURNAL_QUERY
 from temporal_threads.proto import observe_pb2 as pb
+from temporal_threads.threads.tree import ENTRYPOINT
 
-_LACKING = (
-    "Only the history is shown, which lacks lock waits and the lives of threads that are not "
-    "child workflows"
-)
+_DRAWN_AS_BARS = ("lock", "activity", "timer", "child_workflow", "more")
+_LACKING = "Lock waits and the lives of in-workflow threads are missing"
 
 
 async def gather_timeline(
@@ -58,10 +56,15 @@ class _Gatherer:
         silences = [f"{_LACKING}, as {reason}" for reason in list(self._silences)[:3]]
         return silences + [f"{count:,} {text}" for count, text in counted if count]
 
-    async def tree(self, run: WorkflowExecutionDescription) -> list[Section]:
-        """Its own section, then those of the ordinary child workflows below it."""
+    async def tree(
+        self, run: WorkflowExecutionDescription, *, follow: bool = False
+    ) -> list[Section]:
+        """Its own section, then those of the ordinary child workflows below it.
+
+        With ``follow``, also the runs that come after it.
+        """
         section = Section(run.id, f"{run.workflow_type}, {status_of(run).replace('_', ' ')}")
-        return [section, *await self._read(run, section, follow=False)]
+        return [section, *await self._read(run, section, follow=follow)]
 
     async def _read(
         self, run: WorkflowExecutionDescription, section: Section, *, follow: bool
@@ -70,7 +73,7 @@ class _Gatherer:
         async with self._slots:
             await reader.read()
         try:
-            journal = await self._asker.ask(run, JOURNAL_QUERY, pb.Journal)
+            journal = await self._asker.journal(run)
         except NoAnswerError as error:
             self._silences[str(error)] = None
             journal = pb.Journal()
@@ -79,7 +82,7 @@ class _Gatherer:
         _draw(journal, reader, run, section)
         children = reader.children
         if follow and reader.next_run_id:
-            children = [Child(run.id, reader.next_run_id, True), *children]
+            children = [Child(run.id, reader.next_run_id, reader.top != ENTRYPOINT), *children]
         below = await asyncio.gather(*(self._visit(child, section) for child in children))
         return [each for sections in below for each in sections]
 
@@ -97,7 +100,7 @@ class _Gatherer:
             return []
         if child.is_thread:
             return await self._read(run, section, follow=True)
-        return await self.tree(run)
+        return await self.tree(run, follow=True)
 
 
 def _draw(
@@ -128,11 +131,9 @@ def _draw(
 def _annotate(lane: Lane, thread: pb.Thread) -> None:
     if thread.HasField("failure"):
         lane.failure = f"{thread.failure.type}: {thread.failure.message}"
-    waits = (wait for wait in thread.waits if not thread.workflow_id)
-    lane.details += [f"Waits for {wait.what}" for wait in waits]
-    if thread.HasField("source"):
-        at = thread.source
-        lane.details.append(f"At {PureWindowsPath(at.file).name}:{at.line} in {at.function}")
+    if not thread.workflow_id:
+        lane.waits = [wait.what for wait in thread.waits if wait.kind not in _DRAWN_AS_BARS]
+    lane.details += [f"At {location(at)}" for at in thread.stack[:1]]
 
 
 def _add_spell(section: Section, thread: ThreadInfo, bar: Bar) -> None:
@@ -146,9 +147,11 @@ def _add_spell(section: Section, thread: ThreadInfo, bar: Bar) -> None:
 def _locks(sections: Sequence[Section]) -> Section:
     """The same waits and holds again, by resource."""
     lanes: dict[str, Lane] = {}
-    for section in sections:
+    lockers = [s for s in sections if any(b.lock_id for x in s.lanes.values() for b in x.bars)]
+    for section in lockers:
         for thread in section.lanes.values():
-            who = f"{thread.path} {thread.name}" if len(sections) == 1 else section.title
+            who = f"{thread.path} {thread.name}"
+            who = who if len(lockers) == 1 else f"{section.title}, {who}"
             details = [f"Thread {thread.path} ({thread.name}) of {section.title}"]
             for bar in thread.bars:
                 if bar.lock_id:

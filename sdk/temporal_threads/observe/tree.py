@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from temporalio.api.common.v1 import Payload
-from temporalio.client import Client, WorkflowExecutionDescription, WorkflowQueryFailedError
+from temporalio.client import WorkflowExecutionDescription, WorkflowQueryFailedError
 from temporalio.converter import AdvancedJSONEncoder, PayloadConverter
 from temporalio.service import RPCError
 
@@ -25,13 +25,16 @@ from temporal_threads.observe.asking import (
 )
 from temporal_threads.observe.code import clip
 from temporal_threads.observe.likeness import generic, groups, order, urgency
-from temporal_threads.observe.snapshot import TREE_QUERY
 from temporal_threads.proto import observe_pb2 as pb
 from temporal_threads.proto.locks_pb2 import State
 
 _LIVE = ("running", "pending", "paused")
 _MAX_HOLDERS = 5
 _MAX_RETRIES = 5
+
+
+class UnknownThreadError(LookupError):
+    """No thread that the workflow remembers has that path."""
 
 
 @dataclass(frozen=True)
@@ -43,19 +46,14 @@ class ThreadTree:
 
 
 async def thread_tree(
-    client: Client,
-    run: WorkflowExecutionDescription,
-    *,
-    path: str = "",
-    max_workflows: int = 100,
-    timeout: float = 10,
+    asker: Asker, run: WorkflowExecutionDescription, *, path: str = "", max_workflows: int = 100
 ) -> ThreadTree:
     """The thread at ``path``, by default the run method's, and its descendants.
 
-    Raises ``NoAnswerError`` if ``run`` does not answer, and ``LookupError`` for an unknown thread.
+    Raises ``NoAnswerError`` if ``run`` does not answer, and ``UnknownThreadError``.
     A child workflow or a lock that does not answer gets a note.
     """
-    gatherer = _Gatherer(Asker(client, timeout), max_workflows)
+    gatherer = _Gatherer(asker, max_workflows)
     root = await gatherer.find(run, path)
     await gatherer.name_holders(root)
     _regroup(root)
@@ -85,7 +83,7 @@ class _Gatherer:
         root = await self._ask(run, path)
         while path and root.path != path:
             if not root.path or not (child := await self._child_of(run, root.workflow_id)):
-                raise LookupError(
+                raise UnknownThreadError(
                     f"workflow {run.id} has no thread {path}, or has forgotten it since it ended"
                 )
             run, root = child, await self._ask(child, path)
@@ -94,7 +92,7 @@ class _Gatherer:
 
     async def _ask(self, run: WorkflowExecutionDescription, path: str = "") -> pb.Thread:
         request = pb.TreeRequest(path=path, workflows=self._workflows_left)
-        answer = await self._asker.ask(run, TREE_QUERY, pb.Tree, request)
+        answer = await self._asker.tree(run, request)
         census, root = Counter(dict(answer.census)), answer.root
         converter = self._asker.converter(answer.root_workflow_id).payload_converter
         for thread in walk(root):
@@ -217,8 +215,8 @@ def _merge(outer: pb.Thread, inner: pb.Thread) -> None:
         waits = [wait for wait in outer.waits if wait.kind != "child_workflow"]
         outer.ClearField("waits")
         outer.waits.extend([*waits, *inner.waits])
-    if inner.HasField("source"):
-        outer.source.CopyFrom(inner.source)
+    if not outer.stack:
+        outer.stack.extend(inner.stack)
     if not outer.variables:
         outer.variables.extend(inner.variables)
     outer.spawned = max(outer.spawned, inner.spawned)
@@ -248,7 +246,7 @@ def _regroup(thread: pb.Thread) -> Hashable:
         generic(thread.name),
         thread.status,
         bool(thread.workflow_id),
-        (thread.source.file, thread.source.line),
+        tuple((at.file, at.line) for at in thread.stack),
         (thread.failure.type, generic(thread.failure.message)),
         tuple(wait.lock_id or generic(wait.what) for wait in thread.waits),
         tuple(hold.lock_id for hold in thread.holds),

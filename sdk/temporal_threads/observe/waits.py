@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from types import CodeType
@@ -14,7 +15,7 @@ from temporal_threads.channels.select import select
 from temporal_threads.channels.wait_group import WaitGroup
 from temporal_threads.fanout.calls import for_each, parallel_map
 from temporal_threads.locks.workflow_lease import WorkflowLease
-from temporal_threads.observe.code import Line, clip, is_users, line_of
+from temporal_threads.observe.code import Line, Stack, clip, innermost, is_users, line_of
 from temporal_threads.runtime import quirks
 from temporal_threads.runtime.strand import Strand
 from temporal_threads.threads.link import Link
@@ -29,23 +30,25 @@ Blocked = tuple[str, str]
 """The kind of a wait, and what it is for."""
 
 
-def inspect(thread: Node[Any]) -> tuple[Line | None, Blocked | None]:
-    """The innermost line of the user's code, and the call of ours that it is blocked in."""
+def inspect(thread: Node[Any]) -> tuple[Stack, Blocked | None]:
+    """Where it is in the user's code, and the call of ours that it is blocked in."""
     task = getattr(thread.scope.strand, "task", None)
     awaited: object = task.get_coro() if task else None
-    line, call = None, None
+    lines: list[Line] = []
+    call = None
     while awaited is not None:
         frame, awaited = quirks.suspended_at(awaited)
         if frame is None:
             continue
         if frame.f_code is Strand.drive.__code__:
             # What came before is the user's interceptors.
-            line, call, awaited = None, None, frame.f_locals["coroutine"]
+            lines, call, awaited = [], None, frame.f_locals["coroutine"]
         elif is_users(frame):
-            line, call = line_of(frame), None
+            lines.append(line_of(frame))
+            call = None
         elif call is None and frame.f_code in _READERS:
             call = frame
-    return line, call and _READERS[call.f_code](call.f_locals)
+    return innermost(lines), call and _READERS[call.f_code](call.f_locals)
 
 
 def _channel(channel: Channel[Any]) -> str:
@@ -82,7 +85,7 @@ def _threads(how: str) -> Callable[[Mapping[str, Any]], Blocked]:
     return read
 
 
-def _close(args: Mapping[str, Any]) -> Blocked | None:
+def _close(args: Mapping[str, Any]) -> Blocked:
     members = args["self"].members
     if not members:
         return "clean_up", "the end of its clean-up"
@@ -94,7 +97,7 @@ def _variable(args: Mapping[str, Any]) -> Blocked:
 
 
 # A reader sees the call's parameters, which unlike its other locals are as stable as its name.
-_CALLS: dict[Callable[..., Any], Callable[[Mapping[str, Any]], Blocked | None]] = {
+_CALLS: dict[Callable[..., Any], Callable[[Mapping[str, Any]], Blocked]] = {
     Channel.receive: lambda args: ("channel", _case(args["self"])),
     Channel.send: lambda args: ("channel", f"room in {_channel(args['self'])}"),
     select: _select,
@@ -113,8 +116,9 @@ _CALLS: dict[Callable[..., Any], Callable[[Mapping[str, Any]], Blocked | None]] 
         (WorkflowLease.extend, WorkflowLease.unlock),
         lambda args: ("lease", f"its lease on {clip(args['self'].resource)!r}"),
     ),
+    **dict.fromkeys((asyncio.sleep, workflow.sleep), lambda _: ("timer", "a timer")),
     workflow.wait_condition: lambda _: ("condition", "a condition"),
 }
-_READERS: dict[CodeType, Callable[[Mapping[str, Any]], Blocked | None]] = {
+_READERS: dict[CodeType, Callable[[Mapping[str, Any]], Blocked]] = {
     call.__code__: read for call, read in _CALLS.items()
 }

@@ -31,14 +31,14 @@ class Tree(_message.Message):
     def __init__(self, root: _Optional[_Union[Thread, _Mapping]] = ..., root_workflow_id: _Optional[str] = ..., census: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Thread(_message.Message):
-    __slots__ = ("path", "name", "status", "began", "ended", "workflow_id", "source", "waits", "holds", "variables", "failure", "spawned", "children", "group", "notes")
+    __slots__ = ("path", "name", "status", "began", "ended", "workflow_id", "stack", "waits", "holds", "variables", "failure", "spawned", "children", "group", "notes")
     PATH_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     BEGAN_FIELD_NUMBER: _ClassVar[int]
     ENDED_FIELD_NUMBER: _ClassVar[int]
     WORKFLOW_ID_FIELD_NUMBER: _ClassVar[int]
-    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    STACK_FIELD_NUMBER: _ClassVar[int]
     WAITS_FIELD_NUMBER: _ClassVar[int]
     HOLDS_FIELD_NUMBER: _ClassVar[int]
     VARIABLES_FIELD_NUMBER: _ClassVar[int]
@@ -53,7 +53,7 @@ class Thread(_message.Message):
     began: float
     ended: float
     workflow_id: str
-    source: Source
+    stack: _containers.RepeatedCompositeFieldContainer[Source]
     waits: _containers.RepeatedCompositeFieldContainer[Wait]
     holds: _containers.RepeatedCompositeFieldContainer[Spell]
     variables: _containers.RepeatedCompositeFieldContainer[Variable]
@@ -62,7 +62,7 @@ class Thread(_message.Message):
     children: _containers.RepeatedCompositeFieldContainer[Thread]
     group: Group
     notes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, path: _Optional[str] = ..., name: _Optional[str] = ..., status: _Optional[str] = ..., began: _Optional[float] = ..., ended: _Optional[float] = ..., workflow_id: _Optional[str] = ..., source: _Optional[_Union[Source, _Mapping]] = ..., waits: _Optional[_Iterable[_Union[Wait, _Mapping]]] = ..., holds: _Optional[_Iterable[_Union[Spell, _Mapping]]] = ..., variables: _Optional[_Iterable[_Union[Variable, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., spawned: _Optional[int] = ..., children: _Optional[_Iterable[_Union[Thread, _Mapping]]] = ..., group: _Optional[_Union[Group, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, path: _Optional[str] = ..., name: _Optional[str] = ..., status: _Optional[str] = ..., began: _Optional[float] = ..., ended: _Optional[float] = ..., workflow_id: _Optional[str] = ..., stack: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., waits: _Optional[_Iterable[_Union[Wait, _Mapping]]] = ..., holds: _Optional[_Iterable[_Union[Spell, _Mapping]]] = ..., variables: _Optional[_Iterable[_Union[Variable, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., spawned: _Optional[int] = ..., children: _Optional[_Iterable[_Union[Thread, _Mapping]]] = ..., group: _Optional[_Union[Group, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Group(_message.Message):
     __slots__ = ("count", "last_path", "last_name")

@@ -154,7 +154,7 @@ def suspended_at(awaited: object) -> tuple[FrameType | None, object]:
 
 
 def intercept_timers(loop: Any, intercept: Callable[..., asyncio.TimerHandle]) -> None:
-    """Have each timer started by ``intercept(start, its summary, its callback)``, where
+    """Have each timer started by ``intercept(start, its summary, delay, callback)``, where
     ``start(summary)`` starts it. Interceptors see no timers, and ``asyncio.sleep`` has no summary.
 
     On a temporalio that starts them some other way this does nothing.
@@ -173,6 +173,6 @@ def intercept_timers(loop: Any, intercept: Callable[..., asyncio.TimerHandle]) -
             metadata = UserMetadata(summary=converter.to_payload(summary))
             return inner(delay, replace(options, user_metadata=metadata), callback, *args, **more)
 
-        return intercept(start, own and converter.from_payload(own.summary, str), callback)
+        return intercept(start, own and converter.from_payload(own.summary, str), delay, callback)
 
     loop._timer_impl = timer_impl

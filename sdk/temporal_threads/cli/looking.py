@@ -1,0 +1,55 @@
+"""What ``tree`` and ``timeline`` share: finding a run, and choosing who tells about it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated
+
+from temporalio.client import Client, WorkflowExecutionDescription
+from typer import Option
+
+from temporal_threads.cli.definitions import find_definitions
+from temporal_threads.cli.errors import CommandError, UsageError
+from temporal_threads.cli.modules import load_module
+from temporal_threads.locks.lookup import describe
+from temporal_threads.observe.asking import Asker
+from temporal_threads.observe.replaying import ReplayingAsker
+
+RunId = Annotated[
+    str | None, Option("--run-id", metavar="ID", help="The run. By default the latest.")
+]
+Replay = Annotated[
+    list[str] | None,
+    Option(
+        "--replay",
+        metavar="FILE_OR_MODULE",
+        help="Ask no worker, but replay the history on this code. May be repeated.",
+    ),
+]
+Timeout = Annotated[
+    float, Option("--timeout", metavar="SECONDS", min=0.1, help="How long to wait for a worker.")
+]
+MaxWorkflows = Annotated[
+    int,
+    Option(
+        "--max-workflows", metavar="N", min=0, max=100_000, help="How many child workflows to read."
+    ),
+]
+
+
+def asker_for(sources: list[str] | None, timeout: float) -> Callable[[Client], Asker]:
+    if not sources:
+        return partial(Asker, timeout=timeout)
+    workflows = find_definitions([load_module(source) for source in sources]).workflows
+    if not workflows:
+        raise UsageError(f"there is no workflow in {', '.join(sources)}")
+    return partial(ReplayingAsker, timeout=timeout, workflows=workflows)
+
+
+async def find_run(
+    client: Client, workflow_id: str, run_id: str | None
+) -> WorkflowExecutionDescription:
+    run = await describe(client, workflow_id, run_id or "")
+    if run is None:
+        which = f"run {run_id} of workflow" if run_id else "workflow"
+        raise CommandError(f"namespace {client.namespace} has no {which} {workflow_id}")
+    return run

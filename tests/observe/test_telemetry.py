@@ -1,0 +1,250 @@
+"""Spans and metrics. With the cache off, every workflow task replays all before it."""
+
+from collections import Counter
+
+import pytest
+from temporalio import workflow
+from temporalio.exceptions import ApplicationError
+
+from temporal_threads import (
+    Channel,
+    ChildWorkflow,
+    LockLostError,
+    LockTimeoutError,
+    ThreadFailedError,
+    Variable,
+    for_each,
+    per_item,
+    spawn,
+    thread,
+)
+from temporal_threads.locks import delivery
+from temporal_threads.locks.protocol import REVOKE_SIGNAL, encode
+from temporal_threads.proto.locks_pb2 import Revoke
+from tests.support import MINUTE, Lab, forever, mutex, note, until
+
+with workflow.unsafe.imports_passed_through():
+    from opentelemetry import metrics, trace
+    from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+    from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+    from temporalio.contrib.opentelemetry import (
+        OpenTelemetryInterceptor,
+        TracingInterceptor,
+        create_tracer_provider,
+    )
+
+SECRET = Variable("secret", str)
+
+
+@pytest.fixture
+def provider():
+    return create_tracer_provider(shutdown_on_exit=False)
+
+
+@pytest.fixture
+def spans(monkeypatch, provider):
+    exporter = InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    # The public setter works once in a process.
+    monkeypatch.setattr(trace, "_TRACER_PROVIDER", provider)
+    return exporter.get_finished_spans
+
+
+def lineages(spans):
+    """Each span's name after those of its ancestors. One whose parent is missing raises."""
+    by_id = {span.context.span_id: span for span in spans}
+    assert len(by_id) == len(spans)
+
+    def lineage(span):
+        above = f"{lineage(by_id[span.parent.span_id])} > " if span.parent else ""
+        return above + span.name.removeprefix("thread ")
+
+    return sorted(map(lineage, spans))
+
+
+async def locks():
+    async with mutex().lock("bot", 600):
+        await note("locked")
+
+
+async def leaks():
+    await note("about to fail")
+    raise ApplicationError(f"it is {await SECRET.get()}", type="Leak")
+
+
+@thread
+async def remote() -> None:
+    await note("remote")
+    await spawn(locks)
+
+
+@workflow.defn
+class Traced:
+    @workflow.run
+    async def run(self) -> None:
+        SECRET.declare("hunter2")
+        await note("begins")
+        await spawn(remote, placement=ChildWorkflow())
+        with trace.get_tracer("user").start_as_current_span("mine"):
+            failing = spawn(leaks)
+        with pytest.raises(ThreadFailedError):
+            await failing
+
+    @workflow.signal
+    async def handler(self) -> None:
+        await spawn(note, "handled")
+
+
+async def test_spans_are_parented_across_workflows_and_exported_once(spans, core):
+    async with core.worker(Traced):
+        await core.result(await core.start(Traced, start_signal="handler"))
+    await core.temporal.replay()
+    ours = [span for span in spans() if span.name != "mine"]
+    (mine,) = [span for span in spans() if span.name == "mine"]
+    assert lineages([span for span in ours if span.name != "thread leaks"]) == [
+        "entrypoint",
+        "entrypoint > handler",
+        "entrypoint > handler > note",
+        "entrypoint > remote",
+        "entrypoint > remote > locks",
+        "entrypoint > remote > locks > lock hold",
+        "entrypoint > remote > locks > lock wait",
+    ]
+    by_name = {span.name: span for span in ours}
+    failed, hold = by_name["thread leaks"], by_name["lock hold"]
+    assert failed.parent.span_id == mine.context.span_id
+    assert [span for span in ours if not span.status.is_ok] == [failed]
+    assert failed.attributes["error.type"] == "Leak"
+    assert hold.attributes["temporal_threads.lock.resource"] == "bot"
+    assert hold.attributes["temporal_threads.thread.path"].count(".") == 2
+    assert hold.start_time < hold.end_time
+    assert "hunter2" not in "".join(span.to_json() for span in spans())
+    for history in await core.temporal.histories():
+        assert not any(b"hunter2" in e.user_metadata.SerializeToString() for e in history.events)
+
+
+@thread
+async def delegates() -> None:
+    await spawn(remote, placement=ChildWorkflow())
+    await note("back")
+
+
+@pytest.mark.parametrize(
+    "temporal_options", [{"interceptors": [OpenTelemetryInterceptor(True)]}], ids=[""]
+)
+async def test_temporals_own_spans_nest_with_ours(spans, temporal):
+    await Lab(temporal, cache=False).run(delegates)
+    trace_id = next(s for s in spans() if s.name == "thread entrypoint").context.trace_id
+    found = lineages([span for span in spans() if span.context.trace_id == trace_id])
+    top = "StartWorkflow:delegates > RunWorkflow:delegates > entrypoint"
+    inner = f"{top} > remote > StartChildWorkflow:remote > RunWorkflow:remote > locks"
+    activity = "StartActivity:note > RunActivity:note"
+    assert {f"{top} > {activity}", f"{inner} > lock hold", f"{inner} > {activity}"} <= set(found)
+
+
+@pytest.mark.parametrize("provider", [TracerProvider(shutdown_on_exit=False)], ids=[""])
+@pytest.mark.parametrize("temporal_options", [{"interceptors": [TracingInterceptor()]}], ids=[""])
+async def test_a_plain_provider_also_gets_each_span_once_and_in_one_trace(spans, temporal):
+    await Lab(temporal, cache=False).run(delegates)
+    ours = [span for span in spans() if span.instrumentation_scope.name == "temporal_threads"]
+    assert Counter(span.name for span in ours) == Counter(
+        ["thread entrypoint", "thread remote", "thread locks", "lock wait", "lock hold"]
+    )
+    assert len({span.context.trace_id for span in ours}) == 1
+
+
+@workflow.defn
+class Untouched:
+    @workflow.run
+    async def run(self) -> None:
+        await note("plain")
+
+
+async def test_a_workflow_that_never_calls_the_library_has_no_spans(spans, lab):
+    await lab.run(Untouched)
+    assert (lab.trace, spans()) == (["plain"], ())
+
+
+async def test_with_tracing_off_no_header_is_sent_and_the_history_replays_with_it_on(lab, request):
+    await lab.run(delegates)
+    assert all("threads-trace" not in h.to_json() for h in await lab.temporal.histories())
+    spans = request.getfixturevalue("spans")
+    await lab.temporal.replay()
+    assert spans() == ()
+
+
+@per_item
+async def halve(n: int) -> int:
+    if n % 10 == 9:
+        raise ApplicationError("odd one", non_retryable=True)
+    return n // 2
+
+
+@thread
+async def measured() -> None:
+    async def is_turned_away():
+        assert await mutex().try_lock("bot", 600) is None
+        with pytest.raises(LockTimeoutError):
+            await mutex().lock("bot", 600, wait_timeout=0.01)
+
+    # Spawned outside any lock block, where asking would be refused as a deadlock.
+    held = Channel()
+
+    async def queues_when_held():
+        await held.receive()
+        await mutex().lock("bot", 600)
+
+    lease = await mutex().lock("bot", 600)
+    await spawn(is_turned_away)
+    await lease.unlock()
+    waiter = spawn(queues_when_held)
+    with pytest.raises(LockLostError):
+        async with mutex().lock("bot", 600, grace=0):
+            await held.send(None)
+            await note("revoke it")
+            await forever()
+    await waiter
+    await for_each(halve, range(30), tolerated_failures=None, start_to_close_timeout=MINUTE)
+
+
+async def test_metrics_count_each_event_once(monkeypatch, temporal):
+    reader, lab = InMemoryMetricReader(), Lab(temporal, cache=False)
+    provider = MeterProvider([reader], shutdown_on_exit=False)
+    monkeypatch.setattr(metrics._internal, "_METER_PROVIDER", provider)
+    async with lab.running(measured, activities=[halve.activity]) as handle:
+        await lab.seen("revoke it")
+        lock_id = f"mutex:{temporal.task_queue}:bot"
+
+        async def has_a_waiter():
+            return (await delivery.status(lab.client, lock_id)).waiters
+
+        await until(has_a_waiter)
+        await lab.client.get_workflow_handle(lock_id).signal(REVOKE_SIGNAL, encode(Revoke()))
+        await lab.result(handle)
+    await temporal.replay()
+    (scope,) = reader.get_metrics_data().resource_metrics[0].scope_metrics
+    points = {
+        (m.name.removeprefix("temporal_threads."), p.attributes.get("temporal_threads.outcome")): p
+        for m in scope.metrics
+        for p in m.data.data_points
+    }
+    queue = points.pop(("lock.queue.length", None))
+    assert (queue.min, queue.max) == (0, 1)
+    assert dict(queue.attributes) == {
+        "temporal_threads.lock.kind": "mutex",
+        "temporal_threads.lock.namespace": temporal.task_queue,
+    }
+    assert {key: getattr(p, "count", None) or p.value for key, p in points.items()} == {
+        ("lock.wait.duration", "granted"): 3,
+        ("lock.wait.duration", "busy"): 1,
+        ("lock.wait.duration", "timed_out"): 1,
+        ("lock.hold.duration", "released"): 2,
+        ("lock.hold.duration", "lost"): 1,
+        ("lock.leases.lost", None): 1,
+        ("fan_out.items", "succeeded"): 27,
+        ("fan_out.items", "failed"): 3,
+    }
+    assert points["lock.wait.duration", "timed_out"].sum >= 0.01
