@@ -1,14 +1,15 @@
 import asyncio
 import random
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 from temporalio import activity, workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
 
-from temporal_threads import ChildWorkflow, Variable, spawn, thread, wait_all
-from temporal_threads.testing import ExplorationFailed, WorkflowTaskFailed, explore
+from temporal_threads import ChildWorkflow, Variable, parallel_map, spawn, thread, wait_all
+from temporal_threads.testing import ExplorationFailed, WorkflowTaskFailed, explore, scheduler
 from tests.support import LIGHT_RUNNER, MINUTE, forever, mutex, workflows_of
 
 BALANCE = Variable("balance", int)
@@ -131,10 +132,43 @@ async def awkward() -> None:
 
 
 async def test_retries_are_steps_and_an_endless_activity_is_left_running(temporal):
-    options = {"seeds": [0], "cache": True, "patience": 0.3}
+    options = {"seeds": [0], "cache": True, "patience": 0.05}
     [trial] = await exploring(temporal, awkward, None, [work, flaky, endless], **options)
     steps = [(step.activity, step.attempt) for step in trial.order]
     assert steps == [("endless", 1), ("flaky", 1), ("flaky", 2)]
+
+
+@thread
+async def fans_out() -> None:
+    await parallel_map(work, ["a", "b", "c"], start_to_close_timeout=MINUTE)
+
+
+async def test_a_fan_outs_items_are_steered(temporal):
+    trials = await exploring(temporal, fans_out, None, seeds=2, cache=True)
+    assert [names(trial) for trial in trials] == [["a", "b", "c"], ["b", "c", "a"]]
+
+
+async def test_patience_counts_from_an_activitys_turn(temporal, monkeypatch):
+    """Each step takes most of it, so the last activity has waited at the gate for longer."""
+    clock, running, most = [0.0], set(), []
+    monkeypatch.setattr(scheduler, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+
+    @activity.defn(name="work")
+    async def slow(name: str) -> None:
+        running.add(name)
+        clock[0] += 50
+        for _ in range(10):
+            await activity.client().get_workflow_handle(activity.info().workflow_id).describe()
+        most.append(len(running))
+        running.remove(name)
+
+    await exploring(temporal, together, None, [slow], seeds=1, cache=True, patience=60)
+    assert most == [1, 1, 1, 1]
+
+
+@thread
+async def together() -> None:
+    await asyncio.gather(*map(do, "abcd"))
 
 
 @thread

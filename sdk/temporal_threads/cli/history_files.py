@@ -53,8 +53,7 @@ def _parse(data: bytes) -> list[HistoryEvent]:
         try:
             parsed += WorkflowHistory.from_json("", {"events": [event]}).events
         except (ParseError, ValueError, TypeError) as error:
-            # The innermost of protobuf's nested messages is the one that names the value.
-            reason = str(error).rpartition("Failed to parse ")[2].partition(" at History.")[0]
+            reason = str(error).removeprefix("Failed to parse events field: ").rstrip(".")
             raise BadHistory(f"entry {number} is not a history event: {reason}") from None
     return parsed
 

@@ -29,6 +29,8 @@ from temporal_threads.threads.tree import ENTRYPOINT, THREAD_HEADER
 
 _FIRST_POLL_SECONDS = 0.005
 _LAST_POLL_SECONDS = 0.1
+# For an activity to reach the gate, or a message its workflow. On an unserved queue none does.
+_DELIVERY_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -111,30 +113,29 @@ class Scheduler:
         self._gate = gate
         self._random = random.Random(seed)
         self._patience = patience
-        self._awaited_since: dict[tuple[RunKey, int], float] = {}
+        self._deadlines: dict[tuple[RunKey, int], float] = {}
 
     async def run(self) -> None:
+        gate = self._gate
         while True:
-            while not self._gate.held:
-                self._gate.arrival.clear()
-                await self._gate.arrival.wait()
-            ready = await self._rest()
+            gate.arrival.clear()
+            # What is held may all belong to runs that have closed.
+            ready = await self._rest() if gate.held else {}
+            if not ready:
+                await gate.arrival.wait()
+                continue
             # A priority that lasts lets an activity be overtaken by any number of later ones,
             # which a new draw at each step would make all but impossible.
             for key in ready:
-                if self._gate.held[key].priority is None:
-                    self._gate.held[key].priority = self._random.random()
-            if ready:
-                chosen = max(ready, key=lambda key: self._gate.held[key].priority or 0)
-                held = self._gate.held.pop(chosen)
-                self.order.append(held.step)
-                held.released.set()
-            else:
-                # What is held belongs to runs that have closed.
-                self._gate.arrival.clear()
-                await self._gate.arrival.wait()
+                if gate.held[key].priority is None:
+                    gate.held[key].priority = self._random.random()
+            chosen = max(ready, key=lambda key: gate.held[key].priority or 0)
+            held = gate.held.pop(chosen)
+            self._deadlines[ready[chosen]] = time.monotonic() + self._patience
+            self.order.append(held.step)
+            held.released.set()
 
-    async def _rest(self) -> list[tuple[str, str]]:
+    async def _rest(self) -> dict[tuple[str, str], tuple[RunKey, int]]:
         """Wait until only held activities could move a workflow. Gives them in a stable order."""
         pause, before = _FIRST_POLL_SECONDS, None
         timers: set[tuple[RunKey, int]] | None = None
@@ -156,13 +157,15 @@ class Scheduler:
                 place = {
                     key: (*_place(run, histories), at) for key, (run, at) in motion.held.items()
                 }
-                return sorted(place, key=place.__getitem__)
+                return {key: motion.held[key] for key in sorted(place, key=place.__getitem__)}
             before = lengths
 
     def _awaits_any(self, under_way: set[tuple[RunKey, int]]) -> bool:
         now = time.monotonic()
-        began = [self._awaited_since.setdefault(each, now) for each in under_way]
-        return any(now - since < self._patience for since in began)
+        usual = now + max(self._patience, _DELIVERY_SECONDS)
+        # What has ended is forgotten: a child is under way when it starts, and again when it ends.
+        self._deadlines = {each: self._deadlines.get(each, usual) for each in under_way}
+        return any(now < deadline for deadline in self._deadlines.values())
 
 
 def _place(run: RunKey, histories: Mapping[RunKey, WorkflowHistory]) -> tuple[int, ...]:
