@@ -19,7 +19,7 @@ place = locking.place
 
 pytestmark = pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 
-CTRL_C, CTRL_Z = "\x03", "\x1a"
+CTRL_C, CTRL_D, CTRL_Z = "\x03", "\x04", "\x1a"
 LOGIN = "import os; os.login_tty(0); os.execvp('bash', ['bash', '--norc', '--noediting', '-i'])"
 # It answers in words that its own echoed command line does not contain.
 ECHOES = """sh -c 'echo "pid=$$"; while read line; do echo "<$line>"; done'"""
@@ -120,4 +120,15 @@ async def test_a_pipeline_keeps_the_terminal_until_the_command_reads_it(terminal
     await terminal.shows(r"\[q\]")
     terminal.type("mine\n")
     await terminal.shows("<mine>")
+    assert await terminal.status() == 0
+
+
+async def test_a_background_job_that_reads_the_terminal_waits_for_fg(terminal):
+    terminal.type(f"set -b; $LOCKED {ECHOES} &\n")
+    group = int((await terminal.shows(r"pid=(\d+)\s"))[1])
+    await terminal.shows("Stopped")
+    terminal.type("fg\n")
+    await terminal.belongs_to(group)
+    terminal.type(f"one\n{CTRL_D}")
+    await terminal.shows("<one>")
     assert await terminal.status() == 0

@@ -106,7 +106,7 @@ async def test_no_pair_is_interleaved_though_a_job_is_cancelled_and_a_bot_killed
         return bot
 
     async def start(name, a=("sleep", "0.01"), **options):
-        job = Job(name, list(a), ["sleep", "0.05"], pairs=6, patience=5, **options)
+        job = Job(name, list(a), ["sleep", "0.05"], pairs=6, **options)
         return await client.start_workflow(Compare.run, job, id=name, task_queue="jobs")
 
     async def has_rejoined():
@@ -117,7 +117,8 @@ async def test_no_pair_is_interleaved_though_a_job_is_cancelled_and_a_bot_killed
         bots = dict(zip(journals, await asyncio.gather(*map(start_bot, journals)), strict=True))
         doomed = await start("cancelled", hangs_once(tmp_path / "first"), bots_at_once=1)
         first = await pid_in(tmp_path / "first")
-        handles = [await start("survivor", hangs_once(tmp_path / "second"), bots_at_once=1)]
+        hangs = hangs_once(tmp_path / "second")
+        handles = [await start("survivor", hangs, bots_at_once=1, patience=8)]
         second = await pid_in(tmp_path / "second")
         handles += [await start("x"), await start("y")]
 

@@ -89,6 +89,8 @@ class Job:
             self._modes = termios.tcgetattr(0) if self._interactive else None
         variables = {os.fsencode(name): os.fsencode(text) for name, text in environment.items()}
         self._send("start", [*map(os.fsencode, words)], variables, self._interactive)
+        for early in self._passed_on:
+            self._send("signal", early)
         returncode = None
         try:
             returncode, overran = await self._follow()

@@ -168,6 +168,8 @@ class _Errand:
         try:
             return await task
         except asyncio.CancelledError:
+            if not self._interrupted_by:
+                raise
             return Outcome(-self._interrupted_by, overran=False, from_keyboard=False)
         except (CommandError, ThreadsError, RPCError) as error:
             failure = error if isinstance(error, CommandError) else CommandError(str(error))

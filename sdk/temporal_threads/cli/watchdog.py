@@ -50,6 +50,8 @@ class Watchdog:
                 os.read(wakeups, 4096)
             self._listen()
             if self._command is not None:
+                # Before reaping: an exit that is seen late may also have come late.
+                self._overran |= self._returncode is None and time.monotonic() >= self._until
                 self._reap(self._command.pid)
                 if self._returncode is not None and not self._signal(0):
                     break
@@ -108,8 +110,7 @@ class Watchdog:
 
     def _enforce(self) -> None:
         now = time.monotonic()
-        self._overran |= now >= self._until and self._returncode is None
-        if now < self._until and self._returncode is None and not self._overran:
+        if self._returncode is None and not self._overran:
             return
         if self._kill_at == math.inf:
             self._signal(signal.SIGTERM)
