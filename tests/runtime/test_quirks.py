@@ -204,3 +204,58 @@ async def test_the_default_converter_and_a_missing_activity_can_be_told(temporal
     ):
         told = await client.execute_workflow(Converters.run, id=name, task_queue=name)
     assert told == [kind is DefaultPayloadConverter] * 2
+
+
+def test_a_chain_of_awaits_can_be_followed_through_its_wrappers():
+    async def innermost():
+        await asyncio.sleep(0)
+
+    class Wrapped:
+        def __await__(self):
+            return innermost().__await__()
+
+    async def generator():
+        yield await Wrapped()
+
+    async def outermost():
+        async for _ in generator():
+            pass
+
+    awaited = coroutine = outermost()
+    coroutine.send(None)
+    names = []
+    while awaited is not None:
+        frame, awaited = quirks.suspended_at(awaited)
+        names += [frame.f_code.co_name] if frame else []
+    coroutine.close()
+    assert names[:4] == ["outermost", "generator", "innermost", "sleep"]
+
+
+@workflow.defn
+class Timers:
+    @workflow.run
+    async def run(self) -> None:
+        def intercept(start, own, delay, callback):
+            return start(f"{own} {delay}")
+
+        quirks.intercept_timers(asyncio.get_running_loop(), intercept)
+        await asyncio.sleep(0.001)
+        await workflow.sleep(0.002, summary="mine")
+        await workflow.execute_local_activity(has_default_converter, start_to_close_timeout=MINUTE)
+
+
+async def test_a_timer_can_be_given_a_summary_and_a_marker_names_its_activity(temporal_server):
+    client, name = await Client.connect(temporal_server.address), uuid.uuid4().hex
+    async with Worker(
+        client,
+        task_queue=name,
+        workflows=[Timers],
+        activities=[has_default_converter],
+        workflow_runner=UnsandboxedWorkflowRunner(),
+    ):
+        handle = await client.start_workflow(Timers.run, id=name, task_queue=name)
+        await handle.result()
+    history = (await handle.fetch_history()).events
+    summaries = [event.user_metadata.summary.data for event in history]
+    assert [*filter(None, summaries)] == [b'"None 0.001"', b'"mine 0.002"']
+    assert [*filter(None, map(quirks.local_activity_type, history))] == ["has_default_converter"]
