@@ -9,6 +9,7 @@ import uuid
 from contextlib import AsyncExitStack
 from pathlib import Path
 
+import psutil
 from temporalio import activity
 from temporalio.client import Client
 from temporalio.worker import Worker
@@ -47,15 +48,30 @@ async def busy_shares(client, seconds):
     return busy / (last - first), busy / (last - submitted)
 
 
-async def pool_runs(address):
-    client = await Client.connect(address, plugins=[ThreadsPlugin()])
+def cpu_seconds(server):
+    """Used so far by this benchmark, and by the whole machine."""
+    machine = psutil.cpu_times()
+    ours = time.process_time() + sum(psutil.Process(server.pid).cpu_times()[:2])
+    return ours, machine.user + machine.nice + machine.system
+
+
+async def measured(client, server):
+    before, began = cpu_seconds(server), time.monotonic()
+    shares = await busy_shares(client, JOB_SECONDS)
+    ours, everyone = (now - then for now, then in zip(cpu_seconds(server), before, strict=True))
+    others = max(everyone - ours, 0) / (time.monotonic() - began) / psutil.cpu_count()
+    return *shares, ours / JOBS * 1000, others * 100
+
+
+async def pool_runs(server):
+    client = await Client.connect(server.address, plugins=[ThreadsPlugin()])
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(Worker(client, task_queue="jobs", workflows=[Job]))
         for bot in BOTS:
             await stack.enter_async_context(Worker(client, task_queue=bot, activities=[occupy]))
             await ResourcePool("bench", "bots", client=client).add(bot)
         await busy_shares(client, 0)
-        return [await busy_shares(client, JOB_SECONDS) for _ in range(RUNS)]
+        return [await measured(client, server) for _ in range(RUNS)]
 
 
 async def command_ms(*words):
@@ -83,9 +99,11 @@ async def main():
         name = "Tuned" if tuned else "Stock"
         print(f"{name} server, {len(BOTS)} bots, {JOBS} jobs of {JOB_SECONDS:g} s")
         async with DevServer(tuned=tuned) as server:
-            working, overall = zip(*await pool_runs(server.address), strict=True)
+            working, overall, cpu, others = zip(*await pool_runs(server), strict=True)
             show("bots busy, first start to last end", working, "%")
             show("bots busy, submission to last end", overall, "%")
+            show("CPU a job, server and workers", cpu, "ms")
+            show("CPU taken by other programs meanwhile", others, "%")
             words = ["--address", server.address, "lock", "run", "bench", "r", "--", "true"]
             show("lock run -- true", await command_ms(*words), "ms")
     print("No server")
