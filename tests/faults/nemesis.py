@@ -13,9 +13,12 @@ from temporal_threads.runtime.waker import WAKE_SIGNAL
 from tests.faults.workload import (
     GRACE,
     HEARTBEAT_TIMEOUT,
+    HEARTBEATING,
+    LOCAL,
     LOCK_IDS,
     MEMBERS,
     NAMESPACE,
+    PLAIN,
     SHORT_LEASE,
 )
 
@@ -75,7 +78,8 @@ class Nemesis:
 
     async def terminate_holder(self, random):
         # Its activity would run well into the next hold, if nothing stopped it.
-        section = await self._detain(_in_workflow, 4 * GRACE, heartbeat=random.random() < 0.5)
+        via = random.choice([LOCAL, HEARTBEATING, PLAIN, PLAIN])
+        section = await self._detain(lambda s: s.via == via, 4 * GRACE, heartbeat=via != PLAIN)
         return await self._end(section.workflow_id, "terminate")
 
     async def cancel_holder(self, random):
@@ -103,7 +107,8 @@ class Nemesis:
     async def time_out_activity(self, random):
         """The server gives up on an attempt that is still running, and starts another."""
         seconds = HEARTBEAT_TIMEOUT + 2 * GRACE
-        return (await self._detain(lambda s: s.via == "activity", seconds, heartbeat=False)).holder
+        section = await self._detain(lambda s: s.via == HEARTBEATING, seconds, heartbeat=False)
+        return section.holder
 
     async def fail_tasks(self, random):
         node = random.choice(self._cluster.workers)

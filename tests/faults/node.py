@@ -8,6 +8,7 @@ import asyncio
 import logging
 import math
 import os
+import re
 import signal
 from datetime import timedelta
 from itertools import count
@@ -27,6 +28,8 @@ from tests.faults.workload import TARGETS, TASK_QUEUE, Job, Round
 from tests.sabotage import failing_tasks
 
 BUG = "Workflow code raised"
+# The detector's own error, or the one that it throws into the workflow's code.
+_DEADLOCK = re.compile("TMPRL1101|_InterruptDeadlockError")
 LIMITS = Limits(signals=200)
 """A lock rolls over after half of these."""
 
@@ -66,7 +69,7 @@ async def script(client, visitor, stop, random):
 def mark_bugs(record):
     """A pause trips the deadlock detector. Nothing else may fail an activation."""
     error = record.exc_info[1] if record.exc_info else None
-    if "Failed activation" in str(record.msg) and "TMPRL1101" not in str(error):
+    if "Failed activation" in str(record.msg) and not _DEADLOCK.search(repr(error)):
         logging.error("%s %r", BUG, error)
     return True
 

@@ -28,7 +28,7 @@ class Section:
     stall: float = 0
     """The longest that its process stood still, from just before it entered."""
     permits: int = 1
-    via: str = "activity"
+    via: str = ""
     workflow_id: str = ""
     pid: int = 0
     short_lease: bool = False

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
@@ -15,10 +16,13 @@ NAMESPACE = "faults"
 TASK_QUEUE = "jobs"
 
 GRACE = 4
-"""The shortest that the library's promises hold for while a worker is cut off from the server."""
+"""A second more than an activity may run with its lease unconfirmed, which is at least three."""
 SHORT_LEASE, LONG_LEASE = 3, 600
 """The long one outlasts the run's patience, so that a lock which waits one out counts as stuck."""
 HEARTBEAT_TIMEOUT = 2
+
+# What runs under a workflow's lease. Only the library's guard can stop a plain activity.
+LOCAL, HEARTBEATING, PLAIN = "local activity", "heartbeating activity", "plain activity"
 
 PERMITS = 2
 POOL = "bots"
@@ -45,7 +49,7 @@ class Round:
     os: str = ""
     extends: bool = False
     in_block: bool = True
-    local: bool = False
+    via: str = LOCAL
 
     @classmethod
     def draw(cls, random, target):
@@ -56,7 +60,7 @@ class Round:
             os=random.choice(["", "", "linux", "mac"]),
             extends=random.random() < 0.05,
             in_block=random.random() < 0.8,
-            local=random.random() < 0.6,
+            via=random.choices([LOCAL, HEARTBEATING, PLAIN], [6, 2, 2])[0],
         )
 
     def ask(self, client):
@@ -109,22 +113,17 @@ class Job:
             # An activity fails if its worker is cut off or dies often enough.
             with suppress(ActivityError, ApplicationError):
                 holder = f"{workflow.info().workflow_id}/{number}"
-                sections.append(await round.play(holder, _local if round.local else _remote))
+                sections.append(await round.play(holder, partial(_append, round.via)))
         return sections
 
 
-_OPTIONS = {
-    "start_to_close_timeout": timedelta(minutes=1),
-    "retry_policy": RetryPolicy(timedelta(milliseconds=100), maximum_attempts=3),
-}
-
-
-def _local(fields):
-    fields.update(via="local activity", workflow_id=workflow.info().workflow_id)
-    return workflow.execute_local_activity("append", fields, **_OPTIONS)
-
-
-def _remote(fields):
-    fields.update(via="activity", workflow_id=workflow.info().workflow_id)
-    timeout = timedelta(seconds=HEARTBEAT_TIMEOUT)
-    return workflow.execute_activity("append", fields, heartbeat_timeout=timeout, **_OPTIONS)
+def _append(via, fields):
+    options = {
+        "arg": {**fields, "via": via, "workflow_id": workflow.info().workflow_id},
+        "start_to_close_timeout": timedelta(seconds=5 * GRACE),
+        "retry_policy": RetryPolicy(timedelta(milliseconds=100), maximum_attempts=3),
+    }
+    if via == LOCAL:
+        return workflow.execute_local_activity("append", **options)
+    timeout = timedelta(seconds=HEARTBEAT_TIMEOUT) if via == HEARTBEATING else None
+    return workflow.execute_activity("append", heartbeat_timeout=timeout, **options)

@@ -157,7 +157,9 @@ def test_five_thousand_wait_the_next_is_refused_and_all_are_carried_over():
     assert [(n.kind, int(n.id)) for n in sent] == [(Notice.GRANTED, 0), (Notice.QUEUE_FULL, 5_001)]
     assert len(lock.table.waiters) == 5_000
     # Refusals pile up while it waits to roll over.
-    lock.task(*(ask(f"late {number}") for number in range(3_000)), at_most=0)
+    for number in range(1_000):
+        lock.receive(*signal_of(ask(f"late {number}"), "w" * 1_000))
+    lock.task(at_most=0)
     assert lock.roll_over() < Limits().payload_bytes
     assert len(lock.table.waiters) == 5_000
 
