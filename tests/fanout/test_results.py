@@ -26,6 +26,7 @@ from temporal_threads import (
     run_sharded,
     thread,
 )
+from temporal_threads.fanout import pump
 from tests.fanout.support import CALLS, COMMON, QUICKLY, double, double_one, numbers, scheduled
 from tests.support import MINUTE, where
 
@@ -228,3 +229,10 @@ async def test_activity_options_reach_the_server(lab):
     for each in (loader, item):
         assert each.task_queue.name == queue
         assert (each.priority.priority_key, each.retry_policy.maximum_attempts) == (2, 3)
+
+
+async def test_slots_fill_over_several_workflow_tasks_though_no_item_ends(lab, monkeypatch):
+    monkeypatch.setattr(pump, "_STARTS_PER_TASK", 5)
+    MEETING[:] = [asyncio.Barrier(20)]
+    assert await lab.run(slow, 20, 20, activities=[meet.activity]) == [*range(20)]
+    assert len({each.workflow_task_completed_event_id for each in await scheduled(lab)}) == 4

@@ -50,7 +50,7 @@ class _Callers:
     async def turn_to_convert(self) -> None:
         """Wait for a workflow task that has time left for one message's values."""
         while True:
-            task = self._run.info.get_current_history_length()
+            task = workflow.time_ns()
             if task != self._task:
                 self._task, self._effort = task, 0
             if self._effort < values.EFFORT_PER_MESSAGE:

@@ -37,6 +37,8 @@ _RUN_BYTES = 0.1
 _WINDOW_ITEMS = 0.04
 _WINDOW_BYTES = 0.1
 
+# Keeps a workflow task short, however high the concurrency.
+_STARTS_PER_TASK = 200
 _SLICE_SECONDS = 1.0
 # A few items go first, to show whether batches pay and how large results are. Slow ones are not
 # waited for.
@@ -89,6 +91,7 @@ class _Pump:
         self._peak_weight = 0
         self._loading = self._delivering = False
         self._worked = False
+        self._task = self._starts = 0
         self._probes_left: int | None = None
         """None once the first results are in, or overdue."""
         self._probe_timer: asyncio.TimerHandle | None = None
@@ -164,7 +167,11 @@ class _Pump:
         backlog, now = self._backlog, workflow.time()
         if self._probes_left == 0 and not self._running:
             self._end_probing()
+        if (task := self._run.info.get_current_history_length()) != self._task:
+            self._task, self._starts = task, 0
         while (free := self._free_slots()) > 0 and not (winding_down and self._can_carry()):
+            if self._starts == _STARTS_PER_TASK:
+                return self._alarm.ring_by(now)
             piece = backlog.take_retry(now)
             if piece is None and backlog.retries < self._window_items / 2:
                 piece = backlog.take(self._batch_size(free), self._sizes.batch)
@@ -173,6 +180,7 @@ class _Pump:
                     self._alarm.ring_by(backlog.next_retry)
                 return
             self._start(piece)
+            self._starts += 1
 
     def _free_slots(self) -> int:
         if self._outbox.weight > self._window_bytes or self._outbox.messages > 4:
