@@ -330,5 +330,7 @@ async def test_a_replay_shows_a_run_whose_task_keeps_failing(lab):
         await tree_of(handle, lab.client, ReplayingAsker(lab.client, 60, [wedges.workflow]))
     ).root
     assert waits(root) == ["thread 0.1 (last seen)"]
+    with pytest.raises(NoAnswerError, match="its task has failed"):
+        await tree_of(handle, lab.client, Asker(lab.client, 0.3))
     with pytest.raises(NoAnswerError, match="has the type wedges: add its module"):
         await tree_of(handle, lab.client, ReplayingAsker(lab.client, 60, [Ordinary]))

@@ -43,10 +43,10 @@ def as_text(tree: ThreadTree, now: float) -> Text:
 
 def _lines(thread: pb.Thread, first: str, rest: str, now: float) -> Iterator[Text]:
     hidden = not_shown(thread)
-    yield Text(first, "dim") + _title(thread, now)
+    yield Text.assemble((first, "dim"), _title(thread, now))
     rail = rest + ("│  " if thread.children or hidden else "   ")
     for detail in _details(thread, now, whole=not first):
-        yield Text(rail, "dim") + detail
+        yield Text.assemble((rail, "dim"), detail)
     for number, child in enumerate(thread.children, 1):
         last = number == len(thread.children) and not hidden
         branch, below = ("└─ ", "   ") if last else ("├─ ", "│  ")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Sequence
-from datetime import timedelta
 from typing import TypeVar
 
 from google.protobuf.message import Message
@@ -75,22 +74,23 @@ class Asker:
         queue = run.task_queue
         if queue not in self._silent:
             handle = self.client.get_workflow_handle(run.id, run_id=run.run_id)
-            wait = timedelta(seconds=self.timeout)
             try:
-                sent = await handle.query(query, args=args, result_type=RawValue, rpc_timeout=wait)
+                # The client would retry past a call's own timeout.
+                async with asyncio.timeout(self.timeout):
+                    sent = await handle.query(query, args=args, result_type=RawValue)
             except WorkflowQueryFailedError as error:
-                hint = ": its worker needs ThreadsPlugin" if query in error.message else ""
-                reason = hint or f": {error.message}"
-                raise NoAnswerError(f"workflow {run.id} could not answer{reason}") from None
+                reason = "its worker needs ThreadsPlugin" if query in error.message else error
+                raise NoAnswerError(f"workflow {run.id} could not answer: {reason}") from None
             except RPCError as error:
                 if error.status not in _SILENCE and "no poller" not in error.message:
-                    raise NoAnswerError(
-                        f"workflow {run.id} cannot be asked ({error.message}): if its task keeps "
-                        "failing, name its code with --replay FILE_OR_MODULE"
-                    ) from None
+                    _raise_if_wedged(run)
+                    raise NoAnswerError(f"workflow {run.id} cannot be asked: {error}") from None
+            except TimeoutError:
+                pass
             else:
                 self._answering.add(queue)
                 return sent
+        _raise_if_wedged(run)
         if queue not in self._answering:
             self._silent.add(queue)
         raise NoAnswerError(
@@ -110,6 +110,14 @@ class Asker:
             return ": ".join(headline(await self.converter(context).decode_failure(failure)))
         except Exception:
             return "a failure that this client cannot decode"
+
+
+def _raise_if_wedged(run: WorkflowExecutionDescription) -> None:
+    if (attempt := run.raw_description.pending_workflow_task.attempt) > 1:
+        raise NoAnswerError(
+            f"workflow {run.id} did not answer, and its task has failed (attempt {attempt} is "
+            "next): see the state before it with --replay FILE_OR_MODULE"
+        ) from None
 
 
 def activity_context(
