@@ -13,13 +13,23 @@ from datetime import timedelta
 import pytest
 from temporalio import activity, workflow
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
+from temporalio.client import WorkflowFailureError
+from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, CancelledError
 
-from temporal_threads import LockLostError, ThreadFailedError, spawn, thread
+from temporal_threads import (
+    ChildWorkflow,
+    LockLostError,
+    Mutex,
+    ThreadFailedError,
+    scope,
+    spawn,
+    thread,
+)
 from temporal_threads.locks.protocol import REVOKE_SIGNAL, encode
 from temporal_threads.proto.locks_pb2 import Revoke
-from tests.locks.support import Terms, holder, sleeper
-from tests.support import MINUTE, ONCE, events, fail, forever, gate, note, until, where
+from tests.locks.support import Lock, Terms, holder, sleeper
+from tests.support import MINUTE, ONCE, events, fail, forever, gate, note, own_name, until, where
 
 
 async def revoke(lock):
@@ -432,3 +442,85 @@ async def test_a_holder_that_is_reset_to_before_its_grant_queues_again(lab, mute
         lab.open("b")
         assert await lab.result(again) > old_token
     assert lab.trace == ["a", "a leaves", "b", "b leaves", "a", "a leaves"]
+
+
+@thread
+async def times_out(retried: bool) -> None:
+    policy = RetryPolicy(initial_interval=MINUTE) if retried else ONCE
+    await workflow.execute_activity(
+        "gate", "bench", start_to_close_timeout=timedelta(seconds=1), retry_policy=policy
+    )
+
+
+@thread
+async def leaves_work_behind(how: str) -> None:
+    child = ChildWorkflow(id=f"{own_name()}-child")
+    async with Terms().take():
+        with suppress(ThreadFailedError):
+            if how == "a child is terminated":
+                await spawn(calls, "gate", "bench", None, placement=child)
+            elif how == "a child's activity times out":
+                await spawn(times_out, False, placement=child)
+            else:
+                await times_out(True)
+
+
+@pytest.mark.parametrize(
+    "how", ["a child is terminated", "a child's activity times out", "a cancel between attempts"]
+)
+async def test_work_that_may_still_run_gets_the_grace_period(lab, mutex, how):
+    async def backing_off():
+        return (await handle.describe()).raw_description.pending_activities[0].attempt > 1
+
+    async with lab.running(leaves_work_behind, how) as handle:
+        await lab.seen("bench")
+        if how == "a child is terminated":
+            await lab.client.get_workflow_handle(f"{mutex.namespace}-child").terminate()
+        elif how == "a cancel between attempts":
+            await until(backing_off)
+            await handle.cancel()
+        with suppress(WorkflowFailureError):
+            await lab.result(handle)
+        [ticket] = (await mutex.state()).holders
+    assert ticket.free_at_ms > ticket.granted_ms + 60_000
+
+
+@thread
+async def cancels_before_any_attempt() -> None:
+    async with Terms().take():
+        with pytest.raises(TimeoutError):
+            async with scope(timeout=0.05):
+                await calls("gate", "never", "a task queue that nobody serves")
+
+
+async def test_an_activity_that_never_started_costs_no_grace(lab, mutex):
+    await lab.run(cancels_before_any_attempt)
+    assert not (await mutex.state()).holders
+
+
+async def test_a_pools_dead_holder_costs_one_grace_period_and_not_two(lab):
+    pool = await Lock(lab, "pool").prepare()
+    async with lab.worker(sleeper, holder):
+        await (await pool.held_by(sleeper, "a", grace=600)).terminate()
+        await lab.start(holder, "b", pool.terms())
+        await pool.granter.until(1, 1)
+
+
+@thread
+async def tries(name: str, _: Terms) -> None:
+    async with await Mutex(own_name()).try_lock("r", 600):
+        await gate(name)
+
+
+async def test_a_reset_of_the_lock_workflow_takes_back_no_grant(lab, mutex):
+    async with lab.worker(sleeper, tries, holder):
+        await (await mutex.held_by(sleeper, "a", unlock_timeout=2, grace=0)).terminate()
+        await mutex.until(0, 0)
+        present = await mutex.held_by(tries, "b")
+        [before] = (await mutex.state()).holders
+        rewound = await reset(lab, mutex.handle, "external_workflow_execution_signaled")
+        waiter = await lab.start(holder, "c", Terms())
+        await until(lambda: events(rewound, "workflow_execution_continued_as_new"))
+        assert [t.workflow_id for t in (await mutex.state()).holders] == [present.id]
+        lab.open("b", "c")
+        assert await lab.result(waiter) > before.token

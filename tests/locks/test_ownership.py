@@ -1,6 +1,7 @@
 """Exclusive, fair and owned."""
 
 import asyncio
+from contextlib import aclosing
 from datetime import timedelta
 
 import pytest
@@ -12,10 +13,12 @@ from temporal_threads import (
     LockTimeoutError,
     Mutex,
     ThreadFailedError,
+    go,
     spawn,
     thread,
     wait_all,
 )
+from temporal_threads.locks import kind
 from tests import support
 from tests.locks.support import Lock, Terms, holder, sleeper
 from tests.support import forever, gate, note, own_name, where
@@ -255,3 +258,53 @@ async def test_a_lease_without_a_timeout_has_no_deadline(lab, mutex):
     async with lab.worker(sleeper):
         await mutex.held_by(sleeper, "a", unlock_timeout=None)
         assert (await mutex.state()).holders[0].deadline_ms == 0
+
+
+@thread
+async def unlocks_beside_a_poller() -> None:
+    async def poll():
+        while True:
+            await note("poll")
+
+    lease = await support.mutex().lock("r", None)
+    go(poll)
+    await note("unlocking")
+    await lease.unlock()
+
+
+async def test_unlock_does_not_wait_for_activities_started_after_it(lab, mutex):
+    await lab.run(unlocks_beside_a_poller)
+    assert "poll" in lab.trace
+    assert not (await mutex.state()).holders
+
+
+async def rows(acquisition):
+    async with acquisition:
+        yield 1
+        yield 2
+
+
+async def first_row(acquisition):
+    async with aclosing(rows(acquisition)) as each:
+        return await anext(each)
+
+
+@thread
+async def leaves_generators() -> None:
+    await first_row(support.mutex().lock("r", None))
+    async for _ in rows(support.mutex().lock("r", None)):
+        break
+    await takes_turns("afterwards")
+
+
+async def test_a_block_in_a_generator_releases_when_the_generator_is_closed(lab, mutex):
+    await lab.run(leaves_generators)
+    await first_row(mutex.take(None))
+    async with mutex.take():
+        assert lab.trace == ["afterwards in", "afterwards out"]
+
+
+async def test_a_caller_that_will_not_queue_does_not_wait_for_ever_for_a_host(lab, monkeypatch):
+    monkeypatch.setattr(lab.temporal.plugin, "host_locks", False)
+    monkeypatch.setattr(kind, "ANSWER_SECONDS", 0.2)
+    assert await lab.run(holder, "a", Terms(wait_timeout=0)) == "LockTimeoutError"

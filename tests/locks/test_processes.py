@@ -19,8 +19,10 @@ from temporal_threads import (
     thread,
 )
 from temporal_threads.locks import proxy
+from temporal_threads.locks.host import plain_client
 from temporal_threads.locks.protocol import REVOKE_SIGNAL, encode
-from temporal_threads.proto.locks_pb2 import Revoke
+from temporal_threads.locks.proxy_workflow import ProxyWorkflow
+from temporal_threads.proto.locks_pb2 import Errand, Revoke
 from temporal_threads_dev_server import DevServer
 from tests.locks.support import Lock, holder
 from tests.support import MINUTE, until
@@ -260,4 +262,43 @@ async def test_a_process_that_hosts_no_locks_warns_when_nobody_does(
 
     await until(warned)
     async with lab.temporal.plugin.serve_locks(lab.client), await asking as lease:
+        assert lease.held
+
+
+async def abandoned_proxy(lab, mutex):
+    """A proxy that holds the lock for a process which sends no heartbeat."""
+    errand = Errand(version=1, kind="mutex", namespace=mutex.namespace.encode(), resource=b"r")
+    errand.heartbeat_timeout_ms = 3000
+    handle = await plain_client(lab.client).start_workflow(
+        ProxyWorkflow.run,
+        encode(errand),
+        id=f"lock-proxy:{mutex.namespace}",
+        task_queue=lab.temporal.plugin.lock_task_queue,
+    )
+    await handle.execute_update(ProxyWorkflow.watch, 0)
+    return handle
+
+
+async def test_a_dead_processs_proxy_that_is_cancelled_still_lets_go(lab, mutex):
+    await (await abandoned_proxy(lab, mutex)).cancel()
+    await mutex.until(0, 0)
+
+
+async def test_trying_succeeds_after_the_only_host_has_died_holding(lab):
+    mutex = Lock(lab)
+
+    async def activities():
+        return (await handle.describe()).raw_description.pending_activities
+
+    async def started():
+        return [each for each in await activities() if each.HasField("last_started_time")]
+
+    async def timed_out():
+        return not await activities()
+
+    async with lab.temporal.plugin.serve_locks(lab.client):
+        handle = await abandoned_proxy(lab, mutex)
+        await until(started)
+    await until(timed_out)
+    async with mutex.take(wait_timeout=0) as lease:
         assert lease.held

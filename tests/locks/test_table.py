@@ -269,3 +269,16 @@ def test_a_step_costs_the_same_however_many_wait(kind):
         return counted[0]
 
     assert cost(1_000) == cost(20)
+
+
+def test_a_request_behind_its_like_does_not_look_at_the_members():
+    def cost(members):
+        lock = SimulatedLock(pool=True)
+        lock.task(*(Member(name=str(n), labels={"os": "linux"}) for n in range(members)))
+        lock.task(ask("first", labels={"os": "mac"}))
+        lock.receive(*signal_of(ask("second", labels={"os": "mac"})))
+        with counting_lines() as counted:
+            assert not lock.task()
+        return counted[0]
+
+    assert cost(200) == cost(2)

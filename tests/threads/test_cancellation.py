@@ -1,12 +1,21 @@
 """A cancel goes down the tree, once, and is never lost."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 from temporalio import activity, exceptions, workflow
 from temporalio.client import WorkflowExecutionStatus
 
-from temporal_threads import Channel, ThreadFailedError, scope, spawn, thread
+from temporal_threads import (
+    Channel,
+    ThreadFailedError,
+    go,
+    scope,
+    spawn,
+    spawn_each,
+    thread,
+)
 from tests.support import MINUTE, events, forever, gate, note, until, where
 
 WAIT = workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED
@@ -304,3 +313,173 @@ async def never_blocks() -> int:
 
 async def test_a_wait_that_need_not_block_is_still_a_place_to_stop(core):
     assert await core.run(never_blocks) == 3
+
+
+async def slow_pump():
+    try:
+        await forever()
+    finally:
+        await gate("pump cleans up")
+
+
+@thread
+async def continues(how: str) -> str:
+    if how == "after a clean-up":
+        go(slow_pump)
+    elif how == "after a value":
+        await outlived("returns")
+    else:
+        return "the next run went on"
+    workflow.continue_as_new("next run")
+
+
+async def test_a_cancel_during_the_exit_stops_a_continue_as_new(lab):
+    async with lab.running(continues, "after a clean-up") as handle:
+        await lab.seen("pump cleans up")
+        await handle.cancel()
+        lab.open("pump cleans up")
+        assert isinstance(await lab.error(handle), exceptions.CancelledError)
+
+
+async def test_a_cancel_that_an_activity_outlived_stops_a_continue_as_new(lab):
+    async with lab.running(continues, "after a value") as handle:
+        await lab.seen("ignores the cancel")
+        await handle.cancel()
+        await until(lambda: events(handle, "activity_task_cancel_requested"))
+        lab.open("ignores the cancel")
+        assert isinstance(await lab.error(handle), exceptions.CancelledError)
+
+
+@thread
+async def gives_a_partial_result() -> str:
+    spawn(tidy, "earlier child")
+    try:
+        await forever()
+    except asyncio.CancelledError:
+        spawn(gated)
+        return "partial"
+
+
+@thread
+async def cancels_for_a_result(placement: str) -> str:
+    t = spawn(gives_a_partial_result, placement=where(placement))
+    t.cancel()
+    return await t
+
+
+async def test_a_caught_cancel_still_goes_down_to_the_children_of_that_time(core, placement):
+    async with core.running(cancels_for_a_result, placement) as handle:
+        await core.seen("earlier child cleans up", "open me")
+        assert (await handle.describe()).close_time is None
+        core.open("open me")
+        assert await core.result(handle) == "partial"
+
+
+@thread
+async def leaves_a_bare_block(fails: bool) -> None:
+    async def bare():
+        async with scope():
+            spawn(tidy, "its thread") if fails else spawn(note, "its thread ends")
+            await tidy("the task")
+
+    async def creator():
+        task = asyncio.create_task(bare())  # noqa: F841, RUF006
+        await asyncio.sleep(0)
+        if fails:
+            raise exceptions.ApplicationError("failed")
+
+    with suppress(ThreadFailedError):
+        await spawn(creator)
+    await note("creator ended")
+
+
+@pytest.mark.parametrize(
+    ("fails", "trace"),
+    [
+        (True, ["the task cleans up", "its thread cleans up", "creator ended"]),
+        (False, ["its thread ends", "the task cleans up", "creator ended"]),
+    ],
+)
+async def test_a_bare_tasks_block_does_not_outlive_its_thread(core, fails, trace):
+    await core.run(leaves_a_bare_block, fails)
+    assert core.trace == trace
+
+
+@thread
+async def clean_up_is_cut_short() -> None:
+    channel = Channel[int]()
+    go(channel.receive)
+    try:
+        await gate("working")
+    finally:
+        channel.close()
+        await forever()
+
+
+async def test_a_go_threads_failure_during_a_clean_up_is_not_passed_off_as_a_cancel(lab):
+    async with lab.running(clean_up_is_cut_short) as handle:
+        await lab.seen("working")
+        await handle.cancel()
+        assert (await lab.error(handle)).cause.type == "ChannelClosedError"
+
+
+@thread
+async def fails_to_roll_back() -> str:
+    try:
+        await forever()
+    finally:
+        raise exceptions.ApplicationError("rollback failed")
+
+
+@thread
+async def compensates(placement: str) -> str:
+    async def compensate(error):
+        await workflow.sleep(0.01)
+        return f"compensated: {error.message}"
+
+    t = spawn(fails_to_roll_back, placement=where(placement), on_failure=compensate)
+    t.cancel()
+    return await t
+
+
+async def test_a_cancel_that_the_thread_has_had_does_not_hit_its_failure_handler(core, placement):
+    assert await core.run(compensates, placement) == "compensated: rollback failed"
+
+
+@thread
+async def cancels_the_pending() -> list[int]:
+    ran = []
+
+    async def job(n):
+        ran.append(n)
+
+    async with scope():
+        for t in spawn_each(job, [1, 2, 3], limit=1):
+            t.cancel()
+    return ran
+
+
+async def test_a_thread_cancelled_before_its_turn_never_runs(lab):
+    assert await lab.run(cancels_the_pending) == [1]
+
+
+@workflow.defn
+class LateHandler:
+    @workflow.run
+    async def run(self) -> None:
+        go(slow_pump)
+
+    @workflow.signal
+    async def order(self) -> None:
+        async with scope():
+            await workflow.sleep(0.01)
+            await note("order handled")
+
+
+async def test_a_handler_that_starts_during_the_exit_is_waited_for(lab):
+    async with lab.running(LateHandler) as handle:
+        await lab.seen("pump cleans up")
+        await handle.signal(LateHandler.order)
+        lab.open("pump cleans up")
+        await lab.result(handle)
+    assert lab.trace[-1] == "order handled"

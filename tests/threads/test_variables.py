@@ -10,6 +10,7 @@ from temporal_threads import (
     ChildWorkflow,
     LimitError,
     Limits,
+    ThreadFailedError,
     Variable,
     VariableScopeError,
     scope,
@@ -265,3 +266,45 @@ async def test_the_caller_gets_limit_error_and_the_owner_lives(temporal_server, 
         assert name in limit
         assert 0 < done == total < 30
         assert len((await handle.fetch_history()).events) < 300
+
+
+@thread
+async def lossy_values() -> str:
+    for hint, value in ((dict, {7: 1}), (list, [Basket()]), (list, [(1, 2)]), (Basket, {})):
+        with pytest.raises(TypeError, match="is not one"):
+            Variable("lossy", hint).declare(value)
+    kept = Variable("kept", dict[int, list[float]])
+    kept.declare({7: [float("nan")]})
+    return repr(kept.peek())
+
+
+async def test_a_value_that_would_come_back_changed_is_refused(lab):
+    assert await lab.run(lossy_values) == "{7: [nan]}"
+
+
+@thread
+async def bursts() -> int:
+    threads = [spawn(TOTAL.add, 1) for _ in range(200)]
+    applied = 0
+    for t in threads:
+        try:
+            applied += bool(await t)
+        except ThreadFailedError as error:
+            assert isinstance(error.cause, LimitError)
+    return applied
+
+
+@thread
+async def nearly_full() -> list[int]:
+    TOTAL.declare(0)
+    while workflow.info().get_current_history_length() < 650:
+        await asyncio.gather(*(workflow.sleep(0.001) for _ in range(20)))
+    return [await spawn(bursts, placement=ChildWorkflow()), TOTAL.peek()]
+
+
+async def test_a_burst_near_the_owners_limit_is_answered_whole(temporal_server):
+    async with Harness.connect(temporal_server.address, limits=Limits(history_events=1000)) as t:
+        async with Lab(t).running(nearly_full) as handle:
+            applied, total = await t.result(handle)
+        assert 0 < applied == total < 200
+        assert len((await handle.fetch_history()).events) < 1000

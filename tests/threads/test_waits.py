@@ -1,14 +1,16 @@
 """wait_all, wait_first, wait_any and all_settled."""
 
 import asyncio
+from datetime import timedelta
 
 import pytest
-from temporalio import workflow
+from temporalio import activity, workflow
 from temporalio.exceptions import ApplicationError
 
 from temporal_threads import (
     ThreadFailedError,
     all_settled,
+    on_interrupt,
     spawn,
     spawn_each,
     thread,
@@ -16,7 +18,7 @@ from temporal_threads import (
     wait_any,
     wait_first,
 )
-from tests.support import MINUTE, ONCE, forever, gate, note, where
+from tests.support import MINUTE, ONCE, events, forever, gate, note, until, where
 
 
 @thread
@@ -145,3 +147,51 @@ async def settled_owner_cancelled() -> list[bool]:
 
 async def test_all_settled_is_cancelled_with_its_owner_and_cancels_no_input(core):
     assert await core.run(settled_owner_cancelled) == [True, False]
+
+
+@activity.defn
+async def outlasts_a_task() -> None:
+    handle = activity.client().get_workflow_handle(activity.info().workflow_id)
+
+    async def task_renewed():
+        return len(await events(handle, "workflow_task_completed")) > 1
+
+    await until(task_renewed)
+
+
+@thread
+async def races_a_local_activity() -> None:
+    async def slow():
+        await workflow.execute_local_activity(outlasts_a_task, start_to_close_timeout=MINUTE)
+        return note
+
+    async def quick():
+        return lambda _: workflow.sleep(0.01)
+
+    await workflow.sleep(0.01)
+    threads = spawn(slow), spawn(quick)
+    await all_settled(*threads)
+    await (await wait_first(*threads))("the slow one won")
+
+
+async def test_who_ended_first_is_the_same_on_a_replay_that_merges_workflow_tasks(lab):
+    async with lab.worker(races_a_local_activity, activities=[outlasts_a_task]):
+        handle = await lab.start(races_a_local_activity, task_timeout=timedelta(seconds=3))
+        await lab.result(handle)
+    assert lab.trace == []
+    await lab.temporal.replay()
+
+
+@thread
+async def settles_in_a_handler() -> None:
+    t = spawn(forever)
+    on_interrupt("stop", lambda: all_settled(t))
+    await t
+
+
+async def test_all_settled_refuses_a_thread_that_is_paused_for_the_waiter(lab):
+    async with lab.running(settles_in_a_handler) as handle:
+        await handle.signal("stop")
+        assert "is paused until this interrupt handler ends" in str(
+            await lab.temporal.task_failure()
+        )

@@ -300,7 +300,19 @@ class Claims:
                 await lock.signal(protocol.SIGNAL_NAMES[type(message)], encode(message))
         except FailureError:
             # That command has committed, so starting a successor with it is no longer early.
-            await self.deliver(delivery_of(address, message))
+            delivery = delivery_of(address, message)
+            if refusal := await self.deliver(delivery):
+                workflow.logger.warning("Lock %r takes no signal now: %s", lock.id, refusal)
+                self.run.chore(self._insist(delivery))
+
+    async def _insist(self, delivery: Delivery) -> None:
+        """A lock with no worker can run out of signals, and has room again once it rolls over."""
+        pause = _FIRST_REPEAT_SECONDS
+        while True:
+            await workflow.sleep(pause)
+            if not await self.deliver(delivery):
+                return
+            pause = min(pause * 2, _LAST_REPEAT_SECONDS)
 
     def deliver(self, delivery: Delivery) -> asyncio.Future[str]:
         """Signal with start, in order. Resolves to the server's refusal, or to ""."""

@@ -19,11 +19,11 @@ from temporalio.exceptions import ApplicationError, CancelledError
 from temporalio.service import RPCError
 from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput
 
-from temporal_threads.locks.holds import LEASES_HEADER
+from temporal_threads.locks.holds import LEASES_HEADER, unquiet_notice
 from temporal_threads.locks.lease import lost
 from temporal_threads.locks.lookup import describe, is_running
-from temporal_threads.locks.protocol import NOTICE_SIGNAL, VALIDITY_MEMO, VERSION, encode
-from temporal_threads.proto.locks_pb2 import Leases, Notice, Validity
+from temporal_threads.locks.protocol import NOTICE_SIGNAL, VALIDITY_MEMO
+from temporal_threads.proto.locks_pb2 import Leases, Validity
 from temporal_threads.runtime import quirks, wire
 
 _MIN_INTERVAL = 0.1
@@ -127,11 +127,8 @@ class _Guard:
         unconfirmed = failure.application_failure_info.type == _UNCONFIRMED
         if not self._warned and (failure.HasField("timeout_failure_info") or unconfirmed):
             for lease in self._leases:
-                notice = Notice(
-                    version=VERSION, kind=Notice.UNQUIET, lock_id=lease.lock_id, id=lease.id
-                )
                 holder = self._client.get_workflow_handle(lease.workflow_id, run_id=lease.run_id)
-                await holder.signal(NOTICE_SIGNAL, encode(notice))
+                await holder.signal(NOTICE_SIGNAL, unquiet_notice(lease))
             self._warned = True
 
     def _why_ended(

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+from datetime import timedelta
+from functools import partial
+from math import inf
 from typing import Any
 
-from temporalio import exceptions
+from temporalio import exceptions, workflow
+from temporalio.common import RawValue
 
 from temporal_threads.errors import LockLostError
 from temporal_threads.locks.lease import lost
-from temporal_threads.proto.locks_pb2 import Leases
+from temporal_threads.locks.protocol import NOTICE_SIGNAL, VERSION, encode
+from temporal_threads.proto.locks_pb2 import Leases, Notice
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import outlast
+from temporal_threads.threads.link import signal_quietly
 from temporal_threads.threads.scope import Scope
 
 LEASES_HEADER = "temporal-threads-leases"
@@ -32,18 +38,43 @@ class Hold:
     def loss(self) -> LockLostError:
         return lost(self.ref.resource, self.ref.token, self.lost or "")
 
-    def track(self, activity: asyncio.Future[Any]) -> None:
+    def track(self, activity: asyncio.Future[Any], attempt_timeout: timedelta | None) -> None:
+        """``attempt_timeout`` is the soonest that one attempt can time out and be retried."""
         self._activities[activity] = None
-        activity.add_done_callback(self._ended)
+        retried_from = workflow.time() + attempt_timeout.total_seconds() if attempt_timeout else inf
+        activity.add_done_callback(partial(self._ended, retried_from))
 
-    def _ended(self, activity: asyncio.Future[Any]) -> None:
+    def _ended(self, retried_from: float, activity: asyncio.Future[Any]) -> None:
         del self._activities[activity]
-        cause = None if activity.cancelled() else getattr(activity.exception(), "cause", None)
-        # The server gave up on it, which does not mean that its worker has.
-        self.unquiet |= (
-            isinstance(cause, exceptions.TimeoutError)
-            and cause.type != exceptions.TimeoutType.SCHEDULE_TO_START
-        )
+        error = None if activity.cancelled() else activity.exception()
+        if not isinstance(error, exceptions.ActivityError) or not self._run.alive():
+            return
+        # That the server gave up on an attempt does not mean that its worker has.
+        cause = error.cause
+        if isinstance(cause, exceptions.TimeoutError):
+            no_attempt_running = cause.type == exceptions.TimeoutType.SCHEDULE_TO_START
+            self.unquiet |= not no_attempt_running
+        else:
+            no_attempt_running = not error.started_event_id
+        # Between attempts nothing tells how the last one ended.
+        self.unquiet |= no_attempt_running and workflow.time() >= retried_from
+
+    def track_child(self, child: asyncio.Future[Any]) -> None:
+        """One that the server ends has not waited for its activities."""
+
+        def ended(_: object) -> None:
+            cause = None if child.cancelled() else getattr(child.exception(), "cause", None)
+            self.unquiet |= isinstance(cause, exceptions.TimeoutError | exceptions.TerminatedError)
+
+        child.add_done_callback(ended)
+
+    async def end_in_child(self, cancel: bool) -> bool:
+        """What a child-workflow thread owes an inherited lease at its end."""
+        cancel_came = await self.quiet(cancel)
+        if self.unquiet:
+            warning = signal_quietly(self.ref.workflow_id, NOTICE_SIGNAL, unquiet_notice(self.ref))
+            cancel_came |= await outlast(self._run, self._run.chore(warning))
+        return cancel_came
 
     def cancel_activities(self) -> None:
         for activity in self._activities:
@@ -58,6 +89,11 @@ class Hold:
             ended = self._run.chore(asyncio.wait(list(self._activities)))
             cancel_came |= await outlast(self._run, ended, self.cancel_activities)
         return cancel_came
+
+
+def unquiet_notice(lease: Leases.Lease) -> RawValue:
+    """Tells the holder that work under ``lease`` may outlast its release."""
+    return encode(Notice(version=VERSION, kind=Notice.UNQUIET, lock_id=lease.lock_id, id=lease.id))
 
 
 def holds_at(scope: Scope) -> list[Hold]:

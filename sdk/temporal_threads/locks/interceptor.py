@@ -50,7 +50,7 @@ class LocksInbound(WorkflowInboundInterceptor):
         for ref in inherited.leases if inherited else ():
             hold = Hold(run, ref, in_block=True)
             tree.top.scope.holds += (hold,)
-            tree.top.scope.finalizers[hold] = hold.quiet
+            tree.top.scope.finalizers[hold] = hold.end_in_child
         super().init(_LocksOutbound(outbound, run))
 
     async def handle_signal(self, input: HandleSignalInput) -> None:
@@ -115,8 +115,10 @@ class _LocksOutbound(WorkflowOutboundInterceptor):
             return start(input)
         wait = workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED
         handle = start(replace(_marked(input, holds), cancellation_type=wait))
+        timeouts = input.start_to_close_timeout, getattr(input, "heartbeat_timeout", None)
+        retried = input.retry_policy is None or input.retry_policy.maximum_attempts != 1
         for hold in holds:
-            hold.track(handle)
+            hold.track(handle, min(filter(None, timeouts), default=None) if retried else None)
         return handle
 
     async def start_child_workflow(
@@ -125,9 +127,14 @@ class _LocksOutbound(WorkflowOutboundInterceptor):
         # Only a block outlasts the threads in it. Without one the lease could be released while
         # the child still took it to stand.
         holds = [hold for hold in self._holds() if hold.in_block]
-        if holds and look_here(self._run).thread.link is not None:
-            input = _marked(input, holds)
-        return await super().start_child_workflow(input)
+        if not holds or look_here(self._run).thread.link is None:
+            return await super().start_child_workflow(input)
+        child = await super().start_child_workflow(_marked(input, holds))
+        for hold in holds:
+            hold.track_child(child)
+            # Nothing would tell of a run that timed out and was retried.
+            hold.unquiet |= bool(input.retry_policy and input.run_timeout)
+        return child
 
     async def start_nexus_operation(
         self, input: StartNexusOperationInput[Any, T]

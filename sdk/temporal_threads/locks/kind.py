@@ -16,6 +16,9 @@ from temporal_threads.locks.protocol import Address
 from temporal_threads.proto.locks_pb2 import Request
 from temporal_threads.runtime.durations import Duration, seconds
 
+ANSWER_SECONDS = 30.0
+"""How long a caller that will not queue waits for a lock that nobody may be serving."""
+
 
 def terms_of(unlock_timeout: Duration | None, grace: Duration) -> Request:
     terms = Request(grace_ms=math.ceil(seconds(grace, "grace") * 1000))
@@ -42,7 +45,7 @@ class LockKind:
         owner = _current_task()
 
         async def acquire() -> Lease:
-            lease = await self._acquire(address, terms, wait or None, owner)
+            lease = await self._acquire(address, terms, wait, owner)
             if lease is None:
                 raise timed_out(address.resource)
             return lease
@@ -57,6 +60,8 @@ class LockKind:
         self, address: Address, terms: Request, wait: float | None, owner: asyncio.Task[Any] | None
     ) -> Lease | None:
         client = self._client_here()
+        if terms.only_if_free:
+            wait = ANSWER_SECONDS
         if client is None:
             return await workflow_lease.acquire(address, terms, wait)
         return await process_lease.acquire(client, address, terms, wait, owner)

@@ -57,7 +57,9 @@ class Lease(ABC):
 
 def timed_out(resource: str) -> LockTimeoutError:
     return LockTimeoutError(
-        f"the lock on {resource!r} was not granted within wait_timeout", resource=resource
+        f"the lock on {resource!r} was not granted in time: it is held, or no worker serves the "
+        "lock task queue",
+        resource=resource,
     )
 
 

@@ -30,6 +30,8 @@ PROBE_ACTIVITY = "temporal-threads.find-closed-holders"
 IDLE_MS = 30_000
 # A closed holder is to be noticed within 5 s, and a timer can be a second late.
 _PROBE_MS = 3_500
+# Probes use up history, and while Go callers put off the rollover that has to last.
+_SPARING_PROBE_MS = 60_000
 _MAX_UNACKED = 200
 # Each takes tens of microseconds, and an activation may take two seconds.
 _SIGNALS_PER_STEP = 2_000
@@ -46,6 +48,8 @@ class _Lock:
         self._probing = False
         self._probed_at = 0
         self._busy_at = 0
+        self._was_reset = False
+        workflow.register_random_seed_callback(self._on_reset)
 
     @workflow.signal(dynamic=True)
     def on_signal(self, name: str, args: Sequence[RawValue]) -> None:
@@ -58,6 +62,9 @@ class _Lock:
     def _stir(self) -> None:
         self._stirred = True
 
+    def _on_reset(self, _: int) -> None:
+        self._was_reset = self._stirred = True
+
     async def serve(self, args: Sequence[Any]) -> None:
         start, go_timeout_ms = protocol.read_start(args)
         if not start.HasField("state"):
@@ -67,7 +74,15 @@ class _Lock:
             self._table = Table(start.state)
         table = self._table
         self._busy_at = _now()
+        replaced = False
         while True:
+            if self._was_reset:
+                # A reset takes back no grant. What counts is the table of the run that it ended,
+                # and only a new run can have that as its starting point.
+                self._was_reset, replaced = False, True
+                await workflow.wait_condition(lambda: not self._probing)
+                start = await self._recover(Start(version=VERSION, pool=table.pool))
+                table = self._table = Table.inherit(start.state, _now())
             await self._read_inbox(table, go_timeout_ms)
             now = _now()
             table.advance(now)
@@ -75,7 +90,7 @@ class _Lock:
             if table.validity_changed:
                 table.validity_changed = False
                 workflow.upsert_memo({protocol.VALIDITY_MEMO: encode(table.validity())})
-            if not self._must_roll_over(table, start):
+            if not (replaced or self._must_roll_over(table, start)):
                 self._send_notices(table)
                 if not table.idle or self._unacked:
                     self._busy_at = now
@@ -109,8 +124,7 @@ class _Lock:
             ),
         )
         start = protocol.decode(found, Start)
-        started = workflow.info().workflow_start_time
-        start.state.next_token = max(start.state.next_token, round(started.timestamp() * 1e6))
+        start.state.next_token = max(start.state.next_token, workflow.time_ns() // 1000)
         return start
 
     async def _read_inbox(self, table: Table, go_timeout_ms: int) -> None:
@@ -167,7 +181,10 @@ class _Lock:
         times = [table.next_due(), self._busy_at + IDLE_MS if table.idle else None]
         standing = [ticket for ticket in table.holders.values() if not ticket.free_at_ms]
         if standing and (table.waiters or table.doubts_holder) and not self._probing:
-            due = max(self._probed_at, min(ticket.granted_ms for ticket in standing)) + _PROBE_MS
+            due = max(self._probed_at, min(ticket.granted_ms for ticket in standing))
+            only_go = not any(ticket.request.id for ticket in standing)
+            sparing = only_go and self._run.info.is_continue_as_new_suggested()
+            due += _SPARING_PROBE_MS if sparing else _PROBE_MS
             if now < due:
                 times.append(due)
             else:

@@ -41,6 +41,8 @@ class PoolClaim:
     async def _seek(self) -> None:
         terms = Request(place=self._place)
         terms.MergeFrom(self._terms)
+        # The member's mutex waits out the grace period.
+        terms.grace_ms = 0
         slot = await self._ask(self._pool, terms)
         if not isinstance(slot, Claim) or slot.grant is None:
             return self._settle(slot)

@@ -46,7 +46,7 @@ async def acquire(
     if holding >= (terms.permits or 1) and not terms.only_if_free:
         raise already_held(address.resource)
     terms.holder = fit(client.identity)
-    began, stale_grants = time.monotonic(), 0
+    began, stale_grants, asked_twice = time.monotonic(), 0, False
     while True:
         left = None if wait is None else began + wait - time.monotonic()
         if left is not None and left <= 0:
@@ -65,7 +65,9 @@ async def acquire(
             return lease
         await lease.let_go()
         if answer.phase == Standing.BUSY:
-            return None
+            if asked_twice or not await proxy.dead_holder_left(client, address):
+                return None
+            asked_twice = True
         # This process was paused or cut off for so long that it lost its turn.
         stale_grants += bool(answer.token)
         if stale_grants == _MAX_STALE_GRANTS:
@@ -189,9 +191,14 @@ class ProcessLease(Lease):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if not isinstance(error, GeneratorExit):
+        if self in _BLOCKS.get():
             _BLOCKS.set(self._outside)
+        if not isinstance(error, GeneratorExit):
             await self.unlock()
+        elif not self._loop.is_closed():
+            # A generator or coroutine that is being dropped cannot wait.
+            self._taken = False
+            self._loop.call_soon_threadsafe(self._done.set)
 
     def _owner_ended(self, _: object) -> None:
         logger.warning("Releasing the lease on %r: the task that took it has ended", self.resource)

@@ -24,7 +24,7 @@ from temporalio.common import RawValue
 from temporalio.service import RPCError, RPCStatusCode
 
 from temporal_threads.errors import LimitError, ThreadsError
-from temporal_threads.locks.delivery import is_served
+from temporal_threads.locks.delivery import is_served, status
 from temporal_threads.locks.host import plain_client
 from temporal_threads.locks.protocol import VERSION, Address, encode
 from temporal_threads.locks.proxy_workflow import HEARTBEAT_ACTIVITY_ID, ProxyWorkflow
@@ -43,6 +43,7 @@ PATIENCE = 10.0
 MAX_EXTENSIONS = 1_000
 """Each is an update of the proxy, and the server limits those and the history that they make."""
 
+_ID_PREFIX = "lock-proxy:"
 _FINAL = (
     RPCStatusCode.INVALID_ARGUMENT,
     RPCStatusCode.PERMISSION_DENIED,
@@ -63,6 +64,25 @@ async def serving(client: Client) -> AsyncIterator[str]:
         if plugin.host_locks:
             await stack.enter_async_context(plugin.serve_locks(client))
         yield plugin.lock_task_queue
+
+
+async def dead_holder_left(client: Client, address: Address) -> bool:
+    """After a refusal: whether a holder whose process is dead has now been seen off.
+
+    If that process was the only one to serve locks, its proxy could not run until this one did.
+    """
+    plain = plain_client(client)
+    with suppress(RPCError, TimeoutError, WorkflowFailureError):
+        async with serving(client), asyncio.timeout(PATIENCE):
+            state = await status(plain, address.lock_id)
+            for holder in state.holders if state else ():
+                if holder.workflow_id.startswith(_ID_PREFIX):
+                    handle = plain.get_workflow_handle(holder.workflow_id)
+                    if not (await handle.describe()).raw_description.pending_activities:
+                        await handle.result()
+                        return True
+            return state is not None and not state.holders
+    return False
 
 
 class Proxy:
@@ -88,7 +108,7 @@ class Proxy:
         self._users_client = client
         self._client = plain_client(client)
         self._handle: WorkflowHandle[Any, Any] = self._client.get_workflow_handle(
-            f"lock-proxy:{uuid.uuid4()}"
+            f"{_ID_PREFIX}{uuid.uuid4()}"
         )
         self._errand = Errand(
             version=VERSION,

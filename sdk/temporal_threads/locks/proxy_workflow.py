@@ -11,7 +11,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any, cast
 
-from temporalio import activity, workflow
+from temporalio import activity, exceptions, workflow
 from temporalio.common import RawValue, RetryPolicy
 
 from temporal_threads.errors import LockLostError, ThreadsError
@@ -28,6 +28,11 @@ HEARTBEAT_ACTIVITY_ID = "alive"
 @activity.defn(name="temporal-threads.stay-alive")
 async def stay_alive() -> None:
     activity.raise_complete_async()
+
+
+def _silence_ms(errand: Errand) -> int:
+    """After this long without a heartbeat, the process has noticed and had its grace period."""
+    return min(errand.terms.grace_ms + errand.heartbeat_timeout_ms, int(MAX_SECONDS * 1000 / 4))
 
 
 @workflow.defn(name="temporal-threads.proxy", sandboxed=False)
@@ -48,16 +53,15 @@ class ProxyWorkflow:
             stay_alive,
             activity_id=HEARTBEAT_ACTIVITY_ID,
             start_to_close_timeout=timedelta(seconds=MAX_SECONDS / 2),
-            heartbeat_timeout=timedelta(milliseconds=errand.heartbeat_timeout_ms),
+            # With the grace period in it, the server times both while no worker is up.
+            heartbeat_timeout=timedelta(milliseconds=_silence_ms(errand)),
             retry_policy=RetryPolicy(non_retryable_error_types=["TemporalTimeout:Heartbeat"]),
         )
+        alive.add_done_callback(self._on_silence)
         holder = spawn(self._hold, errand, name="holder")
         try:
             # Also after a refusal, which a slow process may not have come to fetch yet.
             await workflow.wait_condition(lambda: self._stopped or alive.done())
-            if alive.done() and not alive.cancelled() and alive.exception():
-                self._stopping = True
-                self._end(Standing.LOST, "this process sent no heartbeat in time")
         finally:
             holder.cancel()
             with suppress(ThreadsError):
@@ -65,15 +69,19 @@ class ProxyWorkflow:
             self._end(Standing.RELEASED)
             await workflow.wait_condition(workflow.all_handlers_finished)
 
+    def _on_silence(self, alive: asyncio.Future[None]) -> None:
+        self._end(Standing.LOST, "this process sent no heartbeat in time")
+        cause = None if alive.cancelled() else getattr(alive.exception(), "cause", None)
+        self._stopping = True
+        self._stopped |= isinstance(cause, exceptions.TimeoutError)
+
     async def _hold(self, errand: Errand) -> None:
         namespace, resource = (
             text.decode(errors="surrogatepass") for text in (errand.namespace, errand.resource)
         )
         grace = errand.terms.grace_ms / 1000
         # A process that is cut off learns of nothing until its own heartbeat timeout.
-        errand.terms.grace_ms = min(
-            errand.terms.grace_ms + errand.heartbeat_timeout_ms, int(MAX_SECONDS * 1000)
-        )
+        errand.terms.grace_ms = _silence_ms(errand)
         wait = errand.wait_timeout_ms / 1000 if errand.HasField("wait_timeout_ms") else None
         address = Address(cast(Any, errand.kind), namespace, resource)
         try:

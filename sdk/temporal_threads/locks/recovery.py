@@ -76,14 +76,16 @@ async def _earlier_runs(client: Client, lock_id: str, run_id: str, start: Start)
             rpc_timeout=timedelta(seconds=2) if start.looked else None,
         )
         try:
-            runs = sorted([run async for run in listing], key=lambda r: r.start_time, reverse=True)
+            runs = [run async for run in listing]
         except RPCError:
             if start.looked:
                 return hint
             raise
-        listed = [run.run_id for run in runs]
+        # Not by start time, which a reset keeps. One that is listed as running closed just now.
+        runs.sort(key=lambda run: (run.close_time is None, run.close_time or run.start_time))
+        listed = [run.run_id for run in reversed(runs)]
         if start.looked or run_id in listed or time.monotonic() > give_up:
-            earlier = listed[listed.index(run_id) + 1 :] if run_id in listed else listed
+            earlier = [run for run in listed if run != run_id]
             return [run for run in hint if run not in earlier] + earlier
         await asyncio.sleep(0.02)
 

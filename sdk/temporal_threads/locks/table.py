@@ -218,11 +218,13 @@ class Table:
         if len(self.waiters) >= MAX_WAITERS or self.is_too_full_for(ticket):
             self._tell(ticket, Notice.QUEUE_FULL, f"{len(self.waiters):,} requests are waiting")
             return
+        # If another waits for the same labels, no free member has them.
+        behind_its_like = _wants(ticket) in self._queues
         self._enqueue(ticket)
         self._weight += sizes.of_ticket(ticket)
         self._go_callers += not request.id
         free = (member for member in self.members.values() if member.name not in self._held)
-        if member := next((member for member in free if matches(member, ticket)), None):
+        if not behind_its_like and (member := next((m for m in free if matches(m, ticket)), None)):
             self._on_offer[member.name] = None
         if request.only_if_free:
             self._grant(now)

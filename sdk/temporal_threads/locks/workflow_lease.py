@@ -237,8 +237,9 @@ class WorkflowLease(Lease):
         self.thread.holds = tuple(hold for hold in self.thread.holds if hold is not self.hold)
 
     async def _let_go(self, failing: bool) -> bool:
-        cancel_came = await self.hold.quiet(failing)
+        # First, or a thread that keeps starting activities would never leave a quiet moment.
         self.hold.over = True
+        cancel_came = await self.hold.quiet(failing)
         self._run.observer.lease_ended(self)
         self._leave_thread()
         released = self._claim.release(unquiet=self.hold.unquiet)

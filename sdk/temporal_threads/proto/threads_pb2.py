@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$temporal_threads/proto/threads.proto\x12\x18temporal_threads.threads\"$\n\x06\x43\x61ller\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"p\n\x0bThreadStart\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x18\n\x10root_workflow_id\x18\x03 \x01(\t\x12\x14\n\x0cwants_estate\x18\x04 \x01(\x08\x12\x15\n\rfailure_types\x18\x05 \x03(\t\"\xa2\x01\n\x06\x45state\x12\x42\n\tvariables\x18\x01 \x03(\x0b\x32/.temporal_threads.threads.Estate.VariablesEntry\x12\x0f\n\x07spawned\x18\x02 \x01(\r\x12\x11\n\ttoo_large\x18\x03 \x01(\x08\x1a\x30\n\x0eVariablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x87\x02\n\x0fVariableRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x46\n\toperation\x18\x02 \x01(\x0e\x32\x33.temporal_threads.threads.VariableRequest.Operation\x12\x10\n\x08variable\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x05 \x01(\t\x12\x0b\n\x03via\x18\x06 \x01(\t\"`\n\tOperation\x12\x19\n\x15OPERATION_UNSPECIFIED\x10\x00\x12\x07\n\x03GET\x10\x01\x12\x07\n\x03SET\x10\x02\x12\x07\n\x03\x41\x44\x44\x10\x03\x12\x08\n\x04SWAP\x10\x04\x12\t\n\x05WATCH\x10\x05\x12\x08\n\x04PASS\x10\x06\"\xf6\x01\n\rVariableReply\x12\n\n\x02id\x18\x01 \x01(\t\x12@\n\x07outcome\x18\x02 \x01(\x0e\x32/.temporal_threads.threads.VariableReply.Outcome\x12\x0f\n\x07version\x18\x03 \x01(\t\x12\r\n\x05limit\x18\x04 \x01(\t\x12\x0f\n\x07message\x18\x05 \x01(\t\"f\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x08\n\x04\x44ONE\x10\x01\x12\x0c\n\x08\x43ONFLICT\x10\x02\x12\x0e\n\nUNDECLARED\x10\x03\x12\x0e\n\nOVER_LIMIT\x10\x04\x12\n\n\x06RAISED\x10\x05\")\n\x05Pause\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x0e\n\x06paused\x18\x02 \x01(\x08\"}\n\rUnreadSignals\x12\x41\n\x08\x63hannels\x18\x01 \x03(\x0b\x32/.temporal_threads.threads.UnreadSignals.Channel\x1a)\n\x07\x43hannel\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08payloads\x18\x02 \x03(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$temporal_threads/proto/threads.proto\x12\x18temporal_threads.threads\"$\n\x06\x43\x61ller\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"p\n\x0bThreadStart\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x18\n\x10root_workflow_id\x18\x03 \x01(\t\x12\x14\n\x0cwants_estate\x18\x04 \x01(\x08\x12\x15\n\rfailure_types\x18\x05 \x03(\t\"\xb5\x01\n\x06\x45state\x12\x42\n\tvariables\x18\x01 \x03(\x0b\x32/.temporal_threads.threads.Estate.VariablesEntry\x12\x0f\n\x07spawned\x18\x02 \x01(\r\x12\x11\n\ttoo_large\x18\x03 \x01(\x08\x12\x11\n\tcancelled\x18\x04 \x01(\x08\x1a\x30\n\x0eVariablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x87\x02\n\x0fVariableRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x46\n\toperation\x18\x02 \x01(\x0e\x32\x33.temporal_threads.threads.VariableRequest.Operation\x12\x10\n\x08variable\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x05 \x01(\t\x12\x0b\n\x03via\x18\x06 \x01(\t\"`\n\tOperation\x12\x19\n\x15OPERATION_UNSPECIFIED\x10\x00\x12\x07\n\x03GET\x10\x01\x12\x07\n\x03SET\x10\x02\x12\x07\n\x03\x41\x44\x44\x10\x03\x12\x08\n\x04SWAP\x10\x04\x12\t\n\x05WATCH\x10\x05\x12\x08\n\x04PASS\x10\x06\"\xf6\x01\n\rVariableReply\x12\n\n\x02id\x18\x01 \x01(\t\x12@\n\x07outcome\x18\x02 \x01(\x0e\x32/.temporal_threads.threads.VariableReply.Outcome\x12\x0f\n\x07version\x18\x03 \x01(\t\x12\r\n\x05limit\x18\x04 \x01(\t\x12\x0f\n\x07message\x18\x05 \x01(\t\"f\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x08\n\x04\x44ONE\x10\x01\x12\x0c\n\x08\x43ONFLICT\x10\x02\x12\x0e\n\nUNDECLARED\x10\x03\x12\x0e\n\nOVER_LIMIT\x10\x04\x12\n\n\x06RAISED\x10\x05\")\n\x05Pause\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x0e\n\x06paused\x18\x02 \x01(\x08\"}\n\rUnreadSignals\x12\x41\n\x08\x63hannels\x18\x01 \x03(\x0b\x32/.temporal_threads.threads.UnreadSignals.Channel\x1a)\n\x07\x43hannel\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08payloads\x18\x02 \x03(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,21 +28,21 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_THREADSTART']._serialized_start=104
   _globals['_THREADSTART']._serialized_end=216
   _globals['_ESTATE']._serialized_start=219
-  _globals['_ESTATE']._serialized_end=381
-  _globals['_ESTATE_VARIABLESENTRY']._serialized_start=333
-  _globals['_ESTATE_VARIABLESENTRY']._serialized_end=381
-  _globals['_VARIABLEREQUEST']._serialized_start=384
-  _globals['_VARIABLEREQUEST']._serialized_end=647
-  _globals['_VARIABLEREQUEST_OPERATION']._serialized_start=551
-  _globals['_VARIABLEREQUEST_OPERATION']._serialized_end=647
-  _globals['_VARIABLEREPLY']._serialized_start=650
-  _globals['_VARIABLEREPLY']._serialized_end=896
-  _globals['_VARIABLEREPLY_OUTCOME']._serialized_start=794
-  _globals['_VARIABLEREPLY_OUTCOME']._serialized_end=896
-  _globals['_PAUSE']._serialized_start=898
-  _globals['_PAUSE']._serialized_end=939
-  _globals['_UNREADSIGNALS']._serialized_start=941
-  _globals['_UNREADSIGNALS']._serialized_end=1066
-  _globals['_UNREADSIGNALS_CHANNEL']._serialized_start=1025
-  _globals['_UNREADSIGNALS_CHANNEL']._serialized_end=1066
+  _globals['_ESTATE']._serialized_end=400
+  _globals['_ESTATE_VARIABLESENTRY']._serialized_start=352
+  _globals['_ESTATE_VARIABLESENTRY']._serialized_end=400
+  _globals['_VARIABLEREQUEST']._serialized_start=403
+  _globals['_VARIABLEREQUEST']._serialized_end=666
+  _globals['_VARIABLEREQUEST_OPERATION']._serialized_start=570
+  _globals['_VARIABLEREQUEST_OPERATION']._serialized_end=666
+  _globals['_VARIABLEREPLY']._serialized_start=669
+  _globals['_VARIABLEREPLY']._serialized_end=915
+  _globals['_VARIABLEREPLY_OUTCOME']._serialized_start=813
+  _globals['_VARIABLEREPLY_OUTCOME']._serialized_end=915
+  _globals['_PAUSE']._serialized_start=917
+  _globals['_PAUSE']._serialized_end=958
+  _globals['_UNREADSIGNALS']._serialized_start=960
+  _globals['_UNREADSIGNALS']._serialized_end=1085
+  _globals['_UNREADSIGNALS_CHANNEL']._serialized_start=1044
+  _globals['_UNREADSIGNALS_CHANNEL']._serialized_end=1085
 # @@protoc_insertion_point(module_scope)

@@ -29,7 +29,7 @@ class ThreadStart(_message.Message):
     def __init__(self, path: _Optional[str] = ..., name: _Optional[str] = ..., root_workflow_id: _Optional[str] = ..., wants_estate: bool = ..., failure_types: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Estate(_message.Message):
-    __slots__ = ("variables", "spawned", "too_large")
+    __slots__ = ("variables", "spawned", "too_large", "cancelled")
     class VariablesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -40,10 +40,12 @@ class Estate(_message.Message):
     VARIABLES_FIELD_NUMBER: _ClassVar[int]
     SPAWNED_FIELD_NUMBER: _ClassVar[int]
     TOO_LARGE_FIELD_NUMBER: _ClassVar[int]
+    CANCELLED_FIELD_NUMBER: _ClassVar[int]
     variables: _containers.ScalarMap[str, bytes]
     spawned: int
     too_large: bool
-    def __init__(self, variables: _Optional[_Mapping[str, bytes]] = ..., spawned: _Optional[int] = ..., too_large: bool = ...) -> None: ...
+    cancelled: bool
+    def __init__(self, variables: _Optional[_Mapping[str, bytes]] = ..., spawned: _Optional[int] = ..., too_large: bool = ..., cancelled: bool = ...) -> None: ...
 
 class VariableRequest(_message.Message):
     __slots__ = ("id", "operation", "variable", "version", "caller", "via")

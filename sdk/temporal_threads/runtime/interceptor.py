@@ -29,7 +29,7 @@ from temporalio.worker import (
 
 from temporal_threads.runtime import quirks
 from temporal_threads.runtime.budget import ACTIVITY_EVENTS, END_EVENTS, SIGNAL_EVENTS, Budget, Lane
-from temporal_threads.runtime.run import Run
+from temporal_threads.runtime.run import NOWHERE, PLACE, Run
 from temporal_threads.runtime.settings import Settings
 from temporal_threads.runtime.strand import Strand, checkpoint
 from temporal_threads.runtime.waiting import finish, outlast
@@ -150,8 +150,10 @@ class _RunOutbound(WorkflowOutboundInterceptor):
         size = sum(payload.ByteSize() for payload in payloads)
         self._budget.check_arguments(size, what)
         await lane.enter(size)
-        with lane.leaving_on_error():
-            self._budget.check_last_resort(what, lane.open * events_each + SIGNAL_EVENTS, 0)
+        # The library's own signals are answers and releases, for which someone else is waiting.
+        if PLACE.get() is not NOWHERE:
+            with lane.leaving_on_error():
+                self._budget.check_last_resort(what, lane.open * events_each + SIGNAL_EVENTS, 0)
 
     async def _start_admitted_child(
         self, input: StartChildWorkflowInput

@@ -38,11 +38,17 @@ class Place(Protocol):
     def occupy(self) -> None:
         """Note that the code here uses the library, which makes a handler a thread."""
 
+    def cancel_landed(self) -> None:
+        """Note that the code here has just been given a cancel, and had none before."""
+
 
 class _Nowhere:
     paused = False
 
     def occupy(self) -> None:
+        pass
+
+    def cancel_landed(self) -> None:
         pass
 
 

@@ -102,6 +102,8 @@ class Strand:
 
     def deliver(self) -> asyncio.CancelledError:
         """Settle what is owed, giving the exception to raise."""
+        if self.place is not None and not self.raised:
+            self.place.cancel_landed()
         self.raised += self.owed
         self.owed = ()
         self._urgent = False

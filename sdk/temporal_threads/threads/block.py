@@ -23,9 +23,11 @@ class Block:
         PLACE.set(self.scope)
 
     async def exit(self, error: BaseException | None) -> None:
-        if isinstance(error, GeneratorExit) or not self.scope.thread.run.alive():
+        if not self.scope.thread.run.alive():
             return
-        PLACE.set(self._outside)
+        # An abandoned async generator is closed by whichever task drops it.
+        if PLACE.get() is self.scope:
+            PLACE.set(self._outside)
         await self.scope.close_block(error)
 
 

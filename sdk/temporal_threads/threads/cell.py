@@ -50,8 +50,12 @@ class ValueType(Generic[T]):
         try:
             payload = converter.to_payload(value)
             back = converter.from_payload(payload, self._hint)
-            # The second test is for classes without __eq__, and NaN.
-            same = back == value or converter.to_payload(back) == payload
+            # NaN equals nothing, and nor does an object without __eq__.
+            same = (
+                back == value
+                or repr(back) == repr(value)
+                or back != converter.from_payload(payload, self._hint)
+            )
             if same and (value is not None or self._optional):
                 return payload
             cause = None

@@ -69,6 +69,7 @@ class ThreadsInbound(WorkflowInboundInterceptor):
             # temporalio would end the whole workflow on it, ahead of the entrypoint's clean-up.
             if not handler.cancel_requested:
                 raise
+            workflow.logger.warning("The handler of signal %r was cancelled", input.signal)
 
     async def handle_update_handler(self, input: HandleUpdateInput) -> Any:
         handler: Node[Any] = Node(self._tree, input.update, ())
@@ -95,6 +96,9 @@ class ThreadsInbound(WorkflowInboundInterceptor):
                 raise bug from bug.__cause__
             error = raised
         error = await thread.close(error)
+        if isinstance(error, workflow.ContinueAsNewError) and thread.scope.strand.owed:
+            # There is no next await for the cancel to land at, and the next run would not know.
+            error = thread.scope.strand.deliver()
         thread.end(None if isinstance(error, workflow.ContinueAsNewError) else error, reported=True)
         if error is not None:
             raise error

@@ -162,6 +162,8 @@ class Link:
             return error
         left = wire.decode(estate, Estate)
         self.thread.spawned = left.spawned
+        if left.cancelled:
+            self.thread.scope.strand.deliver()
         if left.too_large:
             refusal = LimitError(
                 f"{self.thread.info} failed, and its variables are too large to bring to its "
@@ -223,6 +225,7 @@ def failure_for_parent(tree: Tree, error: BaseException) -> BaseException:
     )
     if estate.ByteSize() > tree.run.part(Budget).max_payload // 2:
         estate = Estate(spawned=estate.spawned, too_large=True)
+    estate.cancelled = tree.top.cancel_requested and not tree.top.scope.strand.owed
     # It keeps all that a retry policy looks at.
     wrapper = ApplicationError(
         getattr(error, "message", ""),

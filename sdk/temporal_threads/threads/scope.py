@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +35,7 @@ class Scope:
     __slots__ = (
         "_cancelling",
         "_changed",
+        "_failing",
         "_foreground",
         "_foreign_mark",
         "_mark",
@@ -66,7 +68,7 @@ class Scope:
         """What the scope ends with, whatever its code does."""
         self.closed = False
         self._foreground = 0
-        self._cancelling = False
+        self._cancelling = self._failing = False
         self._changed: asyncio.Future[None] | None = None
         self._mark = 0
         self._foreign_mark = 0
@@ -77,7 +79,26 @@ class Scope:
         block.strand = Strand.current(self.thread.run)
         block._mark = len(block.strand.raised)
         block._foreign_mark = block.strand.foreign_cancels()
+        if block.strand is not self.strand:
+            self.finalizers[block] = block._see_out
         return block
+
+    async def _see_out(self, failing: bool) -> bool:
+        """End a bare task's block from outside: nobody waits for the task, but its threads and
+        leases must not outlive the scope round it."""
+        run, cancel_came = self.thread.run, False
+        while self._foreground and not (failing or cancel_came):
+            ended = run.loop.create_future()
+            member = next(member for member in self.members if not member.background)
+            member.on_end[partial(resolve, ended)] = None
+            cancel_came = await outlast(run, ended, partial(resolve, ended))
+        if not self.closed:
+            closed = run.loop.create_future()
+            self.finalizers = {closed: partial(_resolving, closed), **self.finalizers}
+            self.strand.task.add_done_callback(lambda _: resolve(closed))
+            self.strand.cancel(closed)
+            cancel_came |= await outlast(run, closed)
+        return cancel_came
 
     @property
     def paused(self) -> bool:
@@ -91,6 +112,9 @@ class Scope:
         if self.thread.known_path is None:
             self.thread.attach()
 
+    def cancel_landed(self) -> None:
+        self.thread.spawned_at_cancel = self.thread.spawned
+
     def nearest_open(self) -> Scope:
         """Where new work goes: a bare task may outlive the block that it was created in."""
         scope = self
@@ -103,7 +127,7 @@ class Scope:
             self.members, self.failed = {}, {}
         self.members[member] = None
         self._foreground += not member.background
-        if self._cancelling:
+        if self._failing or (self._cancelling and member.background):
             member.cancel()
 
     def remove(self, member: Node[Any], *, failed: bool) -> None:
@@ -137,6 +161,11 @@ class Scope:
         returned = error is None or isinstance(error, workflow.ContinueAsNewError)
         mark = len(strand.raised)
         timed_out = self in strand.raised
+        if returned and mark > self._mark:
+            # The code caught a cancel, which still goes down to the threads that it had then.
+            for member in list(self.members):
+                if member.number <= self.thread.spawned_at_cancel:
+                    member.cancel()
         cancel_came, cut_short = await self._drain(timed_out or not returned)
         own_cancel = strand.withdraw(self)
         outer_cancel = (
@@ -146,6 +175,11 @@ class Scope:
             error, returned, cancel_came = asyncio.CancelledError(), False, False
         cancelled = error is not None and is_cancel(error, requested=own_cancel or outer_cancel)
 
+        if cancelled and outer_cancel and own_cancel and self.aborted and self.error is None:
+            # A go thread's failure cut the clean-up short, so this is no clean cancel.
+            if self.outer is not None:
+                strand.postpone(self._mark)
+            return failure_of(list(self.failed))
         if cancelled and (outer_cancel or not own_cancel):
             assert error is not None
             self._log_failures()
@@ -165,20 +199,23 @@ class Scope:
     async def close_block(self, error: BaseException | None) -> None:
         """``close``, as an ``__aexit__`` does it."""
         run = self.thread.run
+        assert self.outer is not None
         if error is None or find_bug(error, self.thread.tree.failure_types) is None:
             outcome = await self.close(error)
+            self.outer.finalizers.pop(self, None)
             if outcome is not None and outcome is not error:
                 raise outcome
             return
         # If nobody catches this bug it must fail the workflow task that raised it: were a
         # clean-up committed first, no fixed code could replay the history. So the clean-up
         # gets as far as it can in this task, and the scope outside waits for the rest.
-        assert self.outer is not None
         outer = self.outer.nearest_open()
         clean_up = run.chore(self._drain(True))
         outer.finalizers[self] = lambda _: outlast(run, clean_up)
         clean_up.add_done_callback(lambda _: outer.finalizers.pop(self, None))
-        await finish(run, run.chore(quirks.loop_idle()))
+        # A generator that is being dropped cannot wait at all.
+        if not isinstance(error, GeneratorExit):
+            await finish(run, run.chore(quirks.loop_idle()))
         self.closed = True
         self.strand.withdraw(self)
         self._log_failures()
@@ -197,8 +234,8 @@ class Scope:
                 _, finalize = self.finalizers.popitem()
                 cancel_came |= await finalize(failing)
                 continue
-            if (failing or not self._foreground) and not self._cancelling:
-                self._cancelling = True
+            if failing or not self._foreground:
+                self._cancelling, self._failing = True, failing
                 for member in list(self.members):
                     member.cancel()
             self._changed = run.loop.create_future()
@@ -219,6 +256,11 @@ class Scope:
                 member.info,
                 exc_info=member.error,
             )
+
+
+async def _resolving(future: asyncio.Future[None], _: bool) -> bool:
+    resolve(future)
+    return False
 
 
 def failure_of(threads: list[Node[Any]]) -> ThreadFailedError:

@@ -13,7 +13,7 @@ from temporal_threads.runtime.waiting import WaitQueue, park
 from temporal_threads.threads.link import Link
 from temporal_threads.threads.placement import ChildWorkflow
 from temporal_threads.threads.scope import Scope
-from temporal_threads.threads.thread import Thread
+from temporal_threads.threads.thread import Thread, ThreadStatus
 from temporal_threads.threads.tree import FailureHandler, Node, name_of, open_scope
 
 T = TypeVar("T")
@@ -156,13 +156,12 @@ class _Turns:
     async def take(
         self, thread: Node[T], body: Callable[..., Awaitable[T]], args: Sequence[Any]
     ) -> T:
-        waited = not self.free
-        if waited:
+        if not self.free:
             await park(thread.run, [(self._waiting, None)])
         else:
             self.free -= 1
         thread.on_end[self._pass_on] = None
-        if waited:
+        if thread.status is ThreadStatus.PENDING:
             checkpoint(thread.run)
         thread.set_pending(False)
         return await body(*args)

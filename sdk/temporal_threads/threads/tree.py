@@ -127,6 +127,7 @@ class Node(Thread[T]):
         "run",
         "scope",
         "spawned",
+        "spawned_at_cancel",
         "stopping",
         "tree",
         "variables",
@@ -147,7 +148,7 @@ class Node(Thread[T]):
         """The parent's scope that owns it."""
         self.children: dict[Node[Any], None] = NONE_YET
         """Those that have not ended."""
-        self.spawned = 0
+        self.spawned = self.spawned_at_cancel = 0
         self.background = False
         """Cancelled at its owner's exit, not waited for."""
         self.critical = False
@@ -168,7 +169,7 @@ class Node(Thread[T]):
         self.began = 0.0
         """When, for the observer."""
         self.ended_at = 0
-        """The length of the history when it ended."""
+        """In workflow time. The history's length can differ on replay, round a local activity."""
         self._status = _RUNNING
         self.scope = Scope(self, None, holds)
         self.scope.strand = Strand(self.run, self.scope)
@@ -336,7 +337,7 @@ class Node(Thread[T]):
         else:
             self._status = ThreadStatus.FAILED
             self.error = portable(error)
-        self.ended_at = self.run.info.get_current_history_length()
+        self.ended_at = workflow.time_ns()
         self.run.observer.thread_ended(self)
         if self.home is not None:
             del self.home.thread.children[self]

@@ -30,6 +30,9 @@ NO_VALUE = Payload(metadata={"encoding": b"binary/null"})
 
 # Variables give way well before anything else does, so that the owner can still finish.
 _SHARE = 0.8
+# Even a refusal takes some of the owner's history, so a burst must not arrive all at once.
+_MAX_IN_FLIGHT = 16
+_Answer = asyncio.Future[tuple[VariableReply, Payload]]
 _WRITES = (VariableRequest.SET, VariableRequest.ADD, VariableRequest.SWAP)
 
 
@@ -73,7 +76,8 @@ async def send_up(run: Run, request: VariableRequest, operand: Payload) -> None:
 class VariableClient:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._replies: dict[str, asyncio.Future[tuple[VariableReply, Payload]]] = {}
+        self._replies: dict[str, _Answer] = {}
+        self._in_flight = asyncio.Semaphore(_MAX_IN_FLIGHT)
         # Asking again would only use up the room that the refusal was meant to keep.
         self._refusals: dict[str, VariableReply] = {}
 
@@ -86,15 +90,13 @@ class VariableClient:
         version: str = "",
     ) -> tuple[VariableReply, Payload]:
         run = self._run
-        if refusal := self._refusals.get(name):
-            raise LimitError(refusal.message, limit=refusal.limit)
         check_room(run, name)
         operand = operand or NO_VALUE
         run.part(Budget).check_payload(operand.ByteSize(), f"the value for variable {name!r}")
         request = self._request(name, operation)
         request.version = version
         answer = self._replies[request.id] = run.loop.create_future()
-        run.chore(self._send(request, operand))
+        run.chore(self._exchange(request, operand, answer))
         try:
             reply, value = await (finish(run, answer) if operation in _WRITES else answer)
         finally:
@@ -102,8 +104,6 @@ class VariableClient:
         if reply.outcome == VariableReply.UNDECLARED:
             raise undeclared(thread, name)
         if reply.outcome == VariableReply.OVER_LIMIT:
-            if reply.limit != "payload_bytes":
-                self._refusals[name] = reply
             raise LimitError(reply.message, limit=reply.limit)
         if reply.outcome == VariableReply.RAISED:
             text = workflow.payload_converter().from_payload(value, str)
@@ -126,6 +126,20 @@ class VariableClient:
             variable=name,
             caller=self._run.info.workflow_id,
         )
+
+    async def _exchange(self, request: VariableRequest, operand: Payload, answer: _Answer) -> None:
+        async with self._in_flight:
+            if refusal := self._refusals.get(request.variable):
+                resolve(answer, (refusal, NO_VALUE))
+            if answer.done():
+                return
+            await self._send(request, operand)
+            if request.operation == VariableRequest.WATCH:
+                return
+            await asyncio.wait([answer])
+            reply = VariableReply() if answer.cancelled() else answer.result()[0]
+            if reply.outcome == VariableReply.OVER_LIMIT and reply.limit != "payload_bytes":
+                self._refusals[request.variable] = reply
 
     async def _send(self, request: VariableRequest, operand: Payload) -> None:
         try:

@@ -12,7 +12,7 @@ from temporalio.common import RawValue
 from temporal_threads.errors import LimitError
 from temporal_threads.proto.threads_pb2 import VariableReply, VariableRequest
 from temporal_threads.runtime import wire
-from temporal_threads.runtime.budget import Budget
+from temporal_threads.runtime.budget import SIGNAL_EVENTS, Budget
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import park
 from temporal_threads.threads.cell import Cell, ValueType, find_cell
@@ -86,7 +86,9 @@ class VariableServer:
 
     async def _reply_on_change(self, cell: Cell, request: VariableRequest) -> None:
         if request.version == cell.version:
+            self._budget.promised_events += SIGNAL_EVENTS
             await park(self._run, [(cell.changed, None)])
+            self._budget.promised_events -= SIGNAL_EVENTS
         self._send_value(cell, request)
 
     def _add(self, cell: Cell, request: VariableRequest, delta: Payload) -> None:
@@ -160,9 +162,11 @@ class VariableServer:
         # Replies may queue for several tasks, and the history has to take them all.
         size = value.ByteSize()
         self._budget.promised_bytes += size
+        self._budget.promised_events += SIGNAL_EVENTS
 
         async def send() -> None:
             await signal_quietly(request.caller, REPLY_SIGNAL, wire.encode(reply), RawValue(value))
             self._budget.promised_bytes -= size
+            self._budget.promised_events -= SIGNAL_EVENTS
 
         self._run.chore(send())

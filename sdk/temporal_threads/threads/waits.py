@@ -33,8 +33,8 @@ async def wait_all(*threads: Thread[T]) -> list[T]:
 async def wait_first(*threads: Thread[T]) -> T:
     """Give the result of the first thread to end, or raise its failure.
 
-    The others are cancelled and waited for first, and their failures are dropped. Of threads
-    that end in one workflow task, the earliest argument wins.
+    The others are cancelled and waited for first, and their failures are dropped. Threads
+    that have ended at the same workflow time when the wait resumes tie, and go by argument order.
     """
     nodes = _nodes("wait_first", threads, at_least_one=True)
     refuse_paused(nodes, all)
@@ -72,7 +72,9 @@ def all_settled(*futures: Thread[Any] | asyncio.Future[Any] | None) -> asyncio.F
                 f"all_settled takes threads, tasks, futures and handles, not {future!r}: "
                 "start a coroutine with spawn(), or an activity with start_activity()"
             )
-    refuse_deadlock([future for future in futures if isinstance(future, Node)])
+    nodes = [future for future in futures if isinstance(future, Node)]
+    refuse_deadlock(nodes)
+    refuse_paused(nodes)
     owner = here().thread
     settled: asyncio.Future[None] = owner.run.loop.create_future()
     left = {future: None for future in futures if future is not None and not future.done()}
