@@ -34,7 +34,7 @@ from temporal_threads.observe.replaying import ReplayingAsker
 from temporal_threads.observe.snapshot import JOURNAL_QUERY, TREE_QUERY
 from temporal_threads.observe.tree import UnknownThreadError, not_shown, walk
 from tests.observe.support import by_name, tree_of, tree_when, waits
-from tests.support import MINUTE, fail, forever, gate, mutex, note, workflows_of
+from tests.support import MINUTE, fail, forever, gate, mutex, note, until, workflows_of
 
 with workflow.unsafe.imports_passed_through():
     from tests.test_plugin import ENCRYPTING, Patient
@@ -322,10 +322,11 @@ async def wedges() -> None:
 async def test_a_replay_shows_a_run_whose_task_keeps_failing(lab):
     lab.open("before the bug")
     async with lab.running(wedges) as handle:
-        await lab.temporal.task_failure()
-        async for event in handle.fetch_history_events(wait_new_event=True):
-            if event.HasField("workflow_task_failed_event_attributes"):
-                break
+
+        async def is_retried():
+            return (await handle.describe()).raw_description.pending_workflow_task.attempt > 1
+
+        await until(is_retried)
     root = (
         await tree_of(handle, lab.client, ReplayingAsker(lab.client, 60, [wedges.workflow]))
     ).root
