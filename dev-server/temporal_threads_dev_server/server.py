@@ -157,6 +157,9 @@ class DevServer:
         arguments.append("--headless" if self.ui_port is None else f"--ui-port={self.ui_port}")
         if self.db_file is not None:
             arguments.append(f"--db-filename={self.db_file}")
+            # By default each of the server's many small transactions waits for the disk twice.
+            # This way only a power cut can lose the last few, and none can corrupt the file.
+            arguments += ["--sqlite-pragma=journal_mode=wal", "--sqlite-pragma=synchronous=normal"]
         arguments += [f"--namespace={name}" for name in self._namespaces]
         arguments += [
             f"--dynamic-config-value={key}={json.dumps(value)}"

@@ -30,13 +30,6 @@ _SERVER_SETTINGS = {"history.defaultWorkflowTaskTimeout": "3s"}
 _NONDETERMINISM = "TMPRL1100"
 
 
-class _Server(DevServer):
-    def _arguments(self):
-        # Its process is killed, never the machine, so it need not wait for the disk.
-        pragmas = ["--sqlite-pragma=journal_mode=wal", "--sqlite-pragma=synchronous=off"]
-        return [*super()._arguments(), *pragmas]
-
-
 class Node:
     """A worker or a script, through all its lives."""
 
@@ -89,7 +82,7 @@ class Cluster:
     @asynccontextmanager
     async def running(cls, plan, directory):
         store = Store()
-        server = _Server(db_file=directory / "server.db", dynamic_config=_SERVER_SETTINGS)
+        server = DevServer(db_file=directory / "server.db", dynamic_config=_SERVER_SETTINGS)
         async with AsyncExitStack() as stack:
             port = await stack.enter_async_context(store.serving())
             await server.start()

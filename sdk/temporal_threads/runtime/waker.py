@@ -10,7 +10,6 @@ It carries nothing and is no command, so it may be lost, repeated or sent by a t
 from __future__ import annotations
 
 import asyncio
-import statistics
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
@@ -61,7 +60,9 @@ class Waker:
         began = time.monotonic()
         yield
         self._round_trips.append(time.monotonic() - began)
-        self._paced = statistics.median(self._round_trips.copy()) > _PACED_SECONDS
+        # Pacing slows nearly every trip, where a busy machine still has some quick ones.
+        trips = sorted(self._round_trips.copy())
+        self._paced = trips[len(trips) // 4] > _PACED_SECONDS
 
     def _wake(self, client: Client, workflow_id: str, run_id: str | None) -> None:
         async def send() -> None:
