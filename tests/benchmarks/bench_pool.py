@@ -16,7 +16,7 @@ from temporalio.worker import Worker
 
 from temporal_threads import ResourcePool, ThreadsPlugin
 from temporal_threads_dev_server import DevServer
-from tests.benchmarks.pool_workflows import Job
+from tests.benchmarks.pool_workflows import AssignedJob, Job
 
 BOTS = [f"bot-{number}" for number in range(8)]
 JOBS = 32
@@ -32,15 +32,18 @@ async def occupy(seconds: float) -> list[float]:
     return [began, time.monotonic()]
 
 
-async def busy_shares(client, seconds):
+async def busy_shares(client, seconds, pooled=True):
     """Percent of the bots' time: from the first job's start on a bot, and from its submission."""
     submitted = time.monotonic()
     spans = await asyncio.gather(
         *(
             client.execute_workflow(
-                Job.run, args=["bench", seconds], id=str(uuid.uuid4()), task_queue="jobs"
+                Job.run if pooled else AssignedJob.run,
+                args=["bench" if pooled else f"single-{BOTS[job % len(BOTS)]}", seconds],
+                id=str(uuid.uuid4()),
+                task_queue="jobs",
             )
-            for _ in range(JOBS)
+            for job in range(JOBS)
         )
     )
     busy = 100 * sum(end - start for start, end in spans) / len(BOTS)
@@ -60,15 +63,22 @@ async def measured(client, server):
     shares = await busy_shares(client, JOB_SECONDS)
     ours, everyone = (now - then for now, then in zip(cpu_seconds(server), before, strict=True))
     others = max(everyone - ours, 0) / (time.monotonic() - began) / psutil.cpu_count()
-    return *shares, ours / JOBS * 1000, others * 100
+    ceiling, _ = await busy_shares(client, JOB_SECONDS, pooled=False)
+    return *shares, ceiling, ours / JOBS * 1000, others * 100
 
 
 async def pool_runs(server):
     client = await Client.connect(server.address, plugins=[ThreadsPlugin()])
     async with AsyncExitStack() as stack:
-        await stack.enter_async_context(Worker(client, task_queue="jobs", workflows=[Job]))
+        await stack.enter_async_context(
+            Worker(client, task_queue="jobs", workflows=[Job, AssignedJob])
+        )
         for bot in BOTS:
             await stack.enter_async_context(Worker(client, task_queue=bot, activities=[occupy]))
+            single = Worker(
+                client, task_queue=f"single-{bot}", activities=[occupy], max_concurrent_activities=1
+            )
+            await stack.enter_async_context(single)
             await ResourcePool("bench", "bots", client=client).add(bot)
         await busy_shares(client, 0)
         return [await measured(client, server) for _ in range(RUNS)]
@@ -99,9 +109,10 @@ async def main():
         name = "Tuned" if tuned else "Stock"
         print(f"{name} server, {len(BOTS)} bots, {JOBS} jobs of {JOB_SECONDS:g} s")
         async with DevServer(tuned=tuned) as server:
-            working, overall, cpu, others = zip(*await pool_runs(server), strict=True)
+            working, overall, ceiling, cpu, others = zip(*await pool_runs(server), strict=True)
             show("bots busy, first start to last end", working, "%")
             show("bots busy, submission to last end", overall, "%")
+            show("the first, with jobs assigned and no lock", ceiling, "%")
             show("CPU a job, server and workers", cpu, "ms")
             show("CPU taken by other programs meanwhile", others, "%")
             words = ["--address", server.address, "lock", "run", "bench", "r", "--", "true"]

@@ -140,9 +140,8 @@ class Strand:
 
     @types.coroutine
     def drive(self, coroutine: Coroutine[Any, Any, T]) -> Generator[Any, None, T]:
-        """Run ``coroutine`` in the current task, adding no trips round the event loop."""
+        """Run ``coroutine`` in ``task``, the current one, adding no trips round the event loop."""
         run = self.run
-        self.task = asyncio.current_task()  # type: ignore[assignment]
         send = coroutine.send
         error: BaseException | None = None
         try:

@@ -17,6 +17,7 @@ from typing import (
 )
 
 from temporalio.api.common.v1 import Payload
+from temporalio.exceptions import FailureError
 
 from temporal_threads.runtime.waiting import WaitQueue
 
@@ -34,15 +35,29 @@ def admits_none(hint: Any) -> bool:
 
 
 class ValueType(Generic[T]):
-    """A variable's values as payloads, which is how they are kept, copied and sent."""
+    """A variable's values as payloads, which is how they are kept, copied and sent.
+
+    A converter's error quotes the value, and a failed task's error goes in clear to the log and
+    the history. So only its type is passed on.
+    """
 
     def __init__(self, name: str, hint: Any) -> None:
         self.name = name
         self._hint = hint
+        self._kind = getattr(hint, "__name__", hint)
         self._optional = admits_none(hint)
 
     def load(self, tree: Tree, payload: Payload) -> T:
-        return cast(T, tree.run.converter(tree.root_workflow_id).from_payload(payload, self._hint))
+        converter = tree.run.converter(tree.root_workflow_id)
+        try:
+            return cast(T, converter.from_payload(payload, self._hint))
+        except FailureError:
+            raise
+        except Exception as error:
+            raise TypeError(
+                f"variable {self.name!r} has a value that is no {self._kind}: give it the type "
+                f"that its owner declared{_raised(error)}"
+            ) from None
 
     def dump(self, tree: Tree, value: T) -> Payload:
         """Raises ``TypeError`` for a value that would not come back as it is."""
@@ -58,16 +73,20 @@ class ValueType(Generic[T]):
             )
             if same and (value is not None or self._optional):
                 return payload
-            cause = None
+            cause = ""
         except Exception as error:
-            cause = error
+            cause = _raised(error)
         raise TypeError(
-            f"variable {self.name!r} holds {getattr(self._hint, '__name__', self._hint)} values "
-            f"that the payload converter can carry, and this {type(value).__name__} is not one"
-        ) from cause
+            f"variable {self.name!r} holds {self._kind} values that the payload converter can "
+            f"carry, and this {type(value).__name__} is not one{cause}"
+        )
 
     def sum(self, tree: Tree, payload: Payload, delta: Payload) -> Payload:
         return self.dump(tree, cast(Any, self.load(tree, payload)) + self.load(tree, delta))
+
+
+def _raised(error: Exception) -> str:
+    return f" (the converter raised {type(error).__name__})"
 
 
 class Cell:

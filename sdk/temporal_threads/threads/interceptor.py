@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 from google.protobuf.message import Message
 from temporalio import workflow
@@ -25,7 +24,7 @@ from temporalio.worker import (
 
 from temporal_threads.proto.threads_pb2 import Caller, Pause, VariableReply, VariableRequest
 from temporal_threads.runtime import quirks, wire
-from temporal_threads.runtime.interceptor import run_being_set_up
+from temporal_threads.runtime.interceptor import amended, run_being_set_up
 from temporal_threads.runtime.run import PLACE, Run, current_run
 from temporal_threads.threads.failures import find_bug, qualified_name
 from temporal_threads.threads.link import PAUSE_SIGNAL, PauseListener, failure_for_parent
@@ -78,6 +77,7 @@ class ThreadsInbound(WorkflowInboundInterceptor):
     async def _run_as(self, thread: Node[T], call: Callable[[Any], Awaitable[T]], input: Any) -> T:
         """Run the code of one of temporalio's own tasks as ``thread``."""
         PLACE.set(thread.scope)
+        thread.scope.strand.task = cast("asyncio.Task[Any]", asyncio.current_task())
         thread.scope.strand.in_handler = thread is not self._tree.top
         return await thread.scope.strand.drive(self._live(thread, call, input))
 
@@ -136,11 +136,11 @@ class _ThreadsOutbound(WorkflowOutboundInterceptor):
         return {**headers, THREAD_HEADER: sent.payload}
 
     def start_activity(self, input: StartActivityInput) -> workflow.ActivityHandle[Any]:
-        return super().start_activity(replace(input, headers=self._with_caller(input.headers)))
+        return super().start_activity(amended(input, headers=self._with_caller(input.headers)))
 
     def start_local_activity(self, input: StartLocalActivityInput) -> workflow.ActivityHandle[Any]:
         return super().start_local_activity(
-            replace(input, headers=self._with_caller(input.headers))
+            amended(input, headers=self._with_caller(input.headers))
         )
 
     async def start_child_workflow(
@@ -151,7 +151,7 @@ class _ThreadsOutbound(WorkflowOutboundInterceptor):
             return await super().start_child_workflow(input)
         link.starting()
         headers = {**input.headers, THREAD_HEADER: wire.encode(link.header()).payload}
-        handle = await super().start_child_workflow(replace(input, headers=headers))
+        handle = await super().start_child_workflow(amended(input, headers=headers))
         link.started()
         return handle
 

@@ -37,6 +37,13 @@ def spawn(
     replaces the thread's. Raises ``LimitError`` for a child workflow that the history could not
     hold, or whose arguments are too large.
     """
+    if placement is None and on_failure is None and name is None and callable(fn):
+        # The usual case, without the cost of the general one.
+        home = open_scope("start a thread")
+        thread: Node[T] = Node(home.thread.tree, name_of(fn), home.holds + home.thread.holds)
+        thread.enter(home)
+        thread.start(fn, args)
+        return thread
     return spawn_calls(fn, [args], name, placement, on_failure)[0]
 
 

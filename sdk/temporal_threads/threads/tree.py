@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from temporalio import workflow
@@ -168,7 +168,7 @@ class Node(Thread[T]):
         self.on_stop: dict[Callable[[], object], None] = NONE_YET
         self.began = 0.0
         """When, for the observer."""
-        self.ended_at = 0
+        self.ended_at = 0.0
         """In workflow time. The history's length can differ on replay, round a local activity."""
         self._status = _RUNNING
         self.scope = Scope(self, None, holds)
@@ -265,7 +265,7 @@ class Node(Thread[T]):
         args: Sequence[Any],
         on_failure: FailureHandler | None = None,
     ) -> None:
-        self.run.loop.create_task(self._main(fn, args, on_failure))
+        self.scope.strand.task = self.run.loop.create_task(self._main(fn, args, on_failure))
 
     async def _main(
         self, fn: Callable[..., Awaitable[T]], args: Sequence[Any], handler: FailureHandler | None
@@ -337,15 +337,16 @@ class Node(Thread[T]):
         else:
             self._status = ThreadStatus.FAILED
             self.error = portable(error)
-        self.ended_at = workflow.time_ns()
+        self.ended_at = self.run.loop.time()
         self.run.observer.thread_ended(self)
         if self.home is not None:
             del self.home.thread.children[self]
             failed = error is not None and self._status is ThreadStatus.FAILED and not reported
             self.home.remove(self, failed=failed)
-        for callback in self.on_end:
-            callback()
-        self.on_end.clear()
+        if self.on_end:
+            for callback in self.on_end:
+                callback()
+            self.on_end.clear()
         while self.waiters and (waiter := self.waiters.claim()):
             future, wake = waiter
             wake(future, self)
@@ -392,6 +393,12 @@ class Node(Thread[T]):
             raise failure_of([self])
         return self.result
 
+    def __await__(self) -> Generator[Any, None, T]:
+        strand = self.run.running
+        if self._status is _COMPLETED and strand is not None and not strand.owed:
+            return self.result
+        return (yield from self.join().__await__())
+
     async def join(self) -> T:
         checkpoint(self.run)
         if not self.done():
@@ -432,4 +439,5 @@ def refuse_paused(
 
 
 def name_of(fn: Callable[..., Any]) -> str:
-    return getattr(getattr(fn, "func", fn), "__name__", None) or type(fn).__name__
+    named = getattr(fn, "__name__", None) or getattr(getattr(fn, "func", None), "__name__", None)
+    return named or type(fn).__name__
