@@ -170,7 +170,7 @@ class _Root(_Layer):
         return plain_client(self.worker.client)
 
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
-        return GuardInbound(CallerInbound(RoleInbound(next)), self.client)
+        return GuardInbound(CallerInbound(RoleInbound(next, self.client)), self.client)
 
 
 def _interceptors(settings: Settings) -> list[Interceptor]:

@@ -17,15 +17,20 @@ from temporalio.common import (
     WorkerDeploymentVersion,
 )
 from temporalio.contrib.pydantic import pydantic_data_converter
-from temporalio.converter import PayloadCodec, WithSerializationContext
+from temporalio.converter import (
+    DataConverter,
+    DefaultPayloadConverter,
+    PayloadCodec,
+    WithSerializationContext,
+)
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
-from temporalio.worker import WorkerDeploymentConfig
+from temporalio.worker import Interceptor, WorkerDeploymentConfig, WorkflowInboundInterceptor
 
 from temporal_threads import Page, for_each, paged, parallel_map, per_item, thread
 from temporal_threads.testing import Harness
-from tests.fanout.support import COMMON, QUICKLY, double
-from tests.support import LIGHT_RUNNER, Lab, until
+from tests.fanout.support import COMMON, FAN_OUT, QUICKLY, double
+from tests.support import LIGHT_RUNNER, Lab, note, until
 
 
 class Cipher(PayloadCodec, WithSerializationContext):
@@ -75,10 +80,10 @@ async def visits(cursor: str | None, limit: int, who: str) -> Page[Visit, str]:
 
 
 @per_item
-async def follow_up(visit: Visit, note: str) -> Visit:
+async def follow_up(visit: Visit, suffix: str) -> Visit:
     if not visit.who:
         raise ApplicationError("nobody", "secret detail", non_retryable=True)
-    return Visit(day=visit.day.replace(day=2), who=visit.who + note)
+    return Visit(day=visit.day.replace(day=2), who=visit.who + suffix)
 
 
 @thread
@@ -107,6 +112,39 @@ async def test_values_pass_the_users_converter_and_codec_on_split_fleets(tempora
     }
     assert in_clear
     assert all(".header." in path or ".search_attributes." in path for path in in_clear), in_clear
+
+
+class PerWorkflow(DefaultPayloadConverter):
+    def with_context(self, context):
+        return PerWorkflow()
+
+
+@thread
+async def two() -> list[int]:
+    return await parallel_map(double, [1, 2], **QUICKLY)
+
+
+async def test_a_converter_that_depends_on_the_context_is_refused(temporal_server):
+    converter = DataConverter(payload_converter_class=PerWorkflow)
+    async with Harness.connect(temporal_server.address, data_converter=converter) as harness:
+        harness.replay_at_exit = False
+        error = await Lab(harness).bug(two, activities=COMMON, workflow_runner=LIGHT_RUNNER)
+    assert "depends on the serialization context" in str(error)
+
+
+async def test_an_interceptor_may_run_activities_of_its_own_in_every_workflow(lab):
+    class Inbound(WorkflowInboundInterceptor):
+        async def execute_workflow(self, input):
+            await note(workflow.info().workflow_type)
+            return await super().execute_workflow(input)
+
+    class Audit(Interceptor):
+        def workflow_interceptor_class(self, input):
+            return Inbound
+
+    options = {"interceptors": [Audit()], "workflow_runner": LIGHT_RUNNER}
+    assert await lab.run(two, activities=COMMON, **options) == [2, 4]
+    assert FAN_OUT in lab.trace
 
 
 @workflow.defn(versioning_behavior=VersioningBehavior.PINNED)

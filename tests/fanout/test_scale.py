@@ -191,3 +191,49 @@ async def test_fan_outs_of_one_run_convert_their_items_in_turn(lab):
         if event.HasField("start_child_workflow_execution_initiated_event_attributes")
     ]
     assert len({start.workflow_task_completed_event_id for start in starts}) == 2
+
+
+MEETING: list[asyncio.Barrier] = []
+
+
+@per_item
+async def burst(text: str, size: int) -> str:
+    await MEETING[0].wait()
+    return text.ljust(size)
+
+
+@activity.defn
+async def burst_one(text: str, size: int) -> str:
+    return await burst(text, size)
+
+
+@thread
+async def bursting(batched: bool, count: int, size: int) -> str:
+    fn, items = burst if batched else burst_one, [f"{n}".ljust(1000) for n in range(count)]
+    try:
+        found = await parallel_map(fn, items, size, concurrency=count, **QUICKLY)
+    except LimitError as error:
+        return f"{error.limit}: {error.message}"
+    assert found == [f"{n}".ljust(size) for n in range(count)]
+    return "fits"
+
+
+BURSTS = {"activities": [burst.activity, burst_one], "workflow_runner": LIGHT_RUNNER}
+
+
+@pytest.mark.parametrize("batched", [True, False])
+async def test_a_burst_of_results_that_no_history_holds_is_refused_in_time(small, batched):
+    """No result is known until all are ready, and they are as large as any may be."""
+    MEETING[:] = [asyncio.Barrier(SMALL.pending)]
+    message = await small.run(bursting, batched, SMALL.pending, 47_000, **BURSTS)
+    assert message.startswith("history_bytes") and "for_each()" in message
+    (history,) = await fan_out_runs(small)
+    assert history.events[-1].HasField("workflow_execution_failed_event_attributes")
+
+
+async def test_results_past_their_allowance_are_let_in_where_there_is_room(small):
+    MEETING[:] = [asyncio.Barrier(24)]
+    assert await small.run(bursting, True, 24, 26_000, **BURSTS) == "fits"
+    (history,) = await fan_out_runs(small)
+    signals = [e.workflow_execution_signaled_event_attributes.signal_name for e in history.events]
+    assert signals.count("temporal-threads.claim") == 24

@@ -6,9 +6,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar, Unpack, overload
 
 from temporalio import workflow
+from temporalio.converter import ActivitySerializationContext
 
 from temporal_threads.fanout import per_item
 from temporal_threads.fanout.caller import Caller
+from temporal_threads.fanout.interceptor import WORKFLOW_TYPE
 from temporal_threads.fanout.options import (
     HEARTBEAT_SECONDS,
     ActivityOptions,
@@ -22,7 +24,7 @@ from temporal_threads.fanout.values import Sizes
 from temporal_threads.proto.fanout_pb2 import Call, Job
 from temporal_threads.runtime import quirks
 from temporal_threads.runtime.budget import Budget
-from temporal_threads.runtime.run import current_run
+from temporal_threads.runtime.run import Run, current_run
 from temporal_threads.threads.current import current_thread
 
 T = TypeVar("T")
@@ -125,6 +127,7 @@ def _prepare(
     run, thread = current_run(), current_thread()
     sizes = Sizes(run.part(Budget).max_payload)
     check_count("concurrency", concurrency)
+    _check_converter(run)
     definition = per_item.definition_of(fn)
     if definition is None:
         name, returns = _activity(fn, "mark it with @per_item or @activity.defn")
@@ -162,6 +165,20 @@ def _prepare(
     job.total = len(items)
     held = items if isinstance(items, range) else tuple(items)
     return Caller(run, job, held, result_type or returns)
+
+
+def _check_converter(run: Run) -> None:
+    """A value is written in one workflow or activity, and read in another."""
+    info = run.info
+    in_activity = ActivitySerializationContext(
+        info.namespace, None, None, info.task_queue, WORKFLOW_TYPE, WORKFLOW_TYPE, is_local=False
+    )
+    own = workflow.payload_converter()
+    if run.converter(WORKFLOW_TYPE) is not own or run.converter(in_activity) is not own:
+        raise TypeError(
+            "a fan-out cannot use a payload converter that depends on the serialization context: "
+            "move that part into a payload codec, or have with_context() return self"
+        )
 
 
 def _describe_loader(

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NoReturn
 
 from temporalio import activity, workflow
 from temporalio.api.common.v1 import Payload
+from temporalio.client import Client
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
 from temporalio.worker import (
@@ -22,6 +25,7 @@ from temporalio.worker import (
 )
 
 from temporal_threads.fanout import values
+from temporal_threads.fanout.claims import claim
 from temporal_threads.fanout.paging import Page
 from temporal_threads.proto.fanout_pb2 import Job, Role, Supply
 from temporal_threads.proto.threads_pb2 import Caller
@@ -42,11 +46,13 @@ class Marks:
     def __init__(self, run: Run) -> None:
         self.headers: dict[str, dict[str, Payload]] = {}
 
-    def describe(self, job: Job, sizes: values.Sizes) -> None:
-        kind = Role.BATCH if job.batched else Role.ITEM
+    def describe(self, job: Job, sizes: values.Sizes, allowance: int) -> None:
+        work = Role(kind=Role.BATCH if job.batched else Role.ITEM)
+        if job.keep_results:
+            work.value_bytes, work.allowance = sizes.value, allowance
         roles = {
             job.loader.activity: Role(kind=Role.LOADER, value_bytes=sizes.value),
-            job.work.activity: Role(kind=kind, value_bytes=sizes.value if job.keep_results else 0),
+            job.work.activity: work,
         }
         # To an item, the current thread is the one that called the fan-out.
         caller = wire.encode(Caller(path=job.caller_path, name=job.caller_name)).payload
@@ -71,7 +77,8 @@ class _FanOutOutbound(WorkflowOutboundInterceptor):
         self._run = run
 
     def start_activity(self, input: StartActivityInput) -> workflow.ActivityHandle[Any]:
-        marks = self._run.part(Marks).headers[input.activity]
+        # The user's interceptors may start activities of their own here.
+        marks = self._run.part(Marks).headers.get(input.activity, {})
         return super().start_activity(replace(input, headers={**input.headers, **marks}))
 
     def continue_as_new(self, input: ContinueAsNewInput) -> NoReturn:
@@ -80,6 +87,10 @@ class _FanOutOutbound(WorkflowOutboundInterceptor):
 
 
 class RoleInbound(ActivityInboundInterceptor):
+    def __init__(self, next: ActivityInboundInterceptor, client: Callable[[], Client]) -> None:
+        super().__init__(next)
+        self._client = client
+
     def init(self, outbound: ActivityOutboundInterceptor) -> None:
         self._pulse = _Pulse(outbound)
         super().init(self._pulse)
@@ -88,14 +99,22 @@ class RoleInbound(ActivityInboundInterceptor):
         role = wire.header(input.headers, ROLE_HEADER, Role)
         if role is None:
             return await super().execute_activity(input)
+        began = time.monotonic()
         if role.kind == Role.ITEM:
-            return _checked_result(await super().execute_activity(input), role.value_bytes)
-        beating = asyncio.create_task(self._pulse.keep_up())
-        try:
             result = await super().execute_activity(input)
-        finally:
-            beating.cancel()
-        return _packed_page(result, role.value_bytes) if role.kind == Role.LOADER else result
+            if not role.value_bytes:
+                return None
+            size = _checked_size(result, role.value_bytes)
+        else:
+            with self._pulse.beating():
+                result = await super().execute_activity(input)
+            if role.kind == Role.LOADER:
+                return _packed_page(result, role.value_bytes)
+            size = result.payload.ByteSize() if isinstance(result, RawValue) else 0
+        if 0 < role.allowance < size:
+            with self._pulse.beating():
+                await claim(self._client(), size, began)
+        return result
 
 
 class _Pulse(ActivityOutboundInterceptor):
@@ -107,7 +126,15 @@ class _Pulse(ActivityOutboundInterceptor):
         self._details = details
         super().heartbeat(*details)
 
-    async def keep_up(self) -> None:
+    @contextmanager
+    def beating(self) -> Iterator[None]:
+        task = asyncio.create_task(self._keep_up())
+        try:
+            yield
+        finally:
+            task.cancel()
+
+    async def _keep_up(self) -> None:
         info = self.info()
         if info.heartbeat_timeout is None:
             return
@@ -117,12 +144,10 @@ class _Pulse(ActivityOutboundInterceptor):
             self.heartbeat(*(info.heartbeat_details if self._details is None else self._details))
 
 
-def _checked_result(result: Any, most: int) -> Any:
-    if not most:
-        return None
+def _checked_size(result: Any, most: int) -> int:
     if (size := len(values.serialize(activity.payload_converter(), result))) > most:
         raise values.too_large(f"the result of {activity.info().activity_type}()", size, most)
-    return result
+    return size
 
 
 def _packed_page(page: Any, most: int) -> RawValue:

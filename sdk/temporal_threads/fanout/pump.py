@@ -19,6 +19,7 @@ from temporalio.exceptions import ActivityError, FailureError
 from temporal_threads.errors import ThreadsError
 from temporal_threads.fanout import options, values
 from temporal_threads.fanout.backlog import Backlog, Piece, batch_size, observe
+from temporal_threads.fanout.claims import Claims, overflow
 from temporal_threads.fanout.interceptor import WORKFLOW_TYPE, Marks
 from temporal_threads.fanout.outbox import DELIVERY_SIGNAL, SUPPLY_SIGNAL, Outbox
 from temporal_threads.fanout.progress import PROGRESS_QUERY
@@ -68,11 +69,13 @@ class _Pump:
         budget = run.part(Budget)
         limits = self._limits = budget.limits
         self._sizes = values.Sizes(budget.max_payload)
-        run.part(Marks).describe(job, self._sizes)
 
         self._window_items = max(int(limits.history_events * _WINDOW_ITEMS), 1)
         self._window_bytes = int(limits.history_bytes * _WINDOW_BYTES)
         self._concurrency = min(job.concurrency, limits.pending, self._window_items)
+        at_once = min(self._concurrency, state.loaded) if state.exhausted else self._concurrency
+        self._claims = Claims(budget, max(at_once, 1))
+        run.part(Marks).describe(job, self._sizes, self._claims.allowance)
         self._backlog = Backlog(state.pieces)
         del state.pieces[:]
         self._outbox = Outbox(self._sizes.value)
@@ -91,7 +94,7 @@ class _Pump:
         self._peak_weight = 0
         self._loading = self._delivering = False
         self._worked = False
-        self._task = self._starts = 0
+        self._task = self._starts = self._calls = 0
         self._probes_left: int | None = None
         """None once the first results are in, or overdue."""
         self._probe_timer: asyncio.TimerHandle | None = None
@@ -167,7 +170,7 @@ class _Pump:
         backlog, now = self._backlog, workflow.time()
         if self._probes_left == 0 and not self._running:
             self._end_probing()
-        if (task := self._run.info.get_current_history_length()) != self._task:
+        if (task := workflow.time_ns()) != self._task:
             self._task, self._starts = task, 0
         while (free := self._free_slots()) > 0 and not (winding_down and self._can_carry()):
             if self._starts == _STARTS_PER_TASK:
@@ -219,7 +222,9 @@ class _Pump:
         else:
             args = [values.raw(piece.items[0]), *self._args]
         keywords = keywords if alone else self._whole_batch
-        self._call(job.work.activity, args, keywords, partial(self._on_work_ended, piece))
+        started = self._call(job.work.activity, args, keywords, partial(self._on_work_ended, piece))
+        if job.keep_results:
+            self._claims.open(started)
         self._count_running(piece, 1)
         self._peak_weight = max(self._peak_weight, self._running_weight)
         if self._probes_left is not None:
@@ -310,7 +315,10 @@ class _Pump:
             delivery.wants_from = self._state.loaded
         assert self._run.info.parent is not None
         caller = workflow.get_external_workflow_handle(self._run.info.parent.workflow_id)
-        sending = self._run.chore(caller.signal(DELIVERY_SIGNAL, wire.encode(delivery)))
+        sent = wire.encode(delivery)
+        if self._job.keep_results and not self._claims.fits(sent.payload.ByteSize()):
+            raise overflow(self._job.work.activity)
+        sending = self._run.chore(caller.signal(DELIVERY_SIGNAL, sent))
         sending.add_done_callback(lambda _: self._post(sending.result))
         self._delivering = True
 
@@ -335,18 +343,26 @@ class _Pump:
         args: Sequence[Any],
         keywords: dict[str, Any],
         on_end: Callable[[asyncio.Future[RawValue]], None],
-    ) -> None:
+    ) -> str:
+        """Start an activity, and give its ID."""
+        self._calls += 1
+        activity_id = f"call-{self._calls}"
+
         def ended(activity: asyncio.Future[RawValue]) -> None:
             del self._activities[activity]
+            self._claims.close(activity_id)
             if not activity.cancelled():
                 # Marks it as seen, for when the job has already failed.
                 activity.exception()
             self._post(partial(on_end, activity))
 
-        activity = workflow.start_activity(name, args=args, result_type=RawValue, **keywords)
+        activity = workflow.start_activity(
+            name, args=args, result_type=RawValue, activity_id=activity_id, **keywords
+        )
         activity.add_done_callback(ended)
         self._activities[activity] = None
         self._worked = True
+        return activity_id
 
     def _post(self, event: Callable[[], None]) -> None:
         self._events.append(event)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from temporalio import workflow
@@ -18,12 +17,13 @@ from temporalio.worker import (
     WorkflowOutboundInterceptor,
 )
 
+from temporal_threads.fanout.interceptor import WORKFLOW_TYPE as FAN_OUT
 from temporal_threads.observe import labels, snapshot
 from temporal_threads.observe.journal import Work
 from temporal_threads.observe.recorder import Recorder
 from temporal_threads.proto.observe_pb2 import TreeRequest
 from temporal_threads.runtime import wire
-from temporal_threads.runtime.interceptor import run_being_set_up
+from temporal_threads.runtime.interceptor import amended, run_being_set_up
 from temporal_threads.runtime.run import NOWHERE, PLACE, Run
 from temporal_threads.threads.tree import Node, Tree, look_here
 
@@ -76,7 +76,7 @@ class _ObserveOutbound(WorkflowOutboundInterceptor):
             return start(input)
         thread = look_here(self._run).thread
         if self._run.used:
-            input = replace(input, summary=labels.summary(thread.info, input.summary))
+            input = amended(input, summary=labels.summary(thread.info, input.summary))
         with self._within(thread):
             handle = start(input)
         self._recorder.journal.work_began(handle, Work(thread.path, "activity", input.activity))
@@ -89,10 +89,14 @@ class _ObserveOutbound(WorkflowOutboundInterceptor):
         if self._run.used:
             # The Web UI shows a summary in place of the type.
             kind = None if input.workflow == thread.name else labels.literal(input.workflow, 60)
-            summary = labels.summary(thread.info, input.static_summary or kind)
-            input = replace(input, static_summary=summary)
+            own = input.static_summary
+            if own and input.workflow == FAN_OUT:
+                # That is an activity's name, and not Markdown that the user wrote.
+                own = labels.literal(own, 60)
+            summary = labels.summary(thread.info, own or kind)
+            input = amended(input, static_summary=summary)
         if tracing and thread.link:
-            input = replace(input, headers={**input.headers, **tracing.header()})
+            input = amended(input, headers={**input.headers, **tracing.header()})
         with self._within(thread):
             handle = await super().start_child_workflow(input)
         if not thread.link:

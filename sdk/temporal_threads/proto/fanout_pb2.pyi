@@ -135,7 +135,7 @@ class State(_message.Message):
     def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ..., loaded: _Optional[int] = ..., exhausted: bool = ..., cursor: _Optional[bytes] = ..., succeeded: _Optional[int] = ..., failed: _Optional[int] = ..., listed: _Optional[_Iterable[int]] = ..., speed: _Optional[_Union[Speed, _Mapping]] = ..., deliveries: _Optional[int] = ...) -> None: ...
 
 class Role(_message.Message):
-    __slots__ = ("kind", "value_bytes")
+    __slots__ = ("kind", "value_bytes", "allowance")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_UNSPECIFIED: _ClassVar[Role.Kind]
@@ -148,9 +148,19 @@ class Role(_message.Message):
     ITEM: Role.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
     VALUE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ALLOWANCE_FIELD_NUMBER: _ClassVar[int]
     kind: Role.Kind
     value_bytes: int
-    def __init__(self, kind: _Optional[_Union[Role.Kind, str]] = ..., value_bytes: _Optional[int] = ...) -> None: ...
+    allowance: int
+    def __init__(self, kind: _Optional[_Union[Role.Kind, str]] = ..., value_bytes: _Optional[int] = ..., allowance: _Optional[int] = ...) -> None: ...
+
+class Claim(_message.Message):
+    __slots__ = ("activity_id", "size")
+    ACTIVITY_ID_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    activity_id: str
+    size: int
+    def __init__(self, activity_id: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
 
 class Batch(_message.Message):
     __slots__ = ("first", "items", "args", "alone", "item_seconds", "slice_seconds", "outcome_bytes", "value_bytes")

@@ -22,6 +22,7 @@ from temporalio.worker import (
     SignalExternalWorkflowInput,
     StartActivityInput,
     StartChildWorkflowInput,
+    StartLocalActivityInput,
     StartNexusOperationInput,
     WorkflowInboundInterceptor,
     WorkflowOutboundInterceptor,
@@ -36,6 +37,13 @@ from temporal_threads.runtime.waiting import finish, outlast
 from temporal_threads.runtime.waker import WAKE_SIGNAL
 
 T = TypeVar("T")
+
+
+def amended(input: T, **changes: Any) -> T:
+    """``dataclasses.replace`` for an interceptor's input, at a fraction of the cost."""
+    copy = object.__new__(type(input))
+    copy.__dict__ = input.__dict__ | changes
+    return copy
 
 
 def run_being_set_up() -> Run:
@@ -120,6 +128,11 @@ class _RunOutbound(WorkflowOutboundInterceptor):
         with self._budget.activities.leaving_on_error():
             handle = super().start_activity(input)
         handle.add_done_callback(self._budget.activities.leave)
+        return handle
+
+    def start_local_activity(self, input: StartLocalActivityInput) -> workflow.ActivityHandle[Any]:
+        handle = super().start_local_activity(input)
+        self._budget.watch_local_activity(handle)
         return handle
 
     async def start_child_workflow(

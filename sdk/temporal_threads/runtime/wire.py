@@ -18,6 +18,13 @@ M = TypeVar("M", bound=Message)
 CLEAR = "temporal-threads-clear"
 """Payload metadata that asks the plugin to let the payload pass the codec by."""
 
+# Made once: every activity that a thread starts has a header, and these would be much of its cost.
+_to_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
+_METADATA = {
+    False: Payload(metadata={"encoding": b"json/plain"}),
+    True: Payload(metadata={"encoding": b"json/plain", CLEAR: b"1"}),
+}
+
 
 def encode(value: Message | str | int, *, clear: bool = False) -> RawValue:
     plain = (
@@ -25,9 +32,10 @@ def encode(value: Message | str | int, *, clear: bool = False) -> RawValue:
         if isinstance(value, str | int)
         else MessageToDict(value, preserving_proto_field_name=True)
     )
-    metadata = {"encoding": b"json/plain", CLEAR: b"1"} if clear else {"encoding": b"json/plain"}
-    data = json.dumps(plain, separators=(",", ":"), ensure_ascii=False).encode()
-    return RawValue(Payload(metadata=metadata, data=data))
+    payload = Payload()
+    payload.CopyFrom(_METADATA[clear])
+    payload.data = _to_json(plain).encode()
+    return RawValue(payload)
 
 
 def decode(value: object, kind: type[M]) -> M:
