@@ -56,6 +56,10 @@ async def test_f1_two_wide_fan_outs_side_by_side(sized):
     assert await sized.run(ordinary, count, count, 2, activities=COMMON)
 
 
+async def test_more_maps_than_the_history_can_keep_room_for_take_turns(small):
+    assert await small.run(ordinary, 1, 1, 36, activities=COMMON, workflow_runner=LIGHT_RUNNER)
+
+
 async def test_concurrency_past_the_pending_limit_is_held_to_it(small):
     assert await small.run(ordinary, 2 * SMALL.pending, 10**6, 1, activities=COMMON)
 

@@ -25,6 +25,9 @@ from temporal_threads.threads.spawn import spawn
 from temporal_threads.threads.thread import Thread
 from temporal_threads.threads.tree import Node
 
+# Past this share of the history, maps take turns rather than each keep room for an answer.
+_SIDE_BY_SIDE_SHARE = 0.75
+
 
 class _Callers:
     """What the fan-outs of one run share."""
@@ -32,6 +35,9 @@ class _Callers:
     def __init__(self, run: Run) -> None:
         self._run = run
         self.by_workflow_id: dict[str, Caller] = {}
+        self.promised = 0
+        self.room = WaitQueue()
+        """The maps that wait for another to end."""
         self._task = self._effort = 0
         self._waiting = WaitQueue()
         self._alarm = Alarm(run, self._waiting.wake_all)
@@ -60,6 +66,10 @@ class _Callers:
 
     def spend(self, effort: int) -> None:
         self._effort += effort
+
+    def offer_room(self) -> None:
+        if self._run.alive() and (waiter := self.room.claim()):
+            waiter[0].set_result(None)
 
 
 class Caller:
@@ -91,6 +101,7 @@ class Caller:
             last = await self._see_through(state)
         finally:
             self._promise(0)
+            self._callers.offer_room()
         await self._collect(last)
         if self._job.keep_results and len(self.results) != last.succeeded:
             raise ThreadsError(
@@ -106,7 +117,7 @@ class Caller:
 
     async def _see_through(self, state: State) -> Delivery:
         name, sent = self._job.work.activity, wire.encode(state)
-        self._check_history(sent.payload.ByteSize())
+        await self._make_room(sent.payload.ByteSize())
         placement = ChildWorkflow(static_summary=name, task_timeout=self._run.info.task_timeout)
         async with scope():
             child = spawn(fan_out, sent, name=name, placement=placement)
@@ -136,7 +147,7 @@ class Caller:
                 supply, _ = await self._supply(delivery.wants_from)
             supply.answers = delivery.number
             sent = wire.encode(supply)
-            self._check_history(sent.payload.ByteSize())
+            await self._make_room(sent.payload.ByteSize())
             try:
                 await handle.signal(SUPPLY_SIGNAL, sent)
             except LimitError:
@@ -177,10 +188,13 @@ class Caller:
             read = values.deserialize(self._converter, results.values(), self._result_type)
             self.results.update(zip(results, read, strict=True))
 
-    def _check_history(self, sending: int) -> None:
+    async def _make_room(self, sending: int) -> None:
         """There has to be room for what is sent now, and for the largest answer."""
         self._promise(0)
         answer = self._budget.max_payload if self._job.keep_results else 0
+        # Whoever holds a promise is not waiting here, and offers room when it ends.
+        while answer and self._callers.promised and not self._fits_beside_others(sending + answer):
+            await park(self._run, [(self._callers.room, None)])
         try:
             self._budget.check_history("a fan-out", CHILD_EVENTS, sending + answer)
         except LimitError as full:
@@ -195,9 +209,18 @@ class Caller:
                 limit=full.limit,
             ) from None
         self._promise(answer)
+        self._callers.offer_room()
+
+    def _fits_beside_others(self, size: int) -> bool:
+        try:
+            self._budget.check_history("a fan-out", CHILD_EVENTS, size, share=_SIDE_BY_SIDE_SHARE)
+        except LimitError:
+            return False
+        return True
 
     def _promise(self, size: int) -> None:
         self._budget.promised_bytes += size - self._promised
+        self._callers.promised += size - self._promised
         self._promised = size
 
     def _explain(self, wrapper: ThreadFailedError) -> BaseException:
