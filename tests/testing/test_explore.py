@@ -8,7 +8,15 @@ from temporalio import activity, workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
 
-from temporal_threads import ChildWorkflow, Variable, parallel_map, spawn, thread, wait_all
+from temporal_threads import (
+    ChildWorkflow,
+    Variable,
+    parallel_map,
+    spawn,
+    thread,
+    wait_all,
+    wait_first,
+)
 from temporal_threads.testing import ExplorationFailed, WorkflowTaskFailed, explore, scheduler
 from tests.support import LIGHT_RUNNER, MINUTE, forever, mutex, workflows_of
 
@@ -201,3 +209,14 @@ async def test_a_bug_that_needs_the_cache_off_is_found(temporal):
 async def test_no_seeds_is_an_error_and_not_a_pass(temporal):
     with pytest.raises(ValueError, match=r"seeds=\[0\]"):
         await exploring(temporal, hangs, None, seeds=0)
+
+
+@thread
+async def leaves_a_loser() -> None:
+    await wait_first(spawn(do, "a"), spawn(do, "b"))
+
+
+async def test_activities_that_a_trial_left_at_the_gate_give_their_slots_back(temporal):
+    options = {"seeds": 3, "cache": True, "max_concurrent_activities": 2, "timeout": 30}
+    trials = await exploring(temporal, leaves_a_loser, None, **options)
+    assert [len(trial.order) for trial in trials] == [1, 1, 1]

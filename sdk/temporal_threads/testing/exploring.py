@@ -137,6 +137,7 @@ async def _try(
             if events.start_of(history).task_queue.name == trial.task_queue
         }
         await cleanup.terminate(harness.client, left)
+        scheduler.close()
     if steering in done:
         steering.result()
     error = playing.exception() if done else TimeoutError(f"it had not ended after {limit:g} s")

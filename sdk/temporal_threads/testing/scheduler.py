@@ -53,6 +53,7 @@ class _Held:
     step: Step
     released: asyncio.Event = field(default_factory=asyncio.Event)
     priority: float | None = None
+    dismissed: bool = False
 
 
 class Gate(Interceptor):
@@ -64,6 +65,13 @@ class Gate(Interceptor):
 
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
         return _GateInbound(next, self)
+
+    def dismiss(self) -> None:
+        """End what a finished trial left here, unrun. It would keep its slot from later trials."""
+        while self.held:
+            _, held = self.held.popitem()
+            held.dismissed = True
+            held.released.set()
 
 
 class _GateInbound(ActivityInboundInterceptor):
@@ -97,6 +105,9 @@ class _GateInbound(ActivityInboundInterceptor):
             released.cancel()
             if self._gate.held.get(key) is held:
                 del self._gate.held[key]
+        if held.dismissed:
+            # Its workflow has closed, so the server would refuse any answer.
+            activity.raise_complete_async()
 
 
 class Scheduler:
@@ -134,6 +145,9 @@ class Scheduler:
             self._deadlines[ready[chosen]] = time.monotonic() + self._patience
             self.order.append(held.step)
             held.released.set()
+
+    def close(self) -> None:
+        self._gate.dismiss()
 
     async def _rest(self) -> dict[tuple[str, str], tuple[RunKey, int]]:
         """Wait until only held activities could move a workflow. Gives them in a stable order."""
