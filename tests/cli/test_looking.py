@@ -53,9 +53,10 @@ async def test_a_run_is_watched_shown_and_drawn(cli, local_server, cli_client, t
 
     worker.process.terminate()
     await worker.finish()
-    status, out, err = await finished(cli, "tree", name, "--timeout", "0.3")
-    assert (status, out) == (1, "")
-    assert err.startswith(f"error: no worker answered on task queue {name} within 0.3 s")
+    for words in ([], ["--watch"]):
+        status, out, err = await finished(cli, "tree", name, "--timeout", "0.3", *words)
+        assert (status, out) == (1, "")
+        assert err.startswith(f"error: no worker answered on task queue {name} within 0.3 s")
     page = tmp_path / "page.html"
     assert await finished(cli, "timeline", name, "-o", str(page), "--replay", "stuck.py") == (
         0,

@@ -185,6 +185,11 @@ def test_json_has_each_file_whatever_became_of_the_others(invoke, saved):
     assert (last["workflow_id"], last["event_id"]) == (saved.workflow_id, 11)
 
 
+def test_a_name_cannot_add_a_verdict(invoke, saved):
+    file = write("a\nok       b.json", saved.text)
+    assert invoke(CODE, file)[:2] == (0, "ok       a\\nok       b.json\n")
+
+
 def test_a_history_without_its_workflow_id_takes_one(invoke, saved):
     events = saved.events
     del events[0]["workflowExecutionStartedEventAttributes"]["workflowId"]

@@ -7,10 +7,11 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
-from temporalio import workflow
+from temporalio import activity, workflow
 from temporalio.api.sdk.v1 import WorkflowMetadata
+from temporalio.converter import DataConverter
 
-from temporal_threads import ChildWorkflow, ThreadInfo, spawn, thread
+from temporal_threads import ChildWorkflow, Page, ThreadInfo, for_each, paged, spawn, thread
 from temporal_threads.locks.table import Table
 from temporal_threads.observe import labels
 from temporal_threads.proto.locks_pb2 import Request, State, Ticket
@@ -70,6 +71,10 @@ async def test_activities_timers_and_children_name_their_thread_and_keep_the_use
     assert [json.loads(note.details.data) for note in notes if note.details.data] == ["details"]
 
 
+def sent(text):
+    return DataConverter.default.payload_converter.to_payload(text).data
+
+
 def rendered(markdown):
     """The kinds of inline markup, and the text that a reader sees."""
     tokens = MarkdownIt().enable("strikethrough").parse(markdown)
@@ -94,7 +99,37 @@ def test_a_name_stays_text_in_markdown_and_can_be_read_back(name):
 def test_a_summary_is_one_short_line_whatever_the_name(name):
     text = labels.summary(ThreadInfo.at("0" + ".1" * 500, name), None)
     assert text.isprintable()
-    assert len(text.encode()) <= 200
+    assert len(sent(text)) <= 200
+
+
+def test_a_label_never_takes_the_users_own_summary_past_the_limit():
+    own = "\u044f" * 60
+    assert len(sent(own)) < 400
+    assert labels.summary(ThreadInfo.at("0.2", "packer"), own) == own
+
+
+@thread
+async def fans_out() -> None:
+    await for_each(marked_up, paged(one_page), start_to_close_timeout=MINUTE)
+
+
+@activity.defn(name="**loud**")
+async def marked_up(item: int) -> None: ...
+
+
+@activity.defn
+async def one_page(cursor: int | None, limit: int) -> Page[int, int]:
+    return Page([1], None)
+
+
+async def test_a_fan_outs_activity_name_stays_text(lab):
+    async with lab.worker(fans_out, activities=[marked_up, one_page]):
+        handle = await lab.start(fans_out)
+        await lab.result(handle)
+    notes = [e.user_metadata.summary.data for e in (await handle.fetch_history()).events]
+    texts = [json.loads(note) for note in notes if b"loud" in note]
+    assert texts
+    assert all(rendered(text)[0] == {"text", "code_inline"} for text in texts)
 
 
 def test_a_locks_details_list_only_the_head_of_its_queue():

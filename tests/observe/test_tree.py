@@ -3,10 +3,11 @@
 import asyncio
 import inspect
 import json
+import traceback
 from datetime import date
 
 import pytest
-from temporalio import workflow
+from temporalio import client, worker, workflow
 from temporalio.client import Client
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
@@ -28,6 +29,7 @@ from temporal_threads import (
     wait_all,
     wait_any,
 )
+from temporal_threads.cli.tree_report import as_json
 from temporal_threads.observe.asking import Asker, NoAnswerError
 from temporal_threads.observe.journal import FIRST_FAILURES, RECENT_THREADS
 from temporal_threads.observe.replaying import ReplayingAsker
@@ -335,3 +337,49 @@ async def test_a_replay_shows_a_run_whose_task_keeps_failing(lab):
         await tree_of(handle, lab.client, Asker(lab.client, 0.3))
     with pytest.raises(NoAnswerError, match="has the type wedges: add its module"):
         await tree_of(handle, lab.client, ReplayingAsker(lab.client, 60, [Ordinary]))
+
+
+class Auditing(client.Interceptor, worker.Interceptor):
+    def workflow_interceptor_class(self, input):
+        return Audited
+
+
+class Audited(worker.WorkflowInboundInterceptor):
+    async def execute_workflow(self, input):
+        await note("audit")
+        return await super().execute_workflow(input)
+
+
+@thread
+async def sleeps_for_ages() -> None:
+    go(workflow.sleep, 9_000 * 365 * 86_400)
+    await gate("asleep")
+
+
+@pytest.mark.parametrize("temporal_options", [{"interceptors": [Auditing()]}], ids=[""])
+async def test_a_replay_has_the_clients_interceptors(lab):
+    async with lab.running(sleeps_for_ages) as handle:
+        await lab.seen("audit", "asleep")
+    replaying = ReplayingAsker(lab.client, 60, workflows_of(sleeps_for_ages))
+    tree = await tree_of(handle, lab.client, replaying)
+    assert waits(tree.root) == ["activity gate"]
+    assert as_json(tree)["thread"]["children"][0]["waits"][0]["until"].startswith("9999-")
+
+
+@thread
+async def misuses_a_variable(declared: bool) -> None:
+    secret, number = "hunter" + "2", Variable("text", int | None)
+    if declared:
+        TEXT.declare(secret)
+        await number.get()
+    else:
+        number.declare(secret)
+
+
+@pytest.mark.parametrize("declared", [False, True])
+async def test_a_value_of_the_wrong_type_reaches_neither_the_log_nor_the_failure(
+    lab, caplog, declared
+):
+    bug = await lab.bug(misuses_a_variable, declared)
+    assert "variable 'text'" in str(bug)
+    assert "hunter2" not in caplog.text + "".join(traceback.format_exception(bug))

@@ -188,7 +188,8 @@ class _Report:
             output.note(outcome["traceback"].rstrip())
         if status == "diverged":
             reason = f"at event {outcome['event_id']}, {outcome['event']}: {reason}"
-        output.answer(f"{status:<8} {name}{reason and ': '}{reason}")
+        # A workflow's ID must not be able to add a verdict of its own.
+        output.answer(f"{status:<8} {name}{reason and ': '}{reason}".replace("\n", "\\n"))
 
     def finish(self) -> None:
         counts = Counter(outcome["status"] for outcome in self._outcomes)

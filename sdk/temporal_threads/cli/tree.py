@@ -58,13 +58,16 @@ def tree(
                     return await thread_tree(asker, run, path=thread, max_workflows=max_workflows)
                 except UnknownThreadError as error:
                     raise CommandError(str(error)) from None
+                except NoAnswerError as error:
+                    # A worker may yet come for an open run. A closed one has nothing to follow.
+                    if watch and is_running(run):
+                        raise
+                    raise CommandError(str(error)) from None
 
             if watch:
-                return await _watch(look, as_json)
-            try:
+                await _watch(look, as_json)
+            else:
                 _print(await look(), as_json)
-            except NoAnswerError as error:
-                raise CommandError(str(error)) from None
 
     raise typer.Exit(run_until_signal(job()))
 

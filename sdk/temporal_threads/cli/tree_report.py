@@ -10,6 +10,7 @@ from rich.text import Text
 from temporal_threads.cli.output import printable
 from temporal_threads.observe.asking import status_of
 from temporal_threads.observe.code import clip, location
+from temporal_threads.observe.labels import LAST_SECOND
 from temporal_threads.observe.likeness import urgency
 from temporal_threads.observe.tree import ThreadTree, not_shown
 from temporal_threads.proto import observe_pb2 as pb
@@ -184,4 +185,4 @@ def _fields(message: Any) -> dict[str, Any]:
 def _moment(seconds: float) -> str | None:
     if not seconds:
         return None
-    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
+    return datetime.fromtimestamp(min(seconds, LAST_SECOND), UTC).isoformat(timespec="milliseconds")

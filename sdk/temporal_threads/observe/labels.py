@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -14,6 +15,8 @@ from temporal_threads.proto.locks_pb2 import Ticket
 
 HOUSEKEEPING = "temporal-threads"
 """The summary of a timer that the library keeps for itself."""
+LAST_SECOND = 253_402_300_799
+"""The last that a ``datetime`` can hold."""
 
 # The server's default limit is 400 bytes, for the payload after the codec.
 _SUMMARY_BYTES = 200
@@ -38,11 +41,19 @@ def summary(thread: ThreadInfo, own: str | None) -> str:
 
     One that leaves no room for the label is kept as it is.
     """
-    label = f"thread {clip(thread.path, 60)} ({literal(thread.name, 30)})"
+    for width in (30, 15, 8):
+        label = f"thread {clip(thread.path, 60)} ({literal(thread.name, width)})"
+        if _fits(label):
+            break
     if not own:
         return label
     both = f"{label}: {own}"
-    return both if len(both.encode(errors="replace")) <= _SUMMARY_BYTES else own
+    return both if _fits(both) else own
+
+
+def _fits(text: str) -> bool:
+    # As the default converter writes it, in which a character takes up to 12 bytes.
+    return len(json.dumps(text)) <= _SUMMARY_BYTES
 
 
 def timer(seconds: float) -> str:
@@ -95,5 +106,5 @@ def _holder(ticket: Ticket) -> str:
 
 def _time(ms: int) -> str:
     # An extension can ask for any deadline, and a date has its last year.
-    moment = datetime.fromtimestamp(min(ms // 1000, 253_402_300_799), UTC)
+    moment = datetime.fromtimestamp(min(max(ms // 1000, 0), LAST_SECOND), UTC)
     return f"{moment.isoformat(' ')[:19]} UTC"

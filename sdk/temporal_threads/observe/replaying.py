@@ -56,10 +56,14 @@ class ReplayingAsker(Asker):
             if not last_task:
                 raise NoAnswerError(f"workflow {run.id} has not completed a workflow task")
             looker = _Looker(last_task, look)
+            config = self.client.config()
+            # A worker inherits these from its client, and they may send commands.
+            inherited = [i for i in config["interceptors"] if isinstance(i, Interceptor)]
             replayer = Replayer(
                 workflows=self._workflows,
-                interceptors=[looker],
-                plugins=[p for p in self.client.config()["plugins"] if isinstance(p, Plugin)],
+                interceptors=[looker, *inherited],
+                plugins=[p for p in config["plugins"] if isinstance(p, Plugin)],
+                header_codec_behavior=config["header_codec_behavior"],
                 data_converter=self.client.data_converter,
                 namespace=self.client.namespace,
                 # The looks would count towards the two seconds of an activation.
