@@ -9,11 +9,12 @@ from temporal_threads.testing import Harness
 from temporal_threads_dev_server import DevServer
 from tests.support import Lab
 
-SCALE = 50
+SCALE = 100
+_HISTORY_BYTES_SCALE = 40
 _BYTES_SCALE = 20
 SMALL = Limits(
     history_events=Limits.history_events // SCALE,
-    history_bytes=Limits.history_bytes // _BYTES_SCALE,
+    history_bytes=Limits.history_bytes // _HISTORY_BYTES_SCALE,
     pending=Limits.pending // SCALE,
     payload_bytes=Limits.payload_bytes // _BYTES_SCALE,
     task_bytes=Limits.task_bytes // _BYTES_SCALE,

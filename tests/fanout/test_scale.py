@@ -57,7 +57,7 @@ async def test_f1_two_wide_fan_outs_side_by_side(sized):
 
 
 async def test_more_maps_than_the_history_can_keep_room_for_take_turns(small):
-    assert await small.run(ordinary, 1, 1, 36, activities=COMMON, workflow_runner=LIGHT_RUNNER)
+    assert await small.run(ordinary, 1, 1, 18, activities=COMMON, workflow_runner=LIGHT_RUNNER)
 
 
 async def test_concurrency_past_the_pending_limit_is_held_to_it(small):
@@ -103,7 +103,7 @@ async def test_f3_items_of_100_kb_and_results_of_over_4_mb(lab, batched):
 @per_item
 async def rough(n: int) -> int:
     CALLS.append(n)
-    if n % 500 == 0 or (n % 50 == 0 and CALLS.count(n) == 1):
+    if n % 250 == 0 or (n % 50 == 0 and CALLS.count(n) == 1):
         raise ApplicationError("bad")
     return n
 
@@ -116,9 +116,9 @@ async def long_paged(count: int) -> list[int]:
 
 
 async def test_items_retries_and_failures_survive_continue_as_new(small, calls):
-    succeeded, *failed = await small.run(long_paged, 1100, activities=[*COMMON, rough.activity])
-    assert (succeeded, failed) == (1097, [0, 500, 1000])
-    attempts = [[n] * (3 if n % 500 == 0 else 2 if n % 50 == 0 else 1) for n in range(1100)]
+    succeeded, *failed = await small.run(long_paged, 550, activities=[*COMMON, rough.activity])
+    assert (succeeded, failed) == (547, [0, 250, 500])
+    attempts = [[n] * (3 if n % 250 == 0 else 2 if n % 50 == 0 else 1) for n in range(550)]
     assert sorted(calls) == [n for each in attempts for n in each]
     assert len(await fan_out_runs(small)) > 1
 
@@ -131,14 +131,14 @@ async def texts(cursor: int | None, limit: int, size: int, count: int) -> Page[s
 
 @thread
 async def heavy_paged(batched: bool) -> int:
-    source = paged(texts, 35_000, 80, page_size=1)
+    source = paged(texts, 35_000, 40, page_size=1)
     return (await for_each(pick(batched), source, 10, **QUICKLY)).succeeded
 
 
 @pytest.mark.parametrize("batched", [True, False])
 async def test_for_each_over_pages_has_no_size_limit_and_drops_results(small, batched):
     """The items are more than a history holds, and each result more than a payload."""
-    assert await small.run(heavy_paged, batched, activities=[*REPEATS, texts]) == 80
+    assert await small.run(heavy_paged, batched, activities=[*REPEATS, texts]) == 40
 
 
 @thread
@@ -236,8 +236,8 @@ async def test_a_burst_of_results_that_no_history_holds_is_refused_in_time(small
 
 
 async def test_results_past_their_allowance_are_let_in_where_there_is_room(small):
-    MEETING[:] = [asyncio.Barrier(24)]
-    assert await small.run(bursting, True, 24, 26_000, **BURSTS) == "fits"
+    MEETING[:] = [asyncio.Barrier(12)]
+    assert await small.run(bursting, True, 12, 26_000, **BURSTS) == "fits"
     (history,) = await fan_out_runs(small)
     signals = [e.workflow_execution_signaled_event_attributes.signal_name for e in history.events]
-    assert signals.count("temporal-threads.claim") == 24
+    assert signals.count("temporal-threads.claim") == 12
