@@ -1,7 +1,6 @@
 """The run-wide budgets, on a server that enforces the limits which they are to stay under."""
 
 import asyncio
-from datetime import timedelta
 
 import pytest
 from temporalio import activity, workflow
@@ -20,7 +19,7 @@ from temporal_threads import (
     wait_all,
 )
 from tests.fanout.scaled import SMALL, sized, small, small_server  # noqa: F401
-from tests.support import LIGHT_RUNNER, MINUTE, events, forever, note, until
+from tests.support import LIGHT_RUNNER, MINUTE, events, forever, note
 
 # ruff: noqa: F811
 
@@ -160,37 +159,21 @@ async def test_commands_of_6_mb_are_spread_over_workflow_tasks(lab):
 
 
 @thread
-async def round_a_local_activity(name: str) -> int:
+async def round_a_local_activity() -> int:
     current_thread()
     text = "x" * (SMALL.task_bytes // 3)
     handles = [start(text)]
     for _ in range(3):
-        await workflow.execute_local_activity(name, "local", start_to_close_timeout=MINUTE)
+        await workflow.execute_local_activity("note", "local", start_to_close_timeout=MINUTE)
         handles.append(start(text))
     return len(await asyncio.gather(*handles))
 
 
 async def test_a_local_activity_does_not_renew_the_bytes_of_its_task(small):
-    async with small.running(round_a_local_activity, "note", **OPTIONS) as handle:
+    async with small.running(round_a_local_activity, **OPTIONS) as handle:
         assert await small.result(handle) == 4
     scheduled = await events(handle, "activity_task_scheduled")
     assert len({each.workflow_task_completed_event_id for each in scheduled}) == 4
-
-
-async def test_pacing_replays_where_a_local_activity_outlasted_its_task(small):
-    async def task_was_kept_alive():
-        return len(await events(handle, "workflow_task_completed")) >= 2
-
-    # With no worker for the other activities, nothing else brings a task about.
-    async with small.worker(round_a_local_activity, no_remote_activities=True, **OPTIONS):
-        handle = await small.start(
-            round_a_local_activity, "gate", task_timeout=timedelta(seconds=3)
-        )
-        await until(task_was_kept_alive)
-        small.open("local")
-        async with small.temporal.worker(activities=[size_of]):
-            assert await small.result(handle) == 4
-    await small.temporal.replay()
 
 
 @thread

@@ -170,7 +170,7 @@ class _Pump:
         backlog, now = self._backlog, workflow.time()
         if self._probes_left == 0 and not self._running:
             self._end_probing()
-        if (task := workflow.time_ns()) != self._task:
+        if (task := self._run.info.get_current_history_length()) != self._task:
             self._task, self._starts = task, 0
         while (free := self._free_slots()) > 0 and not (winding_down and self._can_carry()):
             if self._starts == _STARTS_PER_TASK:

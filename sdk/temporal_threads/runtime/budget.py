@@ -115,21 +115,18 @@ class Budget:
         self.max_payload = int(self.limits.payload_bytes * _PAYLOAD_SHARE)
         self.work_share = _HISTORY_SHARE
         """How much of the history an activity that is asked for now may reach into."""
-        self._time = -1
-        self._task_bytes = self._task_commands = 0
-        """No less than this workflow task has sent."""
-        self._since_time_moved = (0, 0)
-        self._local_activities = 0
-        self._had_local_activity = False
+        self._task = -1
+        self._task_bytes = 0
+        self._task_commands = 0
         self._timer: asyncio.TimerHandle | None = None
 
     def spend(self, size: int) -> bool:
         """Count a command against this workflow task, unless it has to wait for the next."""
-        if self._in_later_task():
-            self._task_bytes = self._task_commands = 0
-        if (now := workflow.time_ns()) != self._time:
-            self._time, self._since_time_moved = now, (0, 0)
-            self._had_local_activity = bool(self._local_activities)
+        # Not the time, which a local activity moves within a task. A replay sees another length
+        # only in a task that sent no command, and so spent nothing.
+        task = self.run.info.get_current_history_length()
+        if task != self._task:
+            self._task, self._task_bytes, self._task_commands = task, 0, 0
         size += _COMMAND_BYTES
         if self._task_commands and (
             self._task_commands >= _COMMANDS_PER_TASK
@@ -138,22 +135,7 @@ class Budget:
             return False
         self._task_bytes += size
         self._task_commands += 1
-        spent, commands = self._since_time_moved
-        self._since_time_moved = (spent + size, commands + 1)
         return True
-
-    def _in_later_task(self) -> bool:
-        # The history's length is no guide: a replay may not see the workflow tasks that kept a
-        # local activity alive. The time replays, but a local activity moves it within one task.
-        return not self._had_local_activity and workflow.time_ns() != self._time
-
-    def watch_local_activity(self, handle: asyncio.Future[Any]) -> None:
-        self._local_activities += 1
-        self._had_local_activity = True
-        handle.add_done_callback(self._local_activity_ended)
-
-    def _local_activity_ended(self, _: object) -> None:
-        self._local_activities -= 1
 
     def retry_in_next_task(self) -> None:
         if self._timer is None:
@@ -161,9 +143,6 @@ class Budget:
 
     def _next_task(self) -> None:
         self._timer = None
-        # A timer does prove that a task has begun, though some commands may have come first.
-        moved = workflow.time_ns() != self._time
-        self._task_bytes, self._task_commands = (0, 0) if moved else self._since_time_moved
         for lane in (self.signals, self.children, self.activities):
             lane.admit()
 
@@ -199,7 +178,7 @@ class Budget:
         info = self.run.info
         events += info.get_current_history_length()
         size += info.get_current_history_size()
-        if not self._in_later_task():
+        if info.get_current_history_length() == self._task:
             size += self._task_bytes
         for limit, needed, most in (
             ("history_events", events, self.limits.history_events),

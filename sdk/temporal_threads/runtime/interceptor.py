@@ -22,7 +22,6 @@ from temporalio.worker import (
     SignalExternalWorkflowInput,
     StartActivityInput,
     StartChildWorkflowInput,
-    StartLocalActivityInput,
     StartNexusOperationInput,
     WorkflowInboundInterceptor,
     WorkflowOutboundInterceptor,
@@ -128,11 +127,6 @@ class _RunOutbound(WorkflowOutboundInterceptor):
         with self._budget.activities.leaving_on_error():
             handle = super().start_activity(input)
         handle.add_done_callback(self._budget.activities.leave)
-        return handle
-
-    def start_local_activity(self, input: StartLocalActivityInput) -> workflow.ActivityHandle[Any]:
-        handle = super().start_local_activity(input)
-        self._budget.watch_local_activity(handle)
         return handle
 
     async def start_child_workflow(
