@@ -7,11 +7,13 @@ an empty signal wakes the other side.
 import asyncio
 import itertools
 import threading
+from datetime import timedelta
 
 import pytest
 from temporalio import activity, workflow
 
 from temporal_threads import ACQUIRE_LOCK_SIGNAL_NAME, thread
+from temporal_threads.locks import delivery
 from temporal_threads.locks.protocol import RELEASE_SIGNAL
 from temporal_threads.runtime import waker
 from temporal_threads.runtime.waker import WAKE_SIGNAL
@@ -153,3 +155,19 @@ async def test_l8_an_ack_and_a_release_in_one_task_leave_the_lock_free(lab):
             assert len(await signals(lock.handle, RELEASE_SIGNAL)) == 1
             await lab.start(holder, "next", Terms())
             await lab.seen("next")
+
+
+async def test_a_slow_request_is_retried_and_never_renews_its_workflow_task(lab, monkeypatch):
+    real, attempts = delivery.deliver, itertools.count(1)
+
+    async def hangs_once(*args):
+        await (asyncio.Future() if next(attempts) == 1 else real(*args))
+
+    monkeypatch.setattr(delivery, "deliver", hangs_once)
+    async with lab.worker(empty_block):
+        handle = await lab.start(empty_block, task_timeout=timedelta(seconds=6))
+        await lab.result(handle)
+    kinds = [event.WhichOneof("attributes") for event in (await handle.fetch_history()).events]
+    assert kinds.count("marker_recorded_event_attributes") == 2
+    first_task = kinds[: kinds.index("marker_recorded_event_attributes")]
+    assert first_task.count("workflow_task_completed_event_attributes") == 1

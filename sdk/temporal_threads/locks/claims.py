@@ -18,7 +18,7 @@ from temporal_threads.locks import protocol
 from temporal_threads.locks.delivery import DELIVER_ACTIVITY, Delivery, delivery_of
 from temporal_threads.locks.protocol import VERSION, Address, encode
 from temporal_threads.proto.locks_pb2 import Deliveries, Extend, Notice, Release, Request
-from temporal_threads.runtime import wire
+from temporal_threads.runtime import quirks, wire
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import RETRY, Alarm, WaitQueue, outlast, resolve
 from temporal_threads.threads.link import signal_quietly
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _FIRST_REPEAT_SECONDS = 30.0
 _LAST_REPEAT_SECONDS = 3600.0
-_DELIVERIES_PER_CALL = 100
+_DELIVERIES_PER_CALL = 25
 
 GO_HOSTED = (
     "it is hosted by a Go worker, which cannot keep this library's promises: serve its task "
@@ -333,7 +333,8 @@ class Claims:
                     DELIVER_ACTIVITY,
                     encode(Deliveries(deliveries=[delivery for delivery, _ in batch])),
                     result_type=RawValue,
-                    start_to_close_timeout=timedelta(seconds=30),
+                    start_to_close_timeout=quirks.local_activity_timeout(),
+                    local_retry_threshold=timedelta(milliseconds=1),
                     retry_policy=RetryPolicy(
                         timedelta(milliseconds=100), maximum_interval=timedelta(seconds=10)
                     ),

@@ -20,7 +20,7 @@ from temporal_threads.locks import protocol
 from temporal_threads.locks.protocol import VERSION, encode
 from temporal_threads.locks.table import Table
 from temporal_threads.proto.locks_pb2 import Holders, Notice, Start, State, Ticket
-from temporal_threads.runtime import wire
+from temporal_threads.runtime import quirks, wire
 from temporal_threads.runtime.run import find_run
 from temporal_threads.runtime.waiting import Alarm
 
@@ -200,7 +200,7 @@ class _Lock:
                 PROBE_ACTIVITY,
                 encode(Holders(holders=holders)),
                 result_type=RawValue,
-                start_to_close_timeout=timedelta(seconds=30),
+                start_to_close_timeout=quirks.local_activity_timeout(),
                 retry_policy=RetryPolicy(maximum_attempts=1),
             )
         except FailureError:

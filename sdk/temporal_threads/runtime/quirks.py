@@ -9,6 +9,7 @@ import json
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from datetime import timedelta
 from inspect import Parameter, Signature
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any, NoReturn
@@ -113,6 +114,15 @@ def says_unregistered(error: BaseException | None) -> bool:
         and error.type == "NotFoundError"
         and "is not registered on this worker" in error.message
     )
+
+
+def local_activity_timeout() -> timedelta:
+    """Short enough that a local activity ends within its workflow task.
+
+    One that does not has the task renewed. If that task had sent no command, a replay merges the
+    two, and the code before the activity then sees the later one's time and history length.
+    """
+    return max(workflow.info().task_timeout / 2, timedelta(seconds=1))
 
 
 def local_activity_result(event: HistoryEvent) -> Payload | None:
