@@ -1,5 +1,6 @@
 import asyncio
 import functools
+import gc
 import inspect
 import os
 import sys
@@ -11,6 +12,13 @@ from tests.support import Lab
 # The sandbox imports a test module for every run. Compiling it each time triples the suite's cost.
 sys.dont_write_bytecode = False
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# The suite is bound by CPU, and both collectors run more often than short tests need.
+os.environ.setdefault("GOGC", "400")
+gc.set_threshold(20_000, 20, 20)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(config, items):

@@ -162,7 +162,9 @@ async def competes() -> None:
 
 async def test_the_tree_crosses_child_workflows_and_names_a_locks_holder(lab):
     def all_queued(root):
-        return [w.waiters for t in walk(root) for w in t.waits if w.lock_id] == [5]
+        # The lock is asked last, so it may count a waiter that had not asked when it was seen.
+        waiting = [(t.group.count, w.waiters) for t in walk(root) for w in t.waits if w.lock_id]
+        return waiting == [(5, 5)]
 
     async with lab.running(competes) as handle:
         await lab.seen("holder")
