@@ -9,7 +9,8 @@ from contextlib import AsyncExitStack
 from temporalio.client import Client
 from temporalio.worker import Worker
 
-from temporal_threads import ThreadsPlugin
+from temporal_threads import Mutex, ThreadsPlugin
+from temporal_threads.locks.delivery import status
 from temporal_threads_dev_server import DevServer
 from tests.benchmarks import lock_workflows as workflows
 from tests.benchmarks.grant_times import GRANT_TIMES
@@ -82,19 +83,18 @@ async def compare(title, unit, all_sides, measure):
         )
 
 
-async def cost_with_queue(side, waiters, timed=200):
-    """Milliseconds a hand-off, while that many callers keep asking."""
+async def cost_with_queue(side, waiters, timed=400):
+    """Milliseconds a hand-off while that many callers keep asking, over at least one rollover."""
     resource = str(uuid.uuid4())
-    handles = [await side.start(resource, 10**6) for _ in range(waiters)]
+    async with Mutex("bench", client=side.client).lock(resource, None):
+        handles = [await side.start(resource, 10**6) for _ in range(waiters)]
+        while len((await status(side.client, f"mutex:bench:{resource}")).waiters) < waiters:
+            await asyncio.sleep(1)
     times = GRANT_TIMES[resource]
-    while len(times) < waiters + timed:
+    while len(times) <= timed:
         await asyncio.sleep(0.2)
-    first = len(times)
-    while len(times) <= first + timed * 3:
-        await asyncio.sleep(0.2)
-    for handle in handles:
-        await handle.terminate()
-    return (times[first + timed * 3] - times[first]) / (timed * 3) * 1000
+    await asyncio.gather(*(handle.terminate() for handle in handles), return_exceptions=True)
+    return (times[timed] - times[0]) / timed * 1000
 
 
 async def on_server(tuned):
@@ -110,9 +110,11 @@ async def on_server(tuned):
 
 
 async def with_long_queues():
-    async with DevServer() as server, AsyncExitStack() as stack:
-        side = (await sides(stack, server.address))["temporal-threads"]
-        costs = [await cost_with_queue(side, waiters) for waiters in QUEUE_LENGTHS]
+    costs = []
+    for waiters in QUEUE_LENGTHS:
+        async with DevServer() as server, AsyncExitStack() as stack:
+            side = (await sides(stack, server.address))["temporal-threads"]
+            costs.append(await cost_with_queue(side, waiters))
     print("Tuned server, time for a hand-off by the length of the queue")
     for waiters, cost in zip(QUEUE_LENGTHS, costs, strict=True):
         print(f"  {waiters:5} waiters {cost:7.1f} ms  {cost / costs[0]:.2f}x")

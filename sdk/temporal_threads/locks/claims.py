@@ -27,7 +27,8 @@ from temporal_threads.threads.tree import Tree
 if TYPE_CHECKING:
     from temporal_threads.locks.workflow_lease import WorkflowLease
 
-_FIRST_REPEAT_SECONDS = 30.0
+# As late as the promise of a minute allows: a repeat costs about as much as a hand-off.
+_FIRST_REPEAT_SECONDS = 55.0
 _LAST_REPEAT_SECONDS = 3600.0
 _DELIVERIES_PER_CALL = 25
 
