@@ -21,7 +21,7 @@ from tests.benchmarks.pool_workflows import AssignedJob, Job
 BOTS = [f"bot-{number}" for number in range(8)]
 JOBS = 32
 JOB_SECONDS = 1.0
-RUNS = 3
+RUNS = 5
 COMMAND_RUNS = 5
 
 
@@ -32,23 +32,31 @@ async def occupy(seconds: float) -> list[float]:
     return [began, time.monotonic()]
 
 
-async def busy_shares(client, seconds, pooled=True):
-    """Percent of the bots' time: from the first job's start on a bot, and from its submission."""
-    submitted = time.monotonic()
-    spans = await asyncio.gather(
+async def run_jobs(client, namespace, seconds=JOB_SECONDS):
+    """When each began and ended on its bot. With no namespace they use no pool."""
+    return await asyncio.gather(
         *(
             client.execute_workflow(
-                Job.run if pooled else AssignedJob.run,
-                args=["bench" if pooled else f"single-{BOTS[job % len(BOTS)]}", seconds],
+                Job.run if namespace else AssignedJob.run,
+                args=[namespace or f"single-{BOTS[job % len(BOTS)]}", seconds],
                 id=str(uuid.uuid4()),
                 task_queue="jobs",
             )
             for job in range(JOBS)
         )
     )
-    busy = 100 * sum(end - start for start, end in spans) / len(BOTS)
-    first, last = min(start for start, _ in spans), max(end for _, end in spans)
-    return busy / (last - first), busy / (last - submitted)
+
+
+def busy_share(spans, since=None):
+    """Percent of the bots' time, by default since the first job's start on a bot."""
+    starts, ends = zip(*spans, strict=True)
+    return 100 * (sum(ends) - sum(starts)) / len(BOTS) / (max(ends) - (since or min(starts)))
+
+
+def hand_off_ms(spans):
+    """The mean time from a job's end to the start of the next on that bot."""
+    starts, ends = map(sorted, zip(*spans, strict=True))
+    return 1000 * (sum(starts[len(BOTS) :]) - sum(ends[: -len(BOTS)])) / (JOBS - len(BOTS))
 
 
 def cpu_seconds(server):
@@ -58,13 +66,29 @@ def cpu_seconds(server):
     return ours, machine.user + machine.nice + machine.system
 
 
+async def new_pool(client):
+    namespace = uuid.uuid4().hex
+    for bot in BOTS:
+        await ResourcePool(namespace, "bots", client=client).add(bot)
+    return namespace
+
+
 async def measured(client, server):
+    namespace = await new_pool(client)
+    first_use = await run_jobs(client, namespace)
     before, began = cpu_seconds(server), time.monotonic()
-    shares = await busy_shares(client, JOB_SECONDS)
+    spans = await run_jobs(client, namespace)
     ours, everyone = (now - then for now, then in zip(cpu_seconds(server), before, strict=True))
     others = max(everyone - ours, 0) / (time.monotonic() - began) / psutil.cpu_count()
-    ceiling, _ = await busy_shares(client, JOB_SECONDS, pooled=False)
-    return *shares, ceiling, ours / JOBS * 1000, others * 100
+    return {
+        ("bots busy, first start to last end", "%"): busy_share(spans),
+        ("the same, from submission", "%"): busy_share(spans, began),
+        ("the first, on a pool's first use", "%"): busy_share(first_use),
+        ("the first, with jobs assigned and no lock", "%"): busy_share(await run_jobs(client, "")),
+        ("a bot is idle between two jobs", "ms"): hand_off_ms(spans),
+        ("CPU a job, server and workers", "ms"): ours / JOBS * 1000,
+        ("CPU taken by other programs meanwhile", "%"): others * 100,
+    }
 
 
 async def pool_runs(server):
@@ -79,8 +103,7 @@ async def pool_runs(server):
                 client, task_queue=f"single-{bot}", activities=[occupy], max_concurrent_activities=1
             )
             await stack.enter_async_context(single)
-            await ResourcePool("bench", "bots", client=client).add(bot)
-        await busy_shares(client, 0)
+        await run_jobs(client, await new_pool(client), 0)
         return [await measured(client, server) for _ in range(RUNS)]
 
 
@@ -109,12 +132,9 @@ async def main():
         name = "Tuned" if tuned else "Stock"
         print(f"{name} server, {len(BOTS)} bots, {JOBS} jobs of {JOB_SECONDS:g} s")
         async with DevServer(tuned=tuned) as server:
-            working, overall, ceiling, cpu, others = zip(*await pool_runs(server), strict=True)
-            show("bots busy, first start to last end", working, "%")
-            show("bots busy, submission to last end", overall, "%")
-            show("the first, with jobs assigned and no lock", ceiling, "%")
-            show("CPU a job, server and workers", cpu, "ms")
-            show("CPU taken by other programs meanwhile", others, "%")
+            runs = await pool_runs(server)
+            for what, unit in runs[0]:
+                show(what, [run[what, unit] for run in runs], unit)
             words = ["--address", server.address, "lock", "run", "bench", "r", "--", "true"]
             show("lock run -- true", await command_ms(*words), "ms")
     print("No server")

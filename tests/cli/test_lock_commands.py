@@ -65,7 +65,9 @@ async def test_status_shows_the_holder_and_queue_with_a_worker_and_without(lab, 
 
 
 async def test_status_reads_a_lock_that_no_worker_ever_ran(lab, ask, space):
-    delivery = delivery_of(Address("pool", space, "bots"), Member(name="a"))
+    delivery = delivery_of(
+        Address("pool", space, "bots"), Member(name="a", mutex_id=f"mutex:{space}:a")
+    )
     await deliver(plain_client(lab.client), lab.temporal.plugin.lock_task_queue, delivery)
     report = (await ask("pool", "status", "bots", "--json")).json
     assert report["members"] == [{"name": "a", "labels": {}, "state": "free"}]
@@ -121,14 +123,15 @@ async def test_release_of_a_semaphore_asks_which_holder(lab, ask, space, served)
 
 
 @pytest.mark.parametrize("words", [[], ["--pool"]])
-async def test_release_frees_the_pools_slot_of_a_holder_that_is_down(lab, ask, served, words):
+async def test_release_frees_the_member_of_a_holder_that_is_down(lab, ask, served, words):
     pool = await Lock(lab, "pool").prepare()
     async with lab.worker(sleeper):
         first = await pool.held_by(sleeper, "a", unlock_timeout=None, grace=0.1)
     released = (await ask("lock", "release", "r", "--json", *words)).json["released"]
     assert who(released) == [first.id]
     await pool.until(0, 0)
-    await Lock(lab).until(0, 0)
+    async with Lock(lab).take(wait_timeout=0):
+        pass
 
 
 async def test_pool_status_says_why_each_request_waits(lab, ask, space, served):
@@ -153,7 +156,7 @@ async def test_pool_status_says_why_each_request_waits(lab, ask, space, served):
         waiters = [asyncio.create_task(wait_for({"os": "mac"}))]
         await Lock(lab, "pool").until(2, 1)
         waiters.append(asyncio.create_task(wait_for({"os": "linux"})))
-        await Lock(lab, "pool").until(3, 2)
+        await Lock(lab, "pool").until(2, 2)
         report = (await ask("pool", "status", "r", "--json")).json
         assert "no member has os=mac" in (await ask("pool", "status", "r")).out
         for waiter in waiters:

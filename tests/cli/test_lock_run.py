@@ -76,7 +76,7 @@ async def test_it_needs_only_a_server_and_passes_everything_through(lab, start, 
     assert (tmp_path / "extra").read_text() == "inherited\n"
     assert not is_running(int(straggler))
     async with lab.temporal.plugin.serve_locks(lab.client):
-        state = await Lock(lab, resource="x").state()
+        state = await Lock(lab, "pool").state()
     assert (state.next_token, len(state.holders)) == (int(token) + 1, 0)
 
 

@@ -108,7 +108,9 @@ class Cluster:
 
     async def change_member(self, name, *, remove=False):
         member = Member(version=VERSION, name=name, labels=MEMBERS[name], remove=remove)
-        delivery = delivery_of(Address("pool", NAMESPACE, POOL), member)
+        pool = Address("pool", NAMESPACE, POOL)
+        member.mutex_id = pool.member(name).lock_id
+        delivery = delivery_of(pool, member)
         await persist(lambda: deliver(self.client, DEFAULT_TASK_QUEUE, delivery))
 
     def expect_alive(self, node):

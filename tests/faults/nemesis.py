@@ -5,9 +5,10 @@ import signal
 from collections import Counter
 from random import Random
 
+from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from temporalio.service import RPCError
 
-from temporal_threads.locks.delivery import status
+from temporal_threads.locks.delivery import status, status_through_loan
 from temporal_threads.locks.protocol import Address
 from temporal_threads.runtime.waker import WAKE_SIGNAL
 from tests.faults.workload import (
@@ -19,6 +20,7 @@ from tests.faults.workload import (
     MEMBERS,
     NAMESPACE,
     PLAIN,
+    POOL,
     SHORT_LEASE,
 )
 
@@ -95,7 +97,7 @@ class Nemesis:
     async def end_scripts_proxy(self, random):
         section = await self._detain(_in_script, 4 * GRACE)
         async with asyncio.timeout(_AIM_SECONDS):
-            state = await status(self._client, _lock_of(section))
+            state = await status_through_loan(self._client, _lock_of(section))
         for ticket in state.holders:
             if ticket.token == section.token:
                 return await self._end(ticket.workflow_id, random.choice(["terminate", "cancel"]))
@@ -118,7 +120,7 @@ class Nemesis:
         return node.name
 
     async def force_rollover(self, random):
-        lock = self._client.get_workflow_handle(_lock_of(await self._detain(lambda _: True, 1)))
+        lock = self._client.get_workflow_handle(await self._held_lock(random, 1))
         async with asyncio.timeout(_AIM_SECONDS):
             before = (await lock.describe()).run_id
             while (await lock.describe()).run_id == before:
@@ -127,11 +129,32 @@ class Nemesis:
 
     async def terminate_lock(self, random):
         if random.random() < 0.5:
-            lock_id = _lock_of(await self._detain(lambda _: True, GRACE))
+            lock_id = await self._held_lock(random, GRACE)
         else:
             lock_id = random.choice(LOCK_IDS)
         await self._client.get_workflow_handle(lock_id).terminate()
         return lock_id
+
+    async def reset_lock(self, random):
+        lock = self._client.get_workflow_handle(await self._held_lock(random, GRACE))
+        history = await lock.fetch_history()
+        tasks = [
+            e for e in history.events if e.HasField("workflow_task_completed_event_attributes")
+        ]
+        if not tasks:
+            raise TimeoutError("its run has only just begun")
+        started = history.events[0].workflow_execution_started_event_attributes
+        request = ResetWorkflowExecutionRequest(
+            namespace=self._client.namespace,
+            workflow_execution={
+                "workflow_id": lock.id,
+                "run_id": started.original_execution_run_id,
+            },
+            workflow_task_finish_event_id=random.choice(tasks).event_id,
+            request_id=f"{random.random()}",
+        )
+        await self._client.workflow_service.reset_workflow_execution(request)
+        return lock.id
 
     async def remove_member(self, random):
         name = (await self._detain(lambda section: section.resource in MEMBERS, 0.5)).resource
@@ -139,6 +162,12 @@ class Nemesis:
         await asyncio.sleep(random.random())
         await self._cluster.change_member(name)
         return name
+
+    async def _held_lock(self, random, seconds):
+        section = await self._detain(lambda _: True, seconds)
+        if section.resource in MEMBERS and random.random() < 0.6:
+            return Address("pool", NAMESPACE, POOL).lock_id
+        return _lock_of(section)
 
     async def _detain(self, wanted, seconds, **orders):
         return await asyncio.wait_for(self._store.detain(wanted, seconds, **orders), _AIM_SECONDS)
@@ -168,8 +197,8 @@ class Nemesis:
         async with asyncio.timeout(_AIM_SECONDS):
             while True:
                 state = await status(self._client, random.choice(LOCK_IDS))
-                if state and state.waiters:
-                    return random.choice(state.waiters).workflow_id
+                if callers := [t for t in state.waiters if not t.request.loan] if state else []:
+                    return random.choice(callers).workflow_id
 
     async def _end(self, workflow_id, how):
         # Noted first: a call that fails may have had its effect.

@@ -20,7 +20,7 @@ from temporalio.worker import Worker
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
 from temporal_threads import Limits, ThreadsPlugin
-from temporal_threads.locks import claims, proxy
+from temporal_threads.locks import claims, loans, proxy
 from temporal_threads.runtime import waker
 from tests.faults.plants import PLANTS
 from tests.faults.section import Visitor
@@ -116,6 +116,7 @@ def start():
     # The same mechanisms with shorter waits, so that more happens in a minute.
     proxy.HEARTBEAT_TIMEOUT = 4.0
     claims._FIRST_REPEAT_SECONDS = 5.0
+    loans.TERM_MS, loans._REPEAT_MS = 5_000, 1_000
     if options.role == "worker":
         # A saturated machine looks like a paced server, and waking would only add to its load.
         waker._PACED_SECONDS = math.inf

@@ -7,7 +7,7 @@ from temporalio.client import WorkflowExecutionStatus
 from temporal_threads import LockError, ResourcePool, thread
 from temporal_threads.locks.protocol import released_token
 from tests.locks.support import Terms, holder, signals
-from tests.support import events, mutex, note, until
+from tests.support import events, mutex, note, own_name, until
 
 # With Go's build cache empty, the first test compiles the Go SDK.
 pytestmark = pytest.mark.timeout(900)
@@ -84,7 +84,7 @@ async def test_a_go_holder_keeps_a_pools_member_from_its_callers(lab, lock):
         assert await pool.try_acquire(600) is None
         lab.open("go")
         async with pool.acquire(600) as lease:
-            assert [lease.token - 1] == await go_tokens(job)
+            assert lease.token > max(await go_tokens(job))
         await lab.client.get_workflow_handle(f"pool:{lock.namespace}:bots").terminate()
 
 
@@ -146,6 +146,33 @@ async def test_a_python_caller_gives_back_a_go_hosted_lock_and_says_why(
         # Its lease would last ten minutes.
         await first.result()
         await second.result()
+
+
+@thread
+async def reports_a_pools_refusal() -> str:
+    try:
+        async with ResourcePool(own_name(), "bots").acquire(600):
+            return "granted"
+    except LockError as error:
+        return error.message
+
+
+async def test_a_pool_gives_back_a_go_hosted_member_and_its_caller_says_why(lab, lock, go_host):
+    lab.temporal.plugin.lock_task_queue = f"{lock.namespace}-locks"
+    async with go_host(), lab.worker(reports_a_pools_refusal):
+        await ResourcePool(lock.namespace, "bots", client=lab.client).add("r")
+        first = await go_job(lock, "go 1")
+        await lab.seen("go 1")
+        python = await lab.start(reports_a_pools_refusal)
+
+        async def asked():
+            return len(await signals(lock.handle, "request-lock-event")) == 2
+
+        await until(asked)
+        lab.open("go 1", "go 2")
+        assert "hosted by a Go worker" in await lab.result(python)
+        await first.result()
+        await (await go_job(lock, "go 2")).result()
 
 
 async def test_a_go_host_can_run_a_lock_that_python_started(lab, lock, go_host, no_python_host):

@@ -1,12 +1,14 @@
 """The lock workflow's shell without a server: the real table, payloads and history events."""
 
+from itertools import count
+
 from temporalio.api.history.v1 import HistoryEvent
 
 from temporal_threads.locks import protocol
 from temporal_threads.locks.protocol import VERSION, encode
 from temporal_threads.locks.recovery import rebuild
 from temporal_threads.locks.table import Table
-from temporal_threads.proto.locks_pb2 import Notice, Request, Start, State
+from temporal_threads.proto.locks_pb2 import Member, Notice, Request, Start, State
 
 GO_TIMEOUT_MS = 100
 RUN_ID = "00000000-0000-4000-8000-000000000000"
@@ -15,17 +17,21 @@ RUN_ID = "00000000-0000-4000-8000-000000000000"
 def signal_of(message, sender="w"):
     """As it goes over the wire. None is a Go caller's request, and a number its release."""
     if isinstance(message, int):
-        return protocol.release_name(message), [encode(protocol.GO_RELEASE_ARGUMENT)]
+        message = protocol.release_name(message)
     if message is None:
         return protocol.REQUEST_LOCK_SIGNAL_NAME, [encode(sender)]
-    if isinstance(message, Request):
-        return protocol.REQUEST_LOCK_SIGNAL_NAME, [encode(sender), encode(message)]
-    return protocol.SIGNAL_NAMES[type(message)], [encode(message)]
+    return protocol.signal_for(message, sender)
+
+
+def member(name, **fields):
+    return Member(name=name, mutex_id=protocol.Address("mutex", "n", name).lock_id, **fields)
 
 
 class SimulatedLock:
-    def __init__(self, *, pool=False):
+    def __init__(self, *, pool=False, lock_id="mutex:n:r"):
         self.now = 1_800_000_000_000
+        self.id = lock_id
+        self._loan_ids = (f"{lock_id}-{number}" for number in count())
         self._recover(State(pool=pool))
 
     def receive(self, name, args):
@@ -50,24 +56,48 @@ class SimulatedLock:
     def send(self, at_most=None):
         sent = []
         while len(sent) != at_most and (notice := self.table.take_notice()):
-            granted = notice.kind == Notice.GRANTED
-            args = [protocol.release_name(notice.token)] if granted else []
-            args += [notice] if notice.id else []
-            event = self._event().signal_external_workflow_execution_initiated_event_attributes
-            event.workflow_execution.workflow_id = notice.workflow_id
-            event.input.payloads.extend(encode(arg).payload for arg in args)
+            notice.lock_id = self.id
+            self._record_sending(notice.workflow_id, notice)
             sent.append(notice)
         return sent
 
+    def borrow(self):
+        self.table.borrow(self._loan_ids.__next__)
+
+    def send_letters(self, *, only_returns=False):
+        loans, sent = self.table.loans, []
+        while letter := loans.take_letter(self.table.next_token, only_returns=only_returns):
+            self._record_sending(letter.mutex_id, letter.message)
+            sent.append(letter)
+        return sent
+
+    def lend(self):
+        """Answer for mutexes that nobody else wants. Says whether there is more to read."""
+        self.borrow()
+        for mutex_id, message, _ in self.send_letters():
+            if isinstance(message, Request):
+                grant = Notice(kind=Notice.GRANTED, lock_id=mutex_id, id=message.id, token=1)
+                self.receive(*signal_of(grant))
+        return bool(self.inbox)
+
     def task(self, *messages, at_most=None):
-        """A whole workflow task over these messages. Gives the notices that it sent."""
+        """Workflow tasks over these messages and the loans for them. Gives the notices sent."""
         for message in messages:
             self.receive(*signal_of(message))
-        while self.inbox:
-            self.read()
-        self.table.advance(self.now)
+        while True:
+            while self.inbox:
+                self.read()
+            self.table.advance(self.now)
+            if not self.lend():
+                break
         self.publish()
         return self.send(at_most)
+
+    def _record_sending(self, target, message):
+        event = self._event().signal_external_workflow_execution_initiated_event_attributes
+        event.workflow_execution.workflow_id = target
+        event.signal_name, args = protocol.signal_for(message, self.id)
+        event.input.payloads.extend(arg.payload for arg in args)
 
     def roll_over(self):
         """Gives the bytes that were carried."""

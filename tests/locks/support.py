@@ -99,11 +99,6 @@ class Lock:
             await ResourcePool(self.namespace, "r", client=self.lab.client).add("r")
         return self
 
-    @property
-    def granter(self):
-        """The lock whose tokens the leases have."""
-        return Lock(self.lab) if self.kind == "pool" else self
-
     def terms(self, **terms):
         return Terms(self.kind, **terms)
 

@@ -2,6 +2,7 @@
 
 Exclusion and progress are judged from the callers' side, by what they have sent and been told.
 Order is judged from the table, since a grant can be made and ended before anyone hears of it.
+Here a pool gets its members' mutexes for the asking; loan_machine.py has them contended.
 """
 
 import math
@@ -22,7 +23,7 @@ from temporal_threads.proto.locks_pb2 import (
     Revoke,
     Ticket,
 )
-from tests.locks.simulated_lock import GO_TIMEOUT_MS, RUN_ID, SimulatedLock, signal_of
+from tests.locks.simulated_lock import GO_TIMEOUT_MS, RUN_ID, SimulatedLock, member, signal_of
 
 GO_GRACE_MS = DEFAULT_GRACE_SECONDS * 1000
 LABELS = [{}, {"os": "linux"}, {"os": "mac"}, {"os": "linux", "gpu": "yes"}]
@@ -90,17 +91,15 @@ class LockMachine(RuleBasedStateMachine):
         self.grants = {}
         """The caller of each token that the table has issued."""
         self.go_tokens_sent = set()
-        self.places = {}
-        """The rank of each place that this chain of runs has given in a grant."""
         self.memo = None
         self.arrivals = count(1)
         if kind == "pool":
             self.change_member("a", LABELS[1], False, "prompt")
         for terms in first:
-            self.ask(terms, None, "prompt")
+            self.ask(terms, "prompt")
 
-    @rule(terms=all_terms, place=st.none() | some, pace=paces)
-    def ask(self, terms, place, pace):
+    @rule(terms=all_terms, pace=paces)
+    def ask(self, terms, pace):
         timeout, grace, only_if_free, other_permits, labels = terms
         name = f"caller {len(self.callers)}"
         request = Request(id=name, run_id=RUN_ID, timeout_ms=timeout, grace_ms=grace)
@@ -110,8 +109,6 @@ class LockMachine(RuleBasedStateMachine):
             request.permits = 1 if other_permits else 2
         elif self.kind == "pool":
             request.labels.update(labels)
-            if place is not None and self.places:
-                request.place = pick(list(self.places), place)
         self.post(signal_of(request, name), pace)
 
     @rule(pace=paces)
@@ -150,7 +147,7 @@ class LockMachine(RuleBasedStateMachine):
     @rule(name=st.sampled_from("abc"), labels=st.sampled_from(LABELS), remove=rarely, pace=paces)
     def change_member(self, name, labels, remove, pace):
         """Also on a lock that is no pool, which has to ignore it."""
-        self.post(signal_of(Member(name=name, labels=labels, remove=remove)), pace)
+        self.post(signal_of(member(name, labels=labels, remove=remove)), pace)
 
     @rule(index=some, pace=paces)
     def repeat(self, index, pace):
@@ -201,7 +198,6 @@ class LockMachine(RuleBasedStateMachine):
         refused = {n.workflow_id for n in table.unsent if n.kind == Notice.PERMITS_DIFFER}
         queue = [caller for caller in queue if caller.name not in refused]
         assert [c for c in kept if c in queue] == queue, "order: the successor changed the queue"
-        self.places.clear()
         for caller in self.callers.values():
             caller.rank = None
         ranks = {ticket.place: next(self.arrivals) for ticket in tickets}
@@ -281,12 +277,17 @@ class LockMachine(RuleBasedStateMachine):
 
     def task(self, at_most=None):
         lock = self.lock
-        while lock.inbox:
-            self.read(lock.inbox[0])
-        lock.table.advance(lock.now)
-        self.note_grants()
+        while True:
+            while lock.inbox:
+                self.read(lock.inbox[0])
+            lock.table.advance(lock.now)
+            self.note_grants()
+            if not lock.lend():
+                break
         if memo := lock.publish():
             self.note_memo(memo)
+        for notice in lock.table.unsent:
+            self.callers[notice.workflow_id].asked_once &= notice.kind not in REFUSALS
         for notice in lock.send(at_most):
             if not notice.id:
                 assert notice.token not in self.go_tokens_sent, "exclusion: Go was granted twice"
@@ -303,8 +304,7 @@ class LockMachine(RuleBasedStateMachine):
                 ticket.workflow_id == caller.name for ticket in table.holders.values()
             )
             if not known:
-                place = caller.request.place
-                caller.rank = self.places.get(place) if place else next(self.arrivals)
+                caller.rank = next(self.arrivals)
         self.note_signal(signal)
         self.lock.read()
         self.note_grants()
@@ -337,7 +337,6 @@ class LockMachine(RuleBasedStateMachine):
             labels = self.members.get(ticket.member) if self.kind == "pool" else {}
             assert labels is not None and caller.suits(labels), "a member was granted wrongly"
             if caller.rank:
-                self.places[ticket.place] = caller.rank
                 later = [self.callers[t.workflow_id] for t in new[position + 1 :]]
                 for other in self.waiting() + later if in_order else ():
                     passed = other.rank and other.rank < caller.rank and other.suits(labels)

@@ -109,7 +109,8 @@ async def test_pool_and_mutex_callers_exclude_each_other(lab, pool):
         await lab.seen("pooled")
         await mutex.until(1, 1)
         lab.open("pooled", "last")
-        assert await lab.result(last) == await lab.result(direct) + 2
+        assert await lab.result(last) > await lab.result(direct) + 1
+        assert lab.trace == ["direct", "direct leaves", "pooled", "last", "last leaves"]
         await Lock(lab, "pool").until(0, 0)
 
 
@@ -166,7 +167,7 @@ async def test_a_workflow_can_manage_a_pool_whose_members_outlast_termination(la
 
 
 async def test_a_full_pool_refuses_a_member(pool, monkeypatch):
-    monkeypatch.setattr(sizes, "MAX_LOAD", 500)
+    monkeypatch.setattr(sizes, "MAX_LOAD", 1_200)
     await pool.add("one")
     await pool.add("two")
     with pytest.raises(LimitError, match="cannot take 'three': it is full"):

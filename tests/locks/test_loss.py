@@ -33,7 +33,7 @@ from tests.support import MINUTE, ONCE, events, fail, forever, gate, note, own_n
 
 
 async def revoke(lock):
-    await lock.granter.handle.signal(REVOKE_SIGNAL, encode(Revoke(reason="the operator said so")))
+    await lock.handle.signal(REVOKE_SIGNAL, encode(Revoke(reason="the operator said so")))
 
 
 async def test_at_its_deadline_a_block_is_cancelled_and_the_lock_moves_on(lab, lock):
@@ -431,6 +431,41 @@ async def test_l13_a_finished_holder_that_is_reset_into_its_block_has_lost_the_l
     assert lab.trace == ["a", "a leaves", "b"]
 
 
+@workflow.defn
+class WaitsInItsBlock:
+    def __init__(self):
+        self.told = False
+
+    @workflow.run
+    async def run(self) -> str:
+        steps = []
+        with suppress(LockLostError):
+            async with Terms().take():
+                steps.append("entered")
+                timer = asyncio.create_task(workflow.sleep(0.01))
+                await workflow.wait_condition(lambda: self.told)
+                timer.cancel()
+                steps.append("went on")
+        return ", ".join(steps)
+
+    @workflow.signal
+    def go_on(self) -> None:
+        self.told = True
+
+
+@pytest.mark.parametrize(
+    ("after", "steps"), [("workflow_execution_signaled", ""), ("timer_fired", "entered")]
+)
+async def test_no_signal_that_a_reset_brings_along_runs_code_under_the_lost_lease(
+    lab, mutex, after, steps
+):
+    async with lab.running(WaitsInItsBlock) as first:
+        await until(lambda: events(first, "timer_fired"))
+        await first.signal("go_on")
+        assert await lab.result(first) == "entered, went on"
+        assert await lab.result(await reset(lab, first, after)) == steps
+
+
 async def test_a_holder_that_is_reset_to_before_its_grant_queues_again(lab, mutex):
     async with lab.worker(holder):
         lab.open("a")
@@ -498,18 +533,26 @@ async def test_an_activity_that_never_started_costs_no_grace(lab, mutex):
     assert not (await mutex.state()).holders
 
 
-async def test_a_pools_dead_holder_costs_one_grace_period_and_not_two(lab):
-    pool = await Lock(lab, "pool").prepare()
-    async with lab.worker(sleeper, holder):
-        await (await pool.held_by(sleeper, "a", grace=600)).terminate()
-        await lab.start(holder, "b", pool.terms())
-        await pool.granter.until(1, 1)
-
-
 @thread
 async def tries(name: str, _: Terms) -> None:
     async with await Mutex(own_name()).try_lock("r", 600):
         await gate(name)
+
+
+async def test_a_lock_that_is_reset_and_then_terminated_takes_back_no_grant(lab):
+    mutex, plugin = Lock(lab), lab.temporal.plugin
+    plugin.host_locks = False
+    async with lab.worker(holder):
+        async with plugin.serve_locks(lab.client):
+            lab.open("a")
+            await lab.result(await lab.start(holder, "a", Terms()))
+            present = await mutex.held_by(holder, "b")
+            [before] = (await mutex.state()).holders
+        await (await reset(lab, mutex.handle, "external_workflow_execution_signaled")).terminate()
+        async with plugin.serve_locks(lab.client):
+            await mutex.awaited_by(holder, "c")
+            [ticket] = (await mutex.state()).holders
+            assert (ticket.workflow_id, ticket.token) == (present.id, before.token)
 
 
 async def test_a_reset_of_the_lock_workflow_takes_back_no_grant(lab, mutex):
@@ -521,6 +564,8 @@ async def test_a_reset_of_the_lock_workflow_takes_back_no_grant(lab, mutex):
         rewound = await reset(lab, mutex.handle, "external_workflow_execution_signaled")
         waiter = await lab.start(holder, "c", Terms())
         await until(lambda: events(rewound, "workflow_execution_continued_as_new"))
+        # The requests that the reset brought along were not answered from the old table.
+        assert len(await events(rewound, "signal_external_workflow_execution_initiated")) == 1
         assert [t.workflow_id for t in (await mutex.state()).holders] == [present.id]
         lab.open("b", "c")
         assert await lab.result(waiter) > before.token

@@ -36,7 +36,7 @@ async def retries(first_time: str, terms: Terms) -> None:
 
 async def test_the_lock_waits_out_the_grace_period_after_an_attempt_timed_out(lab, lock):
     await lab.run(retries, "hangs", lock.terms(), activities=[works_the_second_time])
-    assert [bool(ticket.free_at_ms) for ticket in (await lock.granter.state()).holders] == [True]
+    assert [bool(ticket.free_at_ms) for ticket in (await lock.state()).holders] == [True]
 
 
 async def test_an_attempt_that_failed_has_stopped_and_delays_nobody(lab, mutex):

@@ -13,8 +13,8 @@ from temporal_threads import Limits
 from temporal_threads.locks import recovery, sizes
 from temporal_threads.locks.protocol import encode
 from temporal_threads.locks.table import MAX_WAITERS, Table
-from temporal_threads.proto.locks_pb2 import Member, Notice, Release, Request, Revoke, Ticket
-from tests.locks.simulated_lock import RUN_ID, SimulatedLock, signal_of
+from temporal_threads.proto.locks_pb2 import Loan, Member, Notice, Release, Request, Revoke, Ticket
+from tests.locks.simulated_lock import RUN_ID, SimulatedLock, member, signal_of
 from tests.locks.table_machine import LockMachine
 
 SCHEDULES = int(os.environ.get("LOCK_SCHEDULES", "100"))
@@ -123,17 +123,6 @@ def test_a_successor_sends_a_go_caller_the_grant_that_it_was_never_sent():
     assert lock.task() == []
 
 
-def test_a_place_in_the_queue_means_the_same_to_a_successor():
-    lock = SimulatedLock(pool=True)
-    mac = {"os": "mac"}
-    lock.task(Member(name="m"), *[ask("early", labels=mac)] * 3, ask("second", labels=mac))
-    [grant] = lock.task(ask("a"))
-    lock.task(ask("late"), ask("a again", place=grant.place))
-    queue = list(lock.table.waiters)
-    lock.terminate()
-    assert list(lock.table.waiters) == queue
-
-
 def assert_can_be_carried(lock):
     queue = list(lock.table.waiters)
     assert lock.roll_over() < Limits().payload_bytes
@@ -187,16 +176,17 @@ labels = st.dictionaries(texts, texts, max_size=3)
 numbers = st.sampled_from([0, 1, 2**32 - 1])
 requests = st.builds(
     Request,
-    **dict.fromkeys(["id", "run_id", "holder", "pool_id"], texts),
-    **dict.fromkeys(["version", "timeout_ms", "grace_ms", "permits", "place"], numbers),
+    **dict.fromkeys(["id", "run_id", "holder"], texts),
+    **dict.fromkeys(["version", "timeout_ms", "grace_ms", "permits"], numbers),
     only_if_free=st.booleans(),
+    loan=st.booleans(),
     labels=labels,
 )
 
 
 @settings(SEEDED, max_examples=100)
-@given(texts, requests, st.builds(Member, name=texts, labels=labels))
-def test_sizes_are_never_underestimated(sender, request, member):
+@given(texts, requests, st.builds(Member, name=texts, labels=labels, mutex_id=texts))
+def test_sizes_are_never_underestimated(sender, request, entry):
     def size(message):
         return len(encode(message).payload.data) + len(",")
 
@@ -206,17 +196,21 @@ def test_sizes_are_never_underestimated(sender, request, member):
     times = dict.fromkeys(["granted_ms", "deadline_ms", "free_at_ms"], late)
     ticket.MergeFrom(Ticket(token=2**63, grants_sent=2**32 - 1, **times))
     assert size(ticket) <= sizes.of_ticket(ticket) + sizes.GRANT
-    ticket.member = member.name
-    assert size(ticket) + size(member) <= sizes.of_ticket(ticket) + sizes.of_member(member)
+    ticket.member = entry.name
+    loan = Loan(member=entry.name, mutex_id=entry.mutex_id, id="i" * 34, ends_ms=late)
+    loan.queued = loan.recalled = True
+    assert size(ticket) + size(entry) + size(loan) <= sizes.of_ticket(ticket) + sizes.of_member(
+        entry
+    )
 
 
 def test_a_full_pool_fits_a_payload_once_its_members_are_granted():
     lock, linux = SimulatedLock(pool=True), {"os": "linux"}
-    names = [str(number).zfill(1_000) for number in range(400)]
-    lock.task(*(Member(name=name, labels={"os": "other"}) for name in names))
+    names = [str(number).zfill(1_000) for number in range(250)]
+    lock.task(*(member(name, labels={"os": "other"}) for name in names))
     fill(lock, "w" * 1_000, lambda number: ask(number, labels=linux))
     lock.task(*(release(number) for number in range(5)))
-    lock.task(*(Member(name=name, labels=linux) for name in names), at_most=0)
+    lock.task(*(member(name, labels=linux) for name in names), at_most=0)
     assert lock.roll_over() < Limits().payload_bytes
     granted = {notice.member for notice in lock.task() if notice.kind == Notice.GRANTED}
     assert granted == set(names)
@@ -225,7 +219,7 @@ def test_a_full_pool_fits_a_payload_once_its_members_are_granted():
 
 def test_a_successor_does_not_take_the_members_that_a_full_pool_refused():
     lock = SimulatedLock(pool=True)
-    lock.task(*(Member(name=str(number).zfill(1_000)) for number in range(2_500)))
+    lock.task(*(member(str(number).zfill(1_000)) for number in range(2_500)))
     members = list(lock.table.members)
     assert lock.terminate() < Limits().payload_bytes
     assert list(lock.table.members) == members
@@ -254,12 +248,12 @@ def test_a_step_costs_the_same_however_many_wait(kind):
     def cost(waiters):
         lock = SimulatedLock(pool="pool" in kind)
         # A free member that nobody wants must not be offered to everybody at each step.
-        lock.task(Member(name="m", labels={"os": "linux"}), Member(name="spare"))
-        [grant] = lock.task(ask("holder", **terms))
+        lock.task(member("m", labels={"os": "linux"}), member("spare"))
+        lock.task(ask("holder", **terms))
         others = {"labels": {"os": "mac"}} if "unmatched" in kind else terms
         lock.task(*(ask(number, **others) for number in range(waiters)))
         steps = [ask("x", **terms), ask("x", **terms), ask("try", only_if_free=True, **terms)]
-        steps += [ask("back", place=grant.place, **terms), release(10), release("holder")]
+        steps += [ask("back", **terms), release(10), release("holder")]
         for step in [*steps, release("back")]:
             lock.receive(*signal_of(step))
         with counting_lines() as counted:
@@ -274,7 +268,7 @@ def test_a_step_costs_the_same_however_many_wait(kind):
 def test_a_request_behind_its_like_does_not_look_at_the_members():
     def cost(members):
         lock = SimulatedLock(pool=True)
-        lock.task(*(Member(name=str(n), labels={"os": "linux"}) for n in range(members)))
+        lock.task(*(member(str(n), labels={"os": "linux"}) for n in range(members)))
         lock.task(ask("first", labels={"os": "mac"}))
         lock.receive(*signal_of(ask("second", labels={"os": "mac"})))
         with counting_lines() as counted:

@@ -20,6 +20,7 @@ from samples.benchmark_jobs.model import Job, Pair, Run
 from samples.benchmark_jobs.report import median_interval, summarize
 from samples.benchmark_jobs.submit import cancel
 from temporal_threads import ResourcePool, ThreadsPlugin
+from temporal_threads.locks.delivery import status
 from temporal_threads_dev_server import DevServer
 from tests.dev_server.processes import is_running, wait_until_gone
 from tests.support import until
@@ -113,6 +114,9 @@ async def test_no_pair_is_interleaved_though_a_job_is_cancelled_and_a_bot_killed
         query = "WorkflowType = 'Rejoin' AND ExecutionStatus = 'Completed'"
         return (await client.count_workflows(query)).count
 
+    async def grace_is_over():
+        return not (await status(client, "pool:perf:bots")).holders
+
     async with Worker(client, task_queue="jobs", workflows=[Compare]):
         bots = dict(zip(journals, await asyncio.gather(*map(start_bot, journals)), strict=True))
         doomed = await start("cancelled", hangs_once(tmp_path / "first"), bots_at_once=1)
@@ -134,6 +138,7 @@ async def test_no_pair_is_interleaved_though_a_job_is_cancelled_and_a_bot_killed
 
         await start_bot(victim)
         await until(has_rejoined)
+        await until(grace_is_over)
         results += [await h.result() for h in [await start("p"), await start("q")]]
 
     for pairs in results:

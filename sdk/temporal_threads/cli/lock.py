@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated
 
 import typer
@@ -192,15 +192,18 @@ async def _release(
 ) -> None:
     async with hosting(connection) as (_, admin):
         reading = await _choose(admin, locks)
-        name, holders = title(reading.address), report_of(reading).holders
-        holders = [holder for holder in holders if token in (None, holder.token)]
+        holdings = [each for each in reading.holdings if token in (None, each.ticket.token)]
+        name, holders = (
+            title(reading.address),
+            report_of(replace(reading, holdings=holdings)).holders,
+        )
         if not holders:
             raise CommandError(f"{name} is not held" + (f" with token {token}" if token else ""))
         if len(holders) > 1 and not every:
             raise UsageError(
                 f"{name} has {len(holders)} holders: give --all, or a --token from `lock status`"
             )
-        await asyncio.gather(*(admin.revoke(reading, h.resource, h.token, reason) for h in holders))
+        await asyncio.gather(*(admin.revoke(holding, reason) for holding in holdings))
     if as_json:
         output.answer_json({"released": [asdict(h) for h in holders], "served": reading.served})
         return

@@ -17,6 +17,8 @@ from temporal_threads.proto.locks_pb2 import Ticket
 
 _NAMED_HOLDERS = 3
 
+MemberState = Literal["free", "held", "held directly", "removed"]
+
 
 @dataclass(frozen=True)
 class Holder:
@@ -25,8 +27,8 @@ class Holder:
     workflow_id: str
     resource: str
     token: int
-    state: Literal["held", "ending", "reserved"]
-    """Ending: it has lost the lease, and has time to stop. Reserved: a pool has chosen it."""
+    state: Literal["held", "ending"]
+    """Ending: it has lost the lease, and has time to stop."""
     held_seconds: float
     left_seconds: float | None
 
@@ -45,7 +47,7 @@ class Waiter:
 class Member:
     name: str
     labels: dict[str, str]
-    state: Literal["free", "held", "held directly", "reserved", "removed"]
+    state: MemberState
 
 
 @dataclass(frozen=True)
@@ -81,10 +83,11 @@ def report_of(reading: Reading) -> Report:
     address, state, now = reading.address, reading.state, time.time()
     tickets = [*state.holders, *state.waiters]
     permits = tickets[0].request.permits if tickets and address.kind == "semaphore" else None
+    holdings = sorted(reading.holdings, key=lambda holding: holding.resource)
+    holders = [_holder(holding.ticket, holding.resource, now) for holding in holdings]
     if address.kind == "pool":
-        holders, waiters = _pool_holders(reading, now), _pool_waiters(reading, now)
+        waiters = _pool_waiters(reading, now)
     else:
-        holders = [_holder(ticket, address.resource, now) for ticket in state.holders]
         waiters = [_waiter(ticket, None, now) for ticket in state.waiters]
     return Report(
         address.kind,
@@ -103,7 +106,7 @@ def who(ticket: Ticket) -> str:
     return ticket.request.holder or ticket.workflow_id
 
 
-def _holder(ticket: Ticket, resource: str, now: float, *, reserved: bool = False) -> Holder:
+def _holder(ticket: Ticket, resource: str, now: float) -> Holder:
     ends = (ticket.free_at_ms or ticket.deadline_ms) / 1000
     ending = ticket.free_at_ms or 0 < ends <= now
     return Holder(
@@ -111,7 +114,7 @@ def _holder(ticket: Ticket, resource: str, now: float, *, reserved: bool = False
         ticket.workflow_id,
         resource,
         ticket.token,
-        "ending" if ending else "reserved" if reserved else "held",
+        "ending" if ending else "held",
         _between(ticket.granted_ms / 1000, now),
         _between(now, ends) if ends else None,
     )
@@ -122,30 +125,9 @@ def _waiter(ticket: Ticket, why: str | None, now: float) -> Waiter:
     return Waiter(who(ticket), ticket.workflow_id, waited, _sorted(ticket.request.labels), why)
 
 
-def _pool_holders(reading: Reading, now: float) -> list[Holder]:
-    holders = [
-        _holder(ticket, name, now)
-        for name, mutex in reading.mutexes.items()
-        for ticket in mutex.holders
-    ]
-    return holders + [
-        _holder(slot, slot.member, now, reserved=True)
-        for slot in reading.state.holders
-        if not reading.mutexes[slot.member].holders
-    ]
-
-
 def _pool_waiters(reading: Reading, now: float) -> list[Waiter]:
-    state = reading.state
-    # A request whose member is locked directly has a slot, and as a rule a place in the queue too.
-    blocked = [
-        slot
-        for slot in state.holders
-        if reading.mutexes[slot.member].holders and not reading.lease_of(slot)
-    ]
-    by_place = {ticket.place: ticket for ticket in [*state.waiters, *blocked]}
-    waiters = []
-    for _, ticket in sorted(by_place.items()):
+    state, waiters = reading.state, []
+    for ticket in state.waiters:
         matching = [member.name for member in state.members if matches(member, ticket)]
         if not matching:
             why = _nothing_matches(bool(state.members), ticket.request.labels)
@@ -165,20 +147,15 @@ def _nothing_matches(has_members: bool, labels: Mapping[str, str]) -> str:
 
 def _members(reading: Reading) -> list[Member]:
     labels = {member.name: member.labels for member in reading.state.members}
-    slots = {slot.member: slot for slot in reading.state.holders}
-    members = []
-    for name, mutex in reading.mutexes.items():
-        if name not in labels:
-            members.append(Member(name, {}, "removed"))
-        elif not mutex.holders:
-            idle: Literal["reserved", "free"] = "reserved" if name in slots else "free"
-            members.append(Member(name, _sorted(labels[name]), idle))
-        else:
-            pooled = mutex.holders[0].request.pool_id == reading.address.lock_id
-            members.append(
-                Member(name, _sorted(labels[name]), "held" if pooled else "held directly")
+    own = {ticket.member for ticket in reading.state.holders if ticket.member}
+    states: dict[str, MemberState] = dict.fromkeys(labels, "free")
+    for holding in reading.holdings:
+        if holding.resource in labels:
+            states[holding.resource] = (
+                "held" if holding.granter == reading.address else "held directly"
             )
-    return members
+    states.update(dict.fromkeys(own - labels.keys(), "removed"))
+    return [Member(name, _sorted(labels.get(name, {})), states[name]) for name in sorted(states)]
 
 
 def _between(start: float, end: float) -> float:

@@ -99,10 +99,11 @@ async def _remove(connection: Connection, address: Address, members: list[str]) 
         pool = ResourcePool(address.namespace, address.resource, client=client)
         reading = await admin.read(address)
         known = {member.name for member in reading.state.members}
+        held = {holding.resource for holding in reading.holdings}
         for member in members:
             if member not in known:
                 output.answer(one_line(f"{member} is not in {title(address)}"))
                 continue
             await pool.remove(member)
-            held = "; its holder may finish" if reading.mutexes[member].holders else ""
-            output.answer(one_line(f"Removed {member} from {title(address)}{held}"))
+            note = "; its holder may finish" if member in held else ""
+            output.answer(one_line(f"Removed {member} from {title(address)}{note}"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Any, cast
 
 from temporalio.client import (
@@ -20,11 +20,12 @@ from temporal_threads.errors import LockError
 from temporal_threads.locks import protocol
 from temporal_threads.locks.delivery import deliver, delivery_of, is_served, status
 from temporal_threads.locks.host import plain_client
+from temporal_threads.locks.loans import borrower_of, holders_under
 from temporal_threads.locks.lock_workflow import LOCK_WORKFLOWS
 from temporal_threads.locks.lookup import describe, is_running, quoted
 from temporal_threads.locks.protocol import VERSION, Address, encode
-from temporal_threads.locks.recovery import inherited_state, rebuild
-from temporal_threads.proto.locks_pb2 import Release, Revoke, State, Ticket
+from temporal_threads.locks.recovery import inherited_state, rebuild, was_reset
+from temporal_threads.proto.locks_pb2 import Release, Revoke, Start, State, Ticket
 from temporal_threads.runtime import quirks
 
 ANSWER_SECONDS = 5.0
@@ -41,6 +42,15 @@ _UNANSWERED = (
 
 
 @dataclass(frozen=True)
+class Holding:
+    """A caller's lease. A pool's loan is none, though the lease of the pool's caller is."""
+
+    resource: str
+    ticket: Ticket
+    granter: Address
+
+
+@dataclass(frozen=True)
 class Reading:
     """A lock at one moment."""
 
@@ -49,17 +59,12 @@ class Reading:
     task_queue: str
     served: bool
     """If not, ``state`` is from its history, and nothing changes until a worker comes."""
-    mutexes: dict[str, State] = field(default_factory=dict)
-    """For a pool: the mutex of each member, and of any that was removed and is still held."""
+    holdings: list[Holding]
+    """For a pool, also those of its members that it did not grant."""
 
     @property
     def in_use(self) -> bool:
-        return bool(self.state.holders or self.state.waiters or self.state.members)
-
-    def lease_of(self, slot: Ticket) -> Ticket | None:
-        """The lease on a pool's member that goes with the pool's reservation of it."""
-        leases = self.mutexes[slot.member].holders
-        return next((t for t in leases if _belong_together(self.address.lock_id, slot, t)), None)
+        return bool(self.holdings or self.state.waiters or self.state.members)
 
 
 class Admin:
@@ -78,12 +83,23 @@ class Admin:
 
     async def read(self, address: Address) -> Reading:
         """A lock that was never used reads as free."""
-        reading = Reading(address, *await self._read(address.lock_id))
-        state = reading.state
-        names = [*(m.name for m in state.members), *(t.member for t in state.holders if t.member)]
-        names = sorted(set(names))
-        mutexes = await asyncio.gather(*(self._read(_mutex(address, n).lock_id) for n in names))
-        return replace(reading, mutexes={n: m[0] for n, m in zip(names, mutexes, strict=True)})
+        state, task_queue, served = await self._read(address.lock_id)
+        holdings = await self._holdings(address, state)
+        borrowed = {loan.member for loan in state.loans if loan.ends_ms}
+        others = [address.member(m.name) for m in state.members if m.name not in borrowed]
+        for mutex in await asyncio.gather(*map(self.read, others)):
+            holdings += mutex.holdings
+        # The pool may have borrowed one between the two reads.
+        holdings = list({(h.resource, h.ticket.token): h for h in holdings}.values())
+        return Reading(address, state, task_queue, served, holdings)
+
+    async def _holdings(self, address: Address, state: State) -> list[Holding]:
+        granter, tickets = address, list(state.holders)
+        if borrower := borrower_of(tickets):
+            granter = _address_of(borrower.workflow_id, address.namespace)
+            pool, *_ = await self._read(borrower.workflow_id)
+            tickets = holders_under(pool, borrower.request.id)
+        return [Holding(t.member or address.resource, t, granter) for t in tickets]
 
     async def read_all(self, namespace: str | None = None) -> list[Reading]:
         """The locks that have holders, waiters or members. One made just now may be missing."""
@@ -92,32 +108,16 @@ class Admin:
         in_use = [reading for reading in readings if reading.in_use]
         return sorted(in_use, key=lambda r: (r.address.namespace, r.address.resource))
 
-    async def revoke(self, reading: Reading, resource: str, token: int, reason: str) -> None:
-        """End a lease that ``reading`` shows, and no later one. Its holder is told.
-
-        The lease on a pool's member and the pool's reservation of it end together.
-        """
-        address, state = reading.address, reading.state
-        if address.kind == "pool" and reading.mutexes[resource].holders:
-            address, state = _mutex(address, resource), reading.mutexes[resource]
-        doomed = [(address, token)]
-        lease = next(ticket for ticket in state.holders if ticket.token == token)
-        if pool_id := lease.request.pool_id:
-            doomed += [
-                (_address_of(pool_id, address.namespace), slot.token)
-                for slot in (await self._read(pool_id))[0].holders
-                if slot.member == resource and _belong_together(pool_id, slot, lease)
-            ]
-        await asyncio.gather(*(self._revoke(*each, reason) for each in doomed))
-
-    async def _revoke(self, address: Address, token: int, reason: str) -> None:
+    async def revoke(self, holding: Holding, reason: str) -> None:
+        """End that lease, and no later one. Its holder is told."""
+        address = holding.granter
         run = await describe(self._client, address.lock_id)
         if run is None or run.status == WorkflowExecutionStatus.COMPLETED:
             return
         if not is_running(run):
             # A release of nothing starts the successor, which takes the lease over.
             await deliver(self._client, run.task_queue, delivery_of(address, Release()))
-        revoke = Revoke(version=VERSION, token=token, reason=reason)
+        revoke = Revoke(version=VERSION, token=holding.ticket.token, reason=reason)
         handle = self._client.get_workflow_handle(address.lock_id)
         await handle.signal(protocol.REVOKE_SIGNAL, encode(revoke))
         # The answer follows the task that tells the holder, and the caller may be its only host.
@@ -173,18 +173,12 @@ class Admin:
         events = (await handle.fetch_history()).events
         started = events[0].workflow_execution_started_event_attributes
         start, _ = protocol.read_start(started.input.payloads)
+        if was_reset(events):
+            return await inherited_state(self._client, run.id, run.run_id, Start(pool=start.pool))
         inherited = None
         if not start.HasField("state") and not any(map(quirks.local_activity_result, events)):
             inherited = await inherited_state(self._client, run.id, run.run_id, start)
         return await asyncio.to_thread(rebuild, events, inherited)
-
-
-def _mutex(pool: Address, member: str) -> Address:
-    return Address("mutex", pool.namespace, member)
-
-
-def _belong_together(pool_id: str, slot: Ticket, lease: Ticket) -> bool:
-    return lease.request.pool_id == pool_id and lease.request.run_id == slot.request.run_id
 
 
 def _address_of(lock_id: str, namespace: str | None) -> Address:

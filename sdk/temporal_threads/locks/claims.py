@@ -7,18 +7,17 @@ import math
 import zlib
 from collections import deque
 from collections.abc import Callable
-from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from temporalio import workflow
-from temporalio.common import RawValue, RetryPolicy
+from temporalio.common import RawValue
 from temporalio.exceptions import FailureError
 
 from temporal_threads.locks import protocol
-from temporal_threads.locks.delivery import DELIVER_ACTIVITY, Delivery, delivery_of
+from temporal_threads.locks.delivery import DELIVERIES_PER_CALL, Delivery, call_courier, delivery_of
 from temporal_threads.locks.protocol import VERSION, Address, encode
-from temporal_threads.proto.locks_pb2 import Deliveries, Extend, Notice, Release, Request
-from temporal_threads.runtime import quirks, wire
+from temporal_threads.proto.locks_pb2 import Extend, Notice, Release, Request
+from temporal_threads.runtime import quirks
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import RETRY, Alarm, WaitQueue, outlast, resolve
 from temporal_threads.threads.link import signal_quietly
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
 # As late as the promise of a minute allows: a repeat costs about as much as a hand-off.
 _FIRST_REPEAT_SECONDS = 55.0
 _LAST_REPEAT_SECONDS = 3600.0
-_DELIVERIES_PER_CALL = 25
+_RESET = "its workflow was reset"
 
 GO_HOSTED = (
     "it is hosted by a Go worker, which cannot keep this library's promises: serve its task "
@@ -48,13 +47,12 @@ class Claim:
         self.key = (address.lock_id, request.id)
         self.waiters = WaitQueue()
         """Woken with the granted Claim, with RETRY, or with a refusal as a Notice or as text."""
-        self.slot: Claim | None = None
-        """For a pool's member, the pool's own grant of it, which is extended and released too."""
         self.grant: Notice | None = None
         self.on_loss: Callable[[str], None] | None = None
         """Set once a lease has been made of the grant."""
         self.lease: WorkflowLease | None = None
         self.releasing: asyncio.Future[None] | None = None
+        self._was_reset = False
         self._unanswered: Request | Extend | None = None
         self._repeat_at = math.inf
         self._repeat_after = 0.0
@@ -74,7 +72,7 @@ class Claim:
 
     def hold_as(self, lease: WorkflowLease, on_loss: Callable[[str], None]) -> None:
         self.lease, self.on_loss = lease, on_loss
-        self._claims.leases.setdefault(self.key[0], {})[self] = lease
+        self._claims.leases.setdefault(lease.hold.locked_id, {})[self] = lease
         self._claims.watch(self.deadline)
 
     def extend(self, seconds: float) -> int:
@@ -85,8 +83,6 @@ class Claim:
         message.deadline_ms = base.deadline_ms + math.ceil(seconds * 1000)
         self._await_answer(message, 5)
         self._claims.run.chore(self._claims.send(self.address, message))
-        if self.slot is not None and self.slot.releasing is None:
-            self.slot.extend(seconds)
         return message.deadline_ms
 
     def release(self, *, unquiet: bool = False) -> asyncio.Future[None]:
@@ -105,11 +101,8 @@ class Claim:
         message = Release(version=VERSION, id=self.request.id, unquiet=unquiet)
         # After a reset this differs from the request's, so the old run's lease is left alone.
         message.run_id = self._claims.run.info.run_id
-        slot = self.slot.release(unquiet=unquiet) if self.slot else None
         hurry = bool(self.grant and self.grant.contended)
         await self._claims.send(self.address, message, hurry=hurry)
-        if slot is not None:
-            await slot
         self._claims.forget(self)
 
     def drop(self, answer: Notice | str) -> None:
@@ -132,9 +125,9 @@ class Claim:
             self.grant = notice
             self._await_answer(None, math.inf)
             # One step later, an interrupt that came in the same task has paused its thread.
-            self._claims.run.loop.call_soon(hand_over, self, self.waiters)
+            self._claims.run.loop.call_soon(self._hand_over)
         elif self.grant is None:
-            self.drop(notice)
+            self.drop(GO_HOSTED if notice.kind == Notice.GO_HOSTED else notice)
         elif notice.kind == Notice.EXTENDED and notice.token == self.grant.token:
             self.grant.deadline_ms = max(self.grant.deadline_ms, notice.deadline_ms)
             if (
@@ -146,6 +139,19 @@ class Claim:
                 self.lease.hold.ref.deadline_ms = self.grant.deadline_ms
             self.waiters.wake_all(notice)
 
+    def _hand_over(self) -> None:
+        """A paused waiter must not sit on a grant, and asks again later."""
+        assert self.grant is not None
+        if self._was_reset:
+            token, member = self.grant.token, self.grant.member
+            self.waiters.wake_all(
+                Notice(kind=Notice.REVOKED, token=token, member=member, reason=_RESET)
+            )
+        elif waiter := self.waiters.claim(pass_over_paused=True):
+            waiter[0].set_result(self)
+        else:
+            self.release()
+
     def lose(self, reason: str) -> None:
         if self.on_loss is not None:
             on_loss, self.on_loss = self.on_loss, None
@@ -154,6 +160,18 @@ class Claim:
             self.waiters.wake_all(RETRY)
         elif self.lease is None:
             self.release()
+
+    def on_reset(self) -> None:
+        async def ask_again() -> None:
+            # First the grant, if the reset has brought one along from the old run.
+            await quirks.loop_idle()
+            self.release()
+
+        self._was_reset = True
+        if self.lease is None:
+            self._claims.run.chore(ask_again())
+        else:
+            self.lose(_RESET)
 
     def advance(self, now: float) -> None:
         if self.on_loss and now >= self.deadline:
@@ -181,27 +199,19 @@ class Claim:
             self.drop(f"the server refused the request: {refusal.result()}")
 
 
-def hand_over(claim: Claim, waiters: WaitQueue) -> None:
-    """Give a granted claim to its waiter. A paused one must not sit on it, and asks again later."""
-    if waiter := waiters.claim(pass_over_paused=True):
-        waiter[0].set_result(claim)
-    else:
-        claim.release()
-
-
 class Claims:
     def __init__(self, run: Run) -> None:
         self.run = run
         self._open: dict[tuple[str, str], Claim] = {}
         self.leases: dict[str, dict[Claim, WorkflowLease]] = {}
-        """By lock ID."""
+        """By ``Hold.locked_id``."""
         self._declined: set[str] = set()
         self._outbox: deque[tuple[Delivery, asyncio.Future[str]]] = deque()
         self._delivering = False
         self._due = math.inf
         self._alarm = Alarm(run, self._ring)
         self._was_reset = False
-        workflow.register_random_seed_callback(self._on_reset)
+        quirks.on_reset(self._on_reset)
 
     def leases_on(self, address: Address) -> list[WorkflowLease]:
         return [lease for lease in self.leases.get(address.lock_id, {}).values() if lease.held]
@@ -226,9 +236,9 @@ class Claims:
         return claim
 
     def forget(self, claim: Claim) -> None:
-        lock_id = claim.key[0]
         del self._open[claim.key]
         if claim.lease is not None:
+            lock_id = claim.lease.hold.locked_id
             del self.leases[lock_id][claim]
             if not self.leases[lock_id]:
                 del self.leases[lock_id]
@@ -274,8 +284,8 @@ class Claims:
         self._check()
         self._alarm.ring_by(self._due)
 
-    def _on_reset(self, _: int) -> None:
-        # The random seed changes only at a reset. No workflow code is running at this point.
+    def _on_reset(self) -> None:
+        # No workflow code is running at this point.
         self._was_reset = bool(self._open)
         self.run.loop.call_soon(self._check)
 
@@ -283,7 +293,7 @@ class Claims:
         if self._was_reset:
             self._was_reset = False
             for claim in list(self._open.values()):
-                claim.lose("its workflow was reset")
+                claim.on_reset()
         now = workflow.time()
         if now >= self._due:
             self._due = math.inf
@@ -296,9 +306,10 @@ class Claims:
     ) -> None:
         """Signal by a command, which takes effect only if this workflow task commits."""
         lock = workflow.get_external_workflow_handle(address.lock_id)
+        name, args = protocol.signal_for(message)
         try:
             with self.run.settings.waker.signalling(lock.id, None, hurry=hurry):
-                await lock.signal(protocol.SIGNAL_NAMES[type(message)], encode(message))
+                await lock.signal(name, args=args)
         except FailureError:
             # That command has committed, so starting a successor with it is no longer early.
             delivery = delivery_of(address, message)
@@ -327,22 +338,9 @@ class Claims:
     async def _empty_outbox(self) -> None:
         # One at a time: concurrent local activities can finish in another order on replay.
         while self._outbox:
-            count = min(len(self._outbox), _DELIVERIES_PER_CALL)
+            count = min(len(self._outbox), DELIVERIES_PER_CALL)
             batch = [self._outbox.popleft() for _ in range(count)]
-            try:
-                outcome = await workflow.execute_local_activity(
-                    DELIVER_ACTIVITY,
-                    encode(Deliveries(deliveries=[delivery for delivery, _ in batch])),
-                    result_type=RawValue,
-                    start_to_close_timeout=quirks.local_activity_timeout(),
-                    local_retry_threshold=timedelta(milliseconds=1),
-                    retry_policy=RetryPolicy(
-                        timedelta(milliseconds=100), maximum_interval=timedelta(seconds=10)
-                    ),
-                )
-                refusals = [d.refusal for d in wire.decode(outcome, Deliveries).deliveries]
-            except FailureError as error:
-                refusals = [str(error.cause or error)] * count
+            refusals = await call_courier([delivery for delivery, _ in batch])
             for (_, done), refusal in zip(batch, refusals, strict=True):
                 resolve(done, refusal)
         self._delivering = False

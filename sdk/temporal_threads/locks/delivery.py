@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Sequence
+from datetime import timedelta
 
-from temporalio import activity
+from temporalio import activity, workflow
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client
-from temporalio.common import RawValue
+from temporalio.common import RawValue, RetryPolicy
+from temporalio.exceptions import FailureError
 from temporalio.service import RPCError, RPCStatusCode
 
 from temporal_threads.locks import protocol
+from temporal_threads.locks.loans import borrower_of, holders_under
 from temporal_threads.locks.lookup import describe
 from temporal_threads.locks.protocol import VERSION, Address, encode, fit
 from temporal_threads.locks.table import Table
@@ -20,23 +24,28 @@ from temporal_threads.proto.locks_pb2 import (
     Deliveries,
     Extend,
     Member,
+    Recall,
     Release,
     Request,
     Start,
     State,
 )
-from temporal_threads.runtime import wire
+from temporal_threads.runtime import quirks, wire
 
 DELIVER_ACTIVITY = "temporal-threads.signal-locks"
+DELIVERIES_PER_CALL = 25
 
 Delivery = Deliveries.Delivery
 
 _FINAL = (RPCStatusCode.INVALID_ARGUMENT, RPCStatusCode.PERMISSION_DENIED)
 
 
-def delivery_of(address: Address, message: Request | Release | Extend | Member) -> Delivery:
+def delivery_of(
+    address: Address, message: Request | Release | Extend | Member | Recall, lock_id: str = ""
+) -> Delivery:
+    """A lock knows its own namespace only as shortened, and so gives the other's ``lock_id``."""
     delivery = Delivery(
-        lock_id=address.lock_id,
+        lock_id=lock_id or address.lock_id,
         namespace=fit(address.namespace),
         resource=fit(address.resource),
         pool=address.kind == "pool",
@@ -48,10 +57,7 @@ def delivery_of(address: Address, message: Request | Release | Extend | Member) 
 async def deliver(client: Client, task_queue: str, delivery: Delivery, sender: str = "") -> None:
     """``sender`` is the ID of the workflow that a request is from."""
     message = getattr(delivery, delivery.WhichOneof("message") or "")
-    if isinstance(message, Request):
-        signal, args = protocol.REQUEST_LOCK_SIGNAL_NAME, [encode(sender), encode(message)]
-    else:
-        signal, args = protocol.SIGNAL_NAMES[type(message)], [encode(message)]
+    signal, args = protocol.signal_for(message, sender)
     try:
         await client.get_workflow_handle(delivery.lock_id).signal(signal, args=args)
         return
@@ -91,6 +97,17 @@ async def status(client: Client, lock_id: str) -> State | None:
         await asyncio.sleep(0.05)
 
 
+async def status_through_loan(client: Client, lock_id: str) -> State | None:
+    """``status``, with the pool's own holder, if any, in place of a pool that has this mutex."""
+    state = await status(client, lock_id)
+    if state and (borrower := borrower_of(state.holders)):
+        pool = await status(client, borrower.workflow_id) or State()
+        holders = holders_under(pool, borrower.request.id)
+        del state.holders[:]
+        state.holders.extend(holders)
+    return state
+
+
 async def change_member(client: Client, task_queue: str, delivery: Delivery) -> str:
     """Add or remove a pool's member. Gives "", or why the pool could not take it."""
     await deliver(client, task_queue, delivery)
@@ -112,6 +129,24 @@ async def is_served(client: Client, task_queue: str) -> bool:
         )
     )
     return bool(answer.pollers)
+
+
+async def call_courier(deliveries: Sequence[Delivery]) -> list[str]:
+    """From workflow code. Gives the server's refusal of each, or ""."""
+    try:
+        outcome = await workflow.execute_local_activity(
+            DELIVER_ACTIVITY,
+            encode(Deliveries(deliveries=deliveries)),
+            result_type=RawValue,
+            start_to_close_timeout=quirks.local_activity_timeout(),
+            local_retry_threshold=timedelta(milliseconds=1),
+            retry_policy=RetryPolicy(
+                timedelta(milliseconds=100), maximum_interval=timedelta(seconds=10)
+            ),
+        )
+    except FailureError as error:
+        return [str(error.cause or error)] * len(deliveries)
+    return [delivery.refusal for delivery in wire.decode(outcome, Deliveries).deliveries]
 
 
 class Courier:

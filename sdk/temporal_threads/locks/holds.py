@@ -35,6 +35,11 @@ class Hold:
         self.unquiet = False
         self._activities: dict[asyncio.Future[Any], None] = {}
 
+    @property
+    def locked_id(self) -> str:
+        """The lock that it keeps others from: for a pool's lease, its member's mutex."""
+        return self.ref.mutex_id or self.ref.lock_id
+
     def loss(self) -> LockLostError:
         return lost(self.ref.resource, self.ref.token, self.lost or "")
 

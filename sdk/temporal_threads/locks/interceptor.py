@@ -21,6 +21,7 @@ from temporalio.worker import (
 from temporal_threads.locks import protocol
 from temporal_threads.locks.claims import Claims
 from temporal_threads.locks.holds import LEASES_HEADER, Hold, holds_at
+from temporal_threads.locks.lock_workflow import LOCK_WORKFLOWS
 from temporal_threads.locks.protocol import ACQUIRE_LOCK_SIGNAL_NAME, NOTICE_SIGNAL
 from temporal_threads.proto.locks_pb2 import Leases, Notice
 from temporal_threads.runtime import quirks, wire
@@ -54,7 +55,8 @@ class LocksInbound(WorkflowInboundInterceptor):
         super().init(_LocksOutbound(outbound, run))
 
     async def handle_signal(self, input: HandleSignalInput) -> None:
-        if input.signal in _ARITIES:
+        # A pool is told such things by its members' mutexes, and its table deals with them.
+        if input.signal in _ARITIES and not isinstance(workflow.instance(), LOCK_WORKFLOWS):
             args = input.args
             if len(args) == 2 and args[0] == input.signal and isinstance(args[1], list):
                 args = args[1]  # as a dynamic handler gets them

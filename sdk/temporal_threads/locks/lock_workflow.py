@@ -1,25 +1,29 @@
 """The workflow that is a lock: a thin shell round the table.
 
 Everything that it tells a caller leaves as a command, so nothing happens unless the workflow
-task that decided it commits.
+task that decided it commits. Only a recall leaves earlier, as one too many does no harm.
 """
 
 from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from datetime import timedelta
+from itertools import islice
 from typing import Any
 
+from google.protobuf.message import Message
 from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import FailureError
 
 from temporal_threads.locks import protocol
-from temporal_threads.locks.protocol import VERSION, encode
+from temporal_threads.locks.delivery import DELIVERIES_PER_CALL, Delivery, call_courier, delivery_of
+from temporal_threads.locks.loans import Letter
+from temporal_threads.locks.protocol import VERSION, Address, encode
 from temporal_threads.locks.table import Table
-from temporal_threads.proto.locks_pb2 import Holders, Notice, Start, State, Ticket
+from temporal_threads.proto.locks_pb2 import Holders, Notice, Release, Request, Start, State, Ticket
 from temporal_threads.runtime import quirks, wire
 from temporal_threads.runtime.run import find_run
 from temporal_threads.runtime.waiting import Alarm
@@ -45,11 +49,14 @@ class _Lock:
         self._stirred = False
         self._alarm = Alarm(self._run, self._stir)
         self._unacked = 0
-        self._probing = False
+        self._on_errand = False
+        """A local activity is running. Two at once could replay in another order."""
+        self._undelivered: dict[tuple[str, str, type], Delivery] = {}
+        self._namespace = ""
         self._probed_at = 0
         self._busy_at = 0
         self._was_reset = False
-        workflow.register_random_seed_callback(self._on_reset)
+        quirks.on_reset(self._on_reset)
 
     @workflow.signal(dynamic=True)
     def on_signal(self, name: str, args: Sequence[RawValue]) -> None:
@@ -62,11 +69,12 @@ class _Lock:
     def _stir(self) -> None:
         self._stirred = True
 
-    def _on_reset(self, _: int) -> None:
+    def _on_reset(self) -> None:
         self._was_reset = self._stirred = True
 
     async def serve(self, args: Sequence[Any]) -> None:
         start, go_timeout_ms = protocol.read_start(args)
+        self._namespace, resource = (str(arg) for arg in [*args, "", ""][:2])
         if not start.HasField("state"):
             start = await self._recover(start)
             self._table = Table.inherit(start.state, _now())
@@ -80,29 +88,35 @@ class _Lock:
                 # A reset takes back no grant. What counts is the table of the run that it ended,
                 # and only a new run can have that as its starting point.
                 self._was_reset, replaced = False, True
-                await workflow.wait_condition(lambda: not self._probing)
+                await workflow.wait_condition(lambda: not self._on_errand)
                 start = await self._recover(Start(version=VERSION, pool=table.pool))
                 table = self._table = Table.inherit(start.state, _now())
             await self._read_inbox(table, go_timeout_ms)
+            if self._was_reset:
+                continue
             now = _now()
             table.advance(now)
-            self._run.observer.lock_changed(table, str(args[0]) if args else "")
+            table.borrow(lambda: workflow.uuid4().hex)
+            self._run.observer.lock_changed(table, self._namespace)
             if table.validity_changed:
                 table.validity_changed = False
                 workflow.upsert_memo({protocol.VALIDITY_MEMO: encode(table.validity())})
-            if not (replaced or self._must_roll_over(table, start)):
+            rolling_over = replaced or self._must_roll_over(table, start)
+            if not replaced:
+                self._send_letters(table, only_returns=rolling_over)
+            if not rolling_over:
                 self._send_notices(table)
+                self._start_mutexes()
                 if not table.idle or self._unacked:
                     self._busy_at = now
-                elif now >= self._busy_at + IDLE_MS and not self._probing:
+                elif now >= self._busy_at + IDLE_MS and not self._on_errand:
                     return
                 self._set_alarm(table, now)
             # A signal is delivered only if its run is still open when the server gets to it.
-            elif not self._unacked and not self._probing:
+            elif not self._unacked and not self._on_errand:
                 carried = Start(version=VERSION, state=table.state(), limits=start.limits)
-                namespace, resource = (str(arg) for arg in [*args, "", ""][:2])
                 workflow.continue_as_new(
-                    args=protocol.start_args(namespace, resource, carried, go_timeout_ms),
+                    args=protocol.start_args(self._namespace, resource, carried, go_timeout_ms),
                     memo={protocol.VALIDITY_MEMO: encode(table.validity())},
                 )
             await self._next_event()
@@ -161,55 +175,99 @@ class _Lock:
 
     async def _send(self, table: Table, notice: Notice) -> None:
         notice.lock_id = self._run.info.workflow_id
-        granted = notice.kind == Notice.GRANTED
-        args = [encode(protocol.release_name(notice.token))] if granted else []
-        if notice.id:
-            args.append(encode(notice))
-        name = protocol.ACQUIRE_LOCK_SIGNAL_NAME if granted else protocol.NOTICE_SIGNAL
         target, run_id = notice.workflow_id, notice.run_id or None
+        arrived = await self._signal(target, run_id, notice, hurry=bool(notice.id))
+        if not arrived and notice.kind == Notice.GRANTED:
+            table.grant_undeliverable(notice.token, _now())
+
+    def _send_letters(self, table: Table, *, only_returns: bool) -> None:
+        while self._unacked < _MAX_UNACKED and (
+            letter := table.loans.take_letter(table.next_token, only_returns=only_returns)
+        ):
+            self._unacked += 1
+            self._run.chore(self._send_letter(letter))
+
+    async def _send_letter(self, letter: Letter) -> None:
+        mutex_id, message, member = letter
+        arrived = await self._signal(mutex_id, None, message, hurry=True)
+        if not arrived and member and isinstance(message, Request | Release):
+            delivery = delivery_of(Address("mutex", self._namespace, member), message, mutex_id)
+            self._undelivered[mutex_id, message.id, type(message)] = delivery
+
+    async def _signal(
+        self, target: str, run_id: str | None, message: Message | str, *, hurry: bool
+    ) -> bool:
+        name, args = protocol.signal_for(message, self._run.info.workflow_id)
+        arrived = True
         try:
-            with self._run.settings.waker.signalling(target, run_id, hurry=bool(notice.id)):
+            with self._run.settings.waker.signalling(target, run_id, hurry=hurry):
                 handle = workflow.get_external_workflow_handle(target, run_id=run_id)
                 await handle.signal(name, args=args)
         except FailureError:
-            if granted:
-                table.grant_undeliverable(notice.token, _now())
+            arrived = False
         self._unacked -= 1
         self._stir()
+        return arrived
+
+    def _start_mutexes(self) -> None:
+        if self._undelivered and not self._on_errand:
+            keys = list(islice(self._undelivered, DELIVERIES_PER_CALL))
+            self._begin_errand(_deliver([self._undelivered.pop(key) for key in keys]))
+
+    def _begin_errand(self, errand: Awaitable[None]) -> None:
+        async def run() -> None:
+            await errand
+            self._on_errand = False
+            self._stir()
+
+        self._on_errand = True
+        self._run.chore(run())
 
     def _set_alarm(self, table: Table, now: int) -> None:
         times = [table.next_due(), self._busy_at + IDLE_MS if table.idle else None]
         standing = [ticket for ticket in table.holders.values() if not ticket.free_at_ms]
-        if standing and (table.waiters or table.doubts_holder) and not self._probing:
+        if standing and (table.waiters or table.doubts_holder) and not self._on_errand:
             due = max(self._probed_at, min(ticket.granted_ms for ticket in standing))
             only_go = not any(ticket.request.id for ticket in standing)
             sparing = only_go and self._run.info.is_continue_as_new_suggested()
             due += _SPARING_PROBE_MS if sparing else _PROBE_MS
-            if now < due:
+            if now < due and not table.must_recall:
                 times.append(due)
             else:
-                self._probing, table.doubts_holder = True, False
-                self._run.chore(self._probe(table, standing))
+                self._probed_at, table.doubts_holder = now, False
+                lent = table.borrower
+                self._begin_errand(self._recall(table, lent) if lent else _probe(table, standing))
         if earliest := min(filter(None, times), default=None):
             self._alarm.ring_by(earliest / 1000)
 
-    async def _probe(self, table: Table, holders: list[Ticket]) -> None:
-        self._probed_at = _now()
-        try:
-            closed = await workflow.execute_local_activity(
-                PROBE_ACTIVITY,
-                encode(Holders(holders=holders)),
-                result_type=RawValue,
-                start_to_close_timeout=quirks.local_activity_timeout(),
-                retry_policy=RetryPolicy(maximum_attempts=1),
-            )
-        except FailureError:
-            workflow.logger.warning("Could not see whether the holders still run", exc_info=True)
-        else:
-            for ticket in wire.decode(closed, Holders).holders:
-                table.holder_closed(ticket.token, _now())
-        self._probing = False
-        self._stir()
+    def _recall(self, table: Table, borrower: Ticket) -> Awaitable[None]:
+        """It stands in for a probe: a pool that has closed is started again, and answers."""
+        recall, pool_id = table.recall(), borrower.workflow_id
+        recall.lock_id = self._run.info.workflow_id
+        pool = Address("pool", self._namespace, pool_id.removeprefix(f"pool:{self._namespace}:"))
+        return _deliver([delivery_of(pool, recall, pool_id)])
+
+
+async def _deliver(deliveries: list[Delivery]) -> None:
+    for delivery, refusal in zip(deliveries, await call_courier(deliveries), strict=True):
+        if refusal:
+            workflow.logger.warning("Lock %r takes no signal now: %s", delivery.lock_id, refusal)
+
+
+async def _probe(table: Table, holders: list[Ticket]) -> None:
+    try:
+        closed = await workflow.execute_local_activity(
+            PROBE_ACTIVITY,
+            encode(Holders(holders=holders)),
+            result_type=RawValue,
+            start_to_close_timeout=quirks.local_activity_timeout(),
+            retry_policy=RetryPolicy(maximum_attempts=1),
+        )
+    except FailureError:
+        workflow.logger.warning("Could not see whether the holders still run", exc_info=True)
+    else:
+        for ticket in wire.decode(closed, Holders).holders:
+            table.holder_closed(ticket.token, _now())
 
 
 def _now() -> int:

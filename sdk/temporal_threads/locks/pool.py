@@ -41,7 +41,8 @@ class ResourcePool(LockKind):
 
     async def add(self, resource: str, *, labels: Mapping[str, str] | None = None) -> None:
         """Make ``resource`` a member until it is removed. Adding it again replaces its labels."""
-        await self._change(Member(name=_checked_name(resource), labels=_checked(labels)))
+        mutex_id = self._address.member(_checked_name(resource)).lock_id
+        await self._change(Member(name=resource, labels=_checked(labels), mutex_id=mutex_id))
 
     async def remove(self, resource: str) -> None:
         """Grant ``resource`` no more. A holder may finish. Harmless if it is not a member."""

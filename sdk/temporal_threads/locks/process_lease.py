@@ -130,8 +130,7 @@ class ProcessLease(Lease):
         self.token = standing.token
         if standing.member:
             self.resource = standing.member
-            mutex = Address("mutex", self._address.namespace, self.resource)
-            self.lock = _identity(self._client, mutex)
+            self.lock = _identity(self._client, self._address.member(self.resource))
         self._taken = not self.proxy.why_ended()
         if self._taken:
             self.owner.add_done_callback(self._owner_ended)

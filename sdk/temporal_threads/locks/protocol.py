@@ -15,7 +15,10 @@ from temporalio.common import RawValue
 
 from temporal_threads.proto.locks_pb2 import (
     Extend,
+    InUse,
     Member,
+    Notice,
+    Recall,
     Release,
     Request,
     Revoke,
@@ -34,6 +37,8 @@ RELEASE_SIGNAL = "release-lock-event"
 EXTEND_SIGNAL = "extend-lock-event"
 REVOKE_SIGNAL = "revoke-lock-event"
 MEMBER_SIGNAL = "pool-member-event"
+RECALL_SIGNAL = "recall-loan-event"
+IN_USE_SIGNAL = "loan-in-use-event"
 STATUS_QUERY = "status"
 VALIDITY_MEMO = "temporal-threads.leases"
 
@@ -47,6 +52,8 @@ GO_RELEASE_ARGUMENT = "releaseLock"
 _MAX_ID_BYTES = 255
 _MAX_MS = int(MAX_SECONDS * 1000)
 _MAX_MESSAGE_BYTES = 4096
+# With room to go on counting.
+_MAX_TOKEN = 2**62
 _GO_RELEASE = re.compile(r"unlock-event-([0-9]{1,19})")
 _RUN_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
@@ -74,6 +81,10 @@ class Address:
     def lock_id(self) -> str:
         """The ID of its workflow."""
         return fit(f"{self.kind}:{self.namespace}:{self.resource}")
+
+    def member(self, name: str) -> Address:
+        """The mutex of this pool's member."""
+        return Address("mutex", self.namespace, name)
 
 
 def fit(text: str) -> str:
@@ -131,47 +142,87 @@ def start_args(namespace: str, resource: str, start: Start, go_timeout_ms: int) 
     return [*names, encode(go_timeout_ms * 1_000_000), encode(start)]
 
 
-Signal = Ticket | Release | Extend | Revoke | Member | int
-"""What a lock can be told. A number is the Go protocol's release of that token."""
+_Told = Ticket | Release | Extend | Revoke | Member | Recall | InUse | Notice
+Signal = _Told | int | str
+"""What a lock can be told. A number is the Go protocol's release of that token, and text is a
+Go host's grant to a pool."""
 
 _KINDS: dict[str, Any] = {
     RELEASE_SIGNAL: Release,
     EXTEND_SIGNAL: Extend,
     REVOKE_SIGNAL: Revoke,
     MEMBER_SIGNAL: Member,
+    RECALL_SIGNAL: Recall,
+    IN_USE_SIGNAL: InUse,
+    NOTICE_SIGNAL: Notice,
 }
-SIGNAL_NAMES: dict[type, str] = {kind: name for name, kind in _KINDS.items()}
+_SIGNAL_NAMES: dict[type, str] = {kind: name for name, kind in _KINDS.items()}
+
+
+def signal_for(message: Message | str, sender: str = "") -> tuple[str, list[RawValue]]:
+    """The name and arguments that carry it. Text is the name of a release in the Go protocol."""
+    if isinstance(message, str):
+        return message, [encode(GO_RELEASE_ARGUMENT)]
+    if isinstance(message, Request):
+        return REQUEST_LOCK_SIGNAL_NAME, [encode(sender), encode(message)]
+    if isinstance(message, Notice) and message.kind == Notice.GRANTED:
+        details = [encode(message)] if message.id else []
+        return ACQUIRE_LOCK_SIGNAL_NAME, [encode(release_name(message.token)), *details]
+    return _SIGNAL_NAMES[type(message)], [encode(message)]
 
 
 def read_signal(name: str, args: Sequence[object], go_timeout_ms: int) -> Signal:
     """Raises ``ValueError`` for a malformed one, which includes any that could wedge the lock."""
     if (token := released_token(name)) is not None:
         return token
-    if name != REQUEST_LOCK_SIGNAL_NAME and name not in _KINDS:
+    if name not in (REQUEST_LOCK_SIGNAL_NAME, ACQUIRE_LOCK_SIGNAL_NAME, *_KINDS):
         raise ValueError("a lock takes no such signal")
     if not args:
         raise ValueError("it has no argument")
-    message: Ticket | Release | Extend | Revoke | Member
+    message: _Told
     if name == REQUEST_LOCK_SIGNAL_NAME:
         message = _read_request(args, go_timeout_ms)
-    else:
+    elif name != ACQUIRE_LOCK_SIGNAL_NAME:
         message = decode(args[0], _KINDS[name])
+    elif len(args) > 1:
+        message = decode(args[1], Notice)
+    else:
+        return _identifier(_plain(args[0]), "its argument is not a signal's name")
     if message.ByteSize() > _MAX_MESSAGE_BYTES:
         raise ValueError(f"it has more than {_MAX_MESSAGE_BYTES} bytes")
-    if isinstance(message, Member) and not message.name:
-        raise ValueError("the member has no name")
+    match message:
+        case Member(name=""):
+            raise ValueError("the member has no name")
+        case Member(remove=False):
+            _check_mutex_id(message.mutex_id, "mutex_id")
+        case Notice() | Recall():
+            _check_mutex_id(message.lock_id, "lock_id")
+    if max(getattr(message, field, 0) for field in ("token", "next_token")) > _MAX_TOKEN:
+        raise ValueError("its token is too high")
     return message
 
 
+def _identifier(value: object, complaint: str) -> str:
+    if not isinstance(value, str) or not 0 < len(value.encode()) <= 1000:
+        raise ValueError(complaint)
+    return value
+
+
+def _check_mutex_id(text: str, field: str) -> None:
+    if not text.startswith("mutex:") or fit(text) != text:
+        raise ValueError(f"its {field} is not the workflow ID of a mutex")
+
+
 def _read_request(args: Sequence[object], go_timeout_ms: int) -> Ticket:
-    workflow_id = _plain(args[0])
-    if not isinstance(workflow_id, str) or not 0 < len(workflow_id.encode()) <= 1000:
-        raise ValueError("its first argument is not a workflow ID")
+    workflow_id = _identifier(_plain(args[0]), "its first argument is not a workflow ID")
     if len(args) == 1:
         request = Request(timeout_ms=go_timeout_ms, grace_ms=DEFAULT_GRACE_SECONDS * 1000)
         return Ticket(workflow_id=workflow_id, request=request)
     request = decode(args[1], Request)
-    if not request.id or not _RUN_ID.fullmatch(request.run_id):
+    if request.loan:
+        if not request.id or request.run_id or request.timeout_ms or request.permits:
+            raise ValueError("a loan needs an id, and has no run_id, timeout or permits")
+    elif not request.id or not _RUN_ID.fullmatch(request.run_id):
         raise ValueError("it needs an id and a run_id")
     if max(request.timeout_ms, request.grace_ms) > _MAX_MS:
         raise ValueError("its timeout or grace is over 100 years")

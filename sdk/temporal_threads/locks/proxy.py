@@ -24,7 +24,7 @@ from temporalio.common import RawValue
 from temporalio.service import RPCError, RPCStatusCode
 
 from temporal_threads.errors import LimitError, ThreadsError
-from temporal_threads.locks.delivery import is_served, status
+from temporal_threads.locks.delivery import is_served, status_through_loan
 from temporal_threads.locks.host import plain_client
 from temporal_threads.locks.protocol import VERSION, Address, encode
 from temporal_threads.locks.proxy_workflow import HEARTBEAT_ACTIVITY_ID, ProxyWorkflow
@@ -74,7 +74,7 @@ async def dead_holder_left(client: Client, address: Address) -> bool:
     plain = plain_client(client)
     with suppress(RPCError, TimeoutError, WorkflowFailureError):
         async with serving(client), asyncio.timeout(PATIENCE):
-            state = await status(plain, address.lock_id)
+            state = await status_through_loan(plain, address.lock_id)
             for holder in state.holders if state else ():
                 if holder.workflow_id.startswith(_ID_PREFIX):
                     handle = plain.get_workflow_handle(holder.workflow_id)

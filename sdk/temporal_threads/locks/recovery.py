@@ -13,17 +13,20 @@ from contextlib import suppress
 from datetime import timedelta
 
 from temporalio.api.common.v1 import Payload
+from temporalio.api.enums.v1 import WorkflowTaskFailedCause
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.service import RPCError
 
-from temporal_threads.locks import protocol, sizes
+from temporal_threads.locks import loans, protocol, sizes
 from temporal_threads.locks.lookup import describe, quoted
 from temporal_threads.locks.table import MAX_WAITERS, Key, key_of
 from temporal_threads.proto.locks_pb2 import (
+    Loan,
     Member,
     Notice,
     Release,
+    Request,
     Revoke,
     Start,
     State,
@@ -33,7 +36,7 @@ from temporal_threads.proto.locks_pb2 import (
 from temporal_threads.runtime import quirks, wire
 
 _VISIBILITY_SECONDS = 30.0
-_REFUSALS = (Notice.BUSY, Notice.QUEUE_FULL, Notice.PERMITS_DIFFER)
+_REFUSALS = (Notice.BUSY, Notice.QUEUE_FULL, Notice.PERMITS_DIFFER, Notice.GO_HOSTED)
 
 
 async def inherited_state(client: Client, lock_id: str, run_id: str, start: Start) -> State:
@@ -55,10 +58,18 @@ async def inherited_state(client: Client, lock_id: str, run_id: str, start: Star
         if continued.new_execution_run_id:
             candidates = [continued.new_execution_run_id]
             continue
+        if was_reset(history.events):
+            continue
         state = await asyncio.to_thread(rebuild, history.events)
         break
     state.pool |= start.pool
     return state
+
+
+def was_reset(events: Iterable[HistoryEvent]) -> bool:
+    """Such a run has an old copy of another's history, and tells nobody anything."""
+    cause = WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_RESET_WORKFLOW
+    return any(event.workflow_task_failed_event_attributes.cause == cause for event in events)
 
 
 async def _earlier_runs(client: Client, lock_id: str, run_id: str, start: Start) -> list[str]:
@@ -113,7 +124,8 @@ def rebuild(events: Sequence[HistoryEvent], inherited: State | None = None) -> S
                 ledger.was_told(protocol.read_signal(received.signal_name, args, go_timeout_ms), at)
         elif event.HasField("signal_external_workflow_execution_initiated_event_attributes"):
             sent = event.signal_external_workflow_execution_initiated_event_attributes
-            ledger.told(sent.workflow_execution.workflow_id, sent.input.payloads, at)
+            target = sent.workflow_execution.workflow_id
+            ledger.told(target, sent.signal_name, sent.input.payloads, at)
         elif event.HasField("workflow_properties_modified_event_attributes"):
             memo = event.workflow_properties_modified_event_attributes.upserted_memo
             ledger.published(wire.decode(memo.fields[protocol.VALIDITY_MEMO], Validity), at)
@@ -129,6 +141,10 @@ class _Ledger:
         self._tickets: dict[Key, Ticket] = {key_of(t): t for t in (*state.holders, *state.waiters)}
         self._refused: dict[Key, Ticket] = {}
         """A copy of such a request may have been granted before the refusal was sent."""
+        self._loans = {loan.mutex_id: loan for loan in state.loans}
+        self._names = {member.mutex_id: member.name for member in state.members}
+        """Of all that have been members, by their mutexes."""
+        self._names.update((loan.mutex_id, loan.member) for loan in state.loans)
 
     def _holders(self) -> Iterable[Ticket]:
         return [ticket for ticket in self._tickets.values() if ticket.token]
@@ -138,20 +154,18 @@ class _Ledger:
             case Ticket():
                 known = self._tickets.get(key_of(signal)) if signal.request.id else None
                 if known is None or 0 < known.free_at_ms <= at:
-                    # Numbered as the table did, since callers quote the places that it gave.
-                    keeps_place = 0 < signal.request.place < self._next_place
-                    signal.place = signal.request.place if keeps_place else self._next_place
-                    signal.asked_ms = at
-                    self._next_place += not keeps_place
+                    signal.place, signal.asked_ms = self._next_place, at
+                    self._next_place += 1
                     self._tickets[key_of(signal)] = signal
             case Release() if ticket := self._tickets.get((signal.id, signal.run_id)):
-                if signal.unquiet and ticket.token:
+                self._next_token = max(self._next_token, signal.next_token)
+                if signal.unquiet and ticket.token and not ticket.request.loan:
                     _void(ticket, at)
                 else:
                     del self._tickets[key_of(ticket)]
             case int() | Revoke():
                 token = signal if isinstance(signal, int) else signal.token
-                for ticket in self._holders():
+                for ticket in (t for t in self._holders() if not t.request.loan):
                     if isinstance(signal, Revoke) and token in (0, ticket.token):
                         # The run may have closed before it told the holder's activities.
                         ticket.deadline_ms = at
@@ -161,13 +175,35 @@ class _Ledger:
                 self._members.pop(signal.name, None)
             case Member() if self._pool:
                 self._members[signal.name] = signal
+                self._names[signal.mutex_id] = signal.name
+            case Notice(kind=Notice.GRANTED) if loan := self._loan(signal.lock_id, signal.id):
+                loan.ends_ms = loan.ends_ms or at + loans.TERM_MS
+                self._next_token = max(self._next_token, signal.token + 1)
 
-    def told(self, workflow_id: str, args: Sequence[Payload], at: int) -> None:
-        token = protocol.released_token(args[0].data.decode().strip('"'))
-        if token is not None and len(args) == 1:
-            self._granted_to_go(workflow_id, token, at)
-            return
-        notice = protocol.decode(args[-1], Notice)
+    def _loan(self, mutex_id: str, loan_id: str) -> Loan | None:
+        loan = self._loans.get(mutex_id)
+        return loan if loan and loan.id == loan_id else None
+
+    def told(self, workflow_id: str, signal: str, args: Sequence[Payload], at: int) -> None:
+        match signal:
+            case protocol.REQUEST_LOCK_SIGNAL_NAME:
+                request = protocol.decode(args[1], Request)
+                self._loans[workflow_id] = self._loan(workflow_id, request.id) or Loan(
+                    member=self._names[workflow_id],
+                    mutex_id=workflow_id,
+                    id=request.id,
+                    queued=not request.only_if_free,
+                )
+            case protocol.RELEASE_SIGNAL:
+                if self._loan(workflow_id, protocol.decode(args[0], Release).id):
+                    del self._loans[workflow_id]
+            case protocol.ACQUIRE_LOCK_SIGNAL_NAME if len(args) == 1:
+                token = protocol.released_token(args[0].data.decode().strip('"'))
+                self._granted_to_go(workflow_id, token or 0, at)
+            case protocol.ACQUIRE_LOCK_SIGNAL_NAME | protocol.NOTICE_SIGNAL:
+                self._answered(protocol.decode(args[-1], Notice), at)
+
+    def _answered(self, notice: Notice, at: int) -> None:
         key = (notice.id, notice.run_id)
         self._next_place = max(self._next_place, notice.place + 1)
         if notice.kind == Notice.GRANTED and key in self._refused:
@@ -219,15 +255,20 @@ class _Ledger:
                 # A Go caller is sent its grant only once, so it matters whether it has been.
                 ticket.grants_sent = 2 if ticket.request.id or ticket.grants_sent else 0
                 state.holders.append(ticket)
+        by_member = {loan.member: loan for loan in self._loans.values()}
+        in_use = [by_member.pop(t.member) for t in state.holders if t.member in by_member]
+        state.loans.extend(loan for loan in in_use if loan.ends_ms)
         # The table refused what did not fit, without a trace here. Waiters will ask again.
         room = sizes.MAX_LOAD - sizes.load(state)
         room -= 0 if self._pool else sizes.GRANT * len(state.holders)
-        held = {ticket.member for ticket in state.holders}
+        held = sizes.held_members(state)
         for member in self._members.values():
-            counted = sizes.of_member(Member(name=member.name)) if member.name in held else 0
+            counted = sizes.of_member(held[member.name]) if member.name in held else 0
             if (more := sizes.of_member(member) - counted) <= room:
                 room -= more
                 state.members.append(member)
+                if member.name in by_member:
+                    state.loans.append(by_member[member.name])
         waiters = sorted((t for t in self._tickets.values() if not t.token), key=lambda t: t.place)
         for ticket in waiters[:MAX_WAITERS]:
             if (room := room - sizes.of_ticket(ticket)) >= 0:

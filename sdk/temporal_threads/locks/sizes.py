@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from google.protobuf.message import Message
 
-from temporal_threads.proto.locks_pb2 import Member, Notice, State, Ticket
+from temporal_threads.proto.locks_pb2 import Loan, Member, Notice, State, Ticket
 
 MAX_LOAD = 1_900_000
 """For tickets and members. The rest of the payload is for notices that have yet to be sent."""
@@ -16,6 +16,7 @@ _MAX_BYTES = 2_080_000
 GRANT = 190
 """What a ticket gains by being granted, apart from its member's name."""
 _TICKET = 85
+_LOAN = 130
 
 
 def of_ticket(ticket: Ticket) -> int:
@@ -24,15 +25,25 @@ def of_ticket(ticket: Ticket) -> int:
 
 
 def of_member(member: Member) -> int:
-    """With what its holder's ticket gains, so that a grant never needs more room."""
-    return _of_fields(member) + _of_text(member.name) + GRANT
+    """With its loan, and what its holder's ticket gains, so that a grant never needs more room."""
+    loan = _LOAN + _of_text(member.name) + _of_text(member.mutex_id)
+    return _of_fields(member) + loan + _of_text(member.name) + GRANT
+
+
+def removed_member(name: str, loan: Loan | None) -> Member:
+    """What to count for one that is still held."""
+    return Member(name=name, mutex_id=loan.mutex_id if loan else "")
+
+
+def held_members(state: State) -> dict[str, Member]:
+    loans = {loan.member: loan for loan in state.loans}
+    names = (ticket.member for ticket in state.holders if ticket.member)
+    return {name: removed_member(name, loans.get(name)) for name in names}
 
 
 def load(state: State) -> int:
     """Of the tickets and members, which include those removed but still held."""
-    members = {ticket.member: Member(name=ticket.member) for ticket in state.holders}
-    members.update((member.name, member) for member in state.members)
-    members.pop("", None)
+    members = held_members(state) | {member.name: member for member in state.members}
     tickets = (*state.holders, *state.waiters)
     return sum(map(of_ticket, tickets)) + sum(map(of_member, members.values()))
 

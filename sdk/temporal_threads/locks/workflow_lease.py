@@ -13,8 +13,7 @@ from temporalio import workflow
 from temporal_threads.errors import LimitError, LockError, LockLostError
 from temporal_threads.locks.claims import Claim, Claims
 from temporal_threads.locks.holds import Hold, holds_at
-from temporal_threads.locks.lease import Lease, already_held, timed_out
-from temporal_threads.locks.pool_claim import PoolClaim
+from temporal_threads.locks.lease import Lease, already_held, lost, timed_out
 from temporal_threads.locks.protocol import Address, fit
 from temporal_threads.proto.locks_pb2 import Leases, Notice, Request
 from temporal_threads.runtime.budget import Budget
@@ -54,8 +53,7 @@ async def _acquire(
     while True:
         checkpoint(run)
         _check_can_ask(scope, address, terms)
-        pooled = address.kind == "pool"
-        claim = PoolClaim(claims, address, terms) if pooled else claims.open(address, terms)
+        claim = claims.open(address, terms)
         # A bare task can be left waiting when its thread ends.
         finalizers = thread.scope.finalizers
         finalizers[claim] = lambda _, claim=claim: outlast(run, claim.release())  # type: ignore[misc]
@@ -97,6 +95,8 @@ def _raise_refusal(address: Address, terms: Request, answer: object) -> None:
         )
     if not isinstance(answer, Notice):
         return
+    if answer.kind == Notice.REVOKED:
+        raise lost(answer.member or resource, answer.token, answer.reason)
     if answer.kind == Notice.QUEUE_FULL:
         raise LimitError(
             f"the queue for {resource!r} is full, as {answer.reason}: ask again later, or split "
@@ -130,7 +130,7 @@ def _check_can_ask(scope: Scope, address: Address, terms: Request) -> None:
     permits = terms.permits or 1
     leases = run.part(Claims).leases_on(address)
     task = asyncio.current_task()
-    own = {hold for hold in holds if hold.in_block and hold.ref.lock_id == address.lock_id}
+    own = {hold for hold in holds if hold.in_block and hold.locked_id == address.lock_id}
     own.update(lease.hold for lease in leases if lease.task is task and not lease.hold.in_block)
     if len(own) >= permits:
         raise already_held(address.resource)
@@ -160,8 +160,8 @@ class WorkflowLease(Lease):
         self._owner = thread.scope
         self.thread = thread
         self.task = asyncio.current_task()
-        self.resource = claim.address.resource
-        self.member = self.resource if claim.slot else ""
+        self.member = claim.grant.member
+        self.resource = self.member or claim.address.resource
         self.token = claim.grant.token
         ref = Leases.Lease(
             lock_id=claim.address.lock_id,
@@ -173,6 +173,7 @@ class WorkflowLease(Lease):
             # After a reset this is the old run, which the guard then finds closed.
             run_id=claim.grant.run_id,
             id=claim.request.id,
+            mutex_id=claim.grant.mutex_id,
         )
         self.hold = Hold(run, ref, in_block=False)
         thread.holds += (self.hold,)

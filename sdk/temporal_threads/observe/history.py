@@ -128,7 +128,9 @@ class HistoryReader:
         self._add(event, thread, bar, context)
         self._activities[about.activity_id] = event.event_id
         for lease in (_header(about, LEASES_HEADER, Leases) or Leases()).leases:
-            self._users.setdefault((lease.lock_id, lease.token), thread or self.top)
+            self._users.setdefault(
+                (lease.mutex_id or lease.lock_id, lease.token), thread or self.top
+            )
 
     async def _start(self, event_id: int, at: float, attempt: Any) -> None:
         bar = self._open[event_id]
@@ -182,8 +184,9 @@ class HistoryReader:
         name, args = about.signal_name, about.input.payloads
         if name in (protocol.ACQUIRE_LOCK_SIGNAL_NAME, protocol.NOTICE_SIGNAL):
             notice = protocol.decode(args[-1], Notice)
-            if notice.kind == Notice.GRANTED and not notice.member:
-                bar = Bar("hold", "", at, lock_id=notice.lock_id, token=notice.token)
+            if notice.kind == Notice.GRANTED:
+                lock_id = notice.mutex_id or notice.lock_id
+                bar = Bar("hold", "", at, lock_id=lock_id, token=notice.token)
                 self._leases.setdefault(notice.id, bar)
             elif notice.kind == Notice.REVOKED:
                 self._end_lease(notice.id, at, "lost")

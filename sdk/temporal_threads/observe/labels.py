@@ -90,6 +90,8 @@ def _listed(entries: Iterable[str], count: int) -> list[str]:
 
 
 def _who(ticket: Ticket) -> str:
+    if ticket.request.loan:
+        return f"the pool {literal(ticket.workflow_id, 255)}"
     process = ticket.request.holder
     if process:
         return f"process {literal(process, 255)}"

@@ -99,8 +99,7 @@ class Recorder(Observer):
         address: Address,
         lease: WorkflowLease | None,
     ) -> None:
-        # A pool's lease is on its member's mutex.
-        lock_id = lease.hold.ref.lock_id if lease else address.lock_id
+        lock_id = lease.hold.locked_id if lease else address.lock_id
         self.journal.spell_began(key, thread, lock_id, lease.token if lease else 0)
         if self.tracing:
             attributes: dict[str, str | int] = {**_kind_of(address)}

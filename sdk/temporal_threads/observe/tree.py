@@ -175,8 +175,10 @@ class _Gatherer:
                 thread.notes.append(state)
                 continue
             wait.waiters = len(state.waiters)
+            mutex_ids = {loan.member: loan.mutex_id for loan in state.loans}
             for ticket in state.holders[:_MAX_HOLDERS]:
-                hold = ours.get((wait.lock_id, ticket.token), pb.Spell())
+                locked_id = mutex_ids.get(ticket.member, wait.lock_id)
+                hold = ours.get((locked_id, ticket.token), pb.Spell())
                 wait.holders.add(
                     workflow_id=ticket.workflow_id,
                     token=ticket.token,
@@ -188,7 +190,8 @@ class _Gatherer:
     async def _lock(self, lock_id: str) -> State | str:
         try:
             async with asyncio.timeout(self._asker.timeout), self._slots:
-                return await delivery.status(plain_client(self._asker.client), lock_id) or State()
+                client = plain_client(self._asker.client)
+                return await delivery.status_through_loan(client, lock_id) or State()
         except (TimeoutError, RPCError, WorkflowQueryFailedError):
             return f"no worker answered for lock {lock_id}: is its task queue served?"
 

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Request(_message.Message):
-    __slots__ = ("version", "id", "run_id", "timeout_ms", "grace_ms", "only_if_free", "permits", "labels", "place", "holder", "pool_id")
+    __slots__ = ("version", "id", "run_id", "timeout_ms", "grace_ms", "only_if_free", "permits", "labels", "loan", "holder")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -23,9 +23,8 @@ class Request(_message.Message):
     ONLY_IF_FREE_FIELD_NUMBER: _ClassVar[int]
     PERMITS_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
-    PLACE_FIELD_NUMBER: _ClassVar[int]
+    LOAN_FIELD_NUMBER: _ClassVar[int]
     HOLDER_FIELD_NUMBER: _ClassVar[int]
-    POOL_ID_FIELD_NUMBER: _ClassVar[int]
     version: int
     id: str
     run_id: str
@@ -34,22 +33,23 @@ class Request(_message.Message):
     only_if_free: bool
     permits: int
     labels: _containers.ScalarMap[str, str]
-    place: int
+    loan: bool
     holder: str
-    pool_id: str
-    def __init__(self, version: _Optional[int] = ..., id: _Optional[str] = ..., run_id: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., grace_ms: _Optional[int] = ..., only_if_free: bool = ..., permits: _Optional[int] = ..., labels: _Optional[_Mapping[str, str]] = ..., place: _Optional[int] = ..., holder: _Optional[str] = ..., pool_id: _Optional[str] = ...) -> None: ...
+    def __init__(self, version: _Optional[int] = ..., id: _Optional[str] = ..., run_id: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., grace_ms: _Optional[int] = ..., only_if_free: bool = ..., permits: _Optional[int] = ..., labels: _Optional[_Mapping[str, str]] = ..., loan: bool = ..., holder: _Optional[str] = ...) -> None: ...
 
 class Release(_message.Message):
-    __slots__ = ("version", "id", "run_id", "unquiet")
+    __slots__ = ("version", "id", "run_id", "unquiet", "next_token")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     UNQUIET_FIELD_NUMBER: _ClassVar[int]
+    NEXT_TOKEN_FIELD_NUMBER: _ClassVar[int]
     version: int
     id: str
     run_id: str
     unquiet: bool
-    def __init__(self, version: _Optional[int] = ..., id: _Optional[str] = ..., run_id: _Optional[str] = ..., unquiet: bool = ...) -> None: ...
+    next_token: int
+    def __init__(self, version: _Optional[int] = ..., id: _Optional[str] = ..., run_id: _Optional[str] = ..., unquiet: bool = ..., next_token: _Optional[int] = ...) -> None: ...
 
 class Extend(_message.Message):
     __slots__ = ("version", "id", "run_id", "deadline_ms")
@@ -74,7 +74,7 @@ class Revoke(_message.Message):
     def __init__(self, version: _Optional[int] = ..., token: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("version", "name", "labels", "remove")
+    __slots__ = ("version", "name", "labels", "remove", "mutex_id")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -86,14 +86,40 @@ class Member(_message.Message):
     NAME_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
     REMOVE_FIELD_NUMBER: _ClassVar[int]
+    MUTEX_ID_FIELD_NUMBER: _ClassVar[int]
     version: int
     name: str
     labels: _containers.ScalarMap[str, str]
     remove: bool
-    def __init__(self, version: _Optional[int] = ..., name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., remove: bool = ...) -> None: ...
+    mutex_id: str
+    def __init__(self, version: _Optional[int] = ..., name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., remove: bool = ..., mutex_id: _Optional[str] = ...) -> None: ...
+
+class Recall(_message.Message):
+    __slots__ = ("version", "lock_id", "id", "contended", "place")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    LOCK_ID_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    CONTENDED_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    lock_id: str
+    id: str
+    contended: bool
+    place: int
+    def __init__(self, version: _Optional[int] = ..., lock_id: _Optional[str] = ..., id: _Optional[str] = ..., contended: bool = ..., place: _Optional[int] = ...) -> None: ...
+
+class InUse(_message.Message):
+    __slots__ = ("version", "id", "place")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    id: str
+    place: int
+    def __init__(self, version: _Optional[int] = ..., id: _Optional[str] = ..., place: _Optional[int] = ...) -> None: ...
 
 class Notice(_message.Message):
-    __slots__ = ("version", "kind", "lock_id", "workflow_id", "run_id", "id", "token", "deadline_ms", "member", "place", "contended", "reason")
+    __slots__ = ("version", "kind", "lock_id", "workflow_id", "run_id", "id", "token", "deadline_ms", "member", "place", "contended", "reason", "mutex_id")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_UNSPECIFIED: _ClassVar[Notice.Kind]
@@ -104,6 +130,7 @@ class Notice(_message.Message):
         EXTENDED: _ClassVar[Notice.Kind]
         REVOKED: _ClassVar[Notice.Kind]
         UNQUIET: _ClassVar[Notice.Kind]
+        GO_HOSTED: _ClassVar[Notice.Kind]
     KIND_UNSPECIFIED: Notice.Kind
     GRANTED: Notice.Kind
     BUSY: Notice.Kind
@@ -112,6 +139,7 @@ class Notice(_message.Message):
     EXTENDED: Notice.Kind
     REVOKED: Notice.Kind
     UNQUIET: Notice.Kind
+    GO_HOSTED: Notice.Kind
     VERSION_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     LOCK_ID_FIELD_NUMBER: _ClassVar[int]
@@ -124,6 +152,7 @@ class Notice(_message.Message):
     PLACE_FIELD_NUMBER: _ClassVar[int]
     CONTENDED_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    MUTEX_ID_FIELD_NUMBER: _ClassVar[int]
     version: int
     kind: Notice.Kind
     lock_id: str
@@ -136,7 +165,8 @@ class Notice(_message.Message):
     place: int
     contended: bool
     reason: str
-    def __init__(self, version: _Optional[int] = ..., kind: _Optional[_Union[Notice.Kind, str]] = ..., lock_id: _Optional[str] = ..., workflow_id: _Optional[str] = ..., run_id: _Optional[str] = ..., id: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., member: _Optional[str] = ..., place: _Optional[int] = ..., contended: bool = ..., reason: _Optional[str] = ...) -> None: ...
+    mutex_id: str
+    def __init__(self, version: _Optional[int] = ..., kind: _Optional[_Union[Notice.Kind, str]] = ..., lock_id: _Optional[str] = ..., workflow_id: _Optional[str] = ..., run_id: _Optional[str] = ..., id: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., member: _Optional[str] = ..., place: _Optional[int] = ..., contended: bool = ..., reason: _Optional[str] = ..., mutex_id: _Optional[str] = ...) -> None: ...
 
 class Ticket(_message.Message):
     __slots__ = ("workflow_id", "request", "place", "asked_ms", "token", "granted_ms", "deadline_ms", "member", "free_at_ms", "grants_sent")
@@ -162,8 +192,24 @@ class Ticket(_message.Message):
     grants_sent: int
     def __init__(self, workflow_id: _Optional[str] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., place: _Optional[int] = ..., asked_ms: _Optional[int] = ..., token: _Optional[int] = ..., granted_ms: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., member: _Optional[str] = ..., free_at_ms: _Optional[int] = ..., grants_sent: _Optional[int] = ...) -> None: ...
 
+class Loan(_message.Message):
+    __slots__ = ("member", "mutex_id", "id", "queued", "ends_ms", "recalled")
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
+    MUTEX_ID_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_FIELD_NUMBER: _ClassVar[int]
+    ENDS_MS_FIELD_NUMBER: _ClassVar[int]
+    RECALLED_FIELD_NUMBER: _ClassVar[int]
+    member: str
+    mutex_id: str
+    id: str
+    queued: bool
+    ends_ms: int
+    recalled: bool
+    def __init__(self, member: _Optional[str] = ..., mutex_id: _Optional[str] = ..., id: _Optional[str] = ..., queued: bool = ..., ends_ms: _Optional[int] = ..., recalled: bool = ...) -> None: ...
+
 class State(_message.Message):
-    __slots__ = ("version", "pool", "next_token", "next_place", "holders", "waiters", "members", "unsent")
+    __slots__ = ("version", "pool", "next_token", "next_place", "holders", "waiters", "members", "unsent", "loans")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     POOL_FIELD_NUMBER: _ClassVar[int]
     NEXT_TOKEN_FIELD_NUMBER: _ClassVar[int]
@@ -172,6 +218,7 @@ class State(_message.Message):
     WAITERS_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     UNSENT_FIELD_NUMBER: _ClassVar[int]
+    LOANS_FIELD_NUMBER: _ClassVar[int]
     version: int
     pool: bool
     next_token: int
@@ -180,7 +227,8 @@ class State(_message.Message):
     waiters: _containers.RepeatedCompositeFieldContainer[Ticket]
     members: _containers.RepeatedCompositeFieldContainer[Member]
     unsent: _containers.RepeatedCompositeFieldContainer[Notice]
-    def __init__(self, version: _Optional[int] = ..., pool: bool = ..., next_token: _Optional[int] = ..., next_place: _Optional[int] = ..., holders: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., waiters: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., unsent: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ...) -> None: ...
+    loans: _containers.RepeatedCompositeFieldContainer[Loan]
+    def __init__(self, version: _Optional[int] = ..., pool: bool = ..., next_token: _Optional[int] = ..., next_place: _Optional[int] = ..., holders: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., waiters: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., unsent: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., loans: _Optional[_Iterable[_Union[Loan, _Mapping]]] = ...) -> None: ...
 
 class HostLimits(_message.Message):
     __slots__ = ("history_events", "history_bytes", "signals")
@@ -228,7 +276,7 @@ class Validity(_message.Message):
 class Leases(_message.Message):
     __slots__ = ("leases",)
     class Lease(_message.Message):
-        __slots__ = ("lock_id", "resource", "token", "deadline_ms", "grace_ms", "workflow_id", "run_id", "id")
+        __slots__ = ("lock_id", "resource", "token", "deadline_ms", "grace_ms", "workflow_id", "run_id", "id", "mutex_id")
         LOCK_ID_FIELD_NUMBER: _ClassVar[int]
         RESOURCE_FIELD_NUMBER: _ClassVar[int]
         TOKEN_FIELD_NUMBER: _ClassVar[int]
@@ -237,6 +285,7 @@ class Leases(_message.Message):
         WORKFLOW_ID_FIELD_NUMBER: _ClassVar[int]
         RUN_ID_FIELD_NUMBER: _ClassVar[int]
         ID_FIELD_NUMBER: _ClassVar[int]
+        MUTEX_ID_FIELD_NUMBER: _ClassVar[int]
         lock_id: str
         resource: str
         token: int
@@ -245,7 +294,8 @@ class Leases(_message.Message):
         workflow_id: str
         run_id: str
         id: str
-        def __init__(self, lock_id: _Optional[str] = ..., resource: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., grace_ms: _Optional[int] = ..., workflow_id: _Optional[str] = ..., run_id: _Optional[str] = ..., id: _Optional[str] = ...) -> None: ...
+        mutex_id: str
+        def __init__(self, lock_id: _Optional[str] = ..., resource: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., grace_ms: _Optional[int] = ..., workflow_id: _Optional[str] = ..., run_id: _Optional[str] = ..., id: _Optional[str] = ..., mutex_id: _Optional[str] = ...) -> None: ...
     LEASES_FIELD_NUMBER: _ClassVar[int]
     leases: _containers.RepeatedCompositeFieldContainer[Leases.Lease]
     def __init__(self, leases: _Optional[_Iterable[_Union[Leases.Lease, _Mapping]]] = ...) -> None: ...
@@ -253,7 +303,7 @@ class Leases(_message.Message):
 class Deliveries(_message.Message):
     __slots__ = ("deliveries",)
     class Delivery(_message.Message):
-        __slots__ = ("lock_id", "namespace", "resource", "pool", "request", "release", "extend", "member", "again", "refusal")
+        __slots__ = ("lock_id", "namespace", "resource", "pool", "request", "release", "extend", "member", "recall", "again", "refusal")
         LOCK_ID_FIELD_NUMBER: _ClassVar[int]
         NAMESPACE_FIELD_NUMBER: _ClassVar[int]
         RESOURCE_FIELD_NUMBER: _ClassVar[int]
@@ -262,6 +312,7 @@ class Deliveries(_message.Message):
         RELEASE_FIELD_NUMBER: _ClassVar[int]
         EXTEND_FIELD_NUMBER: _ClassVar[int]
         MEMBER_FIELD_NUMBER: _ClassVar[int]
+        RECALL_FIELD_NUMBER: _ClassVar[int]
         AGAIN_FIELD_NUMBER: _ClassVar[int]
         REFUSAL_FIELD_NUMBER: _ClassVar[int]
         lock_id: str
@@ -272,9 +323,10 @@ class Deliveries(_message.Message):
         release: Release
         extend: Extend
         member: Member
+        recall: Recall
         again: bool
         refusal: str
-        def __init__(self, lock_id: _Optional[str] = ..., namespace: _Optional[str] = ..., resource: _Optional[str] = ..., pool: bool = ..., request: _Optional[_Union[Request, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., extend: _Optional[_Union[Extend, _Mapping]] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., again: bool = ..., refusal: _Optional[str] = ...) -> None: ...
+        def __init__(self, lock_id: _Optional[str] = ..., namespace: _Optional[str] = ..., resource: _Optional[str] = ..., pool: bool = ..., request: _Optional[_Union[Request, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., extend: _Optional[_Union[Extend, _Mapping]] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., recall: _Optional[_Union[Recall, _Mapping]] = ..., again: bool = ..., refusal: _Optional[str] = ...) -> None: ...
     DELIVERIES_FIELD_NUMBER: _ClassVar[int]
     deliveries: _containers.RepeatedCompositeFieldContainer[Deliveries.Delivery]
     def __init__(self, deliveries: _Optional[_Iterable[_Union[Deliveries.Delivery, _Mapping]]] = ...) -> None: ...

@@ -55,6 +55,30 @@ async def loop_idle() -> None:
     await workflow.wait_condition(lambda: True)
 
 
+def on_reset(callback: Callable[[], None]) -> None:
+    """Have ``callback`` called at a reset of this workflow, before any of its code runs again.
+
+    A reset shows only as a new random seed, and temporalio applies that after it has run the code
+    that the same task's signals wake. A reset brings every later signal along into that task.
+    """
+    loop: Any = asyncio.get_running_loop()
+    inner, seeds = loop._run_once, set()
+
+    def new_seed(seed: int) -> None:
+        if seed not in seeds:
+            seeds.add(seed)
+            callback()
+
+    def run_once(**options: Any) -> None:
+        for job in options.get("jobs", ()):
+            if job.HasField("update_random_seed"):
+                new_seed(job.update_random_seed.randomness_seed)
+        inner(**options)
+
+    loop._run_once = run_once
+    workflow.register_random_seed_callback(new_seed)
+
+
 def swallowed_by_wait_for(cancel: BaseException) -> bool:
     """Whether Python 3.11's ``wait_for`` caught ``cancel`` and returned a result instead."""
     caught = cancel.__traceback__

@@ -26,13 +26,15 @@ WAKE_SIGNAL = "temporal-threads.wake"
 
 # Two paced trips take 100 ms. Where they are quicker, waking is only extra load.
 _PACED_SECONDS = 0.07
+# More than a burst of work slows down, or the wakes would add to its load.
+_TRIPS = 48
 
 
 class Waker:
     """One worker's. It does nothing until ``serving``, and so nothing in a replayer."""
 
     def __init__(self) -> None:
-        self._round_trips: deque[float] = deque(maxlen=9)
+        self._round_trips: deque[float] = deque(maxlen=_TRIPS)
         self._paced = False
         self._serving: tuple[Client, asyncio.AbstractEventLoop] | None = None
         self._sending: set[asyncio.Task[None]] = set()

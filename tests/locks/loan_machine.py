@@ -1,0 +1,230 @@
+"""A Hypothesis state machine: two pools that share two members, whose mutexes have callers too.
+
+Between the locks, messages are delayed, reordered and repeated, and any lock may roll over or be
+terminated. Callers are prompt and well behaved here; table_machine.py has them otherwise.
+"""
+
+import sys
+from dataclasses import dataclass
+
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+
+from temporal_threads.locks.loans import TERM_MS
+from temporal_threads.proto.locks_pb2 import Notice, Release, Request, Revoke
+from tests.locks.simulated_lock import RUN_ID, SimulatedLock, member, signal_of
+from tests.locks.table_machine import pick, rarely, some
+
+MEMBERS = {"a": {"os": "linux"}, "b": {"os": "mac"}}
+POOLS = ["pool:n:p", "pool:n:q"]
+MUTEXES = {"mutex:n:a": "a", "mutex:n:b": "b"}
+
+any_lock = st.sampled_from([*POOLS, *MUTEXES])
+hops = st.sampled_from([0, 1, 2, 3, 50])
+
+
+@dataclass(eq=False)
+class Caller:
+    lock_id: str
+    request: Request
+    resource: str = ""
+    """Once it is granted."""
+    done: bool = False
+
+
+class LoanMachine(RuleBasedStateMachine):
+    @initialize()
+    def start(self):
+        self.locks = {i: SimulatedLock(pool=i in POOLS, lock_id=i) for i in [*POOLS, *MUTEXES]}
+        self.callers = {}
+        self.in_flight, self.delivered = [], []
+        self.last_token = dict.fromkeys(MEMBERS, 0)
+        self.add_members()
+
+    @rule(
+        lock_id=any_lock,
+        only_if_free=rarely,
+        wants=st.sampled_from([{}, *MEMBERS.values()]),
+        hops=hops,
+    )
+    def ask(self, lock_id, only_if_free, wants, hops):
+        name = f"caller {len(self.callers)}"
+        request = Request(id=name, run_id=RUN_ID, only_if_free=only_if_free, grace_ms=10**9)
+        request.labels.update(wants if lock_id in POOLS else {})
+        self.callers[name] = Caller(lock_id, request)
+        self.tell(lock_id, request, name)
+        self.carry(hops)
+
+    @rule(index=some, hops=hops)
+    def release_or_withdraw(self, index, hops):
+        if caller := pick(self.active(), index):
+            self.let_go(caller)
+        self.carry(hops)
+
+    @rule(lock_id=any_lock, hops=hops)
+    def revoke(self, lock_id, hops):
+        self.tell(lock_id, Revoke())
+        self.carry(hops)
+
+    @rule(pool=st.sampled_from(POOLS), name=st.sampled_from("ab"), remove=st.booleans(), hops=hops)
+    def change_member(self, pool, name, remove, hops):
+        self.tell(pool, member(name, labels=MEMBERS[name], remove=remove))
+        self.carry(hops)
+
+    @rule(index=some, then_terminated=rarely)
+    def overtake(self, index, then_terminated):
+        if self.in_flight:
+            lock_id, signal, _ = self.in_flight.pop(-1 - index % len(self.in_flight))
+            self.arrive(lock_id, signal)
+            if then_terminated:
+                self.terminate(lock_id, loses_mail=False)
+            self.task(lock_id)
+
+    @rule(index=st.integers(0, 30), hops=hops)
+    def repeat(self, index, hops):
+        if self.delivered:
+            lock_id, signal = pick(self.delivered[::-1], index)
+            self.arrive(lock_id, signal)
+            self.task(lock_id)
+        self.carry(hops)
+
+    @rule(index=some, arrives=st.booleans())
+    def grant_is_reported_undeliverable(self, index, arrives):
+        """As when its pool is terminated just before it, or just after."""
+        grants = [m for m in self.in_flight if m[1][0].startswith("acquire")]
+        if mail := pick(grants, index):
+            pool_id, _, mutex_id = mail
+            self.in_flight.remove(mail)
+            if arrives:
+                self.arrive(*mail[:2])
+                self.task(pool_id)
+            mutex = self.locks[mutex_id]
+            for ticket in list(mutex.table.holders.values()):
+                if ticket.request.loan:
+                    mutex.table.grant_undeliverable(ticket.token, mutex.now)
+            self.terminate(pool_id, loses_mail=False)
+            self.task(mutex_id)
+
+    @rule(ms=st.sampled_from([1, 3_500, TERM_MS]), hops=hops)
+    def wait(self, ms, hops):
+        self.pass_time(ms)
+        self.carry(hops)
+
+    @rule(lock_id=any_lock)
+    def roll_over(self, lock_id):
+        lock = self.locks[lock_id]
+        before = lock.table.state()
+        lock.roll_over()
+        assert lock.table.state() == before, "rollover changed the table"
+        self.task(lock_id)
+
+    @rule(lock_id=any_lock, loses_mail=st.booleans())
+    def terminate(self, lock_id, loses_mail):
+        if loses_mail:
+            self.in_flight = [mail for mail in self.in_flight if mail[2] != lock_id]
+        self.locks[lock_id].terminate()
+        self.pass_time(1, probes=False)
+
+    def teardown(self):
+        """Once the faults stop, every caller is answered, and every mutex can be had and ends."""
+        if sys.exception() or not hasattr(self, "locks"):
+            return
+        self.add_members()
+        self.drain()
+        for mutex_id in MUTEXES:
+            self.ask(mutex_id, True, {}, 0)
+            tried = self.active()
+            self.drain()
+            assert all(caller.resource for caller in tried), "progress: a free mutex was refused"
+        self.ask(POOLS[0], True, {}, 0)
+        tried = self.active()
+        self.drain()
+        assert all(caller.resource for caller in tried), "progress: a free member was refused"
+        self.pass_time(TERM_MS)
+        self.carry(1_000)
+        busy = [i for i in MUTEXES if not self.locks[i].table.idle]
+        assert not busy, f"progress: {busy} would never end"
+
+    def drain(self):
+        for _ in range(2 * len(self.callers) + 2):
+            self.carry(1_000)
+            assert not self.in_flight, "progress: the locks never fall silent"
+            if not self.active():
+                return
+            if holding := [caller for caller in self.active() if caller.resource]:
+                self.let_go(holding[0])
+                continue
+            self.pass_time(55_000)
+            for caller in self.active():
+                self.tell(caller.lock_id, caller.request, caller.request.id)
+        raise AssertionError(f"progress: {[c.request.id for c in self.active()]} had no answer")
+
+    def add_members(self):
+        for pool in POOLS:
+            for name, labels in MEMBERS.items():
+                self.tell(pool, member(name, labels=labels))
+
+    def active(self):
+        return [caller for caller in self.callers.values() if not caller.done]
+
+    def let_go(self, caller):
+        caller.done = True
+        self.tell(caller.lock_id, Release(id=caller.request.id, run_id=RUN_ID))
+
+    def pass_time(self, ms, probes=True):
+        now = max(lock.now for lock in self.locks.values()) + ms
+        for lock in self.locks.values():
+            lock.now = now
+        for lock_id in self.locks:
+            self.task(lock_id, probes=probes and ms >= 3_500)
+
+    def tell(self, lock_id, message, sender=""):
+        self.locks[lock_id].receive(*signal_of(message, sender))
+        self.task(lock_id)
+
+    def carry(self, hops):
+        for _ in range(hops):
+            if not self.in_flight:
+                return
+            lock_id, signal, _ = self.in_flight.pop(0)
+            self.arrive(lock_id, signal)
+            self.task(lock_id)
+
+    def arrive(self, lock_id, signal):
+        self.delivered.append((lock_id, signal))
+        self.locks[lock_id].receive(*signal)
+
+    def task(self, lock_id, probes=False):
+        """What lock_workflow.py does in one workflow task."""
+        lock = self.locks[lock_id]
+        while lock.inbox:
+            lock.read()
+        table = lock.table
+        table.advance(lock.now)
+        lock.borrow()
+        lock.publish()
+        for mutex_id, message, _ in lock.send_letters():
+            self.in_flight.append((mutex_id, signal_of(message, lock_id), lock_id))
+        notices = lock.send()
+        if table.borrower and table.waiters and (table.must_recall or probes):
+            recall = table.recall()
+            recall.lock_id = lock_id
+            self.in_flight.append((table.borrower.workflow_id, signal_of(recall), lock_id))
+        for notice in notices:
+            if notice.workflow_id in POOLS:
+                self.in_flight.append((notice.workflow_id, signal_of(notice), lock_id))
+            else:
+                self.hear(self.callers[notice.id], notice)
+
+    def hear(self, caller, notice):
+        if caller.done:
+            return
+        if notice.kind != Notice.GRANTED:
+            assert notice.kind == Notice.REVOKED or caller.request.only_if_free
+            self.let_go(caller)
+        elif not caller.resource:
+            resource = notice.member or MUTEXES[caller.lock_id]
+            rivals = [c.request.id for c in self.active() if c.resource == resource]
+            assert not rivals, f"exclusion: {notice.id} got {resource} from under {rivals}"
+            assert notice.token > self.last_token[resource], "tokens: one did not rise"
+            caller.resource, self.last_token[resource] = resource, notice.token

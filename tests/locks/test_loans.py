@@ -1,0 +1,125 @@
+"""Pools and the mutexes that they borrow, with no server."""
+
+import pytest
+from hypothesis import Phase, settings
+from hypothesis.stateful import run_state_machine_as_test
+
+from temporal_threads.locks import protocol, recovery
+from temporal_threads.locks.loans import TERM_MS, Loans
+from temporal_threads.locks.table import Table
+from temporal_threads.proto.locks_pb2 import Member, Notice, Recall, Release, Request
+from tests.locks.loan_machine import LoanMachine
+from tests.locks.simulated_lock import SimulatedLock, member, signal_of
+from tests.locks.test_table import SCHEDULES, SEEDED, ask, holders, ignored, release
+
+
+def test_every_schedule_keeps_exclusion_rising_tokens_and_progress():
+    run_state_machine_as_test(LoanMachine, settings=settings(SEEDED, max_examples=3 * SCHEDULES))
+
+
+def returns_a_held_member(right):
+    def _return_if_due(table, loan):
+        if loan.ends_ms and loan.recalled:
+            table.loans.give_back(loan)
+
+    return _return_if_due
+
+
+def keeps_its_tokens_to_itself(right):
+    return lambda loans, next_token, only_returns: right(loans, 0, only_returns=only_returns)
+
+
+def a_loan_ends_like_a_lease(right):
+    return lambda table, token: [t for t in table.holders.values() if token in (None, t.token)]
+
+
+def forgets_its_loans(right):
+    def state(ledger, closed_at):
+        found = right(ledger, closed_at)
+        del found.loans[:]
+        return found
+
+    return state
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "bug", "finding"),
+    [
+        (Table, "_return_if_due", returns_a_held_member, "exclusion"),
+        (Table, "_with_token", a_loan_ends_like_a_lease, "exclusion|tokens"),
+        (recovery._Ledger, "state", forgets_its_loans, "exclusion"),
+        (Loans, "take_letter", keeps_its_tokens_to_itself, "tokens"),
+        (Loans, "decline", ignored, "progress"),
+    ],
+    ids=lambda value: getattr(value, "__name__", value),
+)
+def test_the_state_machine_finds_a_planted_bug(monkeypatch, owner, method, bug, finding):
+    monkeypatch.setattr(owner, method, bug(getattr(owner, method)))
+    until_found = settings(SEEDED, max_examples=5_000, phases=[Phase.generate])
+    with pytest.raises(AssertionError, match=f"^({finding}):"):
+        run_state_machine_as_test(LoanMachine, settings=until_found)
+
+
+def letters(pool, *messages):
+    """What the pool tells mutexes when it has read these."""
+    for message in messages:
+        pool.receive(*signal_of(message))
+        pool.read()
+    pool.table.advance(pool.now)
+    pool.borrow()
+    return [(letter.member, type(letter.message)) for letter in pool.send_letters()]
+
+
+def pool_of(*names):
+    pool = SimulatedLock(pool=True, lock_id="pool:n:p")
+    pool.task(*map(member, names))
+    return pool
+
+
+def test_a_hand_off_within_a_loans_term_tells_the_mutex_nothing():
+    pool = pool_of("m")
+    pool.task(ask("a"), ask("b"), ask("c"))
+    pool.now += TERM_MS - 1
+    assert letters(pool, release("a")) == []
+    assert holders(pool) == ["b"]
+    pool.now += 1
+    assert letters(pool) == []
+    assert letters(pool, release("b")) == [("m", Release), ("m", Request)]
+    assert holders(pool) == []
+
+
+def test_a_pool_borrows_no_more_members_than_it_has_requests():
+    pool = pool_of(*"abcdef")
+    assert letters(pool, ask(1), ask(2)) == [("a", Request), ("b", Request)]
+    assert letters(pool) == []
+
+
+def test_an_unused_loan_goes_back_at_the_end_of_its_term():
+    pool = pool_of("m")
+    pool.task(ask("a"))
+    pool.task(release("a"))
+    assert pool.table.next_due() == pool.now + TERM_MS
+    pool.now += TERM_MS
+    assert letters(pool) == [("m", Release)]
+
+
+def test_a_waiters_repeat_repeats_the_pools_request():
+    pool = pool_of("m")
+    assert letters(pool, ask("a")) == letters(pool, ask("a")) == [("m", Request)]
+
+
+@pytest.mark.parametrize(
+    ("message", "complaint"),
+    [
+        (Member(name="m"), "mutex_id"),
+        (Member(name="m", mutex_id="pool:n:p"), "mutex_id"),
+        (Member(name="m", mutex_id="mutex:" + "n" * 1_000), "mutex_id"),
+        (Recall(id="i"), "lock_id"),
+        (Notice(kind=Notice.GRANTED, id="i", lock_id="mutex:n:m", token=2**64 - 1), "too high"),
+        (Release(id="i", next_token=2**64 - 1), "too high"),
+        (Request(id="i", loan=True, timeout_ms=1), "a loan"),
+    ],
+)
+def test_a_message_that_could_wedge_a_lock_or_end_a_loan_is_malformed(message, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        protocol.read_signal(*signal_of(message), 1)
