@@ -7,10 +7,7 @@ from types import MethodType, ModuleType
 from typing import Any
 
 from temporal_threads.cli.errors import UsageError
-
-# temporalio has no public way to recognise what its decorators made. A test pins these marks.
-_WORKFLOW_MARK = "__temporal_workflow_definition"
-_ACTIVITY_MARK = "__temporal_activity_definition"
+from temporal_threads.runtime.quirks import ACTIVITY_MARK, WORKFLOW_MARK
 
 
 @dataclass(frozen=True)
@@ -34,13 +31,13 @@ def find_definitions(modules: Iterable[ModuleType]) -> Definitions:
 
 def workflow_name(workflow: type) -> str | None:
     """The workflow type, or None for a dynamic workflow."""
-    name: str | None = getattr(workflow, _WORKFLOW_MARK).name
+    name: str | None = getattr(workflow, WORKFLOW_MARK).name
     return name
 
 
 def run_signature(workflow: type) -> inspect.Signature:
     """The signature of the workflow's run method, without ``self``."""
-    signature = inspect.signature(getattr(workflow, _WORKFLOW_MARK).run_fn)
+    signature = inspect.signature(getattr(workflow, WORKFLOW_MARK).run_fn)
     return signature.replace(parameters=list(signature.parameters.values())[1:])
 
 
@@ -89,12 +86,12 @@ def _parts(value: object) -> Iterator[object]:
 
 
 def _is_workflow(value: Any) -> bool:
-    return issubclass(type(value), type) and _WORKFLOW_MARK in vars(value)
+    return issubclass(type(value), type) and WORKFLOW_MARK in vars(value)
 
 
 def _is_activity(value: Any) -> bool:
     function = value.__func__ if issubclass(type(value), MethodType) else value
-    return not issubclass(type(value), type) and _has(function, _ACTIVITY_MARK)
+    return not issubclass(type(value), type) and _has(function, ACTIVITY_MARK)
 
 
 def _has(value: object, name: str) -> bool:

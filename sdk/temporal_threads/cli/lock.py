@@ -35,46 +35,37 @@ app.command(cls=lock_run.RunCommand)(lock_run.run)
 
 
 @app.command()
+@options.connects()
 def status(
-    context: typer.Context,
+    connection: Connection,
     lock_namespace: lock_options.LockNamespace,
     resource: lock_options.Resource,
     semaphore: lock_options.IsSemaphore = False,
     pool: lock_options.IsPool = False,
     as_json: options.Json = False,
-    address: options.Address = None,
-    namespace: options.Namespace = None,
-    profile: options.Profile = None,
-    client: options.ClientFactory = None,
-    lock_task_queue: options.LockTaskQueue = None,
 ) -> None:
     """Show who holds a lock, for how long, and who waits. It needs no worker."""
-    connection = Connection(address, namespace, profile, client, lock_task_queue).over(context.obj)
     locks = _candidates(lock_namespace, resource, semaphore, pool)
     asyncio.run(show_status(connection, locks, as_json))
 
 
 @app.command("list")
+@options.connects()
 def list_locks(
-    context: typer.Context,
+    connection: Connection,
     lock_namespace: Annotated[
         str | None, typer.Argument(metavar="NAMESPACE", help="Only this lock namespace.")
     ] = None,
     as_json: options.Json = False,
-    address: options.Address = None,
-    namespace: options.Namespace = None,
-    profile: options.Profile = None,
-    client: options.ClientFactory = None,
-    lock_task_queue: options.LockTaskQueue = None,
 ) -> None:
     """List the mutexes, semaphores and pools that are in use."""
-    connection = Connection(address, namespace, profile, client, lock_task_queue).over(context.obj)
     asyncio.run(_list(connection, lock_namespace, as_json))
 
 
 @app.command()
+@options.connects()
 def release(
-    context: typer.Context,
+    connection: Connection,
     lock_namespace: lock_options.LockNamespace,
     resource: lock_options.Resource,
     semaphore: lock_options.IsSemaphore = False,
@@ -85,17 +76,11 @@ def release(
     every: Annotated[bool, typer.Option("--all", help="Every holder, if it has several.")] = False,
     reason: Annotated[str, typer.Option(metavar="TEXT", help="What the holder is told.")] = "",
     as_json: options.Json = False,
-    address: options.Address = None,
-    namespace: options.Namespace = None,
-    profile: options.Profile = None,
-    client: options.ClientFactory = None,
-    lock_task_queue: options.LockTaskQueue = None,
 ) -> None:
     """End a lease, and tell its holder.
 
     The lock moves on when the holder has stopped, or after its grace period.
     """
-    connection = Connection(address, namespace, profile, client, lock_task_queue).over(context.obj)
     if every and token is not None:
         raise UsageError("give --token or --all, not both")
     reason = output.printable(reason)

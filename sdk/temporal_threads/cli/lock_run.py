@@ -49,8 +49,15 @@ class RunCommand(TyperCommand):
         return rest
 
 
+# Without -n, which to flock(1)'s users means --nonblock.
+_Namespace = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Overrides TEMPORAL_NAMESPACE.")
+]
+
+
+@options.connects(namespace=_Namespace)
 def run(
-    context: typer.Context,
+    connection: Connection,
     lock_namespace: lock_options.LockNamespace,
     resource: lock_options.Resource,
     command: Annotated[
@@ -86,14 +93,6 @@ def run(
     quiet: Annotated[
         bool, typer.Option("--quiet", "-q", help="Say nothing of waiting or giving up.")
     ] = False,
-    address: options.Address = None,
-    # Without -n, which to flock(1)'s users means --nonblock.
-    namespace: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Overrides TEMPORAL_NAMESPACE.")
-    ] = None,
-    profile: options.Profile = None,
-    client: options.ClientFactory = None,
-    lock_task_queue: options.LockTaskQueue = None,
 ) -> None:
     """Run a command while holding a lock, and exit with its status.
 
@@ -101,7 +100,6 @@ def run(
     TEMPORAL_THREADS_LOCK_RESOURCE and TEMPORAL_THREADS_LOCK_TOKEN. If the lock is lost, its
     process group is stopped before the lock moves on, and the status is 75.
     """
-    connection = Connection(address, namespace, profile, client, lock_task_queue).over(context.obj)
     if nonblock and wait is not None:
         raise UsageError("give --nonblock or --wait, not both")
     if pool and permits is not None:

@@ -1,8 +1,13 @@
 """Options that several commands share."""
 
-from typing import Annotated
+from collections.abc import Callable
+from functools import wraps
+from inspect import Parameter, Signature, signature
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
+
+from temporal_threads.cli.connection import Connection
 
 Address = Annotated[
     str | None,
@@ -29,3 +34,39 @@ LockTaskQueue = Annotated[
     Option("--lock-task-queue", metavar="NAME", help="The task queue of the lock workflows."),
 ]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
+
+
+_CONNECTION = {
+    "address": Address,
+    "namespace": Namespace,
+    "profile": Profile,
+    "client": ClientFactory,
+    "lock_task_queue": LockTaskQueue,
+}
+
+
+def connects(**changed: object) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command the connection options, which it gets as its first argument.
+
+    ``changed`` replaces an option, or with None leaves it out.
+    """
+    shared = {name: kind for name, kind in (_CONNECTION | changed).items() if kind is not None}
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @wraps(command)
+        def run(context: Context, **given: Any) -> None:
+            typed = Connection(**{name: given.pop(name) for name in shared})
+            command(typed.over(context.obj), **given)
+
+        first, *own = signature(command, eval_str=True).parameters.values()
+        added = [
+            Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+            for name, kind in shared.items()
+        ]
+        parameters = [first.replace(name="context", annotation=Context), *own, *added]
+        # Typer reads both.
+        run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {each.name: each.annotation for each in parameters}
+        return run
+
+    return decorate

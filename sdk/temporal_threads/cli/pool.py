@@ -20,58 +20,43 @@ Members = Annotated[list[str], typer.Argument(metavar="RESOURCE", help="The memb
 
 
 @app.command()
+@options.connects()
 def add(
-    context: typer.Context,
+    connection: Connection,
     lock_namespace: lock_options.LockNamespace,
     name: lock_options.PoolName,
     members: Members,
     label: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="What requests can ask for.")
     ] = None,
-    address: options.Address = None,
-    namespace: options.Namespace = None,
-    profile: options.Profile = None,
-    client: options.ClientFactory = None,
-    lock_task_queue: options.LockTaskQueue = None,
 ) -> None:
     """Add members to a pool. Adding one again replaces its labels."""
-    connection = Connection(address, namespace, profile, client, lock_task_queue).over(context.obj)
     asyncio.run(
         _add(connection, Address("pool", lock_namespace, name), members, parse_labels(label))
     )
 
 
 @app.command()
+@options.connects()
 def remove(
-    context: typer.Context,
+    connection: Connection,
     lock_namespace: lock_options.LockNamespace,
     name: lock_options.PoolName,
     members: Members,
-    address: options.Address = None,
-    namespace: options.Namespace = None,
-    profile: options.Profile = None,
-    client: options.ClientFactory = None,
-    lock_task_queue: options.LockTaskQueue = None,
 ) -> None:
     """Remove members from a pool. Their holders may finish."""
-    connection = Connection(address, namespace, profile, client, lock_task_queue).over(context.obj)
     asyncio.run(_remove(connection, Address("pool", lock_namespace, name), members))
 
 
 @app.command()
+@options.connects()
 def status(
-    context: typer.Context,
+    connection: Connection,
     lock_namespace: lock_options.LockNamespace,
     name: lock_options.PoolName,
     as_json: options.Json = False,
-    address: options.Address = None,
-    namespace: options.Namespace = None,
-    profile: options.Profile = None,
-    client: options.ClientFactory = None,
-    lock_task_queue: options.LockTaskQueue = None,
 ) -> None:
     """Show a pool's members, their holders, and why each request waits."""
-    connection = Connection(address, namespace, profile, client, lock_task_queue).over(context.obj)
     asyncio.run(show_status(connection, [Address("pool", lock_namespace, name)], as_json))
 
 

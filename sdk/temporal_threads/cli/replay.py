@@ -26,8 +26,9 @@ from temporal_threads.testing.watching import replayer_options
 _NO_ID = "unknown-workflow-id"
 
 
+@options.connects(lock_task_queue=None)
 def replay(
-    context: typer.Context,
+    connection: Connection,
     source: Annotated[str, typer.Argument(metavar="FILE_OR_MODULE", help="The code to check.")],
     files: Annotated[
         list[str] | None,
@@ -44,13 +45,8 @@ def replay(
         str | None, typer.Option(metavar="ID", help="For a history that does not hold its own.")
     ] = None,
     as_json: options.Json = False,
-    address: options.Address = None,
-    namespace: options.Namespace = None,
-    profile: options.Profile = None,
-    client: options.ClientFactory = None,
 ) -> None:
     """Check code against recorded histories, and name the event at which each diverges."""
-    connection = Connection(address, namespace, profile, client).over(context.obj)
     if bool(files) == (query is not None):
         raise UsageError("name the code, and then either history files or --query")
     if source.endswith(".json"):

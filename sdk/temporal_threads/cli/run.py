@@ -33,8 +33,9 @@ from temporal_threads.cli.signals import run_until_signal
 from temporal_threads.cli.stalls import StallWatch
 
 
+@options.connects()
 def run(
-    context: typer.Context,
+    connection: Connection,
     target: Annotated[
         str, typer.Argument(metavar="FILE_OR_MODULE[:WORKFLOW]", help="What to serve and run.")
     ],
@@ -50,17 +51,11 @@ def run(
         typer.Option(metavar="NAME", help="The task queue. Default: one for this run alone."),
     ] = None,
     as_json: options.Json = False,
-    address: options.Address = None,
-    namespace: options.Namespace = None,
-    profile: options.Profile = None,
-    client: options.ClientFactory = None,
-    lock_task_queue: options.LockTaskQueue = None,
 ) -> None:
     """Serve a module, run its workflow and print the result.
 
     Uses the configured server, else a local one, else a throwaway one.
     """
-    connection = Connection(address, namespace, profile, client, lock_task_queue).over(context.obj)
     _refuse_options([target, *(arguments or [])])
     show_logs(brief=True)
     with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):

@@ -14,8 +14,9 @@ from temporal_threads.observe.page import render_page
 from temporal_threads.observe.timeline import gather_timeline
 
 
+@options.connects(lock_task_queue=None)
 def timeline(
-    context: typer.Context,
+    connection: Connection,
     workflow_ids: Annotated[list[str], typer.Argument(metavar="WORKFLOW_ID...")],
     file: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE", help="The page to write.")
@@ -24,15 +25,10 @@ def timeline(
     replay: Replay = None,
     max_workflows: MaxWorkflows = 100,
     timeout: Timeout = 10,
-    address: options.Address = None,
-    namespace: options.Namespace = None,
-    profile: options.Profile = None,
-    client: options.ClientFactory = None,
 ) -> None:
     """Draw threads, activities, lock waits and holds on a time axis."""
     if run_id and len(workflow_ids) > 1:
         raise UsageError("--run-id goes with one workflow ID")
-    connection = Connection(address, namespace, profile, client).over(context.obj)
     new_asker = asker_for(replay, timeout)
 
     async def job() -> None:

@@ -25,8 +25,9 @@ _SECONDS_BETWEEN_LOOKS = 1.0
 _REST_PER_SECOND_OF_LOOKING = 4
 
 
+@options.connects(lock_task_queue=None)
 def tree(
-    context: typer.Context,
+    connection: Connection,
     workflow_id: Annotated[str, typer.Argument(metavar="WORKFLOW_ID")],
     run_id: RunId = None,
     thread: Annotated[
@@ -37,15 +38,10 @@ def tree(
     replay: Replay = None,
     max_workflows: MaxWorkflows = 100,
     timeout: Timeout = 10,
-    address: options.Address = None,
-    namespace: options.Namespace = None,
-    profile: options.Profile = None,
-    client: options.ClientFactory = None,
 ) -> None:
     """Show a workflow's threads, and what each waits on."""
     if thread and not re.fullmatch(r"0(\.[1-9][0-9]*)*", thread):
         raise UsageError(f"--thread takes a path such as 0.2.1, not {thread}")
-    connection = Connection(address, namespace, profile, client).over(context.obj)
     new_asker = asker_for(replay, timeout)
 
     async def job() -> None:

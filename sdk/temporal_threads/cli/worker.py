@@ -15,22 +15,17 @@ from temporal_threads.cli.serving import serving
 from temporal_threads.cli.signals import run_until_signal
 
 
+@options.connects()
 def worker(
-    context: typer.Context,
+    connection: Connection,
     sources: Annotated[
         list[str] | None, typer.Argument(metavar="FILE_OR_MODULE", help="What to serve.")
     ] = None,
     task_queue: Annotated[
         str, typer.Option(metavar="NAME", help="The task queue to serve.")
     ] = "temporal-threads",
-    address: options.Address = None,
-    namespace: options.Namespace = None,
-    profile: options.Profile = None,
-    client: options.ClientFactory = None,
-    lock_task_queue: options.LockTaskQueue = None,
 ) -> None:
     """Serve modules until stopped. With no module, serve only locks."""
-    connection = Connection(address, namespace, profile, client, lock_task_queue).over(context.obj)
     show_logs(brief=False)
     if not sources:
         run_until_signal(_serve_locks(connection))

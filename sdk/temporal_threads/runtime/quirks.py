@@ -23,6 +23,10 @@ from temporalio.converter import DefaultPayloadConverter, PayloadConverter
 from temporalio.exceptions import ApplicationError
 from temporalio.worker import ActivityInboundInterceptor
 
+# Where temporalio's decorators keep their definitions.
+WORKFLOW_MARK = "__temporal_workflow_definition"
+ACTIVITY_MARK = "__temporal_activity_definition"
+
 
 def evicting() -> bool:
     """Whether the worker is dropping this run from its cache, which cancels every task."""
@@ -110,19 +114,19 @@ def raw_signal_handler(handle: Callable[[Sequence[Any]], None], arity: int) -> C
 
 def workflow_type(cls: type) -> str | None:
     """The name that a workflow class is registered under; None for a dynamic workflow."""
-    definition = getattr(cls, "__temporal_workflow_definition", None)
+    definition = getattr(cls, WORKFLOW_MARK, None)
     return definition.name if definition else cls.__name__
 
 
 def failure_exception_types(cls: type) -> Sequence[type]:
     """What a workflow class was given as ``failure_exception_types``."""
-    types: Sequence[type] = getattr(cls, "__temporal_workflow_definition").failure_exception_types
+    types: Sequence[type] = getattr(cls, WORKFLOW_MARK).failure_exception_types
     return types
 
 
 def activity_definition(fn: object) -> tuple[str | None, Any]:
     """An activity's name and return type. No name for a dynamic one, or for anything else."""
-    definition = getattr(fn, "__temporal_activity_definition", None)
+    definition = getattr(fn, ACTIVITY_MARK, None)
     return (definition.name, definition.ret_type) if definition else (None, None)
 
 
