@@ -10,7 +10,7 @@ def one_too_many():
 
     def wrong(self):
         first = next(iter(self.waiters.values()), None)
-        if first and not self.pool and len(self.holders) == self._permits(first):
+        if first and len(self.holders) == self._permits(first):
             return first, ""
         return right(self)
 

@@ -5,9 +5,9 @@ from itertools import count
 from temporalio.api.history.v1 import HistoryEvent
 
 from temporal_threads.locks import protocol
+from temporal_threads.locks.ledger import rebuild
+from temporal_threads.locks.pool_table import PoolTable, table_for
 from temporal_threads.locks.protocol import VERSION, encode
-from temporal_threads.locks.recovery import rebuild
-from temporal_threads.locks.table import Table
 from temporal_threads.proto.locks_pb2 import Member, Notice, Request, Start, State
 
 GO_TIMEOUT_MS = 100
@@ -62,11 +62,14 @@ class SimulatedLock:
         return sent
 
     def borrow(self):
-        self.table.borrow(self._loan_ids.__next__)
+        if isinstance(self.table, PoolTable):
+            self.table.borrow(self._loan_ids.__next__)
 
-    def send_letters(self, *, only_returns=False):
-        loans, sent = self.table.loans, []
-        while letter := loans.take_letter(self.table.next_token, only_returns=only_returns):
+    def send_letters(self):
+        table, sent = self.table, []
+        while isinstance(table, PoolTable) and (
+            letter := table.loans.take_letter(table.next_token, only_returns=False)
+        ):
             self._record_sending(letter.mutex_id, letter.message)
             sent.append(letter)
         return sent
@@ -103,7 +106,8 @@ class SimulatedLock:
         """Gives the bytes that were carried."""
         assert not self.inbox
         args = self._begin(Start(version=VERSION, state=self.table.state()))
-        self.table = Table(protocol.read_start(args)[0].state)
+        state = protocol.read_start(args)[0].state
+        self.table = table_for(state)(state)
         return sum(arg.payload.ByteSize() for arg in args)
 
     def terminate(self):
@@ -118,7 +122,7 @@ class SimulatedLock:
         self._event().marker_recorded_event_attributes.details["result"].payloads.append(found)
         state = protocol.decode(found, Start).state
         state.next_token = max(state.next_token, self.now * 1000)
-        self.table = Table.inherit(state, self.now)
+        self.table = table_for(state).inherit(state, self.now)
         return found.ByteSize()
 
     def _begin(self, start):

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 
-from temporal_threads.locks import protocol, recovery
+from temporal_threads.locks import ledger, protocol
 from temporal_threads.locks.loans import TERM_MS, Loans
+from temporal_threads.locks.pool_table import PoolTable
 from temporal_threads.locks.table import Table
 from temporal_threads.proto.locks_pb2 import Member, Notice, Recall, Release, Request
 from tests.locks.loan_machine import LoanMachine
@@ -45,9 +46,9 @@ def forgets_its_loans(right):
 @pytest.mark.parametrize(
     ("owner", "method", "bug", "finding"),
     [
-        (Table, "_return_if_due", returns_a_held_member, "exclusion"),
+        (PoolTable, "_return_if_due", returns_a_held_member, "exclusion"),
         (Table, "_with_token", a_loan_ends_like_a_lease, "exclusion|tokens"),
-        (recovery._Ledger, "state", forgets_its_loans, "exclusion"),
+        (ledger._Ledger, "state", forgets_its_loans, "exclusion"),
         (Loans, "take_letter", keeps_its_tokens_to_itself, "tokens"),
         (Loans, "decline", ignored, "progress"),
     ],

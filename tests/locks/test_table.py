@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import run_state_machine_as_test
 
 from temporal_threads import Limits
-from temporal_threads.locks import recovery, sizes
+from temporal_threads.locks import ledger, sizes
 from temporal_threads.locks.protocol import encode
 from temporal_threads.locks.table import MAX_WAITERS, Table
 from temporal_threads.proto.locks_pb2 import Loan, Member, Notice, Release, Request, Revoke, Ticket
@@ -43,7 +43,7 @@ def no_grace(right):
 def last_in_first_out(right):
     def _next_grant(table):
         found = right(table)
-        return (next(reversed(table.waiters.values())), "") if found and not table.pool else found
+        return (next(reversed(table.waiters.values())), "") if found else found
 
     return _next_grant
 
@@ -68,7 +68,7 @@ def ignored(right):
         (Table, "_next_grant", last_in_first_out, "order"),
         (Table, "_remove", tokens_repeat, "tokens"),
         (Table, "holder_closed", ignored, "progress"),
-        (recovery._Ledger, "_grant", ignored, "exclusion"),
+        (ledger._Ledger, "_grant", ignored, "exclusion"),
     ],
     ids=lambda value: getattr(value, "__name__", value),
 )

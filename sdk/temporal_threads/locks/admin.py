@@ -20,11 +20,12 @@ from temporal_threads.errors import LockError
 from temporal_threads.locks import protocol
 from temporal_threads.locks.delivery import deliver, delivery_of, is_served, status
 from temporal_threads.locks.host import plain_client
+from temporal_threads.locks.ledger import rebuild
 from temporal_threads.locks.loans import borrower_of, holders_under
 from temporal_threads.locks.lock_workflow import LOCK_WORKFLOWS
 from temporal_threads.locks.lookup import describe, is_running, quoted
 from temporal_threads.locks.protocol import VERSION, Address, encode
-from temporal_threads.locks.recovery import inherited_state, rebuild, was_reset
+from temporal_threads.locks.recovery import inherited_state, was_reset
 from temporal_threads.proto.locks_pb2 import Release, Revoke, Start, State, Ticket
 from temporal_threads.runtime import quirks
 

@@ -18,8 +18,8 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporal_threads.locks import protocol
 from temporal_threads.locks.loans import borrower_of, holders_under
 from temporal_threads.locks.lookup import describe
+from temporal_threads.locks.pool_table import PoolTable
 from temporal_threads.locks.protocol import VERSION, Address, encode, fit
-from temporal_threads.locks.table import Table
 from temporal_threads.proto.locks_pb2 import (
     Deliveries,
     Extend,
@@ -37,6 +37,7 @@ DELIVERIES_PER_CALL = 25
 
 Delivery = Deliveries.Delivery
 
+# Unlike a script, a workflow waits for its worker's credentials to be renewed.
 _FINAL = (RPCStatusCode.INVALID_ARGUMENT, RPCStatusCode.PERMISSION_DENIED)
 
 
@@ -116,7 +117,7 @@ async def change_member(client: Client, task_queue: str, delivery: Delivery) -> 
     if state is None or member in state.members:
         return ""
     # Otherwise somebody else has changed it since.
-    return "it is full" if Table(state).is_too_full_for(member) else ""
+    return "it is full" if PoolTable(state).is_too_full_for(member) else ""
 
 
 async def is_served(client: Client, task_queue: str) -> bool:

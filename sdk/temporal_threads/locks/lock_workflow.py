@@ -21,6 +21,7 @@ from temporalio.exceptions import FailureError
 from temporal_threads.locks import protocol
 from temporal_threads.locks.delivery import DELIVERIES_PER_CALL, Delivery, call_courier, delivery_of
 from temporal_threads.locks.loans import Letter
+from temporal_threads.locks.pool_table import PoolTable, table_for
 from temporal_threads.locks.protocol import VERSION, Address, encode
 from temporal_threads.locks.table import Table
 from temporal_threads.proto.locks_pb2 import Holders, Notice, Release, Request, Start, State, Ticket
@@ -77,9 +78,9 @@ class _Lock:
         self._namespace, resource = (str(arg) for arg in [*args, "", ""][:2])
         if not start.HasField("state"):
             start = await self._recover(start)
-            self._table = Table.inherit(start.state, _now())
+            self._table = table_for(start.state).inherit(start.state, _now())
         else:
-            self._table = Table(start.state)
+            self._table = table_for(start.state)(start.state)
         table = self._table
         self._busy_at = _now()
         replaced = False
@@ -89,20 +90,21 @@ class _Lock:
                 # and only a new run can have that as its starting point.
                 self._was_reset, replaced = False, True
                 await workflow.wait_condition(lambda: not self._on_errand)
-                start = await self._recover(Start(version=VERSION, pool=table.pool))
-                table = self._table = Table.inherit(start.state, _now())
+                start = await self._recover(Start(version=VERSION, pool=start.state.pool))
+                table = self._table = table_for(start.state).inherit(start.state, _now())
             await self._read_inbox(table, go_timeout_ms)
             if self._was_reset:
                 continue
             now = _now()
             table.advance(now)
-            table.borrow(lambda: workflow.uuid4().hex)
+            if isinstance(table, PoolTable):
+                table.borrow(lambda: workflow.uuid4().hex)
             self._run.observer.lock_changed(table, self._namespace)
             if table.validity_changed:
                 table.validity_changed = False
                 workflow.upsert_memo({protocol.VALIDITY_MEMO: encode(table.validity())})
             rolling_over = replaced or self._must_roll_over(table, start)
-            if not replaced:
+            if isinstance(table, PoolTable) and not replaced:
                 self._send_letters(table, only_returns=rolling_over)
             if not rolling_over:
                 self._send_notices(table)
@@ -180,7 +182,7 @@ class _Lock:
         if not arrived and notice.kind == Notice.GRANTED:
             table.grant_undeliverable(notice.token, _now())
 
-    def _send_letters(self, table: Table, *, only_returns: bool) -> None:
+    def _send_letters(self, table: PoolTable, *, only_returns: bool) -> None:
         while self._unacked < _MAX_UNACKED and (
             letter := table.loans.take_letter(table.next_token, only_returns=only_returns)
         ):

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from itertools import islice
 
 from temporal_threads.errors import ThreadInfo
+from temporal_threads.locks.pool_table import PoolTable
 from temporal_threads.locks.table import Table
 from temporal_threads.observe.code import clip
 from temporal_threads.proto.locks_pb2 import Ticket
@@ -79,7 +80,7 @@ def lock_details(table: Table) -> str:
         queue = enumerate(table.waiters.values(), 1)
         entries = (f"{n}. {_who(t)}, since {_time(t.asked_ms)}" for n, t in queue)
         lines += _listed(entries, len(table.waiters))
-    if table.pool:
+    if isinstance(table, PoolTable):
         lines.append(f"Members: {len(table.members):,}")
     return "\n".join(lines).strip()
 
