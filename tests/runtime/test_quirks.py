@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import pytest
 from temporalio import activity, workflow
+from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from temporalio.client import Client
 from temporalio.common import RawValue
 from temporalio.converter import DataConverter, DefaultPayloadConverter
@@ -259,3 +260,57 @@ async def test_a_timer_can_be_given_a_summary_and_a_marker_names_its_activity(te
     summaries = [event.user_metadata.summary.data for event in history]
     assert [*filter(None, summaries)] == [b'"None 0.001"', b'"mine 0.002"']
     assert [*filter(None, map(quirks.local_activity_type, history))] == ["has_default_converter"]
+
+
+@workflow.defn
+class WokenByASignal:
+    def __init__(self):
+        self.resets, self.told = [], False
+        quirks.on_reset(lambda: self.resets.append("reset"))
+
+    @workflow.run
+    async def run(self) -> list:
+        await workflow.wait_condition(lambda: self.told)
+        return [self.resets, quirks.task_brings_cancel(), workflow.cancellation_reason()]
+
+    @workflow.signal
+    def go_on(self) -> None:
+        self.told = True
+
+
+@pytest.mark.parametrize(
+    ("also", "seen"),
+    [
+        ("nothing", [[], False, None]),
+        ("cancel", [[], True, None]),
+        ("reset", [["reset"], False, None]),
+    ],
+)
+async def test_code_that_a_signal_wakes_can_know_what_else_its_task_brings(
+    temporal_server, also, seen
+):
+    client, name = await Client.connect(temporal_server.address), uuid.uuid4().hex
+    options = {"workflow_runner": UnsandboxedWorkflowRunner(), "max_cached_workflows": 0}
+
+    async def tasks_done(count):
+        return len(await events(handle, "workflow_task_completed")) == count
+
+    async with Worker(client, task_queue=name, workflows=[WokenByASignal], **options):
+        handle = await client.start_workflow(WokenByASignal.run, id=name, task_queue=name)
+        await until(lambda: tasks_done(1))
+        await handle.signal("makes a task to reset to")
+        await until(lambda: tasks_done(2))
+    second_task = (await handle.fetch_history()).events[-1]
+    await handle.signal("go_on")
+    if also == "cancel":
+        await handle.cancel()
+    elif also == "reset":
+        request = ResetWorkflowExecutionRequest(
+            namespace=client.namespace,
+            workflow_execution={"workflow_id": name},
+            workflow_task_finish_event_id=second_task.event_id,
+            request_id=name,
+        )
+        await client.workflow_service.reset_workflow_execution(request)
+    async with Worker(client, task_queue=name, workflows=[WokenByASignal], **options):
+        assert await client.get_workflow_handle(name).result() == seen

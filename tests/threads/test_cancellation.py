@@ -12,6 +12,7 @@ from temporal_threads import (
     ThreadFailedError,
     go,
     scope,
+    signal_channel,
     spawn,
     spawn_each,
     thread,
@@ -339,6 +340,23 @@ async def test_a_cancel_during_the_exit_stops_a_continue_as_new(lab):
         await handle.cancel()
         lab.open("pump cleans up")
         assert isinstance(await lab.error(handle), exceptions.CancelledError)
+
+
+@thread
+async def continues_when_told(first: bool) -> str:
+    if not first:
+        return "the next run went on"
+    await signal_channel("go on").receive()
+    workflow.continue_as_new(False)
+
+
+async def test_a_cancel_in_the_same_task_as_the_signal_stops_a_continue_as_new(core):
+    async with core.running(continues_when_told, True) as handle:
+        await until(lambda: events(handle, "workflow_task_completed"))
+    await handle.signal("go on", None)
+    await handle.cancel()
+    async with core.worker(continues_when_told):
+        assert isinstance(await core.error(handle), exceptions.CancelledError)
 
 
 async def test_a_cancel_that_an_activity_outlived_stops_a_continue_as_new(lab):

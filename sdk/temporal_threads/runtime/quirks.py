@@ -83,6 +83,14 @@ def on_reset(callback: Callable[[], None]) -> None:
     workflow.register_random_seed_callback(new_seed)
 
 
+def task_brings_cancel() -> bool:
+    """Whether this workflow task has the workflow's cancel, which too comes after its signals."""
+    frame: FrameType | None = sys._getframe()
+    while frame and (frame.f_code.co_name != "_run_once" or "jobs" not in frame.f_code.co_varnames):
+        frame = frame.f_back
+    return bool(frame and any(job.HasField("cancel_workflow") for job in frame.f_locals["jobs"]))
+
+
 def swallowed_by_wait_for(cancel: BaseException) -> bool:
     """Whether Python 3.11's ``wait_for`` caught ``cancel`` and returned a result instead."""
     caught = cancel.__traceback__

@@ -26,6 +26,7 @@ from temporal_threads.proto.threads_pb2 import Caller, Pause, VariableReply, Var
 from temporal_threads.runtime import quirks, wire
 from temporal_threads.runtime.interceptor import amended, run_being_set_up
 from temporal_threads.runtime.run import PLACE, Run, current_run
+from temporal_threads.runtime.strand import Strand
 from temporal_threads.threads.failures import find_bug, qualified_name
 from temporal_threads.threads.link import PAUSE_SIGNAL, PauseListener, failure_for_parent
 from temporal_threads.threads.tree import ENTRYPOINT, THREAD_HEADER, Node, Tree, look_here
@@ -96,13 +97,24 @@ class ThreadsInbound(WorkflowInboundInterceptor):
                 raise bug from bug.__cause__
             error = raised
         error = await thread.close(error)
-        if isinstance(error, workflow.ContinueAsNewError) and thread.scope.strand.owed:
-            # There is no next await for the cancel to land at, and the next run would not know.
-            error = thread.scope.strand.deliver()
+        if isinstance(error, workflow.ContinueAsNewError):
+            error = await _cancel_due(thread.scope.strand) or error
         thread.end(None if isinstance(error, workflow.ContinueAsNewError) else error, reported=True)
         if error is not None:
             raise error
         return thread.result
+
+
+async def _cancel_due(strand: Strand) -> BaseException | None:
+    """At continue-as-new there is no next await for it to land at, and no next run would know."""
+    if strand.owed:
+        return strand.deliver()
+    if strand.on_workflow_cancel and quirks.task_brings_cancel():
+        try:
+            await asyncio.Future()
+        except asyncio.CancelledError as cancel:
+            return cancel
+    return None
 
 
 def _listen(
