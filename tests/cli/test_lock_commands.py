@@ -3,8 +3,9 @@
 import asyncio
 
 import pytest
+from temporalio.client import Client
 
-from temporal_threads import LockLostError, Mutex, ResourcePool, Semaphore
+from temporal_threads import LockLostError, Mutex, ResourcePool, Semaphore, ThreadsPlugin
 from temporal_threads.cli.lock_options import parse_duration
 from temporal_threads.locks import admin
 from temporal_threads.locks.delivery import deliver, delivery_of
@@ -132,6 +133,32 @@ async def test_release_frees_the_member_of_a_holder_that_is_down(lab, ask, serve
     await pool.until(0, 0)
     async with Lock(lab).take(wait_timeout=0):
         pass
+
+
+async def test_release_reaches_a_pool_whose_id_is_shortened(lab, call, place, space):
+    namespace = space + "n" * 300
+    pool = ResourcePool(namespace, "bots", client=lab.client)
+    await pool.add("a")
+    with pytest.raises(LockLostError, match="an operator released it"):
+        async with pool.acquire(600):
+            assert (await call(*place, "lock", "release", namespace, "a")).status == 0
+            await asyncio.Future()
+
+
+async def test_status_names_the_task_queue_of_a_pool_that_keeps_a_mutex_unserved(
+    lab, ask, space, served, monkeypatch
+):
+    async with Lock(lab).take():
+        pass
+    other = ThreadsPlugin(lock_task_queue=f"{space}-elsewhere")
+    client = await Client.connect(lab.client.service_client.config.target_host, plugins=[other])
+    pool = ResourcePool(space, "bots", client=client)
+    await pool.add("r")
+    async with pool.acquire(60):
+        pass
+    monkeypatch.setattr(admin, "ANSWER_SECONDS", 5)
+    report = (await ask("lock", "status", "r", "--json")).json
+    assert (report["served"], report["task_queue"]) == (False, other.lock_task_queue)
 
 
 async def test_pool_status_says_why_each_request_waits(lab, ask, space, served):

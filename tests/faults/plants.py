@@ -21,8 +21,8 @@ def amnesia():
     """The successor of a terminated lock workflow forgets who holds the lock."""
     right = recovery.rebuild
 
-    def wrong(events):
-        state = right(events)
+    def wrong(*args, **options):
+        state = right(*args, **options)
         return State(next_token=state.next_token, members=state.members, pool=state.pool)
 
     recovery.rebuild = wrong

@@ -1,14 +1,17 @@
 """Callers for the lock tests, and ways to look at a lock."""
 
 import asyncio
+import uuid
 from dataclasses import dataclass
 
 from temporalio import workflow
+from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 
 from temporal_threads import LockError, Mutex, ResourcePool, Semaphore, thread
 from temporal_threads.locks.delivery import status
 from temporal_threads.locks.host import plain_client
-from temporal_threads.locks.protocol import Address
+from temporal_threads.locks.protocol import REVOKE_SIGNAL, Address, encode
+from temporal_threads.proto.locks_pb2 import Revoke
 from tests.support import events, gate, note, own_name, until
 
 KINDS = ["mutex", "semaphore", "pool"]
@@ -135,3 +138,25 @@ class Lock:
 
         await self.lab.temporal.unless_task_fails(until(queued))
         return handle
+
+
+async def revoke(lock):
+    await lock.handle.signal(REVOKE_SIGNAL, encode(Revoke(reason="the operator said so")))
+
+
+async def reset(lab, handle, after, **options):
+    """Reset to the first workflow task that follows an event of the kind ``after``."""
+    history = (await handle.fetch_history()).events
+    start = next(e.event_id for e in history if e.HasField(f"{after}_event_attributes"))
+    task = next(
+        e for e in history[start:] if e.HasField("workflow_task_completed_event_attributes")
+    )
+    request = ResetWorkflowExecutionRequest(
+        namespace=lab.client.namespace,
+        workflow_task_finish_event_id=task.event_id,
+        request_id=uuid.uuid4().hex,
+        **options,
+    )
+    request.workflow_execution.workflow_id = handle.id
+    answer = await lab.client.workflow_service.reset_workflow_execution(request)
+    return lab.client.get_workflow_handle(handle.id, run_id=answer.run_id)

@@ -11,7 +11,7 @@ from temporal_threads.locks.table import Table
 from temporal_threads.proto.locks_pb2 import Member, Notice, Recall, Release, Request
 from tests.locks.loan_machine import LoanMachine
 from tests.locks.simulated_lock import SimulatedLock, member, signal_of
-from tests.locks.test_table import SCHEDULES, SEEDED, ask, holders, ignored, release
+from tests.locks.test_table import SCHEDULES, SEEDED, ask, counting_lines, holders, ignored, release
 
 
 def test_every_schedule_keeps_exclusion_rising_tokens_and_progress():
@@ -107,6 +107,54 @@ def test_an_unused_loan_goes_back_at_the_end_of_its_term():
 def test_a_waiters_repeat_repeats_the_pools_request():
     pool = pool_of("m")
     assert letters(pool, ask("a")) == letters(pool, ask("a")) == [("m", Request)]
+
+
+def test_a_new_run_sends_only_the_requests_that_the_last_did_not():
+    pool = pool_of("a", "b")
+    assert letters(pool, ask(1)) == [("a", Request)]
+    pool.receive(*signal_of(ask(2)))
+    pool.read()
+    pool.borrow()
+    pool.roll_over()
+    assert letters(pool) == [("b", Request)]
+    pool.terminate()
+    assert letters(pool) == [("a", Request), ("b", Request)]
+
+
+def test_a_pool_watches_its_holder_for_a_waiter_at_the_mutex_and_so_does_its_successor():
+    pool = pool_of("m")
+    pool.task(ask("a"))
+    pool.now += TERM_MS
+    pool.task()
+    assert not pool.table.awaited
+    [loan] = pool.table.loans.by_id.values()
+    pool.task(Recall(lock_id=loan.mutex_id, id=loan.id, contended=True))
+    pool.table.doubts_holder = False
+    assert pool.table.awaited
+    pool.terminate()
+    assert pool.table.awaited
+
+
+@pytest.mark.parametrize("prefix", ["bot", "no such bot"])
+def test_requests_for_one_member_each_do_not_cost_members_times_requests(prefix):
+    def cost(size):
+        pool, numbers = SimulatedLock(pool=True), range(size)
+        pool.task(*(member(str(n), labels={"arch": "arm", "host": f"bot {n}"}) for n in numbers))
+        requests = [ask(n, labels={"arch": "arm", "host": f"{prefix} {n}"}) for n in numbers]
+        with counting_lines() as counted:
+            letters(pool, *requests)
+            pool.roll_over()
+            for loan in pool.table.loans.unanswered:
+                pool.receive(
+                    *signal_of(Notice(kind=Notice.BUSY, lock_id=loan.mutex_id, id=loan.id))
+                )
+                pool.read()
+            letters(pool, release(0))
+            pool.now += TERM_MS
+            letters(pool, *map(release, numbers))
+        return counted[0]
+
+    assert cost(400) < 4.2 * cost(100)
 
 
 @pytest.mark.parametrize(

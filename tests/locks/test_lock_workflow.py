@@ -17,7 +17,9 @@ from temporal_threads import (
     thread,
 )
 from temporal_threads.locks import claims, lock_workflow, protocol, table
-from temporal_threads.locks.protocol import encode
+from temporal_threads.locks.delivery import deliver, delivery_of
+from temporal_threads.locks.host import plain_client
+from temporal_threads.locks.protocol import Address, encode
 from temporal_threads.proto.locks_pb2 import Extend, Release, Request
 from temporal_threads.testing import Harness
 from temporal_threads_dev_server import DevServer
@@ -284,3 +286,11 @@ async def test_a_waiter_says_so_when_no_worker_serves_the_lock(lab, monkeypatch,
             lab.client
         ):
             await lab.seen("a")
+
+
+async def test_a_lock_that_was_terminated_before_its_first_task_has_no_table_to_tell(lab):
+    mutex = Lock(lab)
+    nothing = delivery_of(Address("mutex", mutex.namespace, "r"), Release())
+    await deliver(plain_client(lab.client), lab.temporal.plugin.lock_task_queue, nothing)
+    await mutex.handle.terminate()
+    assert await mutex.state() is None

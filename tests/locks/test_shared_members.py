@@ -5,8 +5,7 @@ import pytest
 from temporal_threads import Mutex, ResourcePool, thread
 from temporal_threads.locks import loans
 from temporal_threads.locks.protocol import RECALL_SIGNAL, REQUEST_LOCK_SIGNAL_NAME
-from tests.locks.support import Lock, holder, signals, sleeper
-from tests.locks.test_loss import reset, revoke
+from tests.locks.support import Lock, holder, reset, revoke, signals, sleeper
 from tests.support import events, note, own_name, until
 
 

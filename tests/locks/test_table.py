@@ -198,7 +198,7 @@ def test_sizes_are_never_underestimated(sender, request, entry):
     assert size(ticket) <= sizes.of_ticket(ticket) + sizes.GRANT
     ticket.member = entry.name
     loan = Loan(member=entry.name, mutex_id=entry.mutex_id, id="i" * 34, ends_ms=late)
-    loan.queued = loan.recalled = True
+    loan.queued = loan.recalled = loan.contended = loan.sent = True
     assert size(ticket) + size(entry) + size(loan) <= sizes.of_ticket(ticket) + sizes.of_member(
         entry
     )

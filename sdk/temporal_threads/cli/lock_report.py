@@ -11,7 +11,7 @@ from rich.cells import cell_len, set_cell_size
 
 from temporal_threads.cli.output import printable
 from temporal_threads.locks.admin import Reading
-from temporal_threads.locks.pool_table import matches
+from temporal_threads.locks.matching import Members, wants_of
 from temporal_threads.locks.protocol import Address
 from temporal_threads.proto.locks_pb2 import Ticket
 
@@ -76,6 +76,8 @@ class Report:
         if more := len(holders) - len(named):
             named.append(f"{more} more")
         text = f"held by {', '.join(named)}" if named else "not granted yet"
+        if not self.served:
+            text += f"; no worker serves the lock task queue {self.task_queue}"
         return one_line(f"{text}; {ahead} ahead in the queue" if ahead else text)
 
 
@@ -127,8 +129,9 @@ def _waiter(ticket: Ticket, why: str | None, now: float) -> Waiter:
 
 def _pool_waiters(reading: Reading, now: float) -> list[Waiter]:
     state, waiters = reading.state, []
+    members = Members(state.members)
     for ticket in state.waiters:
-        matching = [member.name for member in state.members if matches(member, ticket)]
+        matching = list(members.suiting(wants_of(ticket), members.by_name))
         if not matching:
             why = _nothing_matches(bool(state.members), ticket.request.labels)
         elif not reading.served:
@@ -152,7 +155,7 @@ def _members(reading: Reading) -> list[Member]:
     for holding in reading.holdings:
         if holding.resource in labels:
             states[holding.resource] = (
-                "held" if holding.granter == reading.address else "held directly"
+                "held" if holding.lock_id == reading.address.lock_id else "held directly"
             )
     states.update(dict.fromkeys(own - labels.keys(), "removed"))
     return [Member(name, _sorted(labels.get(name, {})), states[name]) for name in sorted(states)]

@@ -6,7 +6,6 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, cast
 
 from temporalio.client import (
     Client,
@@ -20,12 +19,11 @@ from temporal_threads.errors import LockError
 from temporal_threads.locks import protocol
 from temporal_threads.locks.delivery import deliver, delivery_of, is_served, status
 from temporal_threads.locks.host import plain_client
-from temporal_threads.locks.ledger import rebuild
 from temporal_threads.locks.loans import borrower_of, holders_under
 from temporal_threads.locks.lock_workflow import LOCK_WORKFLOWS
 from temporal_threads.locks.lookup import describe, is_running, quoted
 from temporal_threads.locks.protocol import VERSION, Address, encode
-from temporal_threads.locks.recovery import inherited_state, was_reset
+from temporal_threads.locks.recovery import inherited_state
 from temporal_threads.proto.locks_pb2 import Release, Revoke, Start, State, Ticket
 from temporal_threads.runtime import quirks
 
@@ -41,6 +39,8 @@ _UNANSWERED = (
     RPCStatusCode.CANCELLED,
 )
 
+_Reads = dict[str, "asyncio.Task[tuple[State, str, bool]]"]
+
 
 @dataclass(frozen=True)
 class Holding:
@@ -48,7 +48,8 @@ class Holding:
 
     resource: str
     ticket: Ticket
-    granter: Address
+    lock_id: str
+    """Of the lock that granted it."""
 
 
 @dataclass(frozen=True)
@@ -84,45 +85,53 @@ class Admin:
 
     async def read(self, address: Address) -> Reading:
         """A lock that was never used reads as free."""
-        state, task_queue, served = await self._read(address.lock_id)
-        holdings = await self._holdings(address, state)
+        return await self._read_whole(address, {})
+
+    async def _read_whole(self, address: Address, reads: _Reads) -> Reading:
+        state, task_queue, served = await self._read_once(address.lock_id, reads)
+        granter, tickets = address.lock_id, list(state.holders)
+        if borrower := borrower_of(tickets):
+            granter = borrower.workflow_id
+            pool, pools_queue, pool_served = await self._read_once(granter, reads)
+            tickets = holders_under(pool, borrower.request.id)
+            if served and not pool_served:
+                task_queue, served = pools_queue, False
+        holdings = [Holding(t.member or address.resource, t, granter) for t in tickets]
         borrowed = {loan.member for loan in state.loans if loan.ends_ms}
         others = [address.member(m.name) for m in state.members if m.name not in borrowed]
-        for mutex in await asyncio.gather(*map(self.read, others)):
+        for mutex in await asyncio.gather(*(self._read_whole(each, reads) for each in others)):
             holdings += mutex.holdings
-        # The pool may have borrowed one between the two reads.
-        holdings = list({(h.resource, h.ticket.token): h for h in holdings}.values())
         return Reading(address, state, task_queue, served, holdings)
 
-    async def _holdings(self, address: Address, state: State) -> list[Holding]:
-        granter, tickets = address, list(state.holders)
-        if borrower := borrower_of(tickets):
-            granter = _address_of(borrower.workflow_id, address.namespace)
-            pool, *_ = await self._read(borrower.workflow_id)
-            tickets = holders_under(pool, borrower.request.id)
-        return [Holding(t.member or address.resource, t, granter) for t in tickets]
+    def _read_once(self, lock_id: str, reads: _Reads) -> asyncio.Task[tuple[State, str, bool]]:
+        """Every mutex that a pool has borrowed leads to that pool."""
+        if lock_id not in reads:
+            reads[lock_id] = asyncio.create_task(self._read(lock_id))
+        return reads[lock_id]
 
     async def read_all(self, namespace: str | None = None) -> list[Reading]:
         """The locks that have holders, waiters or members. One made just now may be missing."""
         addresses = {address: None async for address in self._running(namespace)}
-        readings = await asyncio.gather(*map(self.read, addresses))
+        reads: _Reads = {}
+        readings = await asyncio.gather(*(self._read_whole(each, reads) for each in addresses))
         in_use = [reading for reading in readings if reading.in_use]
         return sorted(in_use, key=lambda r: (r.address.namespace, r.address.resource))
 
     async def revoke(self, holding: Holding, reason: str) -> None:
         """End that lease, and no later one. Its holder is told."""
-        address = holding.granter
-        run = await describe(self._client, address.lock_id)
+        lock_id = holding.lock_id
+        run = await describe(self._client, lock_id)
         if run is None or run.status == WorkflowExecutionStatus.COMPLETED:
             return
         if not is_running(run):
             # A release of nothing starts the successor, which takes the lease over.
-            await deliver(self._client, run.task_queue, delivery_of(address, Release()))
+            nothing = delivery_of(Address.of(lock_id, None), Release(), lock_id)
+            await deliver(self._client, run.task_queue, nothing)
         revoke = Revoke(version=VERSION, token=holding.ticket.token, reason=reason)
-        handle = self._client.get_workflow_handle(address.lock_id)
+        handle = self._client.get_workflow_handle(lock_id)
         await handle.signal(protocol.REVOKE_SIGNAL, encode(revoke))
         # The answer follows the task that tells the holder, and the caller may be its only host.
-        await self._read(address.lock_id)
+        await self._read(lock_id)
 
     async def _running(self, namespace: str | None) -> AsyncIterator[Address]:
         types = ", ".join(quoted(str(quirks.workflow_type(cls))) for cls in LOCK_WORKFLOWS)
@@ -133,7 +142,7 @@ class Admin:
             if kind not in _KINDS or ":" not in names:
                 continue
             if namespace is None or names.startswith(f"{namespace}:"):
-                yield _address_of(run.id, namespace)
+                yield Address.of(run.id, namespace)
 
     async def _read(self, lock_id: str) -> tuple[State, str, bool]:
         async with self._slots:
@@ -170,21 +179,5 @@ class Admin:
         return None
 
     async def _from_history(self, run: WorkflowExecutionDescription) -> State:
-        handle = self._client.get_workflow_handle(run.id, run_id=run.run_id)
-        events = (await handle.fetch_history()).events
-        started = events[0].workflow_execution_started_event_attributes
-        start, _ = protocol.read_start(started.input.payloads)
-        if was_reset(events):
-            return await inherited_state(self._client, run.id, run.run_id, Start(pool=start.pool))
-        inherited = None
-        if not start.HasField("state") and not any(map(quirks.local_activity_result, events)):
-            inherited = await inherited_state(self._client, run.id, run.run_id, start)
-        return await asyncio.to_thread(rebuild, events, inherited)
-
-
-def _address_of(lock_id: str, namespace: str | None) -> Address:
-    """One with this ID. Unless its namespace is known, that is taken to have no colon."""
-    kind, _, names = lock_id.partition(":")
-    if namespace is None or not names.startswith(f"{namespace}:"):
-        namespace = names.partition(":")[0]
-    return Address(cast(Any, kind), namespace, names[len(namespace) + 1 :])
+        start = Start(pool=run.id.startswith("pool:"), looked=True, previous_run_id=run.run_id)
+        return await inherited_state(self._client, run.id, "", start)

@@ -37,6 +37,7 @@ DELIVERIES_PER_CALL = 25
 
 Delivery = Deliveries.Delivery
 
+_NEVER_RAN = "closed before WorkflowTaskStarted"
 # Unlike a script, a workflow waits for its worker's credentials to be renewed.
 _FINAL = (RPCStatusCode.INVALID_ARGUMENT, RPCStatusCode.PERMISSION_DENIED)
 
@@ -81,14 +82,17 @@ async def deliver(client: Client, task_queue: str, delivery: Delivery, sender: s
 
 
 async def status(client: Client, lock_id: str) -> State | None:
-    """The lock's table; None if it has never run. A worker has to serve it."""
+    """The lock's table; None if it has never run, or its last run closed before a task.
+
+    A worker has to serve it.
+    """
     while True:
         try:
             answer = await client.get_workflow_handle(lock_id).query(
                 protocol.STATUS_QUERY, result_type=RawValue
             )
         except RPCError as error:
-            if error.status == RPCStatusCode.NOT_FOUND:
+            if error.status == RPCStatusCode.NOT_FOUND or _NEVER_RAN in error.message:
                 return None
             raise
         state = wire.decode(answer, State)

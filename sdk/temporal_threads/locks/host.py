@@ -19,7 +19,7 @@ from temporal_threads.locks.background import in_background
 from temporal_threads.locks.lock_workflow import LOCK_WORKFLOWS, PROBE_ACTIVITY, RECOVER_ACTIVITY
 from temporal_threads.locks.lookup import describe, is_running
 from temporal_threads.locks.proxy_workflow import ProxyWorkflow, stay_alive
-from temporal_threads.locks.recovery import inherited_state
+from temporal_threads.locks.recovery import copied_signals, inherited_state
 from temporal_threads.proto.locks_pb2 import Holders, HostLimits, Start, Ticket
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.settings import Limits
@@ -45,10 +45,14 @@ class _LockActivities:
     async def recover(self, sent: RawValue) -> RawValue:
         info = activity.info()
         assert info.workflow_id and info.workflow_run_id
-        state = await inherited_state(
-            activity.client(), info.workflow_id, info.workflow_run_id, protocol.decode(sent, Start)
+        run = activity.client(), info.workflow_id, info.workflow_run_id
+        start = protocol.decode(sent, Start)
+        found = Start(
+            version=protocol.VERSION, state=await inherited_state(*run, start), limits=self._limits
         )
-        return protocol.encode(Start(version=protocol.VERSION, state=state, limits=self._limits))
+        if start.was_reset:
+            found.copied_signals = await copied_signals(*run)
+        return protocol.encode(found)
 
     @activity.defn(name=PROBE_ACTIVITY)
     async def find_closed_holders(self, sent: RawValue) -> RawValue:

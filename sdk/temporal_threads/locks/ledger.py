@@ -14,6 +14,7 @@ from temporal_threads.proto.locks_pb2 import (
     Loan,
     Member,
     Notice,
+    Recall,
     Release,
     Request,
     Revoke,
@@ -27,21 +28,22 @@ from temporal_threads.runtime import quirks, wire
 _REFUSALS = (Notice.BUSY, Notice.QUEUE_FULL, Notice.PERMITS_DIFFER, Notice.GO_HOSTED)
 
 
-def rebuild(events: Sequence[HistoryEvent], inherited: State | None = None) -> State:
+def rebuild(
+    events: Sequence[HistoryEvent], unread: Sequence[HistoryEvent] = (), *, pool: bool = False
+) -> State:
     """A run's table: what it began with, what it was told, and what it told others.
 
-    ``inherited`` is needed for a run that no worker has yet got to recover its predecessor's.
+    ``unread`` are the signals to later runs that never acted on them. With no ``events`` they
+    come to an empty lock.
     """
-    start, go_timeout_ms = protocol.read_start(
-        events[0].workflow_execution_started_event_attributes.input.payloads
-    )
-    if inherited is not None:
-        start = Start(state=inherited)
-    elif not start.HasField("state"):
+    started = (events or [HistoryEvent()])[0].workflow_execution_started_event_attributes
+    start, go_timeout_ms = protocol.read_start(started.input.payloads)
+    if events and not start.HasField("state"):
         recovered = next(filter(None, map(quirks.local_activity_result, events)))
         start = protocol.decode(recovered, Start)
-    ledger = _Ledger(start.state)
-    for event in events:
+    start.state.pool |= pool
+    ledger, at = _Ledger(start.state), 0
+    for event in (*events, *unread):
         at = event.event_time.ToMilliseconds()
         if event.HasField("workflow_execution_signaled_event_attributes"):
             received = event.workflow_execution_signaled_event_attributes
@@ -55,7 +57,7 @@ def rebuild(events: Sequence[HistoryEvent], inherited: State | None = None) -> S
         elif event.HasField("workflow_properties_modified_event_attributes"):
             memo = event.workflow_properties_modified_event_attributes.upserted_memo
             ledger.published(wire.decode(memo.fields[protocol.VALIDITY_MEMO], Validity), at)
-    return ledger.state(events[-1].event_time.ToMilliseconds())
+    return ledger.state(at)
 
 
 class _Ledger:
@@ -105,6 +107,14 @@ class _Ledger:
             case Notice(kind=Notice.GRANTED) if loan := self._loan(signal.lock_id, signal.id):
                 loan.ends_ms = loan.ends_ms or at + loans.TERM_MS
                 self._next_token = max(self._next_token, signal.token + 1)
+                self._recall(loan, signal.contended)
+            case Recall() if loan := self._loan(signal.lock_id, signal.id):
+                self._recall(loan, signal.contended)
+
+    @staticmethod
+    def _recall(loan: Loan, contended: bool) -> None:
+        loan.recalled |= contended
+        loan.contended |= contended
 
     def _loan(self, mutex_id: str, loan_id: str) -> Loan | None:
         loan = self._loans.get(mutex_id)
@@ -181,6 +191,9 @@ class _Ledger:
                 # A Go caller is sent its grant only once, so it matters whether it has been.
                 ticket.grants_sent = 2 if ticket.request.id or ticket.grants_sent else 0
                 state.holders.append(ticket)
+        for loan in self._loans.values():
+            # What a terminated run has sent need not arrive.
+            loan.sent = False
         by_member = {loan.member: loan for loan in self._loans.values()}
         in_use = [by_member.pop(t.member) for t in state.holders if t.member in by_member]
         state.loans.extend(loan for loan in in_use if loan.ends_ms)

@@ -15,16 +15,15 @@ from collections.abc import Callable, Iterable, Mapping, Sized
 from itertools import islice
 from typing import NamedTuple
 
+from temporal_threads.locks.matching import Members, Wants
 from temporal_threads.locks.protocol import VERSION
-from temporal_threads.proto.locks_pb2 import InUse, Loan, Member, Release, Request, State, Ticket
+from temporal_threads.proto.locks_pb2 import InUse, Loan, Release, Request, State, Ticket
 
 TERM_MS = 60_000
 """So that an unused mutex can end, and a terminated one is restarted before it is forgotten."""
-_MAX_TRYING = 64
+_AT_ONCE = 64
+"""How many mutexes are tried, or asked again, together."""
 _REPEAT_MS = 10_000
-
-Wants = tuple[tuple[str, str], ...]
-"""The labels that a request asks for."""
 
 
 class Letter(NamedTuple):
@@ -34,10 +33,6 @@ class Letter(NamedTuple):
     message: Request | Release | InUse | str
     member: str = ""
     """Set if the mutex is to be started, should it not be running."""
-
-
-def suits(member: Member, wants: Iterable[tuple[str, str]]) -> bool:
-    return all(member.labels.get(name) == value for name, value in wants)
 
 
 def borrower_of(holders: Iterable[Ticket]) -> Ticket | None:
@@ -53,7 +48,7 @@ def holders_under(pool: State, loan_id: str) -> list[Ticket]:
 
 
 class Loans:
-    def __init__(self, loans: Iterable[Loan], members: Mapping[str, Member]) -> None:
+    def __init__(self, loans: Iterable[Loan], members: Members) -> None:
         """``members`` is the table's own, and ``member_changed`` follows each change of it."""
         self._members = members
         self.by_member = {loan.member: loan for loan in loans}
@@ -61,15 +56,14 @@ class Loans:
         running = (loan for loan in self.by_id.values() if loan.ends_ms and not loan.recalled)
         self._running = {loan.id: loan for loan in sorted(running, key=lambda x: x.ends_ms)}
         """In the order in which they end."""
-        self._trying = {x.id: x for x in self.by_id.values() if not x.ends_ms and not x.queued}
-        self._queued = {x.id: x for x in self.by_id.values() if not x.ends_ms and x.queued}
-        self._spare = dict.fromkeys(name for name in members if name not in self.by_member)
-        self._exhausted: set[Wants] = set()
-        """No spare member suits these."""
-        self._may_be_unwanted = True
+        unanswered = [loan for loan in self.by_id.values() if not loan.ends_ms]
+        self._trying = {loan.id: loan for loan in unanswered if not loan.queued}
+        self._unanswered = {loan.id: loan for loan in unanswered}
+        """Those that were repeated most recently last."""
+        self._spare = dict.fromkeys(name for name in members.by_name if name not in self.by_member)
         self._returns: deque[Letter] = deque()
         self._answers: deque[Letter] = deque()
-        self._to_ask = self._trying | self._queued
+        self._to_ask = {loan.id: loan for loan in unanswered if not loan.sent}
         self._repeated_at = 0
 
     @property
@@ -78,7 +72,7 @@ class Loans:
 
     @property
     def unanswered(self) -> list[Loan]:
-        return [*self._trying.values(), *self._queued.values()]
+        return list(self._unanswered.values())
 
     def has(self, name: str) -> bool:
         """Whether the pool holds that member's mutex."""
@@ -88,51 +82,41 @@ class Loans:
         return next(iter(self._running.values()), None)
 
     def member_changed(self, name: str) -> None:
-        self._may_be_unwanted = True
         self._spare.pop(name, None)
         loan = self.by_member.get(name)
         if loan is None:
             self._make_spare(name)
-        elif not loan.ends_ms and name not in self._members:
+        elif not loan.ends_ms and name not in self._members.by_name:
             self.give_back(loan)
 
-    def no_longer_wanted(self, wants: Wants) -> None:
-        self._may_be_unwanted = True
-        self._exhausted.discard(wants)
-
     def borrow(self, queues: Mapping[Wants, Sized], new_id: Callable[[], str]) -> dict[Wants, int]:
-        """Ask for a spare member for each waiter, and withdraw the requests that suit none.
+        """Ask for a spare member for each waiter.
 
         Gives the queues that cannot all be served, each with how many of it still may be.
         """
         short: dict[Wants, int] = {}
         unclaimed = {loan.member: None for loan in self._trying.values()}
         for wants, queue in queues.items():
-            coming = self._suiting(unclaimed, wants, len(queue))
+            coming = list(islice(self._members.suiting(wants, unclaimed), len(queue)))
             for name in coming:
                 del unclaimed[name]
-            need = min(len(queue) - len(coming), _MAX_TRYING - len(self._trying))
-            found = [] if wants in self._exhausted else self._suiting(self._spare, wants, need)
-            for name in found:
+            need, room = len(queue) - len(coming), max(_AT_ONCE - len(self._trying), 0)
+            # One more than there is room for shows whether any are left for later.
+            found = list(islice(self._members.suiting(wants, self._spare), min(need, room + 1)))
+            for name in found[:room]:
                 del self._spare[name]
-                self._ask(Loan(member=name, mutex_id=self._members[name].mutex_id, id=new_id()))
-            if len(found) < need or wants in self._exhausted:
-                self._exhausted.add(wants)
+                mutex_id = self._members.by_name[name].mutex_id
+                self._ask(Loan(member=name, mutex_id=mutex_id, id=new_id()))
+            if len(found) < min(need, room + 1):
                 short[wants] = len(coming) + len(found)
         return short
-
-    def withdraw_unwanted(self, wanted: Iterable[Wants]) -> None:
-        if self._may_be_unwanted:
-            self._may_be_unwanted = False
-            for loan in self.unanswered:
-                if not any(suits(self._members[loan.member], wants) for wants in wanted):
-                    self.give_back(loan)
 
     def repeat(self, now: int) -> None:
         """A mutex that was terminated has no successor until it is asked again."""
         if now >= self._repeated_at + _REPEAT_MS:
             self._repeated_at = now
-            self._to_ask = self._trying | self._queued
+            for loan in self.unanswered[:_AT_ONCE]:
+                self._to_ask[loan.id] = self._unanswered[loan.id] = self._unanswered.pop(loan.id)
 
     def granted(self, loan: Loan, now: int) -> None:
         self._unlist(loan)
@@ -147,8 +131,9 @@ class Loans:
                 Loan(member=loan.member, mutex_id=loan.mutex_id, id=f"{loan.id}-q", queued=True)
             )
 
-    def recall(self, loan: Loan) -> None:
+    def recall(self, loan: Loan, *, contended: bool = False) -> None:
         loan.recalled = True
+        loan.contended |= contended
         self._running.pop(loan.id, None)
 
     def say_in_use(self, loan: Loan, place: int) -> None:
@@ -166,7 +151,7 @@ class Loans:
         self._returns.append(Letter(mutex_id, Release(version=VERSION, id=loan_id)))
 
     def take_letter(self, next_token: int, *, only_returns: bool) -> Letter | None:
-        """Any but a return is sent again if need be, and so can be left behind at a rollover."""
+        """A rollover waits only for returns: requests are carried, and a recall is repeated."""
         if self._returns:
             letter = self._returns.popleft()
             if isinstance(letter.message, Release):
@@ -177,25 +162,24 @@ class Loans:
         if self._answers:
             return self._answers.popleft()
         loan = self._to_ask.pop(next(iter(self._to_ask)))
+        loan.sent = True
         request = Request(version=VERSION, id=loan.id, loan=True, only_if_free=not loan.queued)
         return Letter(loan.mutex_id, request, loan.member)
 
-    def _suiting(self, names: Iterable[str], wants: Wants, count: int) -> list[str]:
-        return list(islice((n for n in names if suits(self._members[n], wants)), max(count, 0)))
-
     def _ask(self, loan: Loan) -> None:
-        self.by_member[loan.member] = self.by_id[loan.id] = self._to_ask[loan.id] = loan
-        (self._queued if loan.queued else self._trying)[loan.id] = loan
+        self.by_member[loan.member] = self.by_id[loan.id] = loan
+        self._unanswered[loan.id] = self._to_ask[loan.id] = loan
+        if not loan.queued:
+            self._trying[loan.id] = loan
 
     def _make_spare(self, name: str) -> None:
-        if member := self._members.get(name):
+        if name in self._members.by_name:
             self._spare[name] = None
-            self._exhausted = {wants for wants in self._exhausted if not suits(member, wants)}
 
     def _forget(self, loan: Loan) -> None:
         del self.by_member[loan.member], self.by_id[loan.id]
         self._unlist(loan)
 
     def _unlist(self, loan: Loan) -> None:
-        for listed in (self._running, self._trying, self._queued, self._to_ask):
+        for listed in (self._running, self._trying, self._unanswered, self._to_ask):
             listed.pop(loan.id, None)

@@ -45,7 +45,8 @@ _SIGNALS_PER_STEP = 2_000
 class _Lock:
     def __init__(self) -> None:
         self._run = find_run()
-        self._inbox: deque[tuple[str, Sequence[RawValue]]] = deque()
+        self._inbox: deque[tuple[int, str, Sequence[RawValue]]] = deque()
+        """Signals, each with its number in the history."""
         self._table: Table | None = None
         self._stirred = False
         self._alarm = Alarm(self._run, self._stir)
@@ -61,7 +62,7 @@ class _Lock:
 
     @workflow.signal(dynamic=True)
     def on_signal(self, name: str, args: Sequence[RawValue]) -> None:
-        self._inbox.append((name, args))
+        self._inbox.append((self._run.signals_received, name, args))
 
     @workflow.query(name=protocol.STATUS_QUERY)
     def status(self) -> RawValue:
@@ -72,16 +73,16 @@ class _Lock:
 
     def _on_reset(self) -> None:
         self._was_reset = self._stirred = True
+        self._table = None
 
     async def serve(self, args: Sequence[Any]) -> None:
         start, go_timeout_ms = protocol.read_start(args)
         self._namespace, resource = (str(arg) for arg in [*args, "", ""][:2])
         if not start.HasField("state"):
             start = await self._recover(start)
-            self._table = table_for(start.state).inherit(start.state, _now())
+            table = table_for(start.state).inherit(start.state, _now())
         else:
-            self._table = table_for(start.state)(start.state)
-        table = self._table
+            table = table_for(start.state)(start.state)
         self._busy_at = _now()
         replaced = False
         while True:
@@ -90,11 +91,14 @@ class _Lock:
                 # and only a new run can have that as its starting point.
                 self._was_reset, replaced = False, True
                 await workflow.wait_condition(lambda: not self._on_errand)
-                start = await self._recover(Start(version=VERSION, pool=start.state.pool))
-                table = self._table = table_for(start.state).inherit(start.state, _now())
-            await self._read_inbox(table, go_timeout_ms)
+                start = await self._recover(
+                    Start(version=VERSION, pool=start.state.pool, was_reset=True)
+                )
+                table = table_for(start.state).inherit(start.state, _now())
+            await self._read_inbox(table, start, go_timeout_ms)
             if self._was_reset:
                 continue
+            self._table = table
             now = _now()
             table.advance(now)
             if isinstance(table, PoolTable):
@@ -106,9 +110,9 @@ class _Lock:
             rolling_over = replaced or self._must_roll_over(table, start)
             if isinstance(table, PoolTable) and not replaced:
                 self._send_letters(table, only_returns=rolling_over)
+                self._start_mutexes()
             if not rolling_over:
                 self._send_notices(table)
-                self._start_mutexes()
                 if not table.idle or self._unacked:
                     self._busy_at = now
                 elif now >= self._busy_at + IDLE_MS and not self._on_errand:
@@ -143,10 +147,12 @@ class _Lock:
         start.state.next_token = max(start.state.next_token, workflow.time_ns() // 1000)
         return start
 
-    async def _read_inbox(self, table: Table, go_timeout_ms: int) -> None:
+    async def _read_inbox(self, table: Table, start: Start, go_timeout_ms: int) -> None:
         read = 0
-        while self._inbox:
-            name, args = self._inbox.popleft()
+        while self._inbox and not self._was_reset:
+            number, name, args = self._inbox.popleft()
+            if number <= start.copied_signals:
+                continue
             self._busy_at = _now()
             try:
                 signal = protocol.read_signal(name, args, go_timeout_ms)
@@ -228,11 +234,9 @@ class _Lock:
     def _set_alarm(self, table: Table, now: int) -> None:
         times = [table.next_due(), self._busy_at + IDLE_MS if table.idle else None]
         standing = [ticket for ticket in table.holders.values() if not ticket.free_at_ms]
-        if standing and (table.waiters or table.doubts_holder) and not self._on_errand:
+        if standing and table.awaited and not self._on_errand:
             due = max(self._probed_at, min(ticket.granted_ms for ticket in standing))
-            only_go = not any(ticket.request.id for ticket in standing)
-            sparing = only_go and self._run.info.is_continue_as_new_suggested()
-            due += _SPARING_PROBE_MS if sparing else _PROBE_MS
+            due += self._between_probes(table, standing)
             if now < due and not table.must_recall:
                 times.append(due)
             else:
@@ -242,12 +246,20 @@ class _Lock:
         if earliest := min(filter(None, times), default=None):
             self._alarm.ring_by(earliest / 1000)
 
+    def _between_probes(self, table: Table, standing: list[Ticket]) -> int:
+        if table.borrower and table.queued_since:
+            # A pool that has heard watches its own holder, and many mutexes may be calling it.
+            waited = self._probed_at - max(table.queued_since, table.borrower.granted_ms)
+            return min(max(waited, _PROBE_MS), _SPARING_PROBE_MS)
+        only_go = not any(ticket.request.id for ticket in standing)
+        sparing = only_go and self._run.info.is_continue_as_new_suggested()
+        return _SPARING_PROBE_MS if sparing else _PROBE_MS
+
     def _recall(self, table: Table, borrower: Ticket) -> Awaitable[None]:
         """It stands in for a probe: a pool that has closed is started again, and answers."""
         recall, pool_id = table.recall(), borrower.workflow_id
         recall.lock_id = self._run.info.workflow_id
-        pool = Address("pool", self._namespace, pool_id.removeprefix(f"pool:{self._namespace}:"))
-        return _deliver([delivery_of(pool, recall, pool_id)])
+        return _deliver([delivery_of(Address.of(pool_id, self._namespace), recall, pool_id)])
 
 
 async def _deliver(deliveries: list[Delivery]) -> None:

@@ -5,14 +5,14 @@ It grants only those members whose mutexes it has borrowed; loans.py has the rul
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Callable
 from itertools import islice
 
 from temporal_threads.locks import sizes
-from temporal_threads.locks.loans import Loans, Wants, suits
+from temporal_threads.locks.loans import Loans
+from temporal_threads.locks.matching import Members, Queues, wants_of
 from temporal_threads.locks.protocol import Signal
-from temporal_threads.locks.table import Key, Queue, Table, key_of
+from temporal_threads.locks.table import Key, Table, key_of
 from temporal_threads.proto.locks_pb2 import Loan, Member, Notice, Recall, State, Ticket
 
 
@@ -22,13 +22,16 @@ def table_for(state: State) -> type[Table]:
 
 class PoolTable(Table):
     def __init__(self, state: State) -> None:
-        self.members = {member.name: member for member in state.members}
-        self.loans = Loans(state.loans, self.members)
-        self._queues: dict[Wants, Queue] = {}
-        """The waiters again, by the labels that they ask for."""
+        self._members = Members(state.members)
+        self.members = self._members.by_name
+        self.loans = Loans(state.loans, self._members)
+        self._queues: Queues[Key] = Queues(self._members)
         self._held = {ticket.member for ticket in state.holders}
-        self._on_offer = dict.fromkeys(filter(self._is_free, self.members))
-        """Free members that a waiter may match. The other free ones match none."""
+        self._free = dict.fromkeys(filter(self._is_free, self.members))
+        """Borrowed, and with no holder."""
+        self._on_offer = dict(self._free)
+        """The free members that a waiter may match. The others match none."""
+        self._may_want_less = True
         # Only a recovered state has any that are due.
         for loan in list(self.loans.by_id.values()):
             self._return_if_due(loan)
@@ -48,6 +51,10 @@ class PoolTable(Table):
     @property
     def idle(self) -> bool:
         return super().idle and self.loans.idle and not self.members
+
+    @property
+    def awaited(self) -> bool:
+        return super().awaited or any(loan.contended for loan in self.loans.by_id.values())
 
     def is_too_full_for(self, member: Member) -> bool:
         more = sizes.of_member(member) - self._member_weight(member.name)
@@ -73,44 +80,41 @@ class PoolTable(Table):
 
     def borrow(self, new_id: Callable[[], str]) -> None:
         """Make the loans fit the waiters. Once for each batch of signals is enough."""
-        short = self.loans.borrow(self._queues, new_id)
+        queues = self._queues.by_wants
+        short = self.loans.borrow(queues, new_id)
         for key, ticket in list(self._tries.items()):
-            wants = _wants(ticket)
-            if wants in short and key not in islice(self._queues[wants], short[wants]):
+            wants = wants_of(ticket)
+            if wants in short and key not in islice(queues[wants], short[wants]):
                 self._turn_away(ticket)
-        self.loans.withdraw_unwanted(self._queues)
+        if self._may_want_less:
+            self._may_want_less = False
+            for loan in self.loans.unanswered:
+                if not any(self._queues.suited_by(loan.member)):
+                    self.loans.give_back(loan)
 
     def _admit(self, ticket: Ticket, now: int) -> None:
-        # If another waits for the same labels, no free member has them.
-        behind_its_like = _wants(ticket) in self._queues
         self._enqueue(ticket)
-        free = (member for member in self.members.values() if self._is_free(member.name))
-        if not behind_its_like and (member := next((m for m in free if matches(m, ticket)), None)):
-            self._on_offer[member.name] = None
+        if name := next(self._members.suiting(wants_of(ticket), self._free), None):
+            self._on_offer[name] = None
 
     def _enqueue(self, ticket: Ticket) -> None:
         super()._enqueue(ticket)
-        self._queues.setdefault(_wants(ticket), OrderedDict())[key_of(ticket)] = ticket
+        self._queues.append(key_of(ticket), ticket)
 
     def _dequeue(self, ticket: Ticket) -> None:
         super()._dequeue(ticket)
-        wants = _wants(ticket)
-        del self._queues[wants][key_of(ticket)]
-        if not self._queues[wants]:
-            del self._queues[wants]
-            self.loans.no_longer_wanted(wants)
+        self._queues.remove(key_of(ticket), ticket)
+        self._may_want_less |= wants_of(ticket) not in self._queues.by_wants
 
     def _room_for_grants(self, newcomer: Ticket | None = None) -> int:
         """Each member's size allows for that."""
         return 0
 
     def _next_grant(self) -> tuple[Ticket, str] | None:
-        heads = (next(iter(queue.values())) for queue in self._queues.values())
-        for ticket in sorted(heads, key=lambda head: head.place) if self._on_offer else ():
-            for name in self._on_offer:
-                if matches(self.members[name], ticket):
-                    return ticket, name
-        self._on_offer.clear()
+        while name := next(iter(self._on_offer), None):
+            if ticket := self._queues.earliest_for(name):
+                return ticket, name
+            del self._on_offer[name]
         return None
 
     def _grant(self, now: int) -> None:
@@ -121,9 +125,17 @@ class PoolTable(Table):
 
     def _granted(self, ticket: Ticket) -> None:
         name = ticket.member
-        self.members[name] = self.members.pop(name)
+        self._members.put(self.members[name])
         self._held.add(name)
-        del self._on_offer[name]
+        self._take_off_offer(name)
+
+    def _offer_if_free(self, name: str) -> None:
+        if self._is_free(name):
+            self._free[name] = self._on_offer[name] = None
+
+    def _take_off_offer(self, name: str) -> None:
+        self._free.pop(name, None)
+        self._on_offer.pop(name, None)
 
     def _remove(self, key: Key) -> None:
         holder = self.holders.get(key)
@@ -150,10 +162,11 @@ class PoolTable(Table):
             return
         name = member.name
         self._weight -= self._member_weight(name)
-        self.members.pop(name, None)
-        self._on_offer.pop(name, None)
+        self._members.discard(name)
+        self._take_off_offer(name)
+        self._may_want_less = True
         if not member.remove:
-            self.members[name] = member
+            self._members.put(member)
         self.loans.member_changed(name)
         self._settle_member(name)
 
@@ -161,8 +174,7 @@ class PoolTable(Table):
         self._weight += self._member_weight(name)
         if loan := self.loans.by_member.get(name):
             self._return_if_due(loan)
-        if self._is_free(name):
-            self._on_offer[name] = None
+        self._offer_if_free(name)
 
     def _is_free(self, name: str) -> bool:
         return name in self.members and name not in self._held and self.loans.has(name)
@@ -170,7 +182,7 @@ class PoolTable(Table):
     def _return_if_due(self, loan: Loan) -> None:
         name = loan.member
         if loan.ends_ms and name not in self._held and (loan.recalled or name not in self.members):
-            self._on_offer.pop(name, None)
+            self._take_off_offer(name)
             self.loans.give_back(loan)
 
     def _hear_of_loan(self, notice: Notice, now: int) -> None:
@@ -188,11 +200,10 @@ class PoolTable(Table):
             self.next_token = max(self.next_token, notice.token + 1)
             self.loans.granted(loan, now)
             # Even one that has been recalled serves a holder, or two pools could starve each other.
-            if self._is_free(loan.member):
-                self._on_offer[loan.member] = None
-                self._grant(now)
+            self._offer_if_free(loan.member)
+            self._grant(now)
             if notice.contended or loan.recalled:
-                self.loans.recall(loan)
+                self.loans.recall(loan, contended=notice.contended)
                 self._return_if_due(loan)
 
     def _answer_recall(self, recall: Recall) -> None:
@@ -203,26 +214,15 @@ class PoolTable(Table):
         held = loan.member in self._held
         self.doubts_holder |= held
         if recall.contended or (loan.ends_ms and not held):
-            self.loans.recall(loan)
+            self.loans.recall(loan, contended=recall.contended)
             self._return_if_due(loan)
         if recall.place and recall.id in self.loans.by_id:
             self.loans.say_in_use(loan, recall.place)
 
     def _leave_go_host(self, release_name: str) -> None:
         """Its grant does not say which mutex it is from, so every unanswered loan is given up."""
-        members = [self.members[loan.member] for loan in self.loans.unanswered]
         for loan in self.loans.unanswered:
             self.loans.give_back(loan, go_release=release_name)
-        for wants, queue in list(self._queues.items()):
-            for ticket in list(queue.values()) if any(suits(m, wants) for m in members) else ():
+            while ticket := self._queues.earliest_for(loan.member):
                 self._remove(key_of(ticket))
                 self._tell(ticket, Notice.GO_HOSTED)
-
-
-def matches(member: Member, ticket: Ticket) -> bool:
-    """Whether a pool's member has every label that the ticket asks for."""
-    return suits(member, ticket.request.labels.items())
-
-
-def _wants(ticket: Ticket) -> Wants:
-    return tuple(sorted(ticket.request.labels.items()))

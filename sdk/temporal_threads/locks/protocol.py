@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 from google.protobuf.message import Message
 from temporalio.api.common.v1 import Payload
@@ -81,6 +81,14 @@ class Address:
     def lock_id(self) -> str:
         """The ID of its workflow."""
         return fit(f"{self.kind}:{self.namespace}:{self.resource}")
+
+    @classmethod
+    def of(cls, lock_id: str, namespace: str | None) -> Address:
+        """The one with this ID, unless that is shortened. An unknown namespace has no colon."""
+        kind, _, names = lock_id.partition(":")
+        if namespace is None or not names.startswith(f"{namespace}:"):
+            namespace = names.partition(":")[0]
+        return cls(cast(Any, kind), namespace, names[len(namespace) + 1 :])
 
     def member(self, name: str) -> Address:
         """The mutex of this pool's member."""

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from datetime import timedelta
+from typing import Final
 
 from temporalio.api.enums.v1 import WorkflowTaskFailedCause
 from temporalio.api.history.v1 import HistoryEvent
@@ -25,11 +26,14 @@ from temporal_threads.proto.locks_pb2 import (
 )
 
 _VISIBILITY_SECONDS = 30.0
+_RECEIVED: Final = "workflow_execution_signaled_event_attributes"
+_SENT: Final = "signal_external_workflow_execution_initiated_event_attributes"
 
 
 async def inherited_state(client: Client, lock_id: str, run_id: str, start: Start) -> State:
-    """What the run ``run_id`` has to honour."""
-    state = State()
+    """What the run ``run_id`` has to honour; with no ID, what a new run would."""
+    events: Sequence[HistoryEvent] = ()
+    unread: list[HistoryEvent] = []
     candidates = await _earlier_runs(client, lock_id, run_id, start)
     while candidates:
         previous = await describe(client, lock_id, candidates.pop(0))
@@ -37,27 +41,42 @@ async def inherited_state(client: Client, lock_id: str, run_id: str, start: Star
             continue
         if previous.status == WorkflowExecutionStatus.COMPLETED:
             break
-        # Without our memo it granted nothing of ours: it was stopped while it was itself
-        # recovering, or Go hosted it.
-        if protocol.VALIDITY_MEMO not in previous.raw_info.memo.fields:
+        history = await _history(client, lock_id, previous.run_id)
+        continued = history[-1].workflow_execution_continued_as_new_event_attributes
+        ours = protocol.VALIDITY_MEMO in previous.raw_info.memo.fields
+        if ours and continued.new_execution_run_id:
+            candidates, unread = [continued.new_execution_run_id], []
             continue
-        history = await client.get_workflow_handle(lock_id, run_id=previous.run_id).fetch_history()
-        continued = history.events[-1].workflow_execution_continued_as_new_event_attributes
-        if continued.new_execution_run_id:
-            candidates = [continued.new_execution_run_id]
-            continue
-        if was_reset(history.events):
-            continue
-        state = await asyncio.to_thread(rebuild, history.events)
-        break
-    state.pool |= start.pool
-    return state
+        copied = _copied_by_reset(history)
+        if ours and not copied:
+            events = history
+            break
+        # It granted nothing of ours: it was stopped while it was itself recovering, from a reset
+        # or at its start. Or Go hosted it, and may have acted on its signals.
+        if not any(event.HasField(_SENT) for event in history[copied:]):
+            unread[:0] = [event for event in history[copied:] if event.HasField(_RECEIVED)]
+    return await asyncio.to_thread(rebuild, events, unread, pool=start.pool)
 
 
-def was_reset(events: Iterable[HistoryEvent]) -> bool:
-    """Such a run has an old copy of another's history, and tells nobody anything."""
+async def copied_signals(client: Client, lock_id: str, run_id: str) -> int:
+    """How many of a run's signals its reset has brought along from earlier runs."""
+    history = await _history(client, lock_id, run_id)
+    return sum(event.HasField(_RECEIVED) for event in history[: _copied_by_reset(history)])
+
+
+async def _history(client: Client, lock_id: str, run_id: str) -> Sequence[HistoryEvent]:
+    return (await client.get_workflow_handle(lock_id, run_id=run_id).fetch_history()).events
+
+
+def _copied_by_reset(history: Sequence[HistoryEvent]) -> int:
+    """How many events. A reset fails a task, adds the later signals, and schedules another."""
     cause = WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_RESET_WORKFLOW
-    return any(event.workflow_task_failed_event_attributes.cause == cause for event in events)
+    copied, copying = 0, False
+    for number, event in enumerate(history, 1):
+        copying |= event.workflow_task_failed_event_attributes.cause == cause
+        copied = number if copying else copied
+        copying &= not event.HasField("workflow_task_scheduled_event_attributes")
+    return copied
 
 
 async def _earlier_runs(client: Client, lock_id: str, run_id: str, start: Start) -> list[str]:

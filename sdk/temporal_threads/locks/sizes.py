@@ -16,7 +16,7 @@ _MAX_BYTES = 2_080_000
 GRANT = 190
 """What a ticket gains by being granted, apart from its member's name."""
 _TICKET = 85
-_LOAN = 130
+_LOAN = 160
 
 
 def of_ticket(ticket: Ticket) -> int:

@@ -112,6 +112,17 @@ class Table:
         return not (self.holders or self.waiters or self.unsent)
 
     @property
+    def awaited(self) -> bool:
+        """Whether anyone would gain by its finding that a holder has closed."""
+        return bool(self.waiters) or self.doubts_holder
+
+    @property
+    def queued_since(self) -> int | None:
+        """When the first waiter asked, unless one is there that will not queue."""
+        first = next(iter(self.waiters.values()), None)
+        return first.asked_ms if first and not self._tries else None
+
+    @property
     def borrower(self) -> Ticket | None:
         return borrower_of(self.holders.values())
 

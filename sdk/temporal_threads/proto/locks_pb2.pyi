@@ -193,20 +193,24 @@ class Ticket(_message.Message):
     def __init__(self, workflow_id: _Optional[str] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., place: _Optional[int] = ..., asked_ms: _Optional[int] = ..., token: _Optional[int] = ..., granted_ms: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., member: _Optional[str] = ..., free_at_ms: _Optional[int] = ..., grants_sent: _Optional[int] = ...) -> None: ...
 
 class Loan(_message.Message):
-    __slots__ = ("member", "mutex_id", "id", "queued", "ends_ms", "recalled")
+    __slots__ = ("member", "mutex_id", "id", "queued", "ends_ms", "recalled", "contended", "sent")
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     MUTEX_ID_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     QUEUED_FIELD_NUMBER: _ClassVar[int]
     ENDS_MS_FIELD_NUMBER: _ClassVar[int]
     RECALLED_FIELD_NUMBER: _ClassVar[int]
+    CONTENDED_FIELD_NUMBER: _ClassVar[int]
+    SENT_FIELD_NUMBER: _ClassVar[int]
     member: str
     mutex_id: str
     id: str
     queued: bool
     ends_ms: int
     recalled: bool
-    def __init__(self, member: _Optional[str] = ..., mutex_id: _Optional[str] = ..., id: _Optional[str] = ..., queued: bool = ..., ends_ms: _Optional[int] = ..., recalled: bool = ...) -> None: ...
+    contended: bool
+    sent: bool
+    def __init__(self, member: _Optional[str] = ..., mutex_id: _Optional[str] = ..., id: _Optional[str] = ..., queued: bool = ..., ends_ms: _Optional[int] = ..., recalled: bool = ..., contended: bool = ..., sent: bool = ...) -> None: ...
 
 class State(_message.Message):
     __slots__ = ("version", "pool", "next_token", "next_place", "holders", "waiters", "members", "unsent", "loans")
@@ -241,20 +245,24 @@ class HostLimits(_message.Message):
     def __init__(self, history_events: _Optional[int] = ..., history_bytes: _Optional[int] = ..., signals: _Optional[int] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("version", "pool", "looked", "previous_run_id", "state", "limits")
+    __slots__ = ("version", "pool", "looked", "previous_run_id", "state", "limits", "was_reset", "copied_signals")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     POOL_FIELD_NUMBER: _ClassVar[int]
     LOOKED_FIELD_NUMBER: _ClassVar[int]
     PREVIOUS_RUN_ID_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
+    WAS_RESET_FIELD_NUMBER: _ClassVar[int]
+    COPIED_SIGNALS_FIELD_NUMBER: _ClassVar[int]
     version: int
     pool: bool
     looked: bool
     previous_run_id: str
     state: State
     limits: HostLimits
-    def __init__(self, version: _Optional[int] = ..., pool: bool = ..., looked: bool = ..., previous_run_id: _Optional[str] = ..., state: _Optional[_Union[State, _Mapping]] = ..., limits: _Optional[_Union[HostLimits, _Mapping]] = ...) -> None: ...
+    was_reset: bool
+    copied_signals: int
+    def __init__(self, version: _Optional[int] = ..., pool: bool = ..., looked: bool = ..., previous_run_id: _Optional[str] = ..., state: _Optional[_Union[State, _Mapping]] = ..., limits: _Optional[_Union[HostLimits, _Mapping]] = ..., was_reset: bool = ..., copied_signals: _Optional[int] = ...) -> None: ...
 
 class Validity(_message.Message):
     __slots__ = ("version", "through", "deadlines_ms")

@@ -64,6 +64,7 @@ def on_reset(callback: Callable[[], None]) -> None:
 
     A reset shows only as a new random seed, and temporalio applies that after it has run the code
     that the same task's signals wake. A reset brings every later signal along into that task.
+    If the present task is the one that follows a reset, the call is made at once.
     """
     loop: Any = asyncio.get_running_loop()
     inner, seeds = loop._run_once, set()
@@ -73,22 +74,31 @@ def on_reset(callback: Callable[[], None]) -> None:
             seeds.add(seed)
             callback()
 
-    def run_once(**options: Any) -> None:
-        for job in options.get("jobs", ()):
+    def look_through(jobs: Sequence[Any]) -> None:
+        for job in jobs:
             if job.HasField("update_random_seed"):
                 new_seed(job.update_random_seed.randomness_seed)
+
+    def run_once(**options: Any) -> None:
+        look_through(options.get("jobs", ()))
         inner(**options)
 
     loop._run_once = run_once
     workflow.register_random_seed_callback(new_seed)
+    look_through(_jobs())
 
 
 def task_brings_cancel() -> bool:
     """Whether this workflow task has the workflow's cancel, which too comes after its signals."""
+    return any(job.HasField("cancel_workflow") for job in _jobs())
+
+
+def _jobs() -> Sequence[Any]:
+    """All that temporalio has for the workflow in this activation, be it applied yet or not."""
     frame: FrameType | None = sys._getframe()
     while frame and (frame.f_code.co_name != "_run_once" or "jobs" not in frame.f_code.co_varnames):
         frame = frame.f_back
-    return bool(frame and any(job.HasField("cancel_workflow") for job in frame.f_locals["jobs"]))
+    return frame.f_locals["jobs"] if frame else ()
 
 
 def swallowed_by_wait_for(cancel: BaseException) -> bool:
