@@ -12,8 +12,7 @@ from tests.support import Lab
 # The sandbox imports a test module for every run. Compiling it each time triples the suite's cost.
 sys.dont_write_bytecode = False
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-# The suite is bound by CPU, and both collectors run more often than short tests need.
-os.environ.setdefault("GOGC", "400")
+# The suite is bound by CPU, and the collector runs more often than short tests need.
 gc.set_threshold(20_000, 20, 20)
 
 

@@ -19,7 +19,7 @@ from temporal_threads_dev_server.errors import DatabaseInUseError, DevServerErro
 from temporal_threads_dev_server.ports import HOST, require_free, reserve_port
 from temporal_threads_dev_server.process import tethered
 from temporal_threads_dev_server.program import download_program, find_program
-from temporal_threads_dev_server.settings import TUNED
+from temporal_threads_dev_server.settings import TUNED, TUNED_ENVIRONMENT
 
 _START_SECONDS = 60
 _STOP_SECONDS = 10
@@ -59,6 +59,7 @@ class DevServer:
             raise DevServerError(f"the server and its Web UI cannot share port {self.port}")
         self.db_file = None if db_file is None else Path(db_file).absolute()
         self._dynamic_config = {**(TUNED if tuned else {}), **dynamic_config}
+        self._environment = TUNED_ENVIRONMENT if tuned else {}
         self._namespaces = list(dict.fromkeys(["default", *namespaces]))
         self._resources = contextlib.AsyncExitStack()
         self._process: asyncio.subprocess.Process | None = None
@@ -141,7 +142,7 @@ class DevServer:
     async def _launch(self, program: Path) -> asyncio.subprocess.Process:
         # TEMPORAL_* variables configure clients; they must not redirect the server's own.
         env = {key: value for key, value in os.environ.items() if not key.startswith("TEMPORAL_")}
-        env["TEMPORAL_VERSION_CHECK_DISABLED"] = "1"
+        env = {**self._environment, **env, "TEMPORAL_VERSION_CHECK_DISABLED": "1"}
         try:
             if self.db_file is not None:
                 self._resources.enter_context(_claimed(self.db_file))

@@ -1,4 +1,4 @@
-"""The server's dynamic configuration."""
+"""The server's dynamic configuration and environment."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -15,3 +15,6 @@ TUNED: Mapping[str, object] = MappingProxyType(
     }
 )
 """Lifts the pacing that protects a shared cluster. It changes no limit and no outcome."""
+
+TUNED_ENVIRONMENT: Mapping[str, str] = MappingProxyType({"GOGC": "400", "GOMEMLIMIT": "1GiB"})
+"""Has Go collect garbage less often while the heap is small. The user's own values come first."""

@@ -51,6 +51,17 @@ async def test_servers_started_together_each_get_their_own_settings():
         await asyncio.gather(limited.stop(), plain.stop())
 
 
+@pytest.mark.parametrize(
+    ("tuned", "own", "used"), [(True, None, "400"), (True, "50", "50"), (False, None, None)]
+)
+async def test_only_a_tuned_server_collects_less_garbage(monkeypatch, tuned, own, used):
+    monkeypatch.delenv("GOGC", raising=False)
+    if own:
+        monkeypatch.setenv("GOGC", own)
+    async with DevServer(tuned=tuned) as server:
+        assert psutil.Process(server.pid).environ().get("GOGC") == used
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="other kernels assign ports in sequence")
 def test_a_reserved_port_is_not_handed_out_again():
     assert len({reserve_port() for _ in range(500)}) == 500
