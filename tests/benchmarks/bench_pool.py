@@ -6,30 +6,22 @@ import statistics
 import sys
 import time
 import uuid
-from contextlib import AsyncExitStack
 from pathlib import Path
 
 import psutil
-from temporalio import activity
 from temporalio.client import Client
 from temporalio.worker import Worker
 
 from temporal_threads import ResourcePool, ThreadsPlugin
 from temporal_threads_dev_server import DevServer
+from temporal_threads_dev_server.process import tethered
+from tests.benchmarks.pool_bots import BOTS
 from tests.benchmarks.pool_workflows import AssignedJob, Job
 
-BOTS = [f"bot-{number}" for number in range(8)]
 JOBS = 32
 JOB_SECONDS = 1.0
-RUNS = 5
+RUNS = 9
 COMMAND_RUNS = 5
-
-
-@activity.defn
-async def occupy(seconds: float) -> list[float]:
-    began = time.monotonic()
-    await asyncio.sleep(seconds)
-    return [began, time.monotonic()]
 
 
 async def run_jobs(client, namespace, seconds=JOB_SECONDS):
@@ -59,10 +51,10 @@ def hand_off_ms(spans):
     return 1000 * (sum(starts[len(BOTS) :]) - sum(ends[: -len(BOTS)])) / (JOBS - len(BOTS))
 
 
-def cpu_seconds(server):
+def cpu_seconds(pids):
     """Used so far by this benchmark, and by the whole machine."""
     machine = psutil.cpu_times()
-    ours = time.process_time() + sum(psutil.Process(server.pid).cpu_times()[:2])
+    ours = time.process_time() + sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids)
     return ours, machine.user + machine.nice + machine.system
 
 
@@ -73,12 +65,12 @@ async def new_pool(client):
     return namespace
 
 
-async def measured(client, server):
+async def measured(client, pids):
     namespace = await new_pool(client)
     first_use = await run_jobs(client, namespace)
-    before, began = cpu_seconds(server), time.monotonic()
+    before, began = cpu_seconds(pids), time.monotonic()
     spans = await run_jobs(client, namespace)
-    ours, everyone = (now - then for now, then in zip(cpu_seconds(server), before, strict=True))
+    ours, everyone = (now - then for now, then in zip(cpu_seconds(pids), before, strict=True))
     others = max(everyone - ours, 0) / (time.monotonic() - began) / psutil.cpu_count()
     return {
         ("bots busy, first start to last end", "%"): busy_share(spans),
@@ -93,18 +85,13 @@ async def measured(client, server):
 
 async def pool_runs(server):
     client = await Client.connect(server.address, plugins=[ThreadsPlugin()])
-    async with AsyncExitStack() as stack:
-        await stack.enter_async_context(
-            Worker(client, task_queue="jobs", workflows=[Job, AssignedJob])
-        )
-        for bot in BOTS:
-            await stack.enter_async_context(Worker(client, task_queue=bot, activities=[occupy]))
-            single = Worker(
-                client, task_queue=f"single-{bot}", activities=[occupy], max_concurrent_activities=1
-            )
-            await stack.enter_async_context(single)
+    command = [sys.executable, "-m", "tests.benchmarks.pool_bots", server.address]
+    async with (
+        tethered(command, env=os.environ, output=sys.stderr.buffer) as bots,
+        Worker(client, task_queue="jobs", workflows=[Job, AssignedJob]),
+    ):
         await run_jobs(client, await new_pool(client), 0)
-        return [await measured(client, server) for _ in range(RUNS)]
+        return [await measured(client, [server.pid, bots.pid]) for _ in range(RUNS)]
 
 
 async def command_ms(*words):
