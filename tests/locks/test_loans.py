@@ -121,6 +121,16 @@ def test_a_new_run_sends_only_the_requests_that_the_last_did_not():
     assert letters(pool) == [("a", Request), ("b", Request)]
 
 
+def test_a_release_that_a_run_may_not_send_is_sent_by_the_next():
+    pool = pool_of("m")
+    pool.task(ask("a"))
+    pool.now += TERM_MS
+    pool.receive(*signal_of(release("a")))
+    pool.read()
+    pool.roll_over()
+    assert letters(pool) == [("m", Release)]
+
+
 def test_a_pool_watches_its_holder_for_a_waiter_at_the_mutex_and_so_does_its_successor():
     pool = pool_of("m")
     pool.task(ask("a"))

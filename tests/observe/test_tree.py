@@ -15,6 +15,7 @@ from temporalio.exceptions import ApplicationError
 from temporal_threads import (
     Channel,
     ChildWorkflow,
+    ResourcePool,
     ThreadFailedError,
     Variable,
     WaitGroup,
@@ -35,8 +36,9 @@ from temporal_threads.observe.journal import FIRST_FAILURES, RECENT_THREADS
 from temporal_threads.observe.replaying import ReplayingAsker
 from temporal_threads.observe.snapshot import JOURNAL_QUERY, TREE_QUERY
 from temporal_threads.observe.tree import UnknownThreadError, not_shown, walk
+from tests.locks.support import take
 from tests.observe.support import by_name, tree_of, tree_when, waits
-from tests.support import MINUTE, fail, forever, gate, mutex, note, until, workflows_of
+from tests.support import MINUTE, fail, forever, gate, mutex, note, own_name, until, workflows_of
 
 with workflow.unsafe.imports_passed_through():
     from tests.test_plugin import ENCRYPTING, Patient
@@ -190,6 +192,29 @@ async def test_the_tree_crosses_child_workflows_and_names_a_locks_holder(lab):
     assert inner == threads["holder"]
     assert member.waits[0].holders[0].workflow_id == threads["nests"].workflow_id
     assert all("not looked into" in child.notes[0] for child in shallow.children)
+
+
+@thread
+async def shares_a_member(held: str, wanted: str) -> None:
+    async def use(kind, name):
+        async with take(kind):
+            await gate(name)
+
+    await ResourcePool(own_name(), "r").add("r")
+    spawn(use, held, "holder", name="holder")
+    await gate("go on")
+    spawn(use, wanted, "waiter", name="waiter")
+
+
+@pytest.mark.parametrize("kinds", ["pool pool", "pool mutex", "mutex pool"])
+async def test_a_wait_for_a_pools_member_names_its_holder(lab, kinds):
+    def holders(root):
+        return [h.name for t in walk(root) for wait in t.waits for h in wait.holders]
+
+    async with lab.running(shares_a_member, *kinds.split()) as handle:
+        await lab.seen("holder")
+        lab.open("go on")
+        assert holders((await tree_when(handle, lab.client, holders)).root) == ["holder"]
 
 
 @thread

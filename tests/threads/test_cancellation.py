@@ -359,6 +359,28 @@ async def test_a_cancel_in_the_same_task_as_the_signal_stops_a_continue_as_new(c
         assert isinstance(await core.error(handle), exceptions.CancelledError)
 
 
+@thread
+async def continues_at_once(how: str) -> str:
+    if how == "next run":
+        return "the next run went on"
+    async with scope():
+        if how == "after swallowing it":
+            with suppress(asyncio.CancelledError):
+                await asyncio.Future()
+            asyncio.current_task().uncancel()
+    workflow.continue_as_new("next run")
+
+
+async def test_a_cancel_in_a_runs_first_task_stops_a_continue_as_new_unless_it_is_swallowed(core):
+    hasty = await core.start(continues_at_once, "without an await")
+    stubborn = await core.start(continues_at_once, "after swallowing it")
+    await hasty.cancel()
+    await stubborn.cancel()
+    async with core.worker(continues_at_once):
+        assert isinstance(await core.error(hasty), exceptions.CancelledError)
+        assert await core.result(stubborn) == "the next run went on"
+
+
 async def test_a_cancel_that_an_activity_outlived_stops_a_continue_as_new(lab):
     async with lab.running(continues, "after a value") as handle:
         await lab.seen("ignores the cancel")

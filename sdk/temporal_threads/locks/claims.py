@@ -94,10 +94,13 @@ class Claim:
             self.releasing = self._claims.run.chore(self._release(unquiet))
         return self.releasing
 
-    async def _release(self, unquiet: bool) -> None:
+    async def _await_delivery(self) -> None:
         if self._delivered is not None and not self._delivered.done():
-            # Or the release could overtake the request.
             await asyncio.wait([self._delivered])
+
+    async def _release(self, unquiet: bool) -> None:
+        # Or the release could overtake the request.
+        await self._await_delivery()
         message = Release(version=VERSION, id=self.request.id, unquiet=unquiet)
         # After a reset this differs from the request's, so the old run's lease is left alone.
         message.run_id = self._claims.run.info.run_id
@@ -108,8 +111,12 @@ class Claim:
     def drop(self, answer: Notice | str) -> None:
         """End a request that the lock does not have."""
         if self.releasing is None:
-            self.releasing = self._claims.run.loop.create_future()
-            self.releasing.set_result(None)
+            if self._delivered is not None and not self._delivered.done():
+                # A run must not end while its local activity still runs.
+                self.releasing = self._claims.run.chore(self._await_delivery())
+            else:
+                self.releasing = self._claims.run.loop.create_future()
+                self.releasing.set_result(None)
             self._claims.forget(self)
             self.waiters.wake_all(answer)
 

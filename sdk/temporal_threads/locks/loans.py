@@ -11,7 +11,7 @@ always release one that it does not know.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from itertools import islice
 from typing import NamedTuple
 
@@ -47,11 +47,15 @@ def holders_under(pool: State, loan_id: str) -> list[Ticket]:
     return [ticket for ticket in pool.holders if ticket.member in members]
 
 
+def _release_of(loan: Loan) -> Letter:
+    return Letter(loan.mutex_id, Release(version=VERSION, id=loan.id), loan.member)
+
+
 class Loans:
-    def __init__(self, loans: Iterable[Loan], members: Members) -> None:
+    def __init__(self, state: State, members: Members) -> None:
         """``members`` is the table's own, and ``member_changed`` follows each change of it."""
         self._members = members
-        self.by_member = {loan.member: loan for loan in loans}
+        self.by_member = {loan.member: loan for loan in state.loans}
         self.by_id = {loan.id: loan for loan in self.by_member.values()}
         running = (loan for loan in self.by_id.values() if loan.ends_ms and not loan.recalled)
         self._running = {loan.id: loan for loan in sorted(running, key=lambda x: x.ends_ms)}
@@ -61,7 +65,7 @@ class Loans:
         self._unanswered = {loan.id: loan for loan in unanswered}
         """Those that were repeated most recently last."""
         self._spare = dict.fromkeys(name for name in members.by_name if name not in self.by_member)
-        self._returns: deque[Letter] = deque()
+        self._returns = deque(map(_release_of, state.returned))
         self._answers: deque[Letter] = deque()
         self._to_ask = {loan.id: loan for loan in unanswered if not loan.sent}
         self._repeated_at = 0
@@ -73,6 +77,12 @@ class Loans:
     @property
     def unanswered(self) -> list[Loan]:
         return list(self._unanswered.values())
+
+    def returned(self) -> Iterator[Loan]:
+        """A run that was reset sends nothing, and leaves these to the next."""
+        for mutex_id, message, member in self._returns:
+            if isinstance(message, Release):
+                yield Loan(member=member, mutex_id=mutex_id, id=message.id)
 
     def has(self, name: str) -> bool:
         """Whether the pool holds that member's mutex."""
@@ -144,11 +154,10 @@ class Loans:
         self._make_spare(loan.member)
         if go_release:
             self._returns.append(Letter(loan.mutex_id, go_release))
-        release = Release(version=VERSION, id=loan.id)
-        self._returns.append(Letter(loan.mutex_id, release, loan.member))
+        self._returns.append(_release_of(loan))
 
     def decline(self, mutex_id: str, loan_id: str) -> None:
-        self._returns.append(Letter(mutex_id, Release(version=VERSION, id=loan_id)))
+        self._returns.append(_release_of(Loan(mutex_id=mutex_id, id=loan_id)))
 
     def take_letter(self, next_token: int, *, only_returns: bool) -> Letter | None:
         """A rollover waits only for returns: requests are carried, and a recall is repeated."""

@@ -24,7 +24,7 @@ class PoolTable(Table):
     def __init__(self, state: State) -> None:
         self._members = Members(state.members)
         self.members = self._members.by_name
-        self.loans = Loans(state.loans, self._members)
+        self.loans = Loans(state, self._members)
         self._queues: Queues[Key] = Queues(self._members)
         self._held = {ticket.member for ticket in state.holders}
         self._free = dict.fromkeys(filter(self._is_free, self.members))
@@ -42,6 +42,7 @@ class PoolTable(Table):
         state.pool = True
         state.members.extend(self.members.values())
         state.loans.extend(self.loans.by_member.values())
+        state.returned.extend(sizes.returns_that_fit(self.loans.returned()))
         return state
 
     def check(self) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 
 from google.protobuf.message import Message
 
@@ -11,7 +11,9 @@ from temporal_threads.proto.locks_pb2 import Loan, Member, Notice, State, Ticket
 
 MAX_LOAD = 1_900_000
 """For tickets and members. The rest of the payload is for notices that have yet to be sent."""
-_MAX_BYTES = 2_080_000
+_MAX_BYTES = 2_050_000
+_RETURNS = 30_000
+"""On top of that."""
 
 GRANT = 190
 """What a ticket gains by being granted, apart from its member's name."""
@@ -60,6 +62,15 @@ def notices_that_fit(notices: Collection[Notice], beside: int) -> list[Notice]:
             break
         kept.add(index)
     return [notice for index, notice in enumerate(notices) if index in kept]
+
+
+def returns_that_fit(loans: Iterable[Loan]) -> Iterator[Loan]:
+    """A loan whose release is left out goes back when its mutex recalls it."""
+    room = _RETURNS
+    for loan in loans:
+        if (room := room - _of_fields(loan)) < 0:
+            return
+        yield loan
 
 
 def _of_fields(message: Message) -> int:

@@ -191,7 +191,15 @@ class _Gatherer:
         try:
             async with asyncio.timeout(self._asker.timeout), self._slots:
                 client = plain_client(self._asker.client)
-                return await delivery.status_through_loan(client, lock_id) or State()
+                state = await delivery.status_through_loan(client, lock_id) or State()
+                # A pool also waits for those who have its members' mutexes.
+                taken = [loan for loan in state.loans if loan.queued and not loan.ends_ms]
+                for loan in taken[:_MAX_HOLDERS]:
+                    mutex = await delivery.status_through_loan(client, loan.mutex_id) or State()
+                    for ticket in mutex.holders:
+                        ticket.member = loan.member
+                        state.holders.append(ticket)
+                return state
         except (TimeoutError, RPCError, WorkflowQueryFailedError):
             return f"no worker answered for lock {lock_id}: is its task queue served?"
 

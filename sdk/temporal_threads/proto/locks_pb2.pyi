@@ -213,7 +213,7 @@ class Loan(_message.Message):
     def __init__(self, member: _Optional[str] = ..., mutex_id: _Optional[str] = ..., id: _Optional[str] = ..., queued: bool = ..., ends_ms: _Optional[int] = ..., recalled: bool = ..., contended: bool = ..., sent: bool = ...) -> None: ...
 
 class State(_message.Message):
-    __slots__ = ("version", "pool", "next_token", "next_place", "holders", "waiters", "members", "unsent", "loans")
+    __slots__ = ("version", "pool", "next_token", "next_place", "holders", "waiters", "members", "unsent", "loans", "returned")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     POOL_FIELD_NUMBER: _ClassVar[int]
     NEXT_TOKEN_FIELD_NUMBER: _ClassVar[int]
@@ -223,6 +223,7 @@ class State(_message.Message):
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     UNSENT_FIELD_NUMBER: _ClassVar[int]
     LOANS_FIELD_NUMBER: _ClassVar[int]
+    RETURNED_FIELD_NUMBER: _ClassVar[int]
     version: int
     pool: bool
     next_token: int
@@ -232,7 +233,8 @@ class State(_message.Message):
     members: _containers.RepeatedCompositeFieldContainer[Member]
     unsent: _containers.RepeatedCompositeFieldContainer[Notice]
     loans: _containers.RepeatedCompositeFieldContainer[Loan]
-    def __init__(self, version: _Optional[int] = ..., pool: bool = ..., next_token: _Optional[int] = ..., next_place: _Optional[int] = ..., holders: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., waiters: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., unsent: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., loans: _Optional[_Iterable[_Union[Loan, _Mapping]]] = ...) -> None: ...
+    returned: _containers.RepeatedCompositeFieldContainer[Loan]
+    def __init__(self, version: _Optional[int] = ..., pool: bool = ..., next_token: _Optional[int] = ..., next_place: _Optional[int] = ..., holders: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., waiters: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., unsent: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., loans: _Optional[_Iterable[_Union[Loan, _Mapping]]] = ..., returned: _Optional[_Iterable[_Union[Loan, _Mapping]]] = ...) -> None: ...
 
 class HostLimits(_message.Message):
     __slots__ = ("history_events", "history_bytes", "signals")

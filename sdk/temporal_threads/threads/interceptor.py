@@ -26,7 +26,6 @@ from temporal_threads.proto.threads_pb2 import Caller, Pause, VariableReply, Var
 from temporal_threads.runtime import quirks, wire
 from temporal_threads.runtime.interceptor import amended, run_being_set_up
 from temporal_threads.runtime.run import PLACE, Run, current_run
-from temporal_threads.runtime.strand import Strand
 from temporal_threads.threads.failures import find_bug, qualified_name
 from temporal_threads.threads.link import PAUSE_SIGNAL, PauseListener, failure_for_parent
 from temporal_threads.threads.tree import ENTRYPOINT, THREAD_HEADER, Node, Tree, look_here
@@ -98,20 +97,22 @@ class ThreadsInbound(WorkflowInboundInterceptor):
             error = raised
         error = await thread.close(error)
         if isinstance(error, workflow.ContinueAsNewError):
-            error = await _cancel_due(thread.scope.strand) or error
+            error = await _cancel_due(thread) or error
         thread.end(None if isinstance(error, workflow.ContinueAsNewError) else error, reported=True)
         if error is not None:
             raise error
         return thread.result
 
 
-async def _cancel_due(strand: Strand) -> BaseException | None:
+async def _cancel_due(thread: Node[Any]) -> BaseException | None:
     """At continue-as-new there is no next await for it to land at, and no next run would know."""
+    strand = thread.scope.strand
     if strand.owed:
         return strand.deliver()
-    if strand.on_workflow_cancel and quirks.task_brings_cancel():
+    if thread is thread.tree.top and quirks.task_brings_cancel():
         try:
-            await asyncio.Future()
+            # Once temporalio has applied it, it has landed already or does within a step.
+            await (asyncio.Future() if workflow.cancellation_reason() is None else asyncio.sleep(0))
         except asyncio.CancelledError as cancel:
             return cancel
     return None
