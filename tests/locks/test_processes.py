@@ -19,13 +19,31 @@ from temporal_threads import (
     thread,
 )
 from temporal_threads.locks import proxy
-from temporal_threads.locks.host import plain_client
-from temporal_threads.locks.protocol import REVOKE_SIGNAL, encode
+from temporal_threads.locks.host import Host, plain_client
+from temporal_threads.locks.protocol import RECALL_SIGNAL, REVOKE_SIGNAL, encode
 from temporal_threads.locks.proxy_workflow import ProxyWorkflow
 from temporal_threads.proto.locks_pb2 import Errand, Revoke
 from temporal_threads_dev_server import DevServer
-from tests.locks.support import Lock, holder
+from tests.locks.support import Lock, holder, signals
 from tests.support import MINUTE, until
+
+
+@pytest.mark.parametrize(
+    ("held", "wanted"),
+    [("mutex", None), ("pool", None), ("mutex", "mutex"), ("pool", "pool"), ("pool", "mutex")],
+)
+async def test_a_process_stays_to_serve_only_if_the_lock_passes_on(
+    lab, mutex, monkeypatch, held, wanted
+):
+    stays = []
+    monkeypatch.setattr(Host, "stay_for_hand_off", lambda: stays.append(True))
+    lock = await Lock(lab, held).prepare()
+    async with lab.worker(holder), lock.take():
+        if wanted:
+            await Lock(lab, wanted).awaited_by(holder, "next")
+        if wanted and wanted != held:
+            await until(lambda: signals(lock.handle, RECALL_SIGNAL))
+    assert bool(stays) == bool(wanted)
 
 
 async def test_processes_and_workflows_share_one_queue(lab, lock):

@@ -6,7 +6,7 @@ import os
 import signal
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import typer
@@ -240,7 +240,10 @@ class _Errand:
         plugin = session.plugin
         admin = Admin(session.client, plugin.lock_task_queue, hosted=plugin.host_locks)
         with suppress(RPCError, ThreadsError):
-            return report_of(await admin.read(self.address))
+            report = report_of(await admin.read(self.address))
+            # This process may be that worker, and only slow to answer.
+            ours = plugin.host_locks and report.task_queue == plugin.lock_task_queue
+            return replace(report, served=report.served or ours)
         return None
 
     async def _run_under(self, lease: ProcessLease) -> Outcome:

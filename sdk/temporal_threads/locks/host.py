@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from datetime import timedelta
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 # How long a lock that was cached on a dead host waits before another host takes it.
 _STICKY_TIMEOUT = timedelta(seconds=2)
 _CONCURRENT_PROBES = 16
+_HAND_OFF_SECONDS = 1.0
 
 HOSTED_WORKFLOWS = (*LOCK_WORKFLOWS, ProxyWorkflow)
 
@@ -77,6 +79,7 @@ class Host:
     """One for each connection, namespace and task queue: a second would not start."""
 
     _running: ClassVar[dict[tuple[int, str, str], Host]] = {}
+    _stay_until: ClassVar[float] = 0.0
 
     def __init__(self, client: Client, task_queue: str, limits: Limits, plugin: Plugin) -> None:
         activities = _LockActivities(limits)
@@ -112,6 +115,11 @@ class Host:
             await asyncio.shield(leave())
 
     @classmethod
+    def stay_for_hand_off(cls) -> None:
+        """A worker that shuts down can take a task and drop it, which stalls a lock for 10 s."""
+        cls._stay_until = time.monotonic() + _HAND_OFF_SECONDS
+
+    @classmethod
     async def _join(
         cls, client: Client, task_queue: str, limits: Limits, plugin: Callable[[], Plugin]
     ) -> Host:
@@ -125,6 +133,8 @@ class Host:
         return host
 
     async def _leave(self) -> None:
+        if self._users == 1:
+            await asyncio.sleep(max(self._stay_until - time.monotonic(), 0))
         self._users -= 1
         if not self._users:
             await self._worker.shutdown()

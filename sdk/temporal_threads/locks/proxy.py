@@ -17,6 +17,7 @@ from temporalio.client import (
     Client,
     WorkflowFailureError,
     WorkflowHandle,
+    WorkflowQueryFailedError,
     WorkflowUpdateFailedError,
     WorkflowUpdateRPCTimeoutOrCancelledError,
 )
@@ -24,11 +25,11 @@ from temporalio.common import RawValue
 from temporalio.service import RPCError, RPCStatusCode
 
 from temporal_threads.errors import LimitError, ThreadsError
-from temporal_threads.locks.delivery import is_served, status_through_loan
-from temporal_threads.locks.host import plain_client
+from temporal_threads.locks.delivery import is_served, status, status_through_loan
+from temporal_threads.locks.host import Host, plain_client
 from temporal_threads.locks.protocol import VERSION, Address, encode
 from temporal_threads.locks.proxy_workflow import HEARTBEAT_ACTIVITY_ID, ProxyWorkflow
-from temporal_threads.proto.locks_pb2 import Errand, Request, Standing
+from temporal_threads.proto.locks_pb2 import Errand, Request, Standing, State
 from temporal_threads.runtime import wire
 from temporal_threads.threads.failures import unpack
 
@@ -107,6 +108,7 @@ class Proxy:
         self._on_loss = on_loss
         self._users_client = client
         self._client = plain_client(client)
+        self._lock_id = address.lock_id
         self._handle: WorkflowHandle[Any, Any] = self._client.get_workflow_handle(
             f"{_ID_PREFIX}{uuid.uuid4()}"
         )
@@ -210,6 +212,18 @@ class Proxy:
         except (RPCError, TimeoutError) as error:
             if getattr(error, "status", None) != RPCStatusCode.NOT_FOUND:
                 logger.warning("A lock's release is unconfirmed; it follows as heartbeats stop")
+        if self.standing.token and await self._passes_on():
+            Host.stay_for_hand_off()
+
+    async def _passes_on(self) -> bool:
+        """After the release: whether the lock may be going to somebody else."""
+        with suppress(RPCError, TimeoutError, WorkflowQueryFailedError):
+            async with asyncio.timeout(1):
+                state = await status(self._client, self._lock_id) or State()
+            borrowed = {loan.member for loan in state.loans if loan.ends_ms}
+            given_back = state.pool and self.standing.member not in borrowed
+            return bool(state.holders or given_back)
+        return True
 
     async def _follow(self, update: Any, argument: float) -> None:
         try:
