@@ -19,7 +19,7 @@ from temporal_threads.errors import LockError
 from temporal_threads.locks import protocol
 from temporal_threads.locks.delivery import deliver, delivery_of, is_served, status
 from temporal_threads.locks.host import plain_client
-from temporal_threads.locks.loans import borrower_of, holders_under
+from temporal_threads.locks.loans import borrowed_members, borrower_of, holders_under
 from temporal_threads.locks.lock_workflow import LOCK_WORKFLOWS
 from temporal_threads.locks.lookup import describe, is_running, quoted
 from temporal_threads.locks.protocol import VERSION, Address, encode
@@ -97,7 +97,7 @@ class Admin:
             if served and not pool_served:
                 task_queue, served = pools_queue, False
         holdings = [Holding(t.member or address.resource, t, granter) for t in tickets]
-        borrowed = {loan.member for loan in state.loans if loan.ends_ms}
+        borrowed = borrowed_members(state)
         others = [address.member(m.name) for m in state.members if m.name not in borrowed]
         for mutex in await asyncio.gather(*(self._read_whole(each, reads) for each in others)):
             holdings += mutex.holdings

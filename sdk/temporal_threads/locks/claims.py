@@ -10,12 +10,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from temporalio import workflow
-from temporalio.common import RawValue
 from temporalio.exceptions import FailureError
 
 from temporal_threads.locks import protocol
 from temporal_threads.locks.delivery import DELIVERIES_PER_CALL, Delivery, call_courier, delivery_of
-from temporal_threads.locks.protocol import VERSION, Address, encode
+from temporal_threads.locks.protocol import VERSION, Address
 from temporal_threads.proto.locks_pb2 import Extend, Notice, Release, Request
 from temporal_threads.runtime import quirks
 from temporal_threads.runtime.run import Run
@@ -260,7 +259,7 @@ class Claims:
         if notice.kind == Notice.GRANTED:
             # A request was delivered twice, or by a workflow task that then failed.
             release = Release(version=VERSION, id=notice.id, run_id=self.run.info.run_id)
-            self._answer(notice.lock_id, protocol.RELEASE_SIGNAL, encode(release))
+            self._answer(notice.lock_id, release)
 
     def on_bare_grant(self, release_name: str) -> bool:
         """Handle a grant without our details; False if no request of ours can have caused it.
@@ -268,13 +267,13 @@ class Claims:
         It does not say which lock it is from, so every unanswered request is given up.
         """
         unanswered = [c for c in self._open.values() if c.grant is None and c.releasing is None]
-        argument = encode(protocol.GO_RELEASE_ARGUMENT)
         for claim in unanswered:
-            self._answer(claim.key[0], release_name, argument)
+            self._answer(claim.key[0], release_name)
             claim.drop(GO_HOSTED)
         return bool(unanswered)
 
-    def _answer(self, lock_id: str, signal: str, argument: RawValue) -> None:
+    def _answer(self, lock_id: str, release: Release | str) -> None:
+        signal, (argument,) = protocol.signal_for(release)
         self.before_exit(self.run.chore(signal_quietly(lock_id, signal, argument)))
 
     def before_exit(self, sending: asyncio.Future[None]) -> None:

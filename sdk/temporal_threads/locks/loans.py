@@ -41,6 +41,10 @@ def borrower_of(holders: Iterable[Ticket]) -> Ticket | None:
     return holder if holder and holder.request.loan else None
 
 
+def borrowed_members(pool: State) -> set[str]:
+    return {loan.member for loan in pool.loans if loan.ends_ms}
+
+
 def holders_under(pool: State, loan_id: str) -> list[Ticket]:
     """Who has the member that the pool has borrowed with that request: one caller, or none."""
     members = {loan.member for loan in pool.loans if loan.id == loan_id}

@@ -27,6 +27,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporal_threads.errors import LimitError, ThreadsError
 from temporal_threads.locks.delivery import is_served, status, status_through_loan
 from temporal_threads.locks.host import Host, plain_client
+from temporal_threads.locks.loans import borrowed_members
 from temporal_threads.locks.protocol import VERSION, Address, encode
 from temporal_threads.locks.proxy_workflow import HEARTBEAT_ACTIVITY_ID, ProxyWorkflow
 from temporal_threads.proto.locks_pb2 import Errand, Request, Standing, State
@@ -220,8 +221,7 @@ class Proxy:
         with suppress(RPCError, TimeoutError, WorkflowQueryFailedError):
             async with asyncio.timeout(1):
                 state = await status(self._client, self._lock_id) or State()
-            borrowed = {loan.member for loan in state.loans if loan.ends_ms}
-            given_back = state.pool and self.standing.member not in borrowed
+            given_back = state.pool and self.standing.member not in borrowed_members(state)
             return bool(state.holders or given_back)
         return True
 
