@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import builtins
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from google.protobuf.json_format import ParseDict
+from google.protobuf.json_format import ParseDict, ParseError
 from temporalio import workflow
 from temporalio.api.failure.v1 import Failure
 from temporalio.converter import FailureConverter
@@ -21,11 +22,38 @@ from temporalio.exceptions import (
 from temporal_threads import errors
 from temporal_threads.errors import FIELDS_KEY, ThreadFailedError, ThreadInfo, ThreadsError
 
-_OURS: dict[str, Any] = {
-    name: cls
-    for name, cls in vars(errors).items()
-    if isinstance(cls, type) and issubclass(cls, ThreadsError)
+# A message from another workflow may name an error. These two tables are the only classes that
+# such a name can select, and nothing else is ever looked up by it.
+_LIBRARY_ERRORS: dict[str, type[ThreadsError]] = {
+    cls.__name__: cls
+    for cls in (
+        errors.ChannelClosedError,
+        errors.ItemFailedError,
+        errors.LimitError,
+        errors.LockError,
+        errors.LockLostError,
+        errors.LockTimeoutError,
+        errors.ThreadsError,
+        errors.VariableScopeError,
+        errors.WouldBlockError,
+    )
 }
+_BUILTIN_ERRORS: dict[str, type[Exception]] = {
+    cls.__name__: cls
+    for cls in vars(builtins).values()
+    if isinstance(cls, type)
+    and issubclass(cls, Exception)
+    and cls.__module__ == "builtins"
+    # These cannot be made from a message alone.
+    and cls not in (ExceptionGroup, UnicodeDecodeError, UnicodeEncodeError, UnicodeTranslateError)
+}
+
+
+def error_named(name: str, message: str) -> Exception:
+    """Make Python's own exception called ``name``, or else an ``ApplicationError`` of that type."""
+    if cls := _BUILTIN_ERRORS.get(name):
+        return cls(message)
+    return ApplicationError(message, type=name)
 
 
 def qualified_name(cls: type) -> str:
@@ -81,7 +109,7 @@ def ungroup(error: BaseException, thread: ThreadInfo) -> BaseException:
 def portable(error: BaseException) -> BaseException:
     """``error`` as it would be after leaving a child workflow."""
     cls = type(error)
-    if cls is TimeoutError or _OURS.get(cls.__name__) is cls:
+    if cls in (TimeoutError, ThreadFailedError) or cls in _LIBRARY_ERRORS.values():
         return error
     if isinstance(error, FailureError) and cls.__module__.startswith("temporalio."):
         return error
@@ -120,14 +148,22 @@ def pack(error: BaseException) -> BaseException:
 def own_fields(error: BaseException) -> dict[str, Any] | None:
     """The fields that the library put in a failure's details."""
     details = error.details if type(error) is ApplicationError else ()
-    return details[0].get(FIELDS_KEY) if details and isinstance(details[0], dict) else None
+    fields = details[0].get(FIELDS_KEY) if details and isinstance(details[0], dict) else None
+    return fields if isinstance(fields, dict) else None
 
 
 def unpack(error: BaseException) -> BaseException:
+    """Undo ``pack``. An error that does not have the fields of its type is left as it is."""
     fields = own_fields(error)
-    if fields is None:
+    if fields is None or not isinstance(error, ApplicationError):
         return error
-    assert isinstance(error, ApplicationError)
+    try:
+        return _restore(error, fields)
+    except (AttributeError, LookupError, ParseError, TypeError, ValueError):
+        return error
+
+
+def _restore(error: ApplicationError, fields: dict[str, Any]) -> BaseException:
     restored: BaseException
     if error.type == "ThreadFailedError" and error.cause is not None:
         others = [
@@ -145,7 +181,7 @@ def unpack(error: BaseException) -> BaseException:
         restored = TimeoutError(*([] if error.message == error.type else [error.message]))
     elif error.type == "WorkflowAlreadyStartedError":
         restored = WorkflowAlreadyStartedError(fields["workflow_id"], fields["workflow_type"])
-    elif cls := _OURS.get(error.type or ""):
+    elif cls := _LIBRARY_ERRORS.get(error.type or ""):
         restored = cls(error.message, **{name: fields[name] for name in cls.fields})
     else:
         return error

@@ -7,13 +7,12 @@ up one workflow at a time, since any ancestor may have declared the name by then
 from __future__ import annotations
 
 import asyncio
-import builtins
 from typing import Any
 
 from temporalio import workflow
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
-from temporalio.exceptions import ApplicationError, FailureError
+from temporalio.exceptions import FailureError
 
 from temporal_threads.errors import LimitError, VariableScopeError
 from temporal_threads.proto.threads_pb2 import VariableReply, VariableRequest
@@ -21,6 +20,7 @@ from temporal_threads.runtime import wire
 from temporal_threads.runtime.budget import Budget
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import finish, resolve
+from temporal_threads.threads.failures import error_named
 from temporal_threads.threads.tree import Node, Tree
 
 REQUEST_SIGNAL = "temporal-threads.variable-request"
@@ -107,8 +107,7 @@ class VariableClient:
             raise LimitError(reply.message, limit=reply.limit)
         if reply.outcome == VariableReply.RAISED:
             text = workflow.payload_converter().from_payload(value, str)
-            builtin = getattr(builtins, reply.message, None)
-            raise builtin(text) if builtin else ApplicationError(text, type=reply.message)
+            raise error_named(reply.message, text)
         return reply, value
 
     def give_up_turn(self, name: str) -> None:
