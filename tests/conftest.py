@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from tests.support import Lab
+from temporal_threads.runtime.tuning import Tuning
+from tests.support import ProgramRunner
 
 # The sandbox imports a test module for every run. Compiling it each time triples the suite's cost.
 sys.dont_write_bytecode = False
@@ -47,14 +48,21 @@ def patches_outlast_the_replay(monkeypatch):
 
 
 @pytest.fixture
-async def lab(temporal):
-    return Lab(temporal)
+def temporal_options(request):
+    """Gives the plugin the timings of a ``tuning`` mark, such as ``tuning(max_waiters=1)``."""
+    marks = reversed(list(request.node.iter_markers("tuning")))
+    return {"tuning": Tuning(**{name: value for m in marks for name, value in m.kwargs.items()})}
+
+
+@pytest.fixture
+async def runner(temporal):
+    return ProgramRunner(temporal)
 
 
 @pytest.fixture(params=["cached", "uncached"])
-async def core(temporal, request):
-    """A lab that runs the test twice, the second time replaying before every workflow task."""
-    return Lab(temporal, cache=request.param == "cached")
+async def replaying_runner(temporal, request):
+    """A runner that runs the test twice, the second time replaying before every workflow task."""
+    return ProgramRunner(temporal, cache=request.param == "cached")
 
 
 @pytest.fixture(params=["task", "child"])

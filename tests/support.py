@@ -96,7 +96,7 @@ def workflows_of(*roots):
     return list(found)
 
 
-class Lab:
+class ProgramRunner:
     """Runs ``@thread`` functions and workflow classes as top-level workflows, and watches them."""
 
     def __init__(self, temporal, cache=True):

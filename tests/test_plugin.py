@@ -42,7 +42,7 @@ from temporal_threads import (
 )
 from temporal_threads.testing import Harness
 from tests.locks.support import Lock, Terms, holder
-from tests.support import MINUTE, RUNNER, Lab, gate, mutex, note, until
+from tests.support import MINUTE, RUNNER, ProgramRunner, gate, mutex, note, until
 
 with workflow.unsafe.imports_passed_through():
     from pydantic import BaseModel
@@ -70,14 +70,14 @@ class Plain:
         await note(release_name)
 
 
-async def test_a_workflow_that_never_calls_the_library_is_as_without_the_plugin(lab):
-    async with lab.running(Plain, 1) as handle:
-        await lab.seen("waits")
+async def test_a_workflow_that_never_calls_the_library_is_as_without_the_plugin(runner):
+    async with runner.running(Plain, 1) as handle:
+        await runner.seen("waits")
         await handle.signal("acquire-lock-event", "its own signal")
-        await lab.seen("its own signal")
+        await runner.seen("its own signal")
         await handle.cancel()
-        assert (await lab.error(handle)).message == "its own failure"
-    assert lab.trace[-1] == "temporalio's own error"
+        assert (await runner.error(handle)).message == "its own failure"
+    assert runner.trace[-1] == "temporalio's own error"
     history = await handle.fetch_history()
     assert "temporal-threads" not in history.to_json()
     await Replayer(workflows=[Plain], workflow_runner=RUNNER).replay_workflow(history)
@@ -179,14 +179,19 @@ class Clinic:
 
 
 @pytest.mark.parametrize("temporal_options", [{"data_converter": ENCRYPTING}], ids=[""])
-async def test_t8_split_fleets_a_dynamic_handler_pydantic_and_a_codec(core):
+async def test_split_fleets_a_dynamic_handler_pydantic_and_a_codec(replaying_runner):
     secret = "Wrennik Oddfellow"
-    workflows_only = core.worker(Clinic, activities=None)
-    async with workflows_only, core.worker(activities=[look_up]):
+    workflows_only = replaying_runner.worker(Clinic, activities=None)
+    async with workflows_only, replaying_runner.worker(activities=[look_up]):
         patient = Patient(name=secret, born=date(2001, 2, 3))
-        handle = await core.start(Clinic, patient, start_signal="the user's own")
-        assert await core.result(handle) == [f"{secret} by 0.1.1", secret, secret, "the user's own"]
-    histories = await core.temporal.histories()
+        handle = await replaying_runner.start(Clinic, patient, start_signal="the user's own")
+        assert await replaying_runner.result(handle) == [
+            f"{secret} by 0.1.1",
+            secret,
+            secret,
+            "the user's own",
+        ]
+    histories = await replaying_runner.temporal.histories()
     assert len(histories) == 6
     stored = b"".join(e.SerializeToString() for history in histories for e in history.events)
     assert b"request-lock-event" in stored
@@ -195,48 +200,52 @@ async def test_t8_split_fleets_a_dynamic_handler_pydantic_and_a_codec(core):
     assert secret.encode() not in stored
 
 
-async def test_fleets_with_different_codecs_share_a_lock_and_outlive_its_host(temporal_server, lab):
+async def test_fleets_with_different_codecs_share_a_lock_and_outlive_its_host(
+    temporal_server, runner
+):
     converter = DataConverter(payload_codec=Cipher(salt=9))
     async with Harness.connect(temporal_server.address, data_converter=converter) as temporal:
-        other = Lab(temporal)
-        temporal.plugin.lock_task_queue = lab.temporal.plugin.lock_task_queue
+        other = ProgramRunner(temporal)
+        temporal.plugin.lock_task_queue = runner.temporal.plugin.lock_task_queue
         async with other.worker(holder):
-            async with lab.worker(holder):
-                await Lock(lab).held_by(holder, "plain", unlock_timeout=3, grace=0)
-                id = f"{lab.temporal.task_queue}-encrypted"
+            async with runner.worker(holder):
+                await Lock(runner).held_by(holder, "plain", unlock_timeout=3, grace=0)
+                id = f"{runner.temporal.task_queue}-encrypted"
                 await other.start(holder, "encrypted", Terms(), id=id)
             await other.seen("encrypted")
 
 
-async def test_two_workers_share_a_client_and_one_lock_host(lab):
-    queue = f"{lab.temporal.task_queue}-second"
-    lab.open("a")
-    async with lab.worker(holder, task_queue=queue):
-        async with lab.worker(holder):
-            first = await lab.result(await lab.start(holder, "a", Terms()))
-        assert await lab.result(await lab.start(holder, "a", Terms(), task_queue=queue)) > first
+async def test_two_workers_share_a_client_and_one_lock_host(runner):
+    queue = f"{runner.temporal.task_queue}-second"
+    runner.open("a")
+    async with runner.worker(holder, task_queue=queue):
+        async with runner.worker(holder):
+            first = await runner.result(await runner.start(holder, "a", Terms()))
+        assert (
+            await runner.result(await runner.start(holder, "a", Terms(), task_queue=queue)) > first
+        )
 
 
-async def test_the_plugin_may_be_on_the_worker_alone_or_on_both(temporal_server, lab):
+async def test_the_plugin_may_be_on_the_worker_alone_or_on_both(temporal_server, runner):
     plain = await Client.connect(temporal_server.address)
-    lab.open("a")
-    lab.temporal.know(holder.workflow)
-    options = {"workflows": [holder.workflow], "activities": lab.activities}
-    options |= {"task_queue": lab.temporal.task_queue, "workflow_runner": RUNNER}
-    async with Worker(plain, plugins=[lab.temporal.plugin], **options):
-        first = await lab.result(await lab.start(holder, "a", Terms()))
+    runner.open("a")
+    runner.temporal.know(holder.workflow)
+    options = {"workflows": [holder.workflow], "activities": runner.activities}
+    options |= {"task_queue": runner.temporal.task_queue, "workflow_runner": RUNNER}
+    async with Worker(plain, plugins=[runner.temporal.plugin], **options):
+        first = await runner.result(await runner.start(holder, "a", Terms()))
     with pytest.warns(UserWarning, match="same plugin type"):
-        twice = Worker(lab.client, plugins=[lab.temporal.plugin], **options)
+        twice = Worker(runner.client, plugins=[runner.temporal.plugin], **options)
     async with twice:
-        assert await lab.result(await lab.start(holder, "a", Terms())) > first
+        assert await runner.result(await runner.start(holder, "a", Terms())) > first
 
 
-async def test_a_set_up_that_could_not_work_is_refused(temporal_server, lab):
+async def test_a_set_up_that_could_not_work_is_refused(temporal_server, runner):
     encrypting = await Client.connect(temporal_server.address, data_converter=ENCRYPTING)
     with pytest.raises(ValueError, match="has to be on the client"):
         Worker(encrypting, task_queue="q", workflows=[Plain], plugins=[ThreadsPlugin()])
     with pytest.raises(ValueError, match="is for locks"):
-        lab.worker(Plain, task_queue=lab.temporal.plugin.lock_task_queue)
+        runner.worker(Plain, task_queue=runner.temporal.plugin.lock_task_queue)
 
 
 @thread(versioning_behavior=VersioningBehavior.PINNED)
@@ -245,24 +254,24 @@ async def pinned() -> None:
         await note("locked on a versioned worker")
 
 
-async def test_a_versioned_worker_can_lock(lab):
-    version = WorkerDeploymentVersion(lab.temporal.task_queue, "1")
+async def test_a_versioned_worker_can_lock(runner):
+    version = WorkerDeploymentVersion(runner.temporal.task_queue, "1")
     config = WorkerDeploymentConfig(version=version, use_worker_versioning=True)
 
     async def made_current():
         request = SetWorkerDeploymentCurrentVersionRequest(
-            namespace=lab.client.namespace,
+            namespace=runner.client.namespace,
             deployment_name=version.deployment_name,
             build_id=version.build_id,
         )
         with suppress(RPCError):
-            await lab.client.workflow_service.set_worker_deployment_current_version(request)
+            await runner.client.workflow_service.set_worker_deployment_current_version(request)
             return True
 
-    async with lab.worker(pinned, deployment_config=config):
+    async with runner.worker(pinned, deployment_config=config):
         await until(made_current)
-        await lab.result(await lab.start(pinned))
-    assert lab.trace == ["locked on a versioned worker"]
+        await runner.result(await runner.start(pinned))
+    assert runner.trace == ["locked on a versioned worker"]
 
 
 @activity.defn
@@ -277,10 +286,10 @@ async def calls_a_process() -> str:
     )
 
 
-async def test_current_thread_reaches_an_activity_in_a_process_pool(lab):
+async def test_current_thread_reaches_an_activity_in_a_process_pool(runner):
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context) as executor, context.Manager() as manager:
-        path = await lab.run(
+        path = await runner.run(
             calls_a_process,
             activities=[in_another_process],
             activity_executor=executor,

@@ -17,27 +17,27 @@ from temporal_threads.errors import (
     VariableScopeError,
     WouldBlockError,
 )
-from temporal_threads.fanout.calls import for_each, parallel_map
+from temporal_threads.fanout.activity.per_item import per_item
+from temporal_threads.fanout.api import for_each, parallel_map
 from temporal_threads.fanout.paging import Page, Paged, paged
-from temporal_threads.fanout.per_item import per_item
 from temporal_threads.fanout.progress import Progress, fan_out_progress
 from temporal_threads.fanout.report import ItemFailure, Report
 from temporal_threads.fanout.shards import Shard, run_sharded
+from temporal_threads.locks.api.mutex import Mutex
+from temporal_threads.locks.api.pool import ResourcePool
+from temporal_threads.locks.api.semaphore import Semaphore
 from temporal_threads.locks.lease import Lease
-from temporal_threads.locks.mutex import Mutex
-from temporal_threads.locks.pool import ResourcePool
 from temporal_threads.locks.protocol import ACQUIRE_LOCK_SIGNAL_NAME, REQUEST_LOCK_SIGNAL_NAME
-from temporal_threads.locks.semaphore import Semaphore
-from temporal_threads.plugin import ThreadsPlugin
 from temporal_threads.runtime.settings import Limits
 from temporal_threads.threads.block import scope
+from temporal_threads.threads.child.placement import ChildWorkflow, thread
 from temporal_threads.threads.current import current_thread
 from temporal_threads.threads.interrupts import on_interrupt
-from temporal_threads.threads.placement import ChildWorkflow, thread
 from temporal_threads.threads.spawn import go, spawn, spawn_each
 from temporal_threads.threads.thread import Thread, ThreadStatus
-from temporal_threads.threads.variables import Variable
 from temporal_threads.threads.waits import all_settled, wait_all, wait_any, wait_first
+from temporal_threads.variables.variable import Variable
+from temporal_threads.worker.plugin import ThreadsPlugin
 
 __all__ = [
     "ACQUIRE_LOCK_SIGNAL_NAME",

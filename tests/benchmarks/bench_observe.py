@@ -8,8 +8,9 @@ from temporalio.client import Client
 from temporalio.worker import Worker
 
 from temporal_threads import Channel, ThreadsPlugin, go
-from temporal_threads.locks.table import Table
-from temporal_threads.observe import labels, snapshot
+from temporal_threads.locks.table.table import Table
+from temporal_threads.observe.record import snapshot
+from temporal_threads.observe.record.lock_table import lock_details
 from temporal_threads.proto.locks_pb2 import Request, State, Ticket
 from temporal_threads.proto.observe_pb2 import TreeRequest
 from temporal_threads.runtime import wire
@@ -57,7 +58,7 @@ def details_microseconds(waiters):
     table = Table(State(next_token=1))
     for n in range(waiters + 1):
         table.apply(Ticket(workflow_id=f"jobs/{n}", request=Request(id=f"r{n}", run_id="r")), 1)
-    return min(timeit.repeat(partial(labels.lock_details, table), number=100)) * 1e4
+    return min(timeit.repeat(partial(lock_details, table), number=100)) * 1e4
 
 
 async def main():

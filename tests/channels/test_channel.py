@@ -50,9 +50,9 @@ async def pipeline() -> list:
     return trace
 
 
-async def test_a_send_waits_for_a_receiver_or_room_and_adds_no_events(lab):
-    async with lab.running(pipeline) as handle:
-        trace = await lab.result(handle)
+async def test_a_send_waits_for_a_receiver_or_room_and_adds_no_events(runner):
+    async with runner.running(pipeline) as handle:
+        trace = await runner.result(handle)
     assert trace[:5] == ["0 buffered", "sent 0", "sent 1", "sent 2", [0, 1, 2]]
     assert trace[5:] == ["sent 0", "sent 1", "2 buffered", "sent 2", [0, 1, 2]]
     assert len((await handle.fetch_history()).events) == 5
@@ -80,8 +80,8 @@ async def closing() -> list:
     return [kept, picked.index, picked.value, picked.closed]
 
 
-async def test_a_closed_channel_drains_and_then_raises(lab):
-    assert await lab.run(closing) == ["kept", 1, None, True]
+async def test_a_closed_channel_drains_and_then_raises(runner):
+    assert await runner.run(closing) == ["kept", 1, None, True]
 
 
 @thread
@@ -102,8 +102,8 @@ async def places_two_selects(placement: str) -> list:
     return await spawn(two_selects, placement=where(placement))
 
 
-async def test_c1_two_values_sent_in_one_step_reach_two_selects_once_each(core, placement):
-    assert await core.run(places_two_selects, placement) == [[1, "a"], [0, "b"]]
+async def test_two_values_sent_in_one_step_reach_two_selects_once_each(replaying_runner, placement):
+    assert await replaying_runner.run(places_two_selects, placement) == [[1, "a"], [0, "b"]]
 
 
 @thread
@@ -124,19 +124,19 @@ async def timeout_race(timeout: float, send_after: float) -> list:
 
 
 @pytest.mark.parametrize("lead", [0.01, -0.01], ids=["send first", "timeout first"])
-async def test_c2_a_value_that_comes_with_the_timeout_is_delivered_or_stays(core, lead):
+async def test_a_value_that_comes_with_the_timeout_is_delivered_or_stays(replaying_runner, lead):
     async def both_fired():
         return len(await events(handle, "timer_fired")) == 2
 
     # Both timers go into one workflow task if the worker has stopped before either fires.
     for timeout in (0.3, 1, 3, 10):
-        async with core.running(timeout_race, timeout, timeout - lead) as handle:
+        async with replaying_runner.running(timeout_race, timeout, timeout - lead) as handle:
             await until(partial(events, handle, "timer_started"))
         if not await events(handle, "timer_fired"):
             break
     await until(both_fired)
-    async with core.worker(timeout_race):
-        assert await core.result(handle) in (["value", 0], [None, 1])
+    async with replaying_runner.worker(timeout_race):
+        assert await replaying_runner.result(handle) in (["value", 0], [None, 1])
 
 
 @thread
@@ -159,10 +159,14 @@ async def cancel_race(cancel_first: bool, bare: bool) -> list:
 
 
 @pytest.mark.parametrize("bare", [False, True])
-async def test_a_cancel_that_races_a_value_loses_neither(lab, bare):
-    async with lab.worker(cancel_race):
-        assert await lab.result(await lab.start(cancel_race, True, bare)) == [[], 1, True]
-        assert await lab.result(await lab.start(cancel_race, False, bare)) == [["value"], 0, True]
+async def test_a_cancel_that_races_a_value_loses_neither(runner, bare):
+    async with runner.worker(cancel_race):
+        assert await runner.result(await runner.start(cancel_race, True, bare)) == [[], 1, True]
+        assert await runner.result(await runner.start(cancel_race, False, bare)) == [
+            ["value"],
+            0,
+            True,
+        ]
 
 
 @thread
@@ -182,8 +186,8 @@ async def gives_up() -> list:
     return messages
 
 
-async def test_a_wait_that_times_out_leaves_nothing_behind(lab):
-    assert await lab.run(gives_up) == [
+async def test_a_wait_that_times_out_leaves_nothing_behind(runner):
+    assert await runner.run(gives_up) == [
         "nothing was sent on the channel within the timeout",
         "nothing received from the channel within the timeout",
         "the wait group's count is still 1 at the timeout",
@@ -212,10 +216,17 @@ async def mixed_cases(placement: str) -> list:
     return [[picked.index, picked.value] for picked in picks]
 
 
-async def test_select_takes_threads_futures_and_none_and_prefers_the_first(core, placement):
-    async with core.running(mixed_cases, placement) as handle:
-        assert await core.result(handle) == [[3, "answer"], [1, None], [1, None], [1, 7]]
-        core.open("slow")
+async def test_select_takes_threads_futures_and_none_and_prefers_the_first(
+    replaying_runner, placement
+):
+    async with replaying_runner.running(mixed_cases, placement) as handle:
+        assert await replaying_runner.result(handle) == [
+            [3, "answer"],
+            [1, None],
+            [1, None],
+            [1, 7],
+        ]
+        replaying_runner.open("slow")
 
 
 @thread
@@ -239,8 +250,8 @@ async def counts_down() -> list:
     return trace
 
 
-async def test_a_wait_group_wakes_its_waiters_in_order_even_if_it_is_reused_at_once(lab):
-    assert await lab.run(counts_down) == ["done", "done", "first", "second"]
+async def test_a_wait_group_wakes_its_waiters_in_order_even_if_it_is_reused_at_once(runner):
+    assert await runner.run(counts_down) == ["done", "done", "first", "second"]
 
 
 @thread
@@ -262,8 +273,8 @@ async def many_waiters(count: int) -> int:
     return await channels[count].receive()
 
 
-async def test_c4_ten_thousand_waiters_are_woken_one_by_one(core):
-    assert await core.run(many_waiters, 10_000, workflow_runner=LIGHT_RUNNER) == 10_000
+async def test_ten_thousand_waiters_are_woken_one_by_one(replaying_runner):
+    assert await replaying_runner.run(many_waiters, 10_000, workflow_runner=LIGHT_RUNNER) == 10_000
 
 
 @thread
@@ -281,9 +292,11 @@ async def calls_to_serve(count: int) -> int:
     return sum(entry.callcount for entry in profile.getstats())
 
 
-async def test_c4_the_work_for_one_waiter_does_not_grow_with_their_number(lab):
-    async with lab.worker(calls_to_serve, workflow_runner=LIGHT_RUNNER):
-        few, many = [await lab.result(await lab.start(calls_to_serve, n)) for n in (100, 1000)]
+async def test_the_work_for_one_waiter_does_not_grow_with_their_number(runner):
+    async with runner.worker(calls_to_serve, workflow_runner=LIGHT_RUNNER):
+        few, many = [
+            await runner.result(await runner.start(calls_to_serve, n)) for n in (100, 1000)
+        ]
     assert 9 * few < many < 10.5 * few
 
 
@@ -303,13 +316,13 @@ class Mailbox:
         return await self._letters.receive()
 
 
-async def test_a_handler_that_waits_on_a_channel_is_a_thread_and_is_waited_for(lab):
-    async with lab.worker(Mailbox):
-        handle = await lab.start(Mailbox)
+async def test_a_handler_that_waits_on_a_channel_is_a_thread_and_is_waited_for(runner):
+    async with runner.worker(Mailbox):
+        handle = await runner.start(Mailbox)
         await handle.signal("post", "letter")
-        lab.open("away")
-        assert await lab.result(handle) == "letter"
-    assert lab.trace == ["away", "the handler ends"]
+        runner.open("away")
+        assert await runner.result(handle) == "letter"
+    assert runner.trace == ["away", "the handler ends"]
 
 
 @thread
@@ -333,8 +346,8 @@ async def misuses() -> int:
     return group.count
 
 
-async def test_misuse_is_refused_with_the_fix(lab):
-    assert await lab.run(misuses) == 0
+async def test_misuse_is_refused_with_the_fix(runner):
+    assert await runner.run(misuses) == 0
 
 
 def test_a_channel_outside_a_workflow_is_refused():
@@ -363,6 +376,6 @@ async def passes_a_channel() -> list:
 
 
 @pytest.mark.parametrize("temporal_options", [{}, {"data_converter": pydantic_data_converter}])
-async def test_a_channel_cannot_be_passed_to_a_child_workflow(lab):
-    messages = await lab.run(passes_a_channel)
+async def test_a_channel_cannot_be_passed_to_a_child_workflow(runner):
+    messages = await runner.run(passes_a_channel)
     assert ["channels and leases belong to one workflow run" in m for m in messages] == [True] * 4

@@ -223,11 +223,11 @@ class Programs:
 
 
 @pytest.mark.parametrize("first_seed", [0, PROGRAMS])
-async def test_random_programs_match_the_model_and_replay_the_same(lab, first_seed):
+async def test_random_programs_match_the_model_and_replay_the_same(runner, first_seed):
     seeds = list(range(first_seed, first_seed + PROGRAMS))
-    async with lab.running(Programs, seeds, workflow_runner=LIGHT_RUNNER) as handle:
-        traces = await lab.result(handle)
-    async with lab.worker(Programs, workflow_runner=LIGHT_RUNNER, max_cached_workflows=0):
+    async with runner.running(Programs, seeds, workflow_runner=LIGHT_RUNNER) as handle:
+        traces = await runner.result(handle)
+    async with runner.worker(Programs, workflow_runner=LIGHT_RUNNER, max_cached_workflows=0):
         assert await handle.query(Programs.traces) == traces
 
     kinds = Counter()

@@ -33,18 +33,22 @@ async def shop(placement: str) -> list[str]:
     return await spawn(takes_orders, 3, placement=child if placement == "child" else None)
 
 
-async def test_early_signals_come_first_and_unreadable_ones_are_skipped(core, placement, caplog):
-    async with core.running(shop, placement) as handle:
-        await core.seen("closed")
-        target = core.client.get_workflow_handle(handle.id + "-child" * (placement == "child"))
+async def test_early_signals_come_first_and_unreadable_ones_are_skipped(
+    replaying_runner, placement, caplog
+):
+    async with replaying_runner.running(shop, placement) as handle:
+        await replaying_runner.seen("closed")
+        target = replaying_runner.client.get_workflow_handle(
+            handle.id + "-child" * (placement == "child")
+        )
         await target.signal("order", Order("early"))
         await target.signal("order", "secret")
-        core.open("closed")
-        await core.seen("open")
+        replaying_runner.open("closed")
+        await replaying_runner.seen("open")
         await target.signal("order")
         await target.signal("order", args=[Order("two arguments"), "ignored"])
         await target.signal("order", Order("late"))
-        assert await core.result(handle) == ["early", "two arguments", "late"]
+        assert await replaying_runner.result(handle) == ["early", "two arguments", "late"]
     assert caplog.text.count("Skipped a 'order' signal whose payload is not a Order") >= 2
     assert "secret" not in caplog.text
 
@@ -63,12 +67,12 @@ class Stream:
         workflow.continue_as_new(args=[read, runs_left - 1])
 
 
-async def test_c3_signals_stream_in_across_four_continue_as_news(core):
-    async with core.running(Stream, [], 4, workflow_runner=LIGHT_RUNNER) as handle:
+async def test_signals_stream_in_across_four_continue_as_news(replaying_runner):
+    async with replaying_runner.running(Stream, [], 4, workflow_runner=LIGHT_RUNNER) as handle:
         for n in range(60):
             await handle.signal("n", n)
-        assert await core.result(handle) == list(range(60))
-    assert core.trace == ["last words"] * 4
+        assert await replaying_runner.result(handle) == list(range(60))
+    assert replaying_runner.trace == ["last words"] * 4
 
 
 @workflow.defn
@@ -95,51 +99,56 @@ class Hoarder:
         workflow.continue_as_new(rest, memo={"given": 1} if step == "give memo" else None)
 
 
-async def hoard(lab, *runs, **options):
+async def hoard(runner, *runs, **options):
     """Start a Hoarder, and give each of its runs (step, *signals)."""
-    handle = await lab.start(Hoarder, [step for step, *_ in runs], **options)
+    handle = await runner.start(Hoarder, [step for step, *_ in runs], **options)
     for number, (_, *words) in enumerate(runs, 1):
-        await lab.seen(f"{len(runs) - number} to go")
+        await runner.seen(f"{len(runs) - number} to go")
         for word in words:
             await handle.signal("word", word)
-        lab.open(f"{len(runs) - number} to go")
+        runner.open(f"{len(runs) - number} to go")
     return handle
 
 
-async def test_a_channel_stays_open_through_runs_that_do_not_open_it(core):
-    async with core.worker(Hoarder):
+async def test_a_channel_stays_open_through_runs_that_do_not_open_it(replaying_runner):
+    async with replaying_runner.worker(Hoarder):
         handle = await hoard(
-            core, ["open"], ["ignore", "a", "b"], ["take one", "c"], ["ignore", "d"], ["read", "e"]
+            replaying_runner,
+            ["open"],
+            ["ignore", "a", "b"],
+            ["take one", "c"],
+            ["ignore", "d"],
+            ["read", "e"],
         )
-        assert (await core.result(handle))[0] == ["b", "c", "d", "e"]
+        assert (await replaying_runner.result(handle))[0] == ["b", "c", "d", "e"]
 
 
-async def test_a_signal_that_was_read_is_not_carried_again(lab):
-    async with lab.worker(Hoarder):
-        handle = await hoard(lab, ["open", "a"], ["take one"], ["read"])
-        assert (await lab.result(handle))[0] == []
+async def test_a_signal_that_was_read_is_not_carried_again(runner):
+    async with runner.worker(Hoarder):
+        handle = await hoard(runner, ["open", "a"], ["take one"], ["read"])
+        assert (await runner.result(handle))[0] == []
 
 
 @pytest.mark.parametrize(
     ("step", "keys"), [("upsert", ["started", "upserted"]), ("give memo", ["given"])]
 )
-async def test_carrying_leaves_the_users_memo_as_temporalio_would(lab, step, keys):
-    async with lab.worker(Hoarder):
-        handle = await hoard(lab, [step, "a"], ["read"], memo={"started": 1})
-        words, memo = await lab.result(handle)
+async def test_carrying_leaves_the_users_memo_as_temporalio_would(runner, step, keys):
+    async with runner.worker(Hoarder):
+        handle = await hoard(runner, [step, "a"], ["read"], memo={"started": 1})
+        words, memo = await runner.result(handle)
     assert words == ["a"]
     assert [key for key in memo if not key.startswith("temporal-threads")] == keys
 
 
-async def test_a_workflow_that_returns_with_unread_signals_says_so(lab, caplog):
-    async with lab.worker(Hoarder):
-        await lab.result(await hoard(lab, ["return", "a", "b"]))
+async def test_a_workflow_that_returns_with_unread_signals_says_so(runner, caplog):
+    async with runner.worker(Hoarder):
+        await runner.result(await hoard(runner, ["return", "a", "b"]))
     assert "returned with unread signals: 2 on 'word'" in caplog.text
 
 
-async def test_too_much_to_carry_fails_the_run(lab):
-    async with lab.worker(Hoarder):
-        error = await lab.error(await hoard(lab, ["open", *["x" * 700_000] * 2]))
+async def test_too_much_to_carry_fails_the_run(runner):
+    async with runner.worker(Hoarder):
+        error = await runner.error(await hoard(runner, ["open", *["x" * 700_000] * 2]))
     assert error.type == "LimitError"
     assert "2 on 'word'" in error.message and "receive more of them first" in error.message
     assert error.cause is None
@@ -162,14 +171,14 @@ class Scrambler(PayloadCodec):
     "temporal_options",
     [{"data_converter": replace(DataConverter.default, payload_codec=Scrambler())}],
 )
-async def test_a_megabyte_is_carried_and_passes_the_codec(lab):
+async def test_a_megabyte_is_carried_and_passes_the_codec(runner):
     words = ["secret" * 95_000] * 2
-    async with lab.worker(Hoarder):
-        handle = await hoard(lab, ["open", *words], ["read"])
-        assert (await lab.result(handle))[0] == words
+    async with runner.worker(Hoarder):
+        handle = await hoard(runner, ["open", *words], ["read"])
+        assert (await runner.result(handle))[0] == words
     (started,) = await events(handle, "workflow_execution_started")
     assert [p.metadata["encoding"] for p in started.memo.fields.values()] == [b"x"]
-    for history in await lab.temporal.histories():
+    for history in await runner.temporal.histories():
         stored = b"".join(event.SerializeToString() for event in history.events)
         assert b"secret" not in stored and base64.b64encode(b"secret") not in stored
 
@@ -193,12 +202,12 @@ class Background:
         workflow.continue_as_new(False)
 
 
-async def test_a_receiver_cancelled_by_continue_as_new_takes_nothing(lab):
-    async with lab.running(Background, True) as handle:
-        await lab.seen("cleaning up")
+async def test_a_receiver_cancelled_by_continue_as_new_takes_nothing(runner):
+    async with runner.running(Background, True) as handle:
+        await runner.seen("cleaning up")
         await handle.signal("word", "kept")
-        lab.open("cleaning up")
-        assert await lab.result(handle) == "kept"
+        runner.open("cleaning up")
+        assert await runner.result(handle) == "kept"
 
 
 @workflow.defn
@@ -228,8 +237,8 @@ class Misuses:
         return [await self._stop.receive(), await words.receive()]
 
 
-async def test_misuse_is_refused_and_a_signal_without_a_value_gives_none(lab):
-    async with lab.running(Misuses) as handle:
+async def test_misuse_is_refused_and_a_signal_without_a_value_gives_none(runner):
+    async with runner.running(Misuses) as handle:
         await handle.signal("word")
         await handle.signal("stop")
-        assert await lab.result(handle) == [None, None]
+        assert await runner.result(handle) == [None, None]

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from temporal_threads.cli import lock, lock_run, main
+from temporal_threads.cli import main
+from temporal_threads.cli.commands import lock, lock_run
 
 
 @dataclass
@@ -23,9 +24,9 @@ class Done:
 
 
 @pytest.fixture
-def place(lab, temporal_server):
+def place(runner, temporal_server):
     """The options that lead a command to this test's server and lock task queue."""
-    queue = lab.temporal.plugin.lock_task_queue
+    queue = runner.temporal.plugin.lock_task_queue
     return ["--address", temporal_server.address, "--lock-task-queue", queue]
 
 

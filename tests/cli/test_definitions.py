@@ -4,9 +4,9 @@ import pytest
 from temporalio import activity, workflow
 
 from temporal_threads import thread
+from temporal_threads.cli.commands.run import parse_arguments
 from temporal_threads.cli.definitions import choose_workflow, find_definitions
 from temporal_threads.cli.errors import UsageError
-from temporal_threads.cli.run import parse_arguments
 
 
 @workflow.defn(name="order.v2")

@@ -7,9 +7,9 @@ from temporalio.client import Client
 
 from temporal_threads import LockLostError, Mutex, ResourcePool, Semaphore, ThreadsPlugin
 from temporal_threads.cli.lock_options import parse_duration
+from temporal_threads.client.lookup import plain_client
 from temporal_threads.locks import admin
 from temporal_threads.locks.delivery import deliver, delivery_of
-from temporal_threads.locks.host import plain_client
 from temporal_threads.locks.protocol import Address
 from temporal_threads.proto.locks_pb2 import Member
 from tests.cli import locking
@@ -20,8 +20,8 @@ place, call = locking.place, locking.call
 
 
 @pytest.fixture
-def space(lab):
-    return lab.temporal.task_queue
+def space(runner):
+    return runner.temporal.task_queue
 
 
 @pytest.fixture
@@ -32,8 +32,8 @@ def ask(call, place, space, monkeypatch):
 
 
 @pytest.fixture
-async def served(lab):
-    async with lab.temporal.plugin.serve_locks(lab.client):
+async def served(runner):
+    async with runner.temporal.plugin.serve_locks(runner.client):
         yield
 
 
@@ -41,9 +41,11 @@ def who(entries):
     return [entry["who"] for entry in entries]
 
 
-async def test_status_shows_the_holder_and_queue_with_a_worker_and_without(lab, ask, monkeypatch):
-    mutex = Lock(lab)
-    async with lab.worker(sleeper):
+async def test_status_shows_the_holder_and_queue_with_a_worker_and_without(
+    runner, ask, monkeypatch
+):
+    mutex = Lock(runner)
+    async with runner.worker(sleeper):
         first = await mutex.held_by(sleeper, "a", unlock_timeout=3600)
         waiters = [(await mutex.awaited_by(sleeper, name)).id for name in "bc"]
         token = (await mutex.state()).holders[0].token
@@ -65,20 +67,20 @@ async def test_status_shows_the_holder_and_queue_with_a_worker_and_without(lab, 
     assert held["held_seconds"] + held["left_seconds"] == pytest.approx(3600, abs=0.01)
 
 
-async def test_status_reads_a_lock_that_no_worker_ever_ran(lab, ask, space):
+async def test_status_reads_a_lock_that_no_worker_ever_ran(runner, ask, space):
     delivery = delivery_of(
         Address("pool", space, "bots"), Member(name="a", mutex_id=f"mutex:{space}:a")
     )
-    await deliver(plain_client(lab.client), lab.temporal.plugin.lock_task_queue, delivery)
+    await deliver(plain_client(runner.client), runner.temporal.plugin.lock_task_queue, delivery)
     report = (await ask("pool", "status", "bots", "--json")).json
     assert report["members"] == [{"name": "a", "labels": {}, "state": "free"}]
     assert not report["served"]
     assert (await ask("lock", "status", "unused")).out.startswith(f"mutex {space}/unused: free")
 
 
-async def test_release_tells_the_holder_why(lab, ask, space):
+async def test_release_tells_the_holder_why(runner, ask, space):
     with pytest.raises(LockLostError, match="an operator released it: it hangs"):
-        async with Mutex(space, client=lab.client).lock("r", None) as lease:
+        async with Mutex(space, client=runner.client).lock("r", None) as lease:
             stale = await ask("lock", "release", "r", "--token", str(lease.token - 1))
             assert (stale.status, lease.held) == (1, True)
             releasing = asyncio.ensure_future(ask("lock", "release", "r", "--reason", "it hangs"))
@@ -89,25 +91,25 @@ async def test_release_tells_the_holder_why(lab, ask, space):
     assert again.err.endswith(f"error: mutex {space}/r is not held\n")
 
 
-async def test_release_reaches_the_holder_of_a_terminated_lock(lab, ask):
-    mutex = Lock(lab)
-    async with lab.worker(holder):
+async def test_release_reaches_the_holder_of_a_terminated_lock(runner, ask):
+    mutex = Lock(runner)
+    async with runner.worker(holder):
         first = await mutex.held_by(holder, "a", grace=1)
         await mutex.handle.terminate()
         assert who((await ask("lock", "release", "r", "--json")).json["released"]) == [first.id]
-        assert await lab.result(first) == "LockLostError"
+        assert await runner.result(first) == "LockLostError"
 
 
-async def test_release_of_a_semaphore_asks_which_holder(lab, ask, space, served):
+async def test_release_of_a_semaphore_asks_which_holder(runner, ask, space, served):
     async def hold(name):
-        async with Semaphore(space, client=lab.client).acquire("r", None, permits=3):
-            await lab.add(name)
+        async with Semaphore(space, client=runner.client).acquire("r", None, permits=3):
+            await runner.add(name)
             await asyncio.Future()
 
     tasks = []
     for name in "abc":
         tasks.append(asyncio.create_task(hold(name)))
-        await lab.seen(name)
+        await runner.seen(name)
     report = (await ask("lock", "status", "r", "--json")).json
     assert (report["kind"], report["permits"]) == ("semaphore", 3)
     vague = await ask("lock", "release", "r")
@@ -124,20 +126,20 @@ async def test_release_of_a_semaphore_asks_which_holder(lab, ask, space, served)
 
 
 @pytest.mark.parametrize("words", [[], ["--pool"]])
-async def test_release_frees_the_member_of_a_holder_that_is_down(lab, ask, served, words):
-    pool = await Lock(lab, "pool").prepare()
-    async with lab.worker(sleeper):
+async def test_release_frees_the_member_of_a_holder_that_is_down(runner, ask, served, words):
+    pool = await Lock(runner, "pool").prepare()
+    async with runner.worker(sleeper):
         first = await pool.held_by(sleeper, "a", unlock_timeout=None, grace=0.1)
     released = (await ask("lock", "release", "r", "--json", *words)).json["released"]
     assert who(released) == [first.id]
     await pool.until(0, 0)
-    async with Lock(lab).take(wait_timeout=0):
+    async with Lock(runner).take(wait_timeout=0):
         pass
 
 
-async def test_release_reaches_a_pool_whose_id_is_shortened(lab, call, place, space):
+async def test_release_reaches_a_pool_whose_id_is_shortened(runner, call, place, space):
     namespace = space + "n" * 300
-    pool = ResourcePool(namespace, "bots", client=lab.client)
+    pool = ResourcePool(namespace, "bots", client=runner.client)
     await pool.add("a")
     with pytest.raises(LockLostError, match="an operator released it"):
         async with pool.acquire(600):
@@ -146,12 +148,12 @@ async def test_release_reaches_a_pool_whose_id_is_shortened(lab, call, place, sp
 
 
 async def test_status_names_the_task_queue_of_a_pool_that_keeps_a_mutex_unserved(
-    lab, ask, space, served, monkeypatch
+    runner, ask, space, served, monkeypatch
 ):
-    async with Lock(lab).take():
+    async with Lock(runner).take():
         pass
     other = ThreadsPlugin(lock_task_queue=f"{space}-elsewhere")
-    client = await Client.connect(lab.client.service_client.config.target_host, plugins=[other])
+    client = await Client.connect(runner.client.service_client.config.target_host, plugins=[other])
     pool = ResourcePool(space, "bots", client=client)
     await pool.add("r")
     async with pool.acquire(60):
@@ -161,8 +163,8 @@ async def test_status_names_the_task_queue_of_a_pool_that_keeps_a_mutex_unserved
     assert (report["served"], report["task_queue"]) == (False, other.lock_task_queue)
 
 
-async def test_pool_status_says_why_each_request_waits(lab, ask, space, served):
-    pool = ResourcePool(space, "r", client=lab.client)
+async def test_pool_status_says_why_each_request_waits(runner, ask, space, served):
+    pool = ResourcePool(space, "r", client=runner.client)
     assert (await ask("pool", "add", "r", "a", "b", "c", "--label", "os=linux")).status == 0
     await ask("pool", "add", "r", "d", "--label", "os=win")
 
@@ -173,7 +175,7 @@ async def test_pool_status_says_why_each_request_waits(lab, ask, space, served):
     async with (
         pool.acquire(60),
         pool.acquire(60),
-        Mutex(space, client=lab.client).lock("c", 60),
+        Mutex(space, client=runner.client).lock("c", 60),
     ):
         removed = await ask("pool", "remove", "r", "b", "typo")
         assert removed.out.splitlines() == [
@@ -181,9 +183,9 @@ async def test_pool_status_says_why_each_request_waits(lab, ask, space, served):
             f"typo is not in pool {space}/r",
         ]
         waiters = [asyncio.create_task(wait_for({"os": "mac"}))]
-        await Lock(lab, "pool").until(2, 1)
+        await Lock(runner, "pool").until(2, 1)
         waiters.append(asyncio.create_task(wait_for({"os": "linux"})))
-        await Lock(lab, "pool").until(2, 2)
+        await Lock(runner, "pool").until(2, 2)
         report = (await ask("pool", "status", "r", "--json")).json
         assert "no member has os=mac" in (await ask("pool", "status", "r")).out
         for waiter in waiters:
@@ -198,14 +200,14 @@ async def test_pool_status_says_why_each_request_waits(lab, ask, space, served):
     assert [held["resource"] for held in report["holders"]] == ["a", "b", "c"]
 
 
-async def test_list_shows_every_kind_and_names_stay_text(lab, call, place, space):
+async def test_list_shows_every_kind_and_names_stay_text(runner, call, place, space):
     odd = f"{space}:' OR '%\\"
     name = "[bold]\x1b[2J\nrow:x"
-    await ResourcePool(odd, "bots", client=lab.client).add("a")
+    await ResourcePool(odd, "bots", client=runner.client).add("a")
     async with (
-        Mutex(odd, client=lab.client).lock(name, 60),
-        Semaphore(odd, client=lab.client).acquire("slots", 60, permits=4),
-        Mutex(space, client=lab.client).lock("elsewhere", 60),
+        Mutex(odd, client=runner.client).lock(name, 60),
+        Semaphore(odd, client=runner.client).acquire("slots", 60, permits=4),
+        Mutex(space, client=runner.client).lock("elsewhere", 60),
     ):
 
         async def listed():

@@ -27,18 +27,18 @@ STUBBORN = ["sh", "-c", "trap '' TERM; sleep 600 & echo $$ $! $PPID; wait"]
 
 
 @pytest.fixture
-async def mutex(lab):
-    async with lab.temporal.plugin.serve_locks(lab.client):
-        yield Lock(lab)
+async def mutex(runner):
+    async with runner.temporal.plugin.serve_locks(runner.client):
+        yield Lock(runner)
 
 
 @pytest.fixture
-async def start(lab, place):
+async def start(runner, place):
     started = []
 
     async def start(*words, **options):
         process = await asyncio.create_subprocess_exec(
-            *[PROGRAM, *place, "lock", "run", lab.temporal.task_queue, "r", *words],
+            *[PROGRAM, *place, "lock", "run", runner.temporal.task_queue, "r", *words],
             **{"stdin": PIPE, "stdout": PIPE, "stderr": PIPE, **options},
             cwd=PROGRAMS,
             start_new_session=True,
@@ -57,8 +57,10 @@ async def pids(command):
     return [int(word) for word in (await command.process.stdout.readline()).split()]
 
 
-async def test_it_needs_only_a_server_and_passes_everything_through(lab, start, tmp_path):
-    await ResourcePool(lab.temporal.task_queue, "r", client=lab.client).add("x", labels={"a": "b"})
+async def test_it_needs_only_a_server_and_passes_everything_through(runner, start, tmp_path):
+    await ResourcePool(runner.temporal.task_queue, "r", client=runner.client).add(
+        "x", labels={"a": "b"}
+    )
     script = """
         echo "$TEMPORAL_THREADS_LOCK_RESOURCE $TEMPORAL_THREADS_LOCK_TOKEN"; cat
         echo "$1" >&2; echo inherited >"/dev/fd/$2"
@@ -75,13 +77,13 @@ async def test_it_needs_only_a_server_and_passes_everything_through(lab, start, 
     assert (resource, echoed, command.err) == ("x", "input", "$(x); * --help\n")
     assert (tmp_path / "extra").read_text() == "inherited\n"
     assert not is_running(int(straggler))
-    async with lab.temporal.plugin.serve_locks(lab.client):
-        state = await Lock(lab, "pool").state()
+    async with runner.temporal.plugin.serve_locks(runner.client):
+        state = await Lock(runner, "pool").state()
     assert (state.next_token, len(state.holders)) == (int(token) + 1, 0)
 
 
-async def test_it_says_whom_it_waits_for_and_gives_up_as_told(lab, start, mutex):
-    async with lab.worker(holder):
+async def test_it_says_whom_it_waits_for_and_gives_up_as_told(runner, start, mutex):
+    async with runner.worker(holder):
         first = await mutex.held_by(holder, "a", unlock_timeout=None)
         refused = await start("--nonblock", "-E", "9", "--", "echo", "ran")
         interrupted = await start("--", "echo", "ran")

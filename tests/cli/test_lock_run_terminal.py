@@ -58,10 +58,12 @@ class Terminal:
 
 
 @pytest.fixture
-async def terminal(lab, place):
+async def terminal(runner, place):
     """Its shell has ``$LOCKED``, which is ``lock run ... --``."""
     program = str(Path(sys.executable).with_name("temporal-threads"))
-    locked = shlex.join([program, *place, "lock", "run", "-q", lab.temporal.task_queue, "r", "--"])
+    locked = shlex.join(
+        [program, *place, "lock", "run", "-q", runner.temporal.task_queue, "r", "--"]
+    )
     master, slave = os.openpty()
     shell = await asyncio.create_subprocess_exec(
         *[sys.executable, "-c", LOGIN],

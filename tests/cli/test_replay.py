@@ -13,7 +13,8 @@ import pytest
 from temporalio.converter import DataConverter
 from temporalio.worker import UnsandboxedWorkflowRunner
 
-from temporal_threads.cli import main, replay
+from temporal_threads.cli import main
+from temporal_threads.cli.commands import replay
 from temporal_threads.cli.history_files import BadHistory, read_history
 from temporal_threads.testing import Harness
 from temporal_threads_dev_server.program import find_program

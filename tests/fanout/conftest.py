@@ -1,7 +1,7 @@
 import pytest
 
 from tests.fanout import support
-from tests.fanout.scaled import sized, small, small_server  # noqa: F401
+from tests.fanout.scaled import low_limits_runner, low_limits_server, scalable_runner  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

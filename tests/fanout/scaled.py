@@ -7,12 +7,12 @@ import pytest
 from temporal_threads import Limits
 from temporal_threads.testing import Harness
 from temporal_threads_dev_server import DevServer
-from tests.support import Lab
+from tests.support import ProgramRunner
 
 SCALE = 100
 _HISTORY_BYTES_SCALE = 40
 _BYTES_SCALE = 20
-SMALL = Limits(
+LOW_LIMITS = Limits(
     history_events=Limits.history_events // SCALE,
     history_bytes=Limits.history_bytes // _HISTORY_BYTES_SCALE,
     pending=Limits.pending // SCALE,
@@ -20,23 +20,23 @@ SMALL = Limits(
     task_bytes=Limits.task_bytes // _BYTES_SCALE,
 )
 _CONFIG = {
-    "limit.historyCount.error": SMALL.history_events,
-    "limit.historySize.error": SMALL.history_bytes,
-    "limit.numPendingActivities.error": SMALL.pending,
-    "limit.numPendingChildExecutions.error": SMALL.pending,
-    "limit.numPendingSignals.error": SMALL.pending,
-    "limit.blobSize.error": SMALL.payload_bytes,
-    "limit.blobSize.warn": SMALL.payload_bytes,
+    "limit.historyCount.error": LOW_LIMITS.history_events,
+    "limit.historySize.error": LOW_LIMITS.history_bytes,
+    "limit.numPendingActivities.error": LOW_LIMITS.pending,
+    "limit.numPendingChildExecutions.error": LOW_LIMITS.pending,
+    "limit.numPendingSignals.error": LOW_LIMITS.pending,
+    "limit.blobSize.error": LOW_LIMITS.payload_bytes,
+    "limit.blobSize.warn": LOW_LIMITS.payload_bytes,
 }
 
 
 @asynccontextmanager
-async def _strict_lab(address, limits, scale):
+async def _strict_runner(address, limits, scale):
     """Fails the test if the server refused a workflow task, which a worker never learns of."""
     async with Harness.connect(address, limits=limits) as harness:
-        lab = Lab(harness)
-        lab.scale = scale
-        yield lab
+        runner = ProgramRunner(harness)
+        runner.scale = scale
+        yield runner
         for history in await harness.histories():
             for event in history.events:
                 failed = event.workflow_task_failed_event_attributes
@@ -44,16 +44,16 @@ async def _strict_lab(address, limits, scale):
 
 
 @pytest.fixture(scope="session")
-async def small_server():
+async def low_limits_server():
     async with DevServer(dynamic_config=_CONFIG) as server:
         yield server
 
 
 @pytest.fixture
-async def small(small_server):
-    """A lab on the small server."""
-    async with _strict_lab(small_server.address, SMALL, SCALE) as lab:
-        yield lab
+async def low_limits_runner(low_limits_server):
+    """A runner on the server with low limits."""
+    async with _strict_runner(low_limits_server.address, LOW_LIMITS, SCALE) as runner:
+        yield runner
 
 
 @pytest.fixture(
@@ -62,8 +62,10 @@ async def small(small_server):
         pytest.param(1, id="full", marks=[pytest.mark.full_size, pytest.mark.timeout(600)]),
     ]
 )
-async def sized(request, small_server, temporal_server):
-    """A lab on the small server, or on an ordinary one. Divide sizes by its ``scale``."""
-    server, limits = (temporal_server, None) if request.param == 1 else (small_server, SMALL)
-    async with _strict_lab(server.address, limits, request.param) as lab:
-        yield lab
+async def scalable_runner(request, low_limits_server, temporal_server):
+    """A runner with low limits, or with ordinary ones. Divide sizes by its ``scale``."""
+    server, limits = (
+        (temporal_server, None) if request.param == 1 else (low_limits_server, LOW_LIMITS)
+    )
+    async with _strict_runner(server.address, limits, request.param) as runner:
+        yield runner

@@ -38,21 +38,21 @@ async def numbers(cursor: int | None, limit: int, count: int) -> Page[int, int]:
 COMMON = [double.activity, double_one, numbers]
 
 
-async def fan_out_runs(lab):
+async def fan_out_runs(runner):
     """The histories of the fan-outs' own workflows."""
     return [
         history
-        for history in await lab.temporal.histories()
+        for history in await runner.temporal.histories()
         if history.events[0].workflow_execution_started_event_attributes.workflow_type.name
         == FAN_OUT
     ]
 
 
-async def scheduled(lab):
+async def scheduled(runner):
     """Every activity that the fan-outs have scheduled."""
     return [
         event.activity_task_scheduled_event_attributes
-        for history in await fan_out_runs(lab)
+        for history in await fan_out_runs(runner)
         for event in history.events
         if event.HasField("activity_task_scheduled_event_attributes")
     ]

@@ -9,7 +9,7 @@ from temporalio.common import RetryPolicy
 from temporalio.worker import Worker
 
 from temporal_threads import for_each, paged, parallel_map, per_item, thread
-from temporal_threads.fanout import pump
+from temporal_threads.fanout.workflow import pump
 from tests.fanout.support import COMMON, QUICKLY, double, double_one, fan_out_runs, numbers
 from tests.support import until
 
@@ -47,9 +47,9 @@ async def mistakes() -> None:
         paged(numbers, page_size=0)
 
 
-async def test_bad_arguments_are_refused_before_anything_starts(lab):
-    await lab.run(mistakes)
-    assert await fan_out_runs(lab) == []
+async def test_bad_arguments_are_refused_before_anything_starts(runner):
+    await runner.run(mistakes)
+    assert await fan_out_runs(runner) == []
 
 
 def generator(n):
@@ -82,27 +82,27 @@ async def call(which: str) -> None:
 
 
 @pytest.mark.parametrize("which", ["double.activity", "double_one", "numbers"])
-async def test_an_unregistered_function_ends_the_job_whatever_is_tolerated(lab, which):
-    error = await lab.failure(call, which)
+async def test_an_unregistered_function_ends_the_job_whatever_is_tolerated(runner, which):
+    error = await runner.failure(call, which)
     assert f"is not registered on the worker that took it: add {which} to" in error.message
 
 
 async def test_with_no_activity_worker_at_all_the_log_says_what_is_missing(
-    lab, caplog, monkeypatch
+    runner, caplog, monkeypatch
 ):
     async def hinted():
         return "add double.activity to the worker's activities" in caplog.text
 
     monkeypatch.setattr(pump, "_SILENCE_SECONDS", 0.05)
     with caplog.at_level(logging.WARNING):
-        async with lab.running(call, "double", activities=None) as handle:
+        async with runner.running(call, "double", activities=None) as handle:
             await until(hinted)
-            async with lab.temporal.worker(activities=COMMON):
-                assert await lab.result(handle) is None
+            async with runner.temporal.worker(activities=COMMON):
+                assert await runner.result(handle) is None
 
 
-async def test_a_loader_on_a_worker_without_the_plugin_is_named(lab):
-    plain = Client(lab.client.service_client)
-    async with Worker(plain, task_queue=lab.temporal.task_queue, activities=COMMON):
-        error = await lab.failure(call, "numbers", activities=None)
+async def test_a_loader_on_a_worker_without_the_plugin_is_named(runner):
+    plain = Client(runner.client.service_client)
+    async with Worker(plain, task_queue=runner.temporal.task_queue, activities=COMMON):
+        error = await runner.failure(call, "numbers", activities=None)
     assert "the worker that ran numbers() needs the plugin too" in error.message

@@ -54,8 +54,8 @@ async def one_bad(batched: bool) -> list:
 
 
 @pytest.mark.parametrize("batched", [True, False])
-async def test_f4_a_failing_item_is_retried_alone_and_reported(core, calls, batched):
-    report = await core.run(one_bad, batched, activities=[moody.activity, moody_one])
+async def test_a_failing_item_is_retried_alone_and_reported(replaying_runner, calls, batched):
+    report = await replaying_runner.run(one_bad, batched, activities=[moody.activity, moody_one])
     assert report == [19, 1, [[7, "ApplicationError"]]]
     assert Counter(calls) == {n: 3 if n in (3, 7) else 1 for n in range(20)}
 
@@ -82,8 +82,8 @@ async def policies() -> None:
     assert report.failed == 1
 
 
-async def test_the_retry_policy_holds_inside_a_batch(lab, calls):
-    await lab.run(policies, activities=[picky.activity, moody.activity])
+async def test_the_retry_policy_holds_inside_a_batch(runner, calls):
+    await runner.run(policies, activities=[picky.activity, moody.activity])
     assert calls == ["flagged", "listed", "soon", "soon", 7, 8]
 
 
@@ -92,10 +92,10 @@ async def default_policy() -> None:
     await for_each(moody, [3, 4], batch_size=2, start_to_close_timeout=MINUTE)
 
 
-async def test_by_default_the_batch_is_the_first_of_three_attempts(lab):
-    async with lab.running(default_policy, activities=[moody.activity]) as handle:
-        await lab.result(handle)
-    batch, alone = (each.retry_policy for each in await scheduled(lab))
+async def test_by_default_the_batch_is_the_first_of_three_attempts(runner):
+    async with runner.running(default_policy, activities=[moody.activity]) as handle:
+        await runner.result(handle)
+    batch, alone = (each.retry_policy for each in await scheduled(runner))
     assert (batch.maximum_attempts, alone.maximum_attempts) == (1, 2)
     assert alone.initial_interval.ToSeconds() == 2
 
@@ -115,8 +115,8 @@ async def many_bad() -> list:
     return summary(report)
 
 
-async def test_the_report_counts_every_failure_and_lists_the_first_hundred(lab):
-    report = await lab.run(many_bad, activities=[*COMMON, odd_ones_fail.activity])
+async def test_the_report_counts_every_failure_and_lists_the_first_hundred(runner):
+    report = await runner.run(many_bad, activities=[*COMMON, odd_ones_fail.activity])
     assert report == [300, 300, [[n, "ApplicationError"] for n in range(1, 200, 2)]]
 
 
@@ -135,8 +135,8 @@ async def catch_too_many(placement: str) -> list:
     return [error.index, error.failed, error.cause.message, error.message]
 
 
-async def test_past_the_tolerance_the_job_stops_and_names_the_item(lab, placement):
-    *fields, message = await lab.run(
+async def test_past_the_tolerance_the_job_stops_and_names_the_item(runner, placement):
+    *fields, message = await runner.run(
         catch_too_many, placement, activities=[*COMMON, odd_ones_fail.activity]
     )
     assert fields == [5, 3, "odd"]
@@ -148,8 +148,8 @@ async def map_bad() -> None:
     await parallel_map(moody, [5, 6, 7], **QUICKLY)
 
 
-async def test_parallel_map_tolerates_nothing_and_uncaught_fails_the_workflow(lab):
-    error = await lab.failure(map_bad, activities=[moody.activity])
+async def test_parallel_map_tolerates_nothing_and_uncaught_fails_the_workflow(runner):
+    error = await runner.failure(map_bad, activities=[moody.activity])
     assert error.type == "ItemFailedError"
     assert error.message == "moody() failed for item 2: KeyError: 'no 7'"
 
@@ -182,15 +182,15 @@ async def one_hangs(name: str) -> list:
     return summary(report)
 
 
-async def test_an_async_item_times_out_inside_its_batch(lab, calls):
-    report = await lab.run(one_hangs, "async", activities=[hang.activity])
+async def test_an_async_item_times_out_inside_its_batch(runner, calls):
+    report = await runner.run(one_hangs, "async", activities=[hang.activity])
     assert report == [4, 1, [[2, "TimeoutError"]]]
     assert calls == [0, 1, 2, 3, 4]
 
 
-async def test_a_batch_that_times_out_is_split_until_the_culprit_is_alone(lab, calls):
+async def test_a_batch_that_times_out_is_split_until_the_culprit_is_alone(runner, calls):
     with ThreadPoolExecutor(100) as pool:
-        report = await lab.run(
+        report = await runner.run(
             one_hangs, "sync", activities=[hang_sync.activity], activity_executor=pool
         )
     assert report == [4, 1, [[2, "TimeoutError"]]]
@@ -203,8 +203,8 @@ async def wrong_type() -> list:
     return summary(await for_each(double, items, batch_size=3, tolerated_failures=1, **QUICKLY))
 
 
-async def test_an_item_that_cannot_be_decoded_fails_alone(lab, calls):
-    assert await lab.run(wrong_type, activities=COMMON) == [2, 1, [[1, "ApplicationError"]]]
+async def test_an_item_that_cannot_be_decoded_fails_alone(runner, calls):
+    assert await runner.run(wrong_type, activities=COMMON) == [2, 1, [[1, "ApplicationError"]]]
     assert calls == [1, 3]
 
 
@@ -231,8 +231,8 @@ async def load_broken(how: str) -> str:
         ("list", "must return Page(items, next_cursor), not a list"),
     ],
 )
-async def test_a_failed_loader_ends_the_job(lab, how, message):
-    assert message in await lab.run(load_broken, how, activities=[*COMMON, broken])
+async def test_a_failed_loader_ends_the_job(runner, how, message):
+    assert message in await runner.run(load_broken, how, activities=[*COMMON, broken])
 
 
 @per_item
@@ -250,5 +250,5 @@ async def resume() -> list[list[int]]:
     return await parallel_map(checkpointed, [41], **QUICKLY)
 
 
-async def test_automatic_heartbeats_keep_the_items_own_checkpoint(lab):
-    assert await lab.run(resume, activities=[checkpointed.activity]) == [[41]]
+async def test_automatic_heartbeats_keep_the_items_own_checkpoint(runner):
+    assert await runner.run(resume, activities=[checkpointed.activity]) == [[41]]

@@ -30,7 +30,7 @@ from temporalio.worker import Interceptor, WorkerDeploymentConfig, WorkflowInbou
 from temporal_threads import Page, for_each, paged, parallel_map, per_item, thread
 from temporal_threads.testing import Harness
 from tests.fanout.support import COMMON, FAN_OUT, QUICKLY, double
-from tests.support import LIGHT_RUNNER, Lab, note, until
+from tests.support import LIGHT_RUNNER, ProgramRunner, note, until
 
 
 class Cipher(PayloadCodec, WithSerializationContext):
@@ -101,7 +101,9 @@ async def test_values_pass_the_users_converter_and_codec_on_split_fleets(tempora
     converter = replace(pydantic_data_converter, payload_codec=Cipher())
     async with Harness.connect(temporal_server.address, data_converter=converter) as harness:
         async with harness.worker(activities=[visits, follow_up.activity]):
-            await Lab(harness).run(confidential, activities=None, workflow_runner=LIGHT_RUNNER)
+            await ProgramRunner(harness).run(
+                confidential, activities=None, workflow_runner=LIGHT_RUNNER
+            )
         events = [event for history in await harness.histories() for event in history.events]
     assert not any(b"secret" in event.SerializeToString() for event in events)
     in_clear = {
@@ -128,11 +130,13 @@ async def test_a_converter_that_depends_on_the_context_is_refused(temporal_serve
     converter = DataConverter(payload_converter_class=PerWorkflow)
     async with Harness.connect(temporal_server.address, data_converter=converter) as harness:
         harness.replay_at_exit = False
-        error = await Lab(harness).bug(two, activities=COMMON, workflow_runner=LIGHT_RUNNER)
+        error = await ProgramRunner(harness).bug(
+            two, activities=COMMON, workflow_runner=LIGHT_RUNNER
+        )
     assert "depends on the serialization context" in str(error)
 
 
-async def test_an_interceptor_may_run_activities_of_its_own_in_every_workflow(lab):
+async def test_an_interceptor_may_run_activities_of_its_own_in_every_workflow(runner):
     class Inbound(WorkflowInboundInterceptor):
         async def execute_workflow(self, input):
             await note(workflow.info().workflow_type)
@@ -143,8 +147,8 @@ async def test_an_interceptor_may_run_activities_of_its_own_in_every_workflow(la
             return Inbound
 
     options = {"interceptors": [Audit()], "workflow_runner": LIGHT_RUNNER}
-    assert await lab.run(two, activities=COMMON, **options) == [2, 4]
-    assert FAN_OUT in lab.trace
+    assert await runner.run(two, activities=COMMON, **options) == [2, 4]
+    assert FAN_OUT in runner.trace
 
 
 @workflow.defn(versioning_behavior=VersioningBehavior.PINNED)
@@ -155,19 +159,21 @@ class Versioned:
 
 
 @pytest.mark.parametrize("default", [VersioningBehavior.UNSPECIFIED, VersioningBehavior.PINNED])
-async def test_a_versioned_worker_runs_fan_outs(lab, default):
+async def test_a_versioned_worker_runs_fan_outs(runner, default):
     version = WorkerDeploymentVersion(uuid.uuid4().hex, "1")
     config = WorkerDeploymentConfig(version, True, default)
 
     async def start():
         try:
-            return await lab.start(Versioned, versioning_override=PinnedVersioningOverride(version))
+            return await runner.start(
+                Versioned, versioning_override=PinnedVersioningOverride(version)
+            )
         except RPCError:
             return None  # The server has yet to hear of the version.
 
     options = {"deployment_config": config, "workflow_runner": LIGHT_RUNNER}
-    async with lab.worker(Versioned, activities=COMMON, **options):
-        assert await lab.result(await until(start)) == [2, 4]
+    async with runner.worker(Versioned, activities=COMMON, **options):
+        assert await runner.result(await until(start)) == [2, 4]
 
 
 @workflow.defn
@@ -185,5 +191,5 @@ class Greedy:
         return self.stolen
 
 
-async def test_a_dynamic_signal_handler_gets_none_of_its_signals(lab):
-    assert await lab.run(Greedy, activities=COMMON, workflow_runner=LIGHT_RUNNER) == []
+async def test_a_dynamic_signal_handler_gets_none_of_its_signals(runner):
+    assert await runner.run(Greedy, activities=COMMON, workflow_runner=LIGHT_RUNNER) == []

@@ -23,7 +23,7 @@ from temporal_threads import (
     run_sharded,
     thread,
 )
-from temporal_threads.locks.holds import LEASES_HEADER
+from temporal_threads.locks.in_workflow.holds import LEASES_HEADER
 from tests.fanout import victim
 from tests.fanout.support import (
     CALLS,
@@ -80,17 +80,17 @@ async def two_endless(placement: str, sync: bool) -> None:
 
 
 @pytest.mark.parametrize("sync", [False, True])
-async def test_f6_a_cancel_leaves_nothing_running(lab, calls, placement, sync):
+async def test_a_cancel_leaves_nothing_running(runner, calls, placement, sync):
     with ThreadPoolExecutor(100) as pool:
         activities = [*COMMON, stick.activity, stick_sync.activity]
         options = {"activities": activities, "activity_executor": pool}
-        async with lab.running(two_endless, placement, sync, **options) as handle:
+        async with runner.running(two_endless, placement, sync, **options) as handle:
             await wait_for(lambda: len(calls) == 4)
             await handle.cancel()
-            assert isinstance(await lab.error(handle), CancelledError)
+            assert isinstance(await runner.error(handle), CancelledError)
             assert calls == []
-    for history in await lab.temporal.histories():
-        run = await lab.client.get_workflow_handle(history.workflow_id).describe()
+    for history in await runner.temporal.histories():
+        run = await runner.client.get_workflow_handle(history.workflow_id).describe()
         assert run.status == Status.CANCELED
         assert not run.raw_description.pending_activities
 
@@ -101,10 +101,10 @@ async def locked(count: int) -> None:
         await for_each(double_one, paged(numbers, count), concurrency=5, **QUICKLY)
 
 
-async def test_every_activity_is_under_the_lease_through_continue_as_new(small):
-    await small.run(locked, 50, activities=COMMON)
-    assert len(await fan_out_runs(small)) > 1
-    assert all(LEASES_HEADER in each.header.fields for each in await scheduled(small))
+async def test_every_activity_is_under_the_lease_through_continue_as_new(low_limits_runner):
+    await low_limits_runner.run(locked, 50, activities=COMMON)
+    assert len(await fan_out_runs(low_limits_runner)) > 1
+    assert all(LEASES_HEADER in each.header.fields for each in await scheduled(low_limits_runner))
 
 
 @thread
@@ -115,10 +115,10 @@ async def outlive_the_lease() -> None:
     await note("lost")
 
 
-async def test_a_lost_lease_stops_the_items_however_many_may_fail(lab, calls):
-    async with lab.running(outlive_the_lease, activities=[stick.activity]) as handle:
-        await lab.result(handle)
-        assert (lab.trace, calls) == (["lost"], [])
+async def test_a_lost_lease_stops_the_items_however_many_may_fail(runner, calls):
+    async with runner.running(outlive_the_lease, activities=[stick.activity]) as handle:
+        await runner.result(handle)
+        assert (runner.trace, calls) == (["lost"], [])
 
 
 @thread
@@ -130,24 +130,24 @@ async def interruptible() -> int:
     return (await for_each("gate", ["a", "b"], concurrency=1, **QUICKLY)).succeeded
 
 
-async def test_an_interrupt_pauses_it(lab):
+async def test_an_interrupt_pauses_it(runner):
     async def has(kind):
-        return any(e.HasField(kind) for run in await fan_out_runs(lab) for e in run.events)
+        return any(e.HasField(kind) for run in await fan_out_runs(runner) for e in run.events)
 
     async def idle():
-        (run,) = await fan_out_runs(lab)
+        (run,) = await fan_out_runs(runner)
         return run.events[-1].HasField("workflow_task_completed_event_attributes")
 
-    async with lab.running(interruptible) as handle:
-        await lab.seen("a")
+    async with runner.running(interruptible) as handle:
+        await runner.seen("a")
         await handle.signal("hold")
         await until(lambda: has("workflow_execution_signaled_event_attributes"))
-        lab.open("a", "b")
+        runner.open("a", "b")
         await until(lambda: has("activity_task_completed_event_attributes"))
         await until(idle)
-        assert len(await scheduled(lab)) == 1
-        lab.open("handler")
-        assert await lab.result(handle) == 2
+        assert len(await scheduled(runner)) == 1
+        runner.open("handler")
+        assert await runner.result(handle) == 2
 
 
 @per_item
@@ -163,31 +163,31 @@ async def one_batch() -> int:
     return (await for_each(until_shutdown, range(6), batch_size=6, **QUICKLY)).succeeded
 
 
-async def test_a_worker_that_shuts_down_hands_in_the_part_of_its_batch_that_is_done(lab, calls):
-    async with lab.worker(one_batch, activities=None):
-        async with lab.temporal.worker(activities=[until_shutdown.activity]):
-            handle = await lab.start(one_batch)
+async def test_a_worker_that_shuts_down_hands_in_the_part_of_its_batch_that_is_done(runner, calls):
+    async with runner.worker(one_batch, activities=None):
+        async with runner.temporal.worker(activities=[until_shutdown.activity]):
+            handle = await runner.start(one_batch)
             await wait_for(lambda: "stopped" in calls)
-        async with lab.temporal.worker(activities=[until_shutdown.activity]):
-            assert await lab.result(handle) == 6
+        async with runner.temporal.worker(activities=[until_shutdown.activity]):
+            assert await runner.result(handle) == 6
     assert calls == [0, 1, 2, "stopped", 3, 4, 5]
 
 
-async def test_a_killed_worker_loses_no_item(lab, temporal_server, tmp_path):
+async def test_a_killed_worker_loses_no_item(runner, temporal_server, tmp_path):
     log = tmp_path / "log"
-    program = ("-m", victim.__name__, temporal_server.address, lab.temporal.task_queue)
+    program = ("-m", victim.__name__, temporal_server.address, runner.temporal.task_queue)
     process = await asyncio.create_subprocess_exec(
         sys.executable, *program, stdin=PIPE, stdout=PIPE
     )
     try:
-        handle = await lab.start(victim.logged, str(log), task_timeout=victim.PATIENCE)
+        handle = await runner.start(victim.logged, str(log), task_timeout=victim.PATIENCE)
         assert await process.stdout.readline() == b"stuck\n"
     finally:
         process.kill()
         await process.wait()
-    async with lab.worker(victim.logged, activities=[numbers, victim.append.activity]):
-        assert await lab.result(handle) == [*range(victim.COUNT)]
-        assert await fan_out_progress(lab.client, handle.id) == []
+    async with runner.worker(victim.logged, activities=[numbers, victim.append.activity]):
+        assert await runner.result(handle) == [*range(victim.COUNT)]
+        assert await fan_out_progress(runner.client, handle.id) == []
     runs = Counter(map(int, log.read_text().split()))
     assert runs.keys() == set(range(victim.COUNT))
     assert runs[victim.STUCK_AT - 1] == 2

@@ -5,11 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from temporalio.converter import DataConverter
 
+from temporal_threads import compat
 from temporal_threads.fanout import values
-from temporal_threads.fanout.backlog import MAX_BATCH, Backlog, Piece, batch_size, observe
-from temporal_threads.fanout.outbox import Outbox
+from temporal_threads.fanout.workflow.backlog import MAX_BATCH, Backlog, Piece, batch_size, observe
+from temporal_threads.fanout.workflow.outbox import Outbox
 from temporal_threads.proto.fanout_pb2 import Speed, State
-from temporal_threads.runtime import quirks, wire
+from temporal_threads.runtime import wire
 
 CONVERTER = DataConverter.default.payload_converter
 BLOBS = st.lists(st.binary(min_size=1, max_size=40), max_size=30)
@@ -25,7 +26,7 @@ def test_packed_values_come_back_and_take_no_more_than_their_weight(blobs):
 
 @given(st.lists(st.integers() | st.text() | st.booleans() | st.floats(-9, 9), max_size=4))
 def test_the_shortcut_for_keys_cannot_be_told_from_the_default_converter(items):
-    assert quirks.is_default_converter(CONVERTER)
+    assert compat.is_default_converter(CONVERTER)
     payloads = CONVERTER.to_payloads(items)
     sent = [values.serialize(CONVERTER, item) for item in items]
     assert sent == [payload.SerializeToString(deterministic=True) for payload in payloads]

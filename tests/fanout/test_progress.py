@@ -48,18 +48,18 @@ async def nested(placement: str, source: str) -> None:
     ("placement", "source", "total"),
     [("task", "list", 4), ("child", "paged", None), ("child", "told", 9)],
 )
-async def test_a_client_sees_counts_rate_and_any_total(lab, placement, source, total):
+async def test_a_client_sees_counts_rate_and_any_total(runner, placement, source, total):
     async def three_done():
-        return [each for each in await fan_out_progress(lab.client, handle.id) if each.done == 3]
+        return [each for each in await fan_out_progress(runner.client, handle.id) if each.done == 3]
 
     RELEASE[:] = [asyncio.Event()]
-    async with lab.running(nested, placement, source, activities=[step, stalling]) as handle:
+    async with runner.running(nested, placement, source, activities=[step, stalling]) as handle:
         (seen,) = await until(three_done)
         assert (seen.name, seen.succeeded, seen.failed, seen.total) == ("step", 2, 1, total)
         assert seen.rate > 0
         RELEASE[0].set()
-        await lab.result(handle)
-        assert await fan_out_progress(lab.client, handle.id) == []
+        await runner.result(handle)
+        assert await fan_out_progress(runner.client, handle.id) == []
 
 
 PROGRAM = """

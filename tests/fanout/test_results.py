@@ -26,7 +26,7 @@ from temporal_threads import (
     run_sharded,
     thread,
 )
-from temporal_threads.fanout import pump
+from temporal_threads.fanout.workflow import pump
 from tests.fanout.support import CALLS, COMMON, QUICKLY, double, double_one, numbers, scheduled
 from tests.support import MINUTE, where
 
@@ -83,10 +83,10 @@ async def typed() -> None:
     assert await for_each(double, paged(numbers, 0), **QUICKLY) == Report(0, 0, ())
 
 
-async def test_items_arguments_cursors_and_results_keep_their_types(lab):
+async def test_items_arguments_cursors_and_results_keep_their_types(runner):
     activities = [*COMMON, shift.activity, shift_one, encode.activity, points, from_zero]
-    await lab.run(typed, activities=activities)
-    assert "b64" in {each.activity_type.name for each in await scheduled(lab)}
+    await runner.run(typed, activities=activities)
+    assert "b64" in {each.activity_type.name for each in await scheduled(runner)}
 
 
 @thread
@@ -95,15 +95,15 @@ async def many(count: int, batch_size: int | None) -> bool:
     return doubled == [*range(0, 2 * count, 2)]
 
 
-async def test_quick_items_are_batched_run_once_and_come_back_in_order(lab, calls):
-    assert await lab.run(many, 12_000, None, activities=COMMON)
+async def test_quick_items_are_batched_run_once_and_come_back_in_order(runner, calls):
+    assert await runner.run(many, 12_000, None, activities=COMMON)
     assert sorted(calls) == [*range(12_000)]
-    assert len(await scheduled(lab)) < 1_200
+    assert len(await scheduled(runner)) < 1_200
 
 
-async def test_batch_size_fixes_the_size(lab):
-    assert await lab.run(many, 95, 10, activities=COMMON)
-    assert len(await scheduled(lab)) == 10
+async def test_batch_size_fixes_the_size(runner):
+    assert await runner.run(many, 95, 10, activities=COMMON)
+    assert len(await scheduled(runner)) == 10
 
 
 MEETING: list[asyncio.Barrier] = []
@@ -122,11 +122,11 @@ async def slow(count: int, concurrency: int) -> list[int]:
 
 
 @pytest.mark.parametrize("count", [20, 60])
-async def test_f5_slow_items_all_run_at_once_and_are_not_batched(lab, count):
+async def test_slow_items_all_run_at_once_and_are_not_batched(runner, count):
     """No item ends until twenty are running."""
     MEETING[:] = [asyncio.Barrier(20)]
-    assert await lab.run(slow, count, 20, activities=[meet.activity]) == [*range(count)]
-    assert len(await scheduled(lab)) == count
+    assert await runner.run(slow, count, 20, activities=[meet.activity]) == [*range(count)]
+    assert len(await scheduled(runner)) == count
 
 
 @activity.defn
@@ -143,9 +143,9 @@ async def three_at_a_time() -> int:
     return max(await parallel_map(count_others, range(30), concurrency=3, **QUICKLY))
 
 
-async def test_concurrency_is_reached_and_never_passed(lab):
+async def test_concurrency_is_reached_and_never_passed(runner):
     MEETING[:] = [asyncio.Barrier(3)]
-    assert await lab.run(three_at_a_time, activities=[count_others]) == 3
+    assert await runner.run(three_at_a_time, activities=[count_others]) == 3
 
 
 @per_item
@@ -158,16 +158,16 @@ async def locate() -> list[tuple[int, int, str, str]]:
     return await parallel_map(whereabouts, range(6), batch_size=3, **QUICKLY)
 
 
-async def test_a_sync_function_runs_on_the_thread_pool(lab):
+async def test_a_sync_function_runs_on_the_thread_pool(runner):
     with ThreadPoolExecutor(100, "mine") as pool:
-        found = await lab.run(locate, activities=[whereabouts.activity], activity_executor=pool)
+        found = await runner.run(locate, activities=[whereabouts.activity], activity_executor=pool)
     assert [(n, name[:4]) for n, _, name, _ in found] == [(n, "mine") for n in range(6)]
 
 
-async def test_a_sync_function_runs_on_a_process_pool(lab):
+async def test_a_sync_function_runs_on_a_process_pool(runner):
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(1, context) as pool:
-        found = await lab.run(
+        found = await runner.run(
             locate,
             activities=[whereabouts.activity],
             activity_executor=pool,
@@ -200,8 +200,8 @@ async def sharded(placement: str) -> list[list[str]]:
     return await run_sharded(one_shard, nb_threads=2, placement=where(placement))
 
 
-async def test_shards_read_in_parallel_and_items_know_their_thread(lab, placement):
-    signed = await lab.run(sharded, placement, activities=[sign.activity, own_lines])
+async def test_shards_read_in_parallel_and_items_know_their_thread(runner, placement):
+    signed = await runner.run(sharded, placement, activities=[sign.activity, own_lines])
     assert signed == [["2 by 0.1", "4 by 0.1"], ["1 by 0.2", "3 by 0.2"]]
 
 
@@ -218,11 +218,11 @@ async def with_options(queue: str) -> int:
     return report.succeeded
 
 
-async def test_activity_options_reach_the_server(lab):
-    queue = f"{lab.temporal.task_queue}-other"
-    async with lab.temporal.worker(activities=COMMON, task_queue=queue):
-        assert await lab.run(with_options, queue) == 1
-    loader, item = await scheduled(lab)
+async def test_activity_options_reach_the_server(runner):
+    queue = f"{runner.temporal.task_queue}-other"
+    async with runner.temporal.worker(activities=COMMON, task_queue=queue):
+        assert await runner.run(with_options, queue) == 1
+    loader, item = await scheduled(runner)
     assert loader.start_to_close_timeout.ToSeconds() == 7
     assert item.schedule_to_close_timeout.ToTimedelta() == MINUTE
     assert item.heartbeat_timeout.ToTimedelta() == timedelta(seconds=30)
@@ -231,8 +231,8 @@ async def test_activity_options_reach_the_server(lab):
         assert (each.priority.priority_key, each.retry_policy.maximum_attempts) == (2, 3)
 
 
-async def test_slots_fill_over_several_workflow_tasks_though_no_item_ends(lab, monkeypatch):
+async def test_slots_fill_over_several_workflow_tasks_though_no_item_ends(runner, monkeypatch):
     monkeypatch.setattr(pump, "_STARTS_PER_TASK", 5)
     MEETING[:] = [asyncio.Barrier(20)]
-    assert await lab.run(slow, 20, 20, activities=[meet.activity]) == [*range(20)]
-    assert len({each.workflow_task_completed_event_id for each in await scheduled(lab)}) == 4
+    assert await runner.run(slow, 20, 20, activities=[meet.activity]) == [*range(20)]
+    assert len({each.workflow_task_completed_event_id for each in await scheduled(runner)}) == 4

@@ -19,7 +19,7 @@ from temporal_threads import (
     thread,
     wait_all,
 )
-from tests.fanout.scaled import SMALL
+from tests.fanout.scaled import LOW_LIMITS
 from tests.fanout.support import CALLS, COMMON, QUICKLY, double, double_one, fan_out_runs, numbers
 from tests.support import LIGHT_RUNNER, note
 
@@ -38,8 +38,10 @@ async def children(count: int, groups: int) -> bool:
 
 
 @pytest.mark.parametrize(("count", "groups"), [(2500, 1), (1500, 2)])
-async def test_f1_more_child_workflows_than_may_be_pending(sized, count, groups):
-    assert await sized.run(children, count // sized.scale, groups, workflow_runner=LIGHT_RUNNER)
+async def test_more_child_workflows_than_may_be_pending(scalable_runner, count, groups):
+    assert await scalable_runner.run(
+        children, count // scalable_runner.scale, groups, workflow_runner=LIGHT_RUNNER
+    )
 
 
 @thread
@@ -51,25 +53,31 @@ async def ordinary(count: int, concurrency: int, side_by_side: int) -> bool:
     return await asyncio.gather(*maps) == [[*range(0, 2 * count, 2)]] * side_by_side
 
 
-async def test_f1_two_wide_fan_outs_side_by_side(sized):
-    count = 1500 // sized.scale
-    assert await sized.run(ordinary, count, count, 2, activities=COMMON)
+async def test_two_wide_fan_outs_side_by_side(scalable_runner):
+    count = 1500 // scalable_runner.scale
+    assert await scalable_runner.run(ordinary, count, count, 2, activities=COMMON)
 
 
-async def test_more_maps_than_the_history_can_keep_room_for_take_turns(small):
-    assert await small.run(ordinary, 1, 1, 18, activities=COMMON, workflow_runner=LIGHT_RUNNER)
+async def test_more_maps_than_the_history_can_keep_room_for_take_turns(low_limits_runner):
+    assert await low_limits_runner.run(
+        ordinary, 1, 1, 18, activities=COMMON, workflow_runner=LIGHT_RUNNER
+    )
 
 
-async def test_concurrency_past_the_pending_limit_is_held_to_it(small):
-    assert await small.run(ordinary, 2 * SMALL.pending, 10**6, 1, activities=COMMON)
+async def test_concurrency_past_the_pending_limit_is_held_to_it(low_limits_runner):
+    assert await low_limits_runner.run(
+        ordinary, 2 * LOW_LIMITS.pending, 10**6, 1, activities=COMMON
+    )
 
 
-async def test_f2_more_ordinary_activities_than_a_history_holds(sized, calls):
-    count = 20_000 // sized.scale
-    assert await sized.run(ordinary, count, 100 // sized.scale, 1, activities=COMMON)
+async def test_more_ordinary_activities_than_a_history_holds(scalable_runner, calls):
+    count = 20_000 // scalable_runner.scale
+    assert await scalable_runner.run(
+        ordinary, count, 100 // scalable_runner.scale, 1, activities=COMMON
+    )
     assert sorted(calls) == [*range(count)]
-    lengths = [len(history.events) for history in await fan_out_runs(sized)]
-    assert max(lengths) < 10_000 // sized.scale
+    lengths = [len(history.events) for history in await fan_out_runs(scalable_runner)]
+    assert max(lengths) < 10_000 // scalable_runner.scale
 
 
 @per_item
@@ -96,8 +104,8 @@ async def bulky(batched: bool) -> bool:
 
 
 @pytest.mark.parametrize("batched", [True, False])
-async def test_f3_items_of_100_kb_and_results_of_over_4_mb(lab, batched):
-    assert await lab.run(bulky, batched, activities=REPEATS)
+async def test_items_of_100_kb_and_results_of_over_4_mb(runner, batched):
+    assert await runner.run(bulky, batched, activities=REPEATS)
 
 
 @per_item
@@ -115,12 +123,14 @@ async def long_paged(count: int) -> list[int]:
     return [report.succeeded, *(each.index for each in report.failures)]
 
 
-async def test_items_retries_and_failures_survive_continue_as_new(small, calls):
-    succeeded, *failed = await small.run(long_paged, 550, activities=[*COMMON, rough.activity])
+async def test_items_retries_and_failures_survive_continue_as_new(low_limits_runner, calls):
+    succeeded, *failed = await low_limits_runner.run(
+        long_paged, 550, activities=[*COMMON, rough.activity]
+    )
     assert (succeeded, failed) == (547, [0, 250, 500])
     attempts = [[n] * (3 if n % 250 == 0 else 2 if n % 50 == 0 else 1) for n in range(550)]
     assert sorted(calls) == [n for each in attempts for n in each]
-    assert len(await fan_out_runs(small)) > 1
+    assert len(await fan_out_runs(low_limits_runner)) > 1
 
 
 @activity.defn
@@ -136,14 +146,14 @@ async def heavy_paged(batched: bool) -> int:
 
 
 @pytest.mark.parametrize("batched", [True, False])
-async def test_for_each_over_pages_has_no_size_limit_and_drops_results(small, batched):
+async def test_for_each_over_pages_has_no_size_limit_and_drops_results(low_limits_runner, batched):
     """The items are more than a history holds, and each result more than a payload."""
-    assert await small.run(heavy_paged, batched, activities=[*REPEATS, texts]) == 40
+    assert await low_limits_runner.run(heavy_paged, batched, activities=[*REPEATS, texts]) == 40
 
 
 @thread
 async def overflow(case: str, batched: bool) -> list[str]:
-    fn, large = pick(batched), SMALL.payload_bytes
+    fn, large = pick(batched), LOW_LIMITS.payload_bytes
     with pytest.raises(LimitError) as caught:
         match case:
             case "item":
@@ -174,8 +184,10 @@ async def overflow(case: str, batched: bool) -> list[str]:
         ("items", True, "history_bytes", ["paged()"]),
     ],
 )
-async def test_what_cannot_fit_is_named(small, case, limit, words, batched):
-    name, message = await small.run(overflow, case, batched, activities=[*REPEATS, texts])
+async def test_what_cannot_fit_is_named(low_limits_runner, case, limit, words, batched):
+    name, message = await low_limits_runner.run(
+        overflow, case, batched, activities=[*REPEATS, texts]
+    )
     assert name == limit
     assert [word for word in words if word not in message] == [], message
 
@@ -186,9 +198,9 @@ async def many_callers() -> bool:
     return await asyncio.gather(*maps) == [[*range(0, 20_000, 2)]] * 2
 
 
-async def test_fan_outs_of_one_run_convert_their_items_in_turn(lab):
-    async with lab.running(many_callers, activities=COMMON) as handle:
-        assert await lab.result(handle)
+async def test_fan_outs_of_one_run_convert_their_items_in_turn(runner):
+    async with runner.running(many_callers, activities=COMMON) as handle:
+        assert await runner.result(handle)
     starts = [
         event.start_child_workflow_execution_initiated_event_attributes
         for event in (await handle.fetch_history()).events
@@ -226,18 +238,20 @@ BURSTS = {"activities": [burst.activity, burst_one], "workflow_runner": LIGHT_RU
 
 
 @pytest.mark.parametrize("batched", [True, False])
-async def test_a_burst_of_results_that_no_history_holds_is_refused_in_time(small, batched):
+async def test_a_burst_of_results_that_no_history_holds_is_refused_in_time(
+    low_limits_runner, batched
+):
     """No result is known until all are ready, and they are as large as any may be."""
-    MEETING[:] = [asyncio.Barrier(SMALL.pending)]
-    message = await small.run(bursting, batched, SMALL.pending, 47_000, **BURSTS)
+    MEETING[:] = [asyncio.Barrier(LOW_LIMITS.pending)]
+    message = await low_limits_runner.run(bursting, batched, LOW_LIMITS.pending, 47_000, **BURSTS)
     assert message.startswith("history_bytes") and "for_each()" in message
-    (history,) = await fan_out_runs(small)
+    (history,) = await fan_out_runs(low_limits_runner)
     assert history.events[-1].HasField("workflow_execution_failed_event_attributes")
 
 
-async def test_results_past_their_allowance_are_let_in_where_there_is_room(small):
+async def test_results_past_their_allowance_are_let_in_where_there_is_room(low_limits_runner):
     MEETING[:] = [asyncio.Barrier(12)]
-    assert await small.run(bursting, True, 12, 26_000, **BURSTS) == "fits"
-    (history,) = await fan_out_runs(small)
+    assert await low_limits_runner.run(bursting, True, 12, 26_000, **BURSTS) == "fits"
+    (history,) = await fan_out_runs(low_limits_runner)
     signals = [e.workflow_execution_signaled_event_attributes.signal_name for e in history.events]
     assert signals.count("temporal-threads.claim") == 12

@@ -42,6 +42,11 @@ async def sharded(placement: str) -> list[str]:
     return await run_sharded(job, "abcdefg", nb_threads=3, placement=where(placement))
 
 
-async def test_results_come_in_shard_order_and_a_failure_stops_the_rest(core, placement):
-    assert await core.run(sharded, placement) == ["cf", "adg", "be"]
-    assert (sorted(core.trace[:2]), core.trace[2:]) == (["1 cleans up", "3 cleans up"], ["raised"])
+async def test_results_come_in_shard_order_and_a_failure_stops_the_rest(
+    replaying_runner, placement
+):
+    assert await replaying_runner.run(sharded, placement) == ["cf", "adg", "be"]
+    assert (sorted(replaying_runner.trace[:2]), replaying_runner.trace[2:]) == (
+        ["1 cleans up", "3 cleans up"],
+        ["raised"],
+    )

@@ -10,6 +10,7 @@ import math
 import os
 import re
 import signal
+from dataclasses import replace
 from datetime import timedelta
 from itertools import count
 from random import Random
@@ -20,8 +21,7 @@ from temporalio.worker import Worker
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
 from temporal_threads import Limits, ThreadsPlugin
-from temporal_threads.locks import claims, loans, proxy
-from temporal_threads.runtime import waker
+from temporal_threads.runtime.tuning import Tuning
 from tests.faults.plants import PLANTS
 from tests.faults.section import Visitor
 from tests.faults.workload import TARGETS, TASK_QUEUE, Job, Round
@@ -74,10 +74,23 @@ def mark_bugs(record):
     return True
 
 
-async def connect(address):
+def tuning_for(role):
+    """The same mechanisms with shorter waits, so that more happens in a minute."""
+    tuning = Tuning(
+        heartbeat_timeout_seconds=4,
+        first_repeat_seconds=5,
+        loan_term_seconds=5,
+        loan_repeat_seconds=1,
+    )
+    # A saturated machine looks like a paced server, and waking would only add to its load.
+    return replace(tuning, paced_round_trip_seconds=math.inf) if role == "worker" else tuning
+
+
+async def connect(address, role):
+    plugin = ThreadsPlugin(limits=LIMITS, tuning=tuning_for(role))
     while True:
         try:
-            return await Client.connect(address, plugins=[ThreadsPlugin(limits=LIMITS)])
+            return await Client.connect(address, plugins=[plugin])
         except RuntimeError:
             await asyncio.sleep(0.1)
 
@@ -94,7 +107,7 @@ async def main(options):
 
     visitor = Visitor(options.store)
     watch = asyncio.create_task(visitor.stalls.watch())
-    client = await connect(options.address)
+    client = await connect(options.address, options.role)
     with failing_tasks(should_fail):
         if options.role == "worker":
             await work(client, visitor, stop)
@@ -113,13 +126,6 @@ def start():
     options = parser.parse_args()
     logging.basicConfig(format="%(asctime)s %(name)s %(message)s")
     logging.getLogger("temporalio.worker._workflow_instance").addFilter(mark_bugs)
-    # The same mechanisms with shorter waits, so that more happens in a minute.
-    proxy.HEARTBEAT_TIMEOUT = 4.0
-    claims._FIRST_REPEAT_SECONDS = 5.0
-    loans.TERM_MS, loans._REPEAT_MS = 5_000, 1_000
-    if options.role == "worker":
-        # A saturated machine looks like a paced server, and waking would only add to its load.
-        waker._PACED_SECONDS = math.inf
     if options.plant:
         PLANTS[options.plant]()
     asyncio.run(main(options))

@@ -1,6 +1,8 @@
 """Bugs to plant in the library, to show that the fault run notices."""
 
-from temporal_threads.locks import guard, recovery, table
+from temporal_threads.locks import recovery
+from temporal_threads.locks.in_activity import guard
+from temporal_threads.locks.table import table
 from temporal_threads.proto.locks_pb2 import State
 
 

@@ -6,7 +6,7 @@ from tests.faults.checker import EXCUSING_STALL, violations
 from tests.faults.run import Plan, run
 from tests.faults.store import Section, Store
 
-SMALL = {"workers": 2, "jobs": 6, "rounds": 3}
+LOW_LIMITS = {"workers": 2, "jobs": 6, "rounds": 3}
 
 
 @pytest.mark.timeout(600)
@@ -21,7 +21,7 @@ async def test_a_short_seed(tmp_path):
         "fail_tasks",
         "terminate_lock",
     )
-    plan = Plan(seed=1, hand_offs=60, faults=len(only), scripts=1, only=only, **SMALL)
+    plan = Plan(seed=1, hand_offs=60, faults=len(only), scripts=1, only=only, **LOW_LIMITS)
     report = await run(plan, tmp_path)
     assert report.violations == []
     assert report.hand_offs.total() >= plan.hand_offs

@@ -15,8 +15,9 @@ from temporalio.client import WorkflowHistory
 
 from temporal_threads.cli.definitions import find_definitions
 from temporal_threads.cli.logs import show_logs
-from temporal_threads.testing import Harness, events
-from temporal_threads.testing.replay import has_progress
+from temporal_threads.client import events
+from temporal_threads.client.replay import has_progress
+from temporal_threads.testing import Harness
 from temporal_threads_dev_server import DevServer
 from tests.histories import privacy, store
 from tests.histories.stage import Stage

@@ -9,8 +9,8 @@ from temporalio import activity
 from temporalio.client import WorkflowFailureError
 from temporalio.common import RawValue
 
+from temporal_threads.client.lookup import plain_client
 from temporal_threads.locks.delivery import status
-from temporal_threads.locks.host import plain_client
 
 
 class Stage:

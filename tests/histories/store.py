@@ -7,7 +7,7 @@ from pathlib import Path
 from temporal_threads import ThreadsPlugin
 from temporal_threads.cli.definitions import find_definitions
 from temporal_threads.cli.history_files import read_history
-from temporal_threads.testing.replay import Replay
+from temporal_threads.client.replay import Replay
 from tests.histories import programs
 
 RECORDED = Path(__file__).with_name("recorded")

@@ -5,7 +5,7 @@ import types
 
 from temporalio.worker import UnsandboxedWorkflowRunner
 
-from temporal_threads.testing.replay import Replay
+from temporal_threads.client.replay import Replay
 from tests.testing.project import examples
 
 

@@ -18,10 +18,10 @@ def program():
 
 
 @pytest.fixture
-async def lock(lab, temporal_server):
+async def lock(runner, temporal_server):
     """A mutex on the task queue that Go jobs use, and a Go worker for those jobs. No host yet."""
-    lab.temporal.plugin.lock_task_queue = "mutex"
-    lock = Lock(lab)
+    runner.temporal.plugin.lock_task_queue = "mutex"
+    lock = Lock(runner)
     async with go_worker(temporal_server.address, f"-callers={lock.namespace}-go"):
         yield lock
     # The next test's host would be given this lock's tasks.

@@ -21,10 +21,10 @@ async def go_job(lock, name, *, lock_type="MutexWorkflow", seconds=600, rounds=1
         "unlock_timeout_ns": round(seconds * 1e9),
         "rounds": rounds,
         "activity": activity,
-        "activity_queue": lock.lab.temporal.task_queue,
+        "activity_queue": lock.runner.temporal.task_queue,
         "name": name,
     }
-    return await lock.lab.temporal.start("GoJob", job, task_queue=f"{lock.namespace}-go")
+    return await lock.runner.temporal.start("GoJob", job, task_queue=f"{lock.namespace}-go")
 
 
 async def go_tokens(handle):
@@ -32,22 +32,22 @@ async def go_tokens(handle):
 
 
 @pytest.mark.parametrize("lock_type", ["MutexWorkflow", "mutexWorkflow", "perf.mutex-lock"])
-async def test_go_and_python_take_turns_on_a_lock_that_go_started(lab, lock, lock_type):
-    async with lab.worker(holder):
+async def test_go_and_python_take_turns_on_a_lock_that_go_started(runner, lock, lock_type):
+    async with runner.worker(holder):
         first = await go_job(lock, "go 1", lock_type=lock_type)
-        await lab.seen("go 1")
+        await runner.seen("go 1")
         second = await lock.awaited_by(holder, "python 2")
         third = await go_job(lock, "go 3", lock_type=lock_type)
         await lock.until(1, 2)
-        assert lab.trace == ["go 1"]
-        lab.open("go 1")
-        await lab.seen("python 2")
+        assert runner.trace == ["go 1"]
+        runner.open("go 1")
+        await runner.seen("python 2")
         await lock.until(1, 1)
-        assert lab.trace == ["go 1", "python 2"]
-        lab.open("python 2", "go 3")
-        tokens = [*await go_tokens(first), await lab.result(second), *await go_tokens(third)]
+        assert runner.trace == ["go 1", "python 2"]
+        runner.open("python 2", "go 3")
+        tokens = [*await go_tokens(first), await runner.result(second), *await go_tokens(third)]
         await lock.until(0, 0)
-    assert lab.trace == ["go 1", "python 2", "python 2 leaves", "go 3"]
+    assert runner.trace == ["go 1", "python 2", "python 2 leaves", "go 3"]
     assert tokens == sorted(set(tokens))
     assert (await lock.handle.describe()).workflow_type == lock_type
 
@@ -62,55 +62,55 @@ async def contends(rounds: int) -> list[int]:
     return tokens
 
 
-async def test_under_contention_each_token_goes_to_one_caller(lab, lock):
-    async with lab.worker(contends):
+async def test_under_contention_each_token_goes_to_one_caller(runner, lock):
+    async with runner.worker(contends):
         async with lock.take(600) as lease:
-            pythons = [await lab.start(contends, 5) for _ in range(2)]
+            pythons = [await runner.start(contends, 5) for _ in range(2)]
             gos = [await go_job(lock, "go", rounds=5, activity="note") for _ in range(2)]
             await lock.until(1, 4)
-        turns = [(token, "python") for h in pythons for token in await lab.result(h)]
+        turns = [(token, "python") for h in pythons for token in await runner.result(h)]
         turns += [(token, "go") for h in gos for token in await go_tokens(h)]
     tokens, languages = zip(*sorted(turns), strict=True)
     assert list(tokens) == list(range(lease.token + 1, lease.token + 21))
-    assert list(languages) == lab.trace
+    assert list(languages) == runner.trace
 
 
-async def test_a_go_holder_keeps_a_pools_member_from_its_callers(lab, lock):
-    pool = ResourcePool(lock.namespace, "bots", client=lab.client)
-    async with lab.worker(holder):
+async def test_a_go_holder_keeps_a_pools_member_from_its_callers(runner, lock):
+    pool = ResourcePool(lock.namespace, "bots", client=runner.client)
+    async with runner.worker(holder):
         await pool.add("r")
         job = await go_job(lock, "go")
-        await lab.seen("go")
+        await runner.seen("go")
         assert await pool.try_acquire(600) is None
-        lab.open("go")
+        runner.open("go")
         async with pool.acquire(600) as lease:
             assert lease.token > max(await go_tokens(job))
-        await lab.client.get_workflow_handle(f"pool:{lock.namespace}:bots").terminate()
+        await runner.client.get_workflow_handle(f"pool:{lock.namespace}:bots").terminate()
 
 
-async def test_a_closed_go_waiter_is_skipped(lab, lock):
-    async with lab.worker(holder):
+async def test_a_closed_go_waiter_is_skipped(runner, lock):
+    async with runner.worker(holder):
         await lock.held_by(holder, "a")
         job = await go_job(lock, "go")
         await lock.until(1, 1)
         await job.terminate()
         await lock.awaited_by(holder, "b")
-        lab.open("a")
-        await lab.seen("b")
-        lab.open("b")
-    assert "go" not in lab.trace
+        runner.open("a")
+        await runner.seen("b")
+        runner.open("b")
+    assert "go" not in runner.trace
 
 
-async def test_a_successor_honours_a_go_holder_and_does_not_grant_to_it_again(lab, lock):
-    async with lab.worker(holder):
+async def test_a_successor_honours_a_go_holder_and_does_not_grant_to_it_again(runner, lock):
+    async with runner.worker(holder):
         job = await go_job(lock, "go")
-        await lab.seen("go")
+        await runner.seen("go")
         await lock.handle.terminate()
         await lock.awaited_by(holder, "python")
         assert (await lock.until(1, 1)).holders[0].workflow_id == job.id
         assert len(await signals(job, "acquire-lock-event")) == 1
-        assert lab.trace == ["go"]
-        lab.open("go")
+        assert runner.trace == ["go"]
+        runner.open("go")
 
 
 @thread
@@ -123,17 +123,17 @@ async def reports_refusal() -> str:
 
 
 @pytest.fixture
-def no_python_host(lab):
-    lab.temporal.plugin.host_locks = False
+def no_python_host(runner):
+    runner.temporal.plugin.host_locks = False
 
 
 async def test_a_python_caller_gives_back_a_go_hosted_lock_and_says_why(
-    lab, lock, go_host, no_python_host
+    runner, lock, go_host, no_python_host
 ):
-    async with go_host(), lab.worker(reports_refusal):
+    async with go_host(), runner.worker(reports_refusal):
         first = await go_job(lock, "go 1")
-        await lab.seen("go 1")
-        python = await lab.start(reports_refusal)
+        await runner.seen("go 1")
+        python = await runner.start(reports_refusal)
 
         async def asked(times):
             return len(await signals(lock.handle, "request-lock-event")) == times
@@ -141,8 +141,8 @@ async def test_a_python_caller_gives_back_a_go_hosted_lock_and_says_why(
         await until(lambda: asked(2))
         second = await go_job(lock, "go 2")
         await until(lambda: asked(3))
-        lab.open("go 1", "go 2")
-        assert "hosted by a Go worker" in await lab.result(python)
+        runner.open("go 1", "go 2")
+        assert "hosted by a Go worker" in await runner.result(python)
         # Its lease would last ten minutes.
         await first.result()
         await second.result()
@@ -157,61 +157,61 @@ async def reports_a_pools_refusal() -> str:
         return error.message
 
 
-async def test_a_pool_gives_back_a_go_hosted_member_and_its_caller_says_why(lab, lock, go_host):
-    lab.temporal.plugin.lock_task_queue = f"{lock.namespace}-locks"
-    async with go_host(), lab.worker(reports_a_pools_refusal):
-        await ResourcePool(lock.namespace, "bots", client=lab.client).add("r")
+async def test_a_pool_gives_back_a_go_hosted_member_and_its_caller_says_why(runner, lock, go_host):
+    runner.temporal.plugin.lock_task_queue = f"{lock.namespace}-locks"
+    async with go_host(), runner.worker(reports_a_pools_refusal):
+        await ResourcePool(lock.namespace, "bots", client=runner.client).add("r")
         first = await go_job(lock, "go 1")
-        await lab.seen("go 1")
-        python = await lab.start(reports_a_pools_refusal)
+        await runner.seen("go 1")
+        python = await runner.start(reports_a_pools_refusal)
 
         async def asked():
             return len(await signals(lock.handle, "request-lock-event")) == 2
 
         await until(asked)
-        lab.open("go 1", "go 2")
-        assert "hosted by a Go worker" in await lab.result(python)
+        runner.open("go 1", "go 2")
+        assert "hosted by a Go worker" in await runner.result(python)
         await first.result()
         await (await go_job(lock, "go 2")).result()
 
 
-async def test_a_go_host_can_run_a_lock_that_python_started(lab, lock, go_host, no_python_host):
+async def test_a_go_host_can_run_a_lock_that_python_started(runner, lock, go_host, no_python_host):
     async with go_host():
-        assert "hosted by a Go worker" in await lab.run(reports_refusal)
+        assert "hosted by a Go worker" in await runner.run(reports_refusal)
         await lock.handle.result()
 
 
-async def test_migration_once_the_go_hosted_lock_has_drained(lab, lock, go_host, no_python_host):
-    lab.open("before")
-    async with lab.worker(holder):
+async def test_migration_once_the_go_hosted_lock_has_drained(runner, lock, go_host, no_python_host):
+    runner.open("before")
+    async with runner.worker(holder):
         async with go_host():
             await (await go_job(lock, "before")).result()
             await lock.handle.result()
-        async with lab.temporal.plugin.serve_locks(lab.client):
+        async with runner.temporal.plugin.serve_locks(runner.client):
             job = await go_job(lock, "after")
-            await lab.seen("after")
+            await runner.seen("after")
             python = await lock.awaited_by(holder, "python")
-            lab.open("after", "python")
-            assert await go_tokens(job) == [await lab.result(python) - 1]
-    assert lab.trace == ["before", "after", "python", "python leaves"]
+            runner.open("after", "python")
+            assert await go_tokens(job) == [await runner.result(python) - 1]
+    assert runner.trace == ["before", "after", "python", "python leaves"]
 
 
 async def test_migration_leaves_an_open_go_hosted_run_alone_until_it_is_terminated(
-    lab, lock, go_host, no_python_host
+    runner, lock, go_host, no_python_host
 ):
     async def refused():
         failures = await events(lock.handle, "workflow_task_failed")
         cause = WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_NON_DETERMINISTIC_ERROR
         return any(failure.cause == cause for failure in failures)
 
-    lab.open("before", "python")
-    async with lab.worker(holder):
+    runner.open("before", "python")
+    async with runner.worker(holder):
         async with go_host("-linger=1h"):
             await (await go_job(lock, "before")).result()
-        async with lab.temporal.plugin.serve_locks(lab.client):
+        async with runner.temporal.plugin.serve_locks(runner.client):
             await lock.handle.signal("temporal-threads.wake")
             await until(refused)
             assert (await lock.handle.describe()).status == WorkflowExecutionStatus.RUNNING
             await lock.handle.terminate()
-            await lab.result(await lab.start(holder, "python", Terms()))
-    assert lab.trace == ["before", "python", "python leaves"]
+            await runner.result(await runner.start(holder, "python", Terms()))
+    assert runner.trace == ["before", "python", "python leaves"]

@@ -4,13 +4,13 @@ from tests.locks.support import KINDS, Lock
 
 
 @pytest.fixture(params=KINDS)
-async def lock(lab, request):
+async def lock(runner, request):
     """Each kind of lock in turn."""
-    async with lab.temporal.plugin.serve_locks(lab.client):
-        yield await Lock(lab, request.param).prepare()
+    async with runner.temporal.plugin.serve_locks(runner.client):
+        yield await Lock(runner, request.param).prepare()
 
 
 @pytest.fixture
-async def mutex(lab):
-    async with lab.temporal.plugin.serve_locks(lab.client):
-        yield Lock(lab)
+async def mutex(runner):
+    async with runner.temporal.plugin.serve_locks(runner.client):
+        yield Lock(runner)

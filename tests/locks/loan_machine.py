@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
-from temporal_threads.locks.loans import TERM_MS
+from temporal_threads.locks.table.loans import TERM_MS
 from temporal_threads.proto.locks_pb2 import Notice, Release, Request, Revoke
 from tests.locks.simulated_lock import RUN_ID, SimulatedLock, member, signal_of
 from tests.locks.table_machine import pick, rarely, some

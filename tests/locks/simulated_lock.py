@@ -6,8 +6,8 @@ from temporalio.api.history.v1 import HistoryEvent
 
 from temporal_threads.locks import protocol
 from temporal_threads.locks.ledger import rebuild
-from temporal_threads.locks.pool_table import PoolTable, table_for
 from temporal_threads.locks.protocol import VERSION, encode
+from temporal_threads.locks.table.pool import PoolTable, table_for
 from temporal_threads.proto.locks_pb2 import Member, Notice, Request, Start, State
 
 GO_TIMEOUT_MS = 100

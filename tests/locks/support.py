@@ -8,8 +8,8 @@ from temporalio import workflow
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 
 from temporal_threads import LockError, Mutex, ResourcePool, Semaphore, thread
+from temporal_threads.client.lookup import plain_client
 from temporal_threads.locks.delivery import status
-from temporal_threads.locks.host import plain_client
 from temporal_threads.locks.protocol import REVOKE_SIGNAL, Address, encode
 from temporal_threads.proto.locks_pb2 import Revoke
 from tests.support import events, gate, note, own_name, until
@@ -90,16 +90,16 @@ async def signals(handle, name):
 class Lock:
     """The lock that ``take`` asks for, seen from outside."""
 
-    def __init__(self, lab, kind="mutex", resource="r"):
-        self.lab = lab
+    def __init__(self, runner, kind="mutex", resource="r"):
+        self.runner = runner
         self.kind = kind
-        self.namespace = lab.temporal.task_queue
+        self.namespace = runner.temporal.task_queue
         self.id = Address(kind, self.namespace, resource).lock_id
-        self.handle = plain_client(lab.client).get_workflow_handle(self.id)
+        self.handle = plain_client(runner.client).get_workflow_handle(self.id)
 
     async def prepare(self):
         if self.kind == "pool":
-            await ResourcePool(self.namespace, "r", client=self.lab.client).add("r")
+            await ResourcePool(self.namespace, "r", client=self.runner.client).add("r")
         return self
 
     def terms(self, **terms):
@@ -107,11 +107,11 @@ class Lock:
 
     def take(self, unlock_timeout=60, **options):
         """From this process."""
-        client = self.lab.client
+        client = self.runner.client
         return take(self.kind, unlock_timeout, namespace=self.namespace, client=client, **options)
 
     async def state(self):
-        return await status(plain_client(self.lab.client), self.id)
+        return await status(plain_client(self.runner.client), self.id)
 
     async def until(self, holders, waiters):
         async def reached():
@@ -120,23 +120,23 @@ class Lock:
                 state and (len(state.holders), len(state.waiters)) == (holders, waiters) and state
             )
 
-        return await self.lab.temporal.unless_task_fails(until(reached))
+        return await self.runner.temporal.unless_task_fails(until(reached))
 
     async def held_by(self, root, name, **terms):
         """Start a caller, and wait until it has the lock."""
-        handle = await self.lab.start(root, name, self.terms(**terms))
-        await self.lab.seen(name)
+        handle = await self.runner.start(root, name, self.terms(**terms))
+        await self.runner.seen(name)
         return handle
 
     async def awaited_by(self, root, name, **terms):
         """Start a caller, and wait until it is in the queue."""
-        handle = await self.lab.start(root, name, self.terms(**terms))
+        handle = await self.runner.start(root, name, self.terms(**terms))
 
         async def queued():
             state = await self.state()
             return state and any(w.workflow_id == handle.id for w in state.waiters)
 
-        await self.lab.temporal.unless_task_fails(until(queued))
+        await self.runner.temporal.unless_task_fails(until(queued))
         return handle
 
 
@@ -144,7 +144,7 @@ async def revoke(lock):
     await lock.handle.signal(REVOKE_SIGNAL, encode(Revoke(reason="the operator said so")))
 
 
-async def reset(lab, handle, after, **options):
+async def reset(runner, handle, after, **options):
     """Reset to the first workflow task that follows an event of the kind ``after``."""
     history = (await handle.fetch_history()).events
     start = next(e.event_id for e in history if e.HasField(f"{after}_event_attributes"))
@@ -152,11 +152,11 @@ async def reset(lab, handle, after, **options):
         e for e in history[start:] if e.HasField("workflow_task_completed_event_attributes")
     )
     request = ResetWorkflowExecutionRequest(
-        namespace=lab.client.namespace,
+        namespace=runner.client.namespace,
         workflow_task_finish_event_id=task.event_id,
         request_id=uuid.uuid4().hex,
         **options,
     )
     request.workflow_execution.workflow_id = handle.id
-    answer = await lab.client.workflow_service.reset_workflow_execution(request)
-    return lab.client.get_workflow_handle(handle.id, run_id=answer.run_id)
+    answer = await runner.client.workflow_service.reset_workflow_execution(request)
+    return runner.client.get_workflow_handle(handle.id, run_id=answer.run_id)

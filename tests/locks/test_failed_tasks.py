@@ -15,7 +15,6 @@ from temporalio import activity, workflow
 from temporal_threads import ACQUIRE_LOCK_SIGNAL_NAME, thread
 from temporal_threads.locks import delivery
 from temporal_threads.locks.protocol import RELEASE_SIGNAL
-from temporal_threads.runtime import waker
 from temporal_threads.runtime.waker import WAKE_SIGNAL
 from tests import support
 from tests.locks.support import Lock, Terms, holder, signals
@@ -50,10 +49,8 @@ async def contender(name: str, resource: str) -> list[int]:
 
 
 @pytest.mark.parametrize("victim", ["holder", "lock"])
-async def test_l14_a_task_fails_at_each_step_and_is_retried_with_more_events(
-    lab, victim, monkeypatch
-):
-    monkeypatch.setattr(waker, "_PACED_SECONDS", 0)
+@pytest.mark.tuning(paced_round_trip_seconds=0)
+async def test_a_task_fails_at_each_step_and_is_retried_with_more_events(runner, victim):
     section, steps_left, target = Section(), 0, None
 
     async def should_fail(workflow_id, _):
@@ -61,19 +58,19 @@ async def test_l14_a_task_fails_at_each_step_and_is_retried_with_more_events(
         steps_left -= workflow_id == target
         if workflow_id != target or steps_left:
             return False
-        await lab.client.get_workflow_handle(target).signal(WAKE_SIGNAL)
+        await runner.client.get_workflow_handle(target).signal(WAKE_SIGNAL)
         return True
 
     with failing_tasks(should_fail):
-        async with lab.worker(
+        async with runner.worker(
             contender, activities=[section.critical], workflow_runner=LIGHT_RUNNER
         ):
             for step in itertools.count(1):
-                ids = [f"{lab.temporal.task_queue}-{name}{step}" for name in "ab"]
+                ids = [f"{runner.temporal.task_queue}-{name}{step}" for name in "ab"]
                 resource, steps_left = f"r{step}", step
-                target = ids[0] if victim == "holder" else Lock(lab, resource=resource).id
-                handles = [await lab.start(contender, id, resource, id=id) for id in ids]
-                tokens = [await lab.result(handle) for handle in handles]
+                target = ids[0] if victim == "holder" else Lock(runner, resource=resource).id
+                handles = [await runner.start(contender, id, resource, id=id) for id in ids]
+                tokens = [await runner.result(handle) for handle in handles]
                 assert len({*tokens[0], *tokens[1]}) == 4
                 if steps_left > 0:
                     break
@@ -104,8 +101,8 @@ class Fickle:
 
 
 @pytest.mark.parametrize("then", ["the same", "longer", "nothing"])
-async def test_a_task_fails_after_its_request_has_left_and_been_granted(lab, then):
-    lock, handle, failed = Lock(lab), None, False
+async def test_a_task_fails_after_its_request_has_left_and_been_granted(runner, then):
+    lock, handle, failed = Lock(runner), None, False
 
     async def should_fail(workflow_id, kinds):
         nonlocal failed
@@ -117,13 +114,13 @@ async def test_a_task_fails_after_its_request_has_left_and_been_granted(lab, the
         return True
 
     with failing_tasks(should_fail):
-        handle = await lab.start(Fickle)
-        async with lab.worker(Fickle, holder):
+        handle = await runner.start(Fickle)
+        async with runner.worker(Fickle, holder):
             if then == "nothing":
-                await lab.seen("does not ask")
+                await runner.seen("does not ask")
                 await lock.held_by(holder, "next")
             else:
-                assert (await lab.result(handle) > 600) == (then == "longer")
+                assert (await runner.result(handle) > 600) == (then == "longer")
                 await lock.until(0, 0)
     assert len(await events(handle, "workflow_task_failed")) == 1
     assert len(await signals(handle, ACQUIRE_LOCK_SIGNAL_NAME)) == (1 if then == "nothing" else 2)
@@ -135,8 +132,8 @@ async def empty_block() -> None:
         pass
 
 
-async def test_l8_an_ack_and_a_release_in_one_task_leave_the_lock_free(lab):
-    lock, released, tasks = Lock(lab), threading.Event(), []
+async def test_an_ack_and_a_release_in_one_task_leave_the_lock_free(runner):
+    lock, released, tasks = Lock(runner), threading.Event(), []
 
     async def should_fail(workflow_id, kinds):
         if workflow_id != lock.id or "resolve_signal_external_workflow" not in kinds:
@@ -147,26 +144,26 @@ async def test_l8_an_ack_and_a_release_in_one_task_leave_the_lock_free(lab):
         return len(tasks) == 1
 
     with failing_tasks(should_fail):
-        async with lab.worker(empty_block, holder):
-            await lab.result(await lab.start(empty_block))
+        async with runner.worker(empty_block, holder):
+            await runner.result(await runner.start(empty_block))
             released.set()
             await lock.until(0, 0)
             assert "signal_workflow" in tasks[1]
             assert len(await signals(lock.handle, RELEASE_SIGNAL)) == 1
-            await lab.start(holder, "next", Terms())
-            await lab.seen("next")
+            await runner.start(holder, "next", Terms())
+            await runner.seen("next")
 
 
-async def test_a_slow_request_is_retried_and_never_renews_its_workflow_task(lab, monkeypatch):
+async def test_a_slow_request_is_retried_and_never_renews_its_workflow_task(runner, monkeypatch):
     real, attempts = delivery.deliver, itertools.count(1)
 
     async def hangs_once(*args):
         await (asyncio.Future() if next(attempts) == 1 else real(*args))
 
     monkeypatch.setattr(delivery, "deliver", hangs_once)
-    async with lab.worker(empty_block):
-        handle = await lab.start(empty_block, task_timeout=timedelta(seconds=6))
-        await lab.result(handle)
+    async with runner.worker(empty_block):
+        handle = await runner.start(empty_block, task_timeout=timedelta(seconds=6))
+        await runner.result(handle)
     kinds = [event.WhichOneof("attributes") for event in (await handle.fetch_history()).events]
     assert kinds.count("marker_recorded_event_attributes") == 2
     first_task = kinds[: kinds.index("marker_recorded_event_attributes")]

@@ -11,7 +11,7 @@ from temporal_threads import (
     spawn_each,
     thread,
 )
-from temporal_threads.locks import sizes
+from temporal_threads.locks.table import sizes
 from tests.locks.support import Lock, holder
 from tests.support import gate, note, own_name
 
@@ -26,20 +26,20 @@ async def shares(name: str, permits: int) -> str:
     return "held"
 
 
-async def test_a_semaphore_admits_its_permits_and_callers_must_agree_on_them(lab):
-    semaphore = Lock(lab, "semaphore")
-    async with lab.worker(shares):
-        handles = [await lab.start(shares, name, 2) for name in "ab"]
-        await lab.seen("a", "b")
-        handles.append(await lab.start(shares, "c", 2))
+async def test_a_semaphore_admits_its_permits_and_callers_must_agree_on_them(runner):
+    semaphore = Lock(runner, "semaphore")
+    async with runner.worker(shares):
+        handles = [await runner.start(shares, name, 2) for name in "ab"]
+        await runner.seen("a", "b")
+        handles.append(await runner.start(shares, "c", 2))
         await semaphore.until(2, 1)
-        refusal = await lab.result(await lab.start(shares, "d", 3))
+        refusal = await runner.result(await runner.start(shares, "d", 3))
         assert refusal == "cannot take 'r' with permits=3: it is in use with permits=2"
-        lab.open("b")
-        await lab.seen("c")
-        lab.open(*"acd")
-        assert [await lab.result(handle) for handle in handles] == ["held"] * 3
-        assert await lab.result(await lab.start(shares, "d", 3)) == "held"
+        runner.open("b")
+        await runner.seen("c")
+        runner.open(*"acd")
+        assert [await runner.result(handle) for handle in handles] == ["held"] * 3
+        assert await runner.result(await runner.start(shares, "d", 3)) == "held"
 
 
 @thread
@@ -51,9 +51,9 @@ async def nests() -> None:
         await semaphore.acquire("r", 60, permits=2)
 
 
-async def test_a_task_may_hold_several_permits_but_not_wait_behind_them_all(lab):
-    assert "already holds it" in str(await lab.bug(nests))
-    assert lab.trace == ["holds both"]
+async def test_a_task_may_hold_several_permits_but_not_wait_behind_them_all(runner):
+    assert "already holds it" in str(await runner.bug(nests))
+    assert runner.trace == ["holds both"]
 
 
 @thread
@@ -64,82 +64,84 @@ async def borrows(name: str, labels: dict[str, str]) -> str:
 
 
 @pytest.fixture
-async def pool(lab):
-    async with lab.temporal.plugin.serve_locks(lab.client):
-        yield ResourcePool(lab.temporal.task_queue, "r", client=lab.client)
+async def pool(runner):
+    async with runner.temporal.plugin.serve_locks(runner.client):
+        yield ResourcePool(runner.temporal.task_queue, "r", client=runner.client)
 
 
-async def test_a_member_goes_to_the_earliest_request_that_it_matches(lab, pool):
+async def test_a_member_goes_to_the_earliest_request_that_it_matches(runner, pool):
     await pool.add("linux-1", labels={"os": "linux", "gpu": "no"})
-    async with lab.worker(borrows):
-        unmatched = await lab.start(borrows, "mac", {"os": "mac"})
-        await Lock(lab, "pool").until(0, 1)
-        lab.open("linux", "mac")
-        assert await lab.result(await lab.start(borrows, "linux", {"os": "linux"})) == "linux-1"
-        assert lab.trace == ["linux"]
+    async with runner.worker(borrows):
+        unmatched = await runner.start(borrows, "mac", {"os": "mac"})
+        await Lock(runner, "pool").until(0, 1)
+        runner.open("linux", "mac")
+        assert (
+            await runner.result(await runner.start(borrows, "linux", {"os": "linux"})) == "linux-1"
+        )
+        assert runner.trace == ["linux"]
         await pool.add("mac-1", labels={"os": "mac"})
-        assert await lab.result(unmatched) == "mac-1"
+        assert await runner.result(unmatched) == "mac-1"
 
 
-async def test_a_removed_members_holder_finishes_and_nobody_gets_it_after(lab, pool):
+async def test_a_removed_members_holder_finishes_and_nobody_gets_it_after(runner, pool):
     await pool.add("one")
-    async with lab.worker(borrows):
-        first = await lab.start(borrows, "a", {})
-        await lab.seen("a")
-        second = await lab.start(borrows, "b", {})
+    async with runner.worker(borrows):
+        first = await runner.start(borrows, "a", {})
+        await runner.seen("a")
+        second = await runner.start(borrows, "b", {})
         await pool.remove("one")
         await pool.remove("never a member")
-        lab.open("a", "b")
-        assert await lab.result(first) == "one"
-        await Lock(lab, "pool").until(0, 1)
+        runner.open("a", "b")
+        assert await runner.result(first) == "one"
+        await Lock(runner, "pool").until(0, 1)
         await pool.add("two")
-        assert await lab.result(second) == "two"
+        assert await runner.result(second) == "two"
 
 
-async def test_pool_and_mutex_callers_exclude_each_other(lab, pool):
-    mutex = Lock(lab)
+async def test_pool_and_mutex_callers_exclude_each_other(runner, pool):
+    mutex = Lock(runner)
     await pool.add("r")
-    async with lab.worker(borrows, holder):
+    async with runner.worker(borrows, holder):
         direct = await mutex.held_by(holder, "direct")
         assert await pool.try_acquire(60) is None
-        await lab.start(borrows, "pooled", {})
+        await runner.start(borrows, "pooled", {})
         await mutex.until(1, 1)
         last = await mutex.awaited_by(holder, "last")
-        lab.open("direct")
-        await lab.seen("pooled")
+        runner.open("direct")
+        await runner.seen("pooled")
         await mutex.until(1, 1)
-        lab.open("pooled", "last")
-        assert await lab.result(last) > await lab.result(direct) + 1
-        assert lab.trace == ["direct", "direct leaves", "pooled", "last", "last leaves"]
-        await Lock(lab, "pool").until(0, 0)
+        runner.open("pooled", "last")
+        assert await runner.result(last) > await runner.result(direct) + 1
+        assert runner.trace == ["direct", "direct leaves", "pooled", "last", "last leaves"]
+        await Lock(runner, "pool").until(0, 0)
 
 
-async def test_a_waiter_on_a_busy_member_takes_another_that_comes_first(lab, pool):
-    mutex = Lock(lab)
+async def test_a_waiter_on_a_busy_member_takes_another_that_comes_first(runner, pool):
+    mutex = Lock(runner)
     await pool.add("r")
-    async with lab.worker(borrows, holder):
+    async with runner.worker(borrows, holder):
         await mutex.held_by(holder, "direct")
-        waiter = await lab.start(borrows, "pooled", {})
+        waiter = await runner.start(borrows, "pooled", {})
         await mutex.until(1, 1)
-        lab.open("pooled")
+        runner.open("pooled")
         await pool.add("other")
-        assert await lab.result(waiter) == "other"
+        assert await runner.result(waiter) == "other"
         await mutex.until(1, 0)
-        await Lock(lab, "pool").until(0, 0)
+        await Lock(runner, "pool").until(0, 0)
 
 
-async def test_a_busy_member_that_is_removed_meanwhile_is_not_granted(lab, pool):
-    mutex = Lock(lab)
+async def test_a_busy_member_that_is_removed_meanwhile_is_not_granted(runner, pool):
+    mutex = Lock(runner)
     await pool.add("r")
-    async with lab.worker(borrows, holder):
+    async with runner.worker(borrows, holder):
         await mutex.held_by(holder, "direct")
-        waiter = await lab.start(borrows, "pooled", {})
+        waiter = await runner.start(borrows, "pooled", {})
         await mutex.until(1, 1)
         await pool.remove("r")
-        lab.open("direct", "pooled")
+        runner.open("direct", "pooled")
         await mutex.until(0, 0)
         await pool.add("other")
-        assert await lab.result(waiter) == "other"
+        assert await runner.result(waiter) == "other"
 
 
 @thread
@@ -158,10 +160,10 @@ async def manages() -> list[str]:
     return [await t for t in spawn_each(use, range(6))]
 
 
-async def test_a_workflow_can_manage_a_pool_whose_members_outlast_termination(lab):
-    assert set(await lab.run(manages)) == {"a", "c"}
-    await Lock(lab, "pool").handle.terminate()
-    pool = ResourcePool(lab.temporal.task_queue, "r", client=lab.client)
+async def test_a_workflow_can_manage_a_pool_whose_members_outlast_termination(runner):
+    assert set(await runner.run(manages)) == {"a", "c"}
+    await Lock(runner, "pool").handle.terminate()
+    pool = ResourcePool(runner.temporal.task_queue, "r", client=runner.client)
     async with pool.acquire(60) as first, pool.acquire(60) as second:
         assert {first.resource, second.resource} == {"a", "c"}
 

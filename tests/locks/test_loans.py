@@ -5,9 +5,9 @@ from hypothesis import Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 
 from temporal_threads.locks import ledger, protocol
-from temporal_threads.locks.loans import TERM_MS, Loans
-from temporal_threads.locks.pool_table import PoolTable
-from temporal_threads.locks.table import Table
+from temporal_threads.locks.table.loans import TERM_MS, Loans
+from temporal_threads.locks.table.pool import PoolTable
+from temporal_threads.locks.table.table import Table
 from temporal_threads.proto.locks_pb2 import Member, Notice, Recall, Release, Request
 from tests.locks.loan_machine import LoanMachine
 from tests.locks.simulated_lock import SimulatedLock, member, signal_of

@@ -16,20 +16,22 @@ from temporal_threads import (
     ThreadsPlugin,
     thread,
 )
-from temporal_threads.locks import claims, lock_workflow, protocol, table
+from temporal_threads.client.lookup import plain_client
+from temporal_threads.locks import protocol
 from temporal_threads.locks.delivery import deliver, delivery_of
-from temporal_threads.locks.host import plain_client
 from temporal_threads.locks.protocol import Address, encode
+from temporal_threads.locks.server import lock_workflow
+from temporal_threads.locks.table import table
 from temporal_threads.proto.locks_pb2 import Extend, Release, Request
 from temporal_threads.testing import Harness
 from temporal_threads_dev_server import DevServer
 from tests import support
 from tests.locks.support import Lock, Mailbox, Terms, holder, signals, sleeper
-from tests.support import LIGHT_RUNNER, Lab, events, note, until
+from tests.support import LIGHT_RUNNER, ProgramRunner, events, note, until
 
 
 async def runs_of(lock):
-    histories = await lock.lab.temporal.histories()
+    histories = await lock.runner.temporal.histories()
     runs = [history for history in histories if history.workflow_id == lock.id]
     return sorted(runs, key=lambda history: history.events[0].event_time.ToNanoseconds())
 
@@ -55,18 +57,18 @@ async def keeps_asking(times: int) -> list[int]:
     return tokens
 
 
-async def test_l6_requests_that_never_pause_are_each_granted_once_and_in_order():
+async def test_requests_that_never_pause_are_each_granted_once_and_in_order():
     lowered = {
         "limit.historyCount.suggestContinueAsNew": 80,
         "limit.historyCount.error": 400,
         "history.maximumSignalsPerExecution": 100,
     }
     async with DevServer(dynamic_config=lowered) as server, Harness.connect(server.address) as t:
-        lab = Lab(t)
-        async with lab.worker(keeps_asking, workflow_runner=LIGHT_RUNNER):
-            handles = [await lab.start(keeps_asking, 10) for _ in range(8)]
-            tokens = sorted([token for handle in handles for token in await lab.result(handle)])
-        runs = await runs_of(Lock(lab))
+        runner = ProgramRunner(t)
+        async with runner.worker(keeps_asking, workflow_runner=LIGHT_RUNNER):
+            handles = [await runner.start(keeps_asking, 10) for _ in range(8)]
+            tokens = sorted([token for handle in handles for token in await runner.result(handle)])
+        runs = await runs_of(Lock(runner))
     assert tokens == list(range(tokens[0], tokens[0] + 80))
     assert len(runs) > 3
     asked, granted = [], []
@@ -91,18 +93,18 @@ class Lingers:
 
 @small_limits
 @pytest.mark.parametrize("when", ["at once", "after a rollover", "after an idle exit"])
-async def test_l7_a_request_delivered_twice_leaves_no_ghost(lab, mutex, when, monkeypatch):
+async def test_a_request_delivered_twice_leaves_no_ghost(runner, mutex, when, monkeypatch):
     if when == "after an idle exit":
         monkeypatch.setattr(lock_workflow, "IDLE_MS", 200)
-    async with lab.worker(holder, Lingers):
+    async with runner.worker(holder, Lingers):
         first = await mutex.held_by(Lingers, "a")
         [request] = await signals(mutex.handle, REQUEST_LOCK_SIGNAL_NAME)
 
         async def repeat():
-            await lab.client.start_workflow(
+            await runner.client.start_workflow(
                 protocol.WORKFLOW_TYPE,
                 id=mutex.id,
-                task_queue=lab.temporal.plugin.lock_task_queue,
+                task_queue=runner.temporal.plugin.lock_task_queue,
                 start_signal=REQUEST_LOCK_SIGNAL_NAME,
                 start_signal_args=[RawValue(payload) for payload in request.input.payloads],
             )
@@ -115,30 +117,30 @@ async def test_l7_a_request_delivered_twice_leaves_no_ghost(lab, mutex, when, mo
         await repeat()
         await until(lambda: told(2))
         assert len((await mutex.state()).holders) == 1
-        lab.open("a")
-        await lab.seen("released")
+        runner.open("a")
+        await runner.seen("released")
         if when == "after an idle exit":
             await mutex.handle.result()
         await repeat()
         await until(lambda: told(3))
         await mutex.held_by(holder, "b")
-    assert lab.trace == ["a", "a leaves", "released", "b"]
+    assert runner.trace == ["a", "a leaves", "released", "b"]
 
 
-async def test_an_idle_lock_ends_and_its_tokens_still_rise(lab, mutex, monkeypatch):
+async def test_an_idle_lock_ends_and_its_tokens_still_rise(runner, mutex, monkeypatch):
     monkeypatch.setattr(lock_workflow, "IDLE_MS", 200)
-    lab.open("a")
-    async with lab.worker(holder):
-        first = await lab.result(await lab.start(holder, "a", Terms()))
+    runner.open("a")
+    async with runner.worker(holder):
+        first = await runner.result(await runner.start(holder, "a", Terms()))
         await mutex.handle.result()
-        assert await lab.result(await lab.start(holder, "a", Terms())) > first
+        assert await runner.result(await runner.start(holder, "a", Terms())) > first
     assert len(await runs_of(mutex)) == 2
 
 
 @small_limits
 @pytest.mark.parametrize("history", ["first run", "rolled over", "recovered", "cancelled"])
-async def test_a_successor_honours_the_outstanding_lease_and_the_queue(lab, mutex, history):
-    async with lab.worker(holder):
+async def test_a_successor_honours_the_outstanding_lease_and_the_queue(runner, mutex, history):
+    async with runner.worker(holder):
         handles = [await mutex.held_by(holder, "a"), await mutex.awaited_by(holder, "b")]
         if history == "rolled over":
             await roll_over(mutex)
@@ -147,66 +149,66 @@ async def test_a_successor_honours_the_outstanding_lease_and_the_queue(lab, mute
             handles.append(await mutex.awaited_by(holder, "c"))
         if history == "cancelled":
             await mutex.handle.cancel()
-            await lab.error(mutex.handle)
+            await runner.error(mutex.handle)
         else:
             await mutex.handle.terminate()
         handles.append(await mutex.awaited_by(holder, "d"))
-        assert lab.trace == ["a"]
-        lab.open(*"abcd")
-        tokens = [await lab.result(handle) for handle in handles]
+        assert runner.trace == ["a"]
+        runner.open(*"abcd")
+        tokens = [await runner.result(handle) for handle in handles]
     assert tokens == sorted(set(tokens))
 
 
-async def test_a_release_starts_the_successor_of_any_kind(lab, lock):
-    async with lab.worker(holder):
+async def test_a_release_starts_the_successor_of_any_kind(runner, lock):
+    async with runner.worker(holder):
         handles = [await lock.held_by(holder, "a"), await lock.awaited_by(holder, "b")]
         await lock.handle.terminate()
-        lab.open("a", "b")
-        assert await lab.result(handles[0]) < await lab.result(handles[1])
+        runner.open("a", "b")
+        assert await runner.result(handles[0]) < await runner.result(handles[1])
 
 
-async def test_waiters_ask_again_when_nothing_else_would_start_a_successor(lab, mutex, monkeypatch):
-    monkeypatch.setattr(claims, "_FIRST_REPEAT_SECONDS", 0.5)
-    async with lab.worker(holder, sleeper):
+@pytest.mark.tuning(first_repeat_seconds=0.5)
+async def test_waiters_ask_again_when_nothing_else_would_start_a_successor(runner, mutex):
+    async with runner.worker(holder, sleeper):
         first = await mutex.held_by(sleeper, "a", grace=0.1)
         await mutex.awaited_by(holder, "b")
         await mutex.handle.terminate()
         await first.terminate()
-        await lab.seen("b")
+        await runner.seen("b")
 
 
-async def go_request(lab, lock, caller, nanoseconds=60 * 10**9):
-    return await lab.client.start_workflow(
+async def go_request(runner, lock, caller, nanoseconds=60 * 10**9):
+    return await runner.client.start_workflow(
         "perf.mutex-lock",
         args=[lock.namespace, "r", nanoseconds],
         id=lock.id,
-        task_queue=lab.temporal.plugin.lock_task_queue,
+        task_queue=runner.temporal.plugin.lock_task_queue,
         start_signal=REQUEST_LOCK_SIGNAL_NAME,
         start_signal_args=[caller.id],
     )
 
 
-async def test_a_successor_that_a_go_caller_starts_finds_its_predecessor(lab, mutex):
-    async with lab.worker(holder, Mailbox):
+async def test_a_successor_that_a_go_caller_starts_finds_its_predecessor(runner, mutex):
+    async with runner.worker(holder, Mailbox):
         first = await mutex.held_by(holder, "a")
         await mutex.handle.terminate()
-        caller = await lab.start(Mailbox)
-        await go_request(lab, mutex, caller)
+        caller = await runner.start(Mailbox)
+        await go_request(runner, mutex, caller)
         assert (await mutex.until(1, 1)).holders[0].workflow_id == first.id
-        lab.open("a")
+        runner.open("a")
         await until(lambda: caller.query(Mailbox.grants))
 
 
 @small_limits
-async def test_rollover_waits_for_go_callers_as_long_as_the_limits_allow(lab, mutex):
-    async with lab.worker(holder, Mailbox):
-        caller = await lab.start(Mailbox)
-        run = await go_request(lab, mutex, caller, nanoseconds=90 * 10**9)
+async def test_rollover_waits_for_go_callers_as_long_as_the_limits_allow(runner, mutex):
+    async with runner.worker(holder, Mailbox):
+        caller = await runner.start(Mailbox)
+        run = await go_request(runner, mutex, caller, nanoseconds=90 * 10**9)
         await roll_over(mutex)
-        run = lab.client.get_workflow_handle(mutex.id, run_id=run.result_run_id)
+        run = runner.client.get_workflow_handle(mutex.id, run_id=run.result_run_id)
         assert len(await events(run, "workflow_execution_signaled")) >= 0.8 * 40
         await mutex.awaited_by(holder, "b", unlock_timeout=5)
-        await go_request(lab, mutex, caller, nanoseconds=1)
+        await go_request(runner, mutex, caller, nanoseconds=1)
         state = await mutex.until(1, 2)
     assert [t.request.timeout_ms for t in (*state.holders, *state.waiters)] == [
         90_000,
@@ -215,14 +217,14 @@ async def test_rollover_waits_for_go_callers_as_long_as_the_limits_allow(lab, mu
     ]
 
 
-async def test_a_go_request_to_a_run_that_python_started_gets_an_hour(lab, mutex):
-    async with lab.worker(holder, Mailbox):
+async def test_a_go_request_to_a_run_that_python_started_gets_an_hour(runner, mutex):
+    async with runner.worker(holder, Mailbox):
         await mutex.held_by(holder, "a", unlock_timeout=50)
-        await go_request(lab, mutex, await lab.start(Mailbox))
+        await go_request(runner, mutex, await runner.start(Mailbox))
         assert (await mutex.until(1, 1)).waiters[0].request.timeout_ms == 3_600_000
 
 
-async def test_malformed_signals_are_logged_and_ignored(lab, mutex, caplog):
+async def test_malformed_signals_are_logged_and_ignored(runner, mutex, caplog):
     run_id, garbage = str(uuid.uuid4()), RawValue(Payload(data=b"\xff{"))
     requests = [
         [],
@@ -238,7 +240,7 @@ async def test_malformed_signals_are_logged_and_ignored(lab, mutex, caplog):
     ]
     malformed = [(REQUEST_LOCK_SIGNAL_NAME, args) for args in requests]
     malformed += [("release-lock-event", [[1]]), ("pool-member-event", [{}]), ("who knows", [1])]
-    async with lab.worker(holder):
+    async with runner.worker(holder):
         first = await mutex.held_by(holder, "a")
         for name, args in malformed:
             await mutex.handle.signal(name, args=args)
@@ -248,49 +250,49 @@ async def test_malformed_signals_are_logged_and_ignored(lab, mutex, caplog):
         await mutex.handle.signal(REQUEST_LOCK_SIGNAL_NAME, mutex.id)
         second = await mutex.awaited_by(holder, "b")
         assert (await mutex.until(1, 2)).holders[0].workflow_id == first.id
-        lab.open("a", "b")
-        await lab.result(second)
+        runner.open("a", "b")
+        await runner.result(second)
     assert caplog.text.count("Ignored a malformed") == len(malformed)
 
 
-async def test_a_host_fails_its_task_on_a_newer_protocol_version(lab, mutex):
-    async with lab.worker(holder):
+async def test_a_host_fails_its_task_on_a_newer_protocol_version(runner, mutex):
+    async with runner.worker(holder):
         await mutex.held_by(holder, "a")
         await mutex.handle.signal("release-lock-event", {"version": 2, "id": {"new": "shape"}})
-        assert "needs protocol version 2" in str(await lab.temporal.task_failure())
+        assert "needs protocol version 2" in str(await runner.temporal.task_failure())
     assert (await mutex.handle.describe()).status == WorkflowExecutionStatus.RUNNING
 
 
-async def test_a_request_past_the_queues_limit_gets_limit_error(lab, mutex, monkeypatch):
+async def test_a_request_past_the_queues_limit_gets_limit_error(runner, mutex, monkeypatch):
     monkeypatch.setattr(table, "MAX_WAITERS", 1)
-    async with lab.worker(holder):
+    async with runner.worker(holder):
         await mutex.held_by(holder, "a")
         await mutex.awaited_by(holder, "b")
-        error = await lab.error(await lab.start(holder, "c", Terms()))
+        error = await runner.error(await runner.start(holder, "c", Terms()))
     assert (error.type, error.details[0]["temporal_threads"]) == (
         "LimitError",
         {"limit": "lock_waiters"},
     )
 
 
-async def test_a_waiter_says_so_when_no_worker_serves_the_lock(lab, monkeypatch, caplog):
-    monkeypatch.setattr(lab.temporal.plugin, "host_locks", False)
-    monkeypatch.setattr(claims, "_FIRST_REPEAT_SECONDS", 0.1)
+@pytest.mark.tuning(first_repeat_seconds=0.1)
+async def test_a_waiter_says_so_when_no_worker_serves_the_lock(runner, monkeypatch, caplog):
+    monkeypatch.setattr(runner.temporal.plugin, "host_locks", False)
 
     async def warned():
         return "No worker serves the lock task queue" in caplog.text
 
-    async with lab.running(holder, "a", Terms()):
+    async with runner.running(holder, "a", Terms()):
         await until(warned)
-        async with ThreadsPlugin(lock_task_queue=lab.temporal.plugin.lock_task_queue).serve_locks(
-            lab.client
-        ):
-            await lab.seen("a")
+        async with ThreadsPlugin(
+            lock_task_queue=runner.temporal.plugin.lock_task_queue
+        ).serve_locks(runner.client):
+            await runner.seen("a")
 
 
-async def test_a_lock_that_was_terminated_before_its_first_task_has_no_table_to_tell(lab):
-    mutex = Lock(lab)
+async def test_a_lock_that_was_terminated_before_its_first_task_has_no_table_to_tell(runner):
+    mutex = Lock(runner)
     nothing = delivery_of(Address("mutex", mutex.namespace, "r"), Release())
-    await deliver(plain_client(lab.client), lab.temporal.plugin.lock_task_queue, nothing)
+    await deliver(plain_client(runner.client), runner.temporal.plugin.lock_task_queue, nothing)
     await mutex.handle.terminate()
     assert await mutex.state() is None

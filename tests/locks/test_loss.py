@@ -20,25 +20,25 @@ from tests.locks.support import Terms, holder, revoke, sleeper
 from tests.support import forever, note
 
 
-async def test_at_its_deadline_a_block_is_cancelled_and_the_lock_moves_on(lab, lock):
-    async with lab.worker(holder, sleeper):
-        expiring = await lab.start(sleeper, "a", lock.terms(unlock_timeout=1.5))
-        await lab.seen("a")
-        waiter = await lab.start(holder, "b", lock.terms())
-        lab.open("b")
-        error = await lab.error(expiring)
+async def test_at_its_deadline_a_block_is_cancelled_and_the_lock_moves_on(runner, lock):
+    async with runner.worker(holder, sleeper):
+        expiring = await runner.start(sleeper, "a", lock.terms(unlock_timeout=1.5))
+        await runner.seen("a")
+        waiter = await runner.start(holder, "b", lock.terms())
+        runner.open("b")
+        error = await runner.error(expiring)
         assert error.type == "LockLostError"
         assert "unlock_timeout" in error.message
-        assert await lab.result(waiter) > error.details[0]["temporal_threads"]["token"]
+        assert await runner.result(waiter) > error.details[0]["temporal_threads"]["token"]
 
 
-async def test_an_operators_release_is_a_loss_with_its_reason(lab, lock):
-    async with lab.worker(holder, sleeper):
+async def test_an_operators_release_is_a_loss_with_its_reason(runner, lock):
+    async with runner.worker(holder, sleeper):
         revoked = await lock.held_by(sleeper, "a")
         await lock.awaited_by(holder, "b")
         await revoke(lock)
-        assert "the operator said so" in (await lab.error(revoked)).message
-        await lab.seen("b")
+        assert "the operator said so" in (await runner.error(revoked)).message
+        await runner.seen("b")
 
 
 @thread
@@ -69,37 +69,37 @@ class Late:
         self.late = True
 
 
-async def test_l2_a_late_release_frees_nothing(lab, mutex):
-    async with lab.worker(holder, Late):
+async def test_a_late_release_frees_nothing(runner, mutex):
+    async with runner.worker(holder, Late):
         late = await mutex.held_by(Late, "a", unlock_timeout=1.5, grace=0.1)
         second = await mutex.held_by(holder, "b")
         await late.signal(Late.release)
         state = await mutex.until(1, 1)
         assert state.holders[0].workflow_id == second.id
-        lab.open("b")
-        assert await lab.result(late) == "LockLostError"
-    assert lab.trace == ["a", "b", "b leaves", "a again"]
+        runner.open("b")
+        assert await runner.result(late) == "LockLostError"
+    assert runner.trace == ["a", "b", "b leaves", "a again"]
 
 
 @pytest.mark.parametrize("death", ["terminated", "timed out"])
-async def test_l3_a_dead_holder_and_a_dead_waiter_cost_the_grace_period(lab, mutex, death):
+async def test_a_dead_holder_and_a_dead_waiter_cost_the_grace_period(runner, mutex, death):
     terms = {"unlock_timeout": 3600, "grace": 0.5}
     limit = timedelta(seconds=3) if death == "timed out" else None
-    async with lab.worker(holder, sleeper):
-        first = await lab.start(sleeper, "a", mutex.terms(**terms), run_timeout=limit)
-        await lab.seen("a")
+    async with runner.worker(holder, sleeper):
+        first = await runner.start(sleeper, "a", mutex.terms(**terms), run_timeout=limit)
+        await runner.seen("a")
         await (await mutex.awaited_by(holder, "dead", unlock_timeout=3600)).terminate()
-        await lab.start(holder, "live", mutex.terms(**terms))
+        await runner.start(holder, "live", mutex.terms(**terms))
         if death == "terminated":
             await first.terminate()
-        await lab.seen("live")
+        await runner.seen("live")
         [granted] = (await mutex.state()).holders
-    assert lab.trace == ["a", "live"]
+    assert runner.trace == ["a", "live"]
     assert granted.granted_ms >= (await first.describe()).close_time.timestamp() * 1000 + 500
 
 
 @pytest.mark.parametrize("lock", ["semaphore", "pool"], indirect=True)
-async def test_the_other_kinds_outlive_a_dead_holder_too(lab, lock):
-    async with lab.worker(holder, sleeper):
+async def test_the_other_kinds_outlive_a_dead_holder_too(runner, lock):
+    async with runner.worker(holder, sleeper):
         await (await lock.held_by(sleeper, "a", unlock_timeout=3600, grace=0.1)).terminate()
         await lock.held_by(holder, "b")

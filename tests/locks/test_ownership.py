@@ -18,20 +18,20 @@ from temporal_threads import (
     thread,
     wait_all,
 )
-from temporal_threads.locks import kind
+from temporal_threads.locks.api import kind
 from tests import support
 from tests.locks.support import Lock, Terms, holder, sleeper
 from tests.support import forever, gate, note, own_name, where
 
 
-async def test_grants_go_one_at_a_time_in_arrival_order_with_rising_tokens(lab, lock):
-    async with lab.worker(holder):
+async def test_grants_go_one_at_a_time_in_arrival_order_with_rising_tokens(runner, lock):
+    async with runner.worker(holder):
         handles = [await lock.held_by(holder, "a")]
         handles += [await lock.awaited_by(holder, name) for name in "bcd"]
-        lab.open(*"abcd")
-        tokens = [await lab.result(handle) for handle in handles]
+        runner.open(*"abcd")
+        tokens = [await runner.result(handle) for handle in handles]
         await lock.until(0, 0)
-    assert lab.trace == [text for name in "abcd" for text in (name, f"{name} leaves")]
+    assert runner.trace == [text for name in "abcd" for text in (name, f"{name} leaves")]
     assert tokens == sorted(set(tokens))
     assert tokens[0] >= (await handles[0].describe()).start_time.timestamp() * 1e6
 
@@ -48,13 +48,13 @@ async def comes_back(name: str, terms: Terms) -> None:
         await note(f"{name} again")
 
 
-async def test_whoever_releases_and_asks_again_goes_to_the_back(lab, lock):
-    async with lab.worker(holder, comes_back):
+async def test_whoever_releases_and_asks_again_goes_to_the_back(runner, lock):
+    async with runner.worker(holder, comes_back):
         first = await lock.held_by(comes_back, "a")
         await lock.awaited_by(holder, "b")
-        lab.open("a", "b")
-        await lab.result(first)
-    assert lab.trace == ["a", "b", "b leaves", "a again"]
+        runner.open("a", "b")
+        await runner.result(first)
+    assert runner.trace == ["a", "b", "b leaves", "a again"]
 
 
 @thread
@@ -66,16 +66,16 @@ async def locks_two() -> None:
     await asyncio.gather(use("r"), use("r2"))
 
 
-async def test_l1_two_locks_at_once_are_not_confused(core):
-    lock = Lock(core)
-    async with core.worker(holder, locks_two):
+async def test_two_locks_at_once_are_not_confused(replaying_runner):
+    lock = Lock(replaying_runner)
+    async with replaying_runner.worker(holder, locks_two):
         await lock.held_by(holder, "other")
-        both = await core.start(locks_two)
-        await core.seen("in r2")
+        both = await replaying_runner.start(locks_two)
+        await replaying_runner.seen("in r2")
         await lock.until(1, 1)
-        core.open("other")
-        await core.result(both)
-    assert core.trace == ["other", "in r2", "other leaves", "in r"]
+        replaying_runner.open("other")
+        await replaying_runner.result(both)
+    assert replaying_runner.trace == ["other", "in r2", "other leaves", "in r"]
 
 
 @thread
@@ -90,10 +90,10 @@ async def rivals(placement: str) -> None:
     await wait_all(*(spawn(takes_turns, name, placement=where(placement)) for name in "abc"))
 
 
-async def test_threads_of_one_workflow_exclude_each_other(core, placement):
-    await core.run(rivals, placement)
-    names = [text.split()[0] for text in core.trace[::2]]
-    assert core.trace == [f"{name} {way}" for name in names for way in ("in", "out")]
+async def test_threads_of_one_workflow_exclude_each_other(replaying_runner, placement):
+    await replaying_runner.run(rivals, placement)
+    names = [text.split()[0] for text in replaying_runner.trace[::2]]
+    assert replaying_runner.trace == [f"{name} {way}" for name in names for way in ("in", "out")]
     assert sorted(names) == ["a", "b", "c"]
 
 
@@ -132,11 +132,11 @@ class Endings:
         self.thread.cancel()
 
 
-async def test_a_lease_is_released_however_its_thread_ends(core, placement):
-    async with core.running(Endings, placement) as handle:
-        await core.seen("holds, then is cancelled")
+async def test_a_lease_is_released_however_its_thread_ends(replaying_runner, placement):
+    async with replaying_runner.running(Endings, placement) as handle:
+        await replaying_runner.seen("holds, then is cancelled")
         await handle.signal(Endings.cancel)
-        await core.result(handle)
+        await replaying_runner.result(handle)
 
 
 @thread
@@ -147,8 +147,8 @@ async def continues(again: bool) -> bool:
     return lease is not None
 
 
-async def test_a_lease_ends_with_its_run(lab):
-    assert await lab.run(continues, True)
+async def test_a_lease_ends_with_its_run(runner):
+    assert await runner.run(continues, True)
 
 
 @thread
@@ -158,13 +158,13 @@ async def leaves_a_thread(name: str, terms: Terms) -> None:
     await note("block ended")
 
 
-async def test_a_lock_block_is_a_scope(lab, mutex):
-    async with lab.worker(holder, leaves_a_thread):
+async def test_a_lock_block_is_a_scope(runner, mutex):
+    async with runner.worker(holder, leaves_a_thread):
         await mutex.held_by(leaves_a_thread, "thread")
         waiter = await mutex.awaited_by(holder, "b")
-        assert lab.trace == ["thread"]
-        lab.open("thread", "b")
-        await lab.result(waiter)
+        assert runner.trace == ["thread"]
+        runner.open("thread", "b")
+        await runner.result(waiter)
 
 
 @thread
@@ -179,8 +179,8 @@ async def relocks(how: str) -> None:
 
 
 @pytest.mark.parametrize("how", ["same task", "task", "child"])
-async def test_locking_what_is_already_held_is_an_error(lab, how):
-    bug = await lab.bug(relocks, how)
+async def test_locking_what_is_already_held_is_an_error(runner, how):
+    bug = await runner.bug(relocks, how)
     assert isinstance(bug, RuntimeError)
     assert "already holds it" in str(bug)
 
@@ -194,17 +194,17 @@ async def child_waits_for_parent() -> None:
     await child
 
 
-async def test_a_child_may_wait_for_a_lease_that_no_block_holds_round_it(lab):
-    await lab.run(child_waits_for_parent)
-    assert lab.trace == ["parent", "child in", "child out"]
+async def test_a_child_may_wait_for_a_lease_that_no_block_holds_round_it(runner):
+    await runner.run(child_waits_for_parent)
+    assert runner.trace == ["parent", "child in", "child out"]
 
 
-async def test_a_waiter_that_times_out_withdraws(lab, lock):
-    async with lab.worker(holder):
+async def test_a_waiter_that_times_out_withdraws(runner, lock):
+    async with runner.worker(holder):
         await lock.held_by(holder, "a")
         for wait_timeout in (0, 0.1):
-            waiter = await lab.start(holder, "b", lock.terms(wait_timeout=wait_timeout))
-            assert await lab.result(waiter) == LockTimeoutError.__name__
+            waiter = await runner.start(holder, "b", lock.terms(wait_timeout=wait_timeout))
+            assert await runner.result(waiter) == LockTimeoutError.__name__
         assert not (await lock.state()).waiters
 
 
@@ -216,26 +216,28 @@ async def cleans_up_slowly(name: str, terms: Terms) -> None:
         await gate(f"{name} cleans up")
 
 
-async def test_l4_a_cancelled_waiter_blocks_nobody_while_it_cleans_up(lab, lock):
-    async with lab.worker(holder, cleans_up_slowly):
+async def test_a_cancelled_waiter_blocks_nobody_while_it_cleans_up(runner, lock):
+    async with runner.worker(holder, cleans_up_slowly):
         await lock.held_by(holder, "a")
         cancelled = await lock.awaited_by(cleans_up_slowly, "b")
         last = await lock.awaited_by(holder, "c")
         await cancelled.cancel()
-        await lab.seen("b cleans up")
-        lab.open("a", "c")
-        await lab.result(last)
-    assert lab.trace == ["a", "b cleans up", "a leaves", "c", "c leaves"]
+        await runner.seen("b cleans up")
+        runner.open("a", "c")
+        await runner.result(last)
+    assert runner.trace == ["a", "b cleans up", "a leaves", "c", "c leaves"]
 
 
-async def test_l10_waiting_occupies_no_worker_slot(lab, mutex):
+async def test_waiting_occupies_no_worker_slot(runner, mutex):
     names = [str(n) for n in range(10)]
-    async with lab.worker(holder, max_concurrent_activities=2, max_concurrent_local_activities=2):
+    async with runner.worker(
+        holder, max_concurrent_activities=2, max_concurrent_local_activities=2
+    ):
         await mutex.held_by(holder, "first")
-        handles = [await lab.start(holder, name, Terms()) for name in names]
+        handles = [await runner.start(holder, name, Terms()) for name in names]
         await mutex.until(1, 10)
-        lab.open("first", *names)
-        assert len({await lab.result(handle) for handle in handles}) == 10
+        runner.open("first", *names)
+        assert len({await runner.result(handle) for handle in handles}) == 10
 
 
 ODD_NAMES = ["x" * 5000, "x" * 5000 + "y", 'it\'s \\ "ünï" %', "nul\0", "nul", "", "\ud800"]
@@ -250,12 +252,12 @@ async def odd_resources() -> list[bool]:
     return [await lock.try_lock(name, 60) is None for name in ODD_NAMES]
 
 
-async def test_a_resource_is_any_string(lab):
-    assert await lab.run(odd_resources) == [True] * len(ODD_NAMES)
+async def test_a_resource_is_any_string(runner):
+    assert await runner.run(odd_resources) == [True] * len(ODD_NAMES)
 
 
-async def test_a_lease_without_a_timeout_has_no_deadline(lab, mutex):
-    async with lab.worker(sleeper):
+async def test_a_lease_without_a_timeout_has_no_deadline(runner, mutex):
+    async with runner.worker(sleeper):
         await mutex.held_by(sleeper, "a", unlock_timeout=None)
         assert (await mutex.state()).holders[0].deadline_ms == 0
 
@@ -272,9 +274,9 @@ async def unlocks_beside_a_poller() -> None:
     await lease.unlock()
 
 
-async def test_unlock_does_not_wait_for_activities_started_after_it(lab, mutex):
-    await lab.run(unlocks_beside_a_poller)
-    assert "poll" in lab.trace
+async def test_unlock_does_not_wait_for_activities_started_after_it(runner, mutex):
+    await runner.run(unlocks_beside_a_poller)
+    assert "poll" in runner.trace
     assert not (await mutex.state()).holders
 
 
@@ -297,14 +299,14 @@ async def leaves_generators() -> None:
     await takes_turns("afterwards")
 
 
-async def test_a_block_in_a_generator_releases_when_the_generator_is_closed(lab, mutex):
-    await lab.run(leaves_generators)
+async def test_a_block_in_a_generator_releases_when_the_generator_is_closed(runner, mutex):
+    await runner.run(leaves_generators)
     await first_row(mutex.take(None))
     async with mutex.take():
-        assert lab.trace == ["afterwards in", "afterwards out"]
+        assert runner.trace == ["afterwards in", "afterwards out"]
 
 
-async def test_a_caller_that_will_not_queue_does_not_wait_for_ever_for_a_host(lab, monkeypatch):
-    monkeypatch.setattr(lab.temporal.plugin, "host_locks", False)
+async def test_a_caller_that_will_not_queue_does_not_wait_for_ever_for_a_host(runner, monkeypatch):
+    monkeypatch.setattr(runner.temporal.plugin, "host_locks", False)
     monkeypatch.setattr(kind, "ANSWER_SECONDS", 0.2)
-    assert await lab.run(holder, "a", Terms(wait_timeout=0)) == "LockTimeoutError"
+    assert await runner.run(holder, "a", Terms(wait_timeout=0)) == "LockTimeoutError"

@@ -18,10 +18,11 @@ from temporal_threads import (
     ThreadsPlugin,
     thread,
 )
-from temporal_threads.locks import proxy
-from temporal_threads.locks.host import Host, plain_client
+from temporal_threads.client.lookup import plain_client
+from temporal_threads.locks.in_process import proxy
 from temporal_threads.locks.protocol import RECALL_SIGNAL, REVOKE_SIGNAL, encode
-from temporal_threads.locks.proxy_workflow import ProxyWorkflow
+from temporal_threads.locks.server.host import Host
+from temporal_threads.locks.server.proxy_workflow import ProxyWorkflow
 from temporal_threads.proto.locks_pb2 import Errand, Revoke
 from temporal_threads_dev_server import DevServer
 from tests.locks.support import Lock, holder, signals
@@ -33,40 +34,40 @@ from tests.support import MINUTE, until
     [("mutex", None), ("pool", None), ("mutex", "mutex"), ("pool", "pool"), ("pool", "mutex")],
 )
 async def test_a_process_stays_to_serve_only_if_the_lock_passes_on(
-    lab, mutex, monkeypatch, held, wanted
+    runner, mutex, monkeypatch, held, wanted
 ):
     stays = []
     monkeypatch.setattr(Host, "stay_for_hand_off", lambda: stays.append(True))
-    lock = await Lock(lab, held).prepare()
-    async with lab.worker(holder), lock.take():
+    lock = await Lock(runner, held).prepare()
+    async with runner.worker(holder), lock.take():
         if wanted:
-            await Lock(lab, wanted).awaited_by(holder, "next")
+            await Lock(runner, wanted).awaited_by(holder, "next")
         if wanted and wanted != held:
             await until(lambda: signals(lock.handle, RECALL_SIGNAL))
     assert bool(stays) == bool(wanted)
 
 
-async def test_processes_and_workflows_share_one_queue(lab, lock):
+async def test_processes_and_workflows_share_one_queue(runner, lock):
     async def script():
         async with lock.take() as lease:
-            await lab.add("script")
+            await runner.add("script")
             await lock.until(1, 1)
-            await lab.add("script leaves")
+            await runner.add("script leaves")
             return lease.token
 
-    async with lab.worker(holder):
+    async with runner.worker(holder):
         first = await lock.held_by(holder, "a")
         middle = asyncio.create_task(script())
         state = await lock.until(1, 1)
-        assert state.waiters[0].request.holder == lab.client.identity
+        assert state.waiters[0].request.holder == runner.client.identity
         last = await lock.awaited_by(holder, "b")
-        lab.open("a", "b")
-        assert await lab.result(first) < await middle < await lab.result(last)
-    assert lab.trace == ["a", "a leaves", "script", "script leaves", "b", "b leaves"]
+        runner.open("a", "b")
+        assert await runner.result(first) < await middle < await runner.result(last)
+    assert runner.trace == ["a", "a leaves", "script", "script leaves", "b", "b leaves"]
 
 
-async def test_a_waiter_that_times_out_or_is_cancelled_withdraws(lab, lock):
-    async with lab.worker(holder):
+async def test_a_waiter_that_times_out_or_is_cancelled_withdraws(runner, lock):
+    async with runner.worker(holder):
         await lock.held_by(holder, "a")
         for wait_timeout in (0, 0.2):
             with pytest.raises(LockTimeoutError):
@@ -79,8 +80,8 @@ async def test_a_waiter_that_times_out_or_is_cancelled_withdraws(lab, lock):
         assert not (await lock.state()).waiters
 
 
-async def test_it_needs_only_a_server_and_a_plain_client(temporal_server, lab):
-    mutex = Mutex(lab.temporal.task_queue, client=await Client.connect(temporal_server.address))
+async def test_it_needs_only_a_server_and_a_plain_client(temporal_server, runner):
+    mutex = Mutex(runner.temporal.task_queue, client=await Client.connect(temporal_server.address))
     lease = await asyncio.wait_for(mutex.lock("r", None), 60)
     assert (lease.held, lease.resource, lease.deadline) == (True, "r", None)
     assert await mutex.try_lock("r", 60) is None
@@ -98,8 +99,8 @@ async def relock(mutex):
     await mutex.lock("r", 60)
 
 
-async def test_refusals_keep_their_class(lab):
-    semaphore = Semaphore(lab.temporal.task_queue, client=lab.client)
+async def test_refusals_keep_their_class(runner):
+    semaphore = Semaphore(runner.temporal.task_queue, client=runner.client)
     async with semaphore.acquire("r", 60, permits=2):
         with pytest.raises(LockError, match="in use with permits=2") as refusal:
             await semaphore.acquire("r", 60, permits=3)
@@ -107,14 +108,16 @@ async def test_refusals_keep_their_class(lab):
 
 
 async def test_a_lease_ends_with_the_task_that_took_it(mutex):
-    await asyncio.create_task(relock(Mutex(mutex.namespace, client=mutex.lab.client)))
+    await asyncio.create_task(relock(Mutex(mutex.namespace, client=mutex.runner.client)))
     async with mutex.take():
         assert len((await mutex.state()).holders) == 1
 
 
 @pytest.mark.parametrize("cause", ["unlock_timeout", "an operator"])
-async def test_a_lost_lease_cancels_its_block_and_the_lock_waits_for_it_to_stop(lab, mutex, cause):
-    async with lab.worker(holder):
+async def test_a_lost_lease_cancels_its_block_and_the_lock_waits_for_it_to_stop(
+    runner, mutex, cause
+):
+    async with runner.worker(holder):
         with pytest.raises(LockLostError, match=cause):
             async with mutex.take(3 if cause == "unlock_timeout" else 60, grace=60) as lease:
                 try:
@@ -125,14 +128,14 @@ async def test_a_lost_lease_cancels_its_block_and_the_lock_waits_for_it_to_stop(
                 finally:
                     assert not lease.held
                     await mutex.until(1, 1)
-                    await lab.add("stopped")
+                    await runner.add("stopped")
         assert asyncio.current_task().cancelling() == 0
-        await lab.seen("next")
-    assert lab.trace == ["stopped", "next"]
+        await runner.seen("next")
+    assert runner.trace == ["stopped", "next"]
 
 
-async def test_a_holder_that_ignores_its_loss_has_only_the_grace_period(lab, mutex):
-    async with lab.worker(holder):
+async def test_a_holder_that_ignores_its_loss_has_only_the_grace_period(runner, mutex):
+    async with runner.worker(holder):
         lease = await mutex.take(1, grace=0.2)
         with pytest.raises(asyncio.CancelledError):
             await asyncio.Future()
@@ -142,14 +145,14 @@ async def test_a_holder_that_ignores_its_loss_has_only_the_grace_period(lab, mut
         await lease.unlock()
 
 
-async def test_extend_carries_it_past_its_first_deadline(lab, lock):
+async def test_extend_carries_it_past_its_first_deadline(runner, lock):
     async with lock.take(2, grace=0) as lease:
         first = lease.deadline
         await lease.extend(60)
         assert (lease.deadline - first).total_seconds() == 60
-        async with lab.worker(holder):
-            waiter = await lab.start(holder, "b", lock.terms(wait_timeout=2.5))
-            assert await lab.result(waiter) == "LockTimeoutError"
+        async with runner.worker(holder):
+            waiter = await runner.start(holder, "b", lock.terms(wait_timeout=2.5))
+            assert await runner.result(waiter) == "LockTimeoutError"
 
 
 @activity.defn
@@ -165,19 +168,19 @@ async def calls_it(namespace: str) -> int:
     )
 
 
-async def test_an_activity_can_hold_a_lock(lab):
-    async with lab.running(
-        calls_it, lab.temporal.task_queue, activities=[locks_in_an_activity]
+async def test_an_activity_can_hold_a_lock(runner):
+    async with runner.running(
+        calls_it, runner.temporal.task_queue, activities=[locks_in_an_activity]
     ) as run:
-        token = await lab.result(run)
-        assert (await Lock(lab).until(0, 0)).next_token == token + 1
+        token = await runner.result(run)
+        assert (await Lock(runner).until(0, 0)).next_token == token + 1
 
 
 SCRIPT = """
 import asyncio, sys
 from temporalio.client import Client
 from temporal_threads import Mutex, ThreadsPlugin
-from temporal_threads.locks import proxy
+from temporal_threads.locks.in_process import proxy
 
 proxy.HEARTBEAT_TIMEOUT = 3
 
@@ -192,23 +195,23 @@ asyncio.run(main(*sys.argv[1:]))
 
 
 @pytest.mark.parametrize("end", ["killed", "returns"])
-async def test_a_script_that_ends_without_unlocking_frees_the_lock(temporal_server, lab, end):
-    mutex = Lock(lab)
-    words = [temporal_server.address, lab.temporal.plugin.lock_task_queue, mutex.namespace]
+async def test_a_script_that_ends_without_unlocking_frees_the_lock(temporal_server, runner, end):
+    mutex = Lock(runner)
+    words = [temporal_server.address, runner.temporal.plugin.lock_task_queue, mutex.namespace]
     script = await asyncio.create_subprocess_exec(
         sys.executable, "-c", SCRIPT, *words, stdin=PIPE, stdout=PIPE
     )
     try:
         assert await script.stdout.readline() == b"holding\n"
-        async with lab.worker(holder):
+        async with runner.worker(holder):
             # Longer than the heartbeat timeout, which a live holder outlasts.
-            waiter = await lab.start(holder, "early", mutex.terms(wait_timeout=4))
-            assert await lab.result(waiter) == "LockTimeoutError"
+            waiter = await runner.start(holder, "early", mutex.terms(wait_timeout=4))
+            assert await runner.result(waiter) == "LockTimeoutError"
             await mutex.awaited_by(holder, "next")
             if end == "killed":
                 script.kill()
             await script.communicate(b"\n")
-            await lab.seen("next")
+            await runner.seen("next")
     finally:
         if script.returncode is None:
             script.kill()
@@ -238,8 +241,8 @@ def slow_process(monkeypatch):
     monkeypatch.setattr(proxy.Proxy, "_update", late)
 
 
-async def test_a_refusal_waits_for_a_slow_process_to_fetch_it(lab, slow_process):
-    semaphore = Semaphore(lab.temporal.task_queue, client=lab.client)
+async def test_a_refusal_waits_for_a_slow_process_to_fetch_it(runner, slow_process):
+    semaphore = Semaphore(runner.temporal.task_queue, client=runner.client)
     async with semaphore.acquire("r", None, permits=1):
         assert await semaphore.try_acquire("r", 60, permits=1) is None
         with pytest.raises(LockError, match="in use with permits=1"):
@@ -268,42 +271,42 @@ async def test_the_same_name_on_another_server_is_another_lock(mutex):
 
 
 async def test_a_process_that_hosts_no_locks_warns_when_nobody_does(
-    temporal_server, lab, monkeypatch, caplog
+    temporal_server, runner, monkeypatch, caplog
 ):
     monkeypatch.setattr(proxy, "HEARTBEAT_TIMEOUT", 4)
-    plugin = ThreadsPlugin(lock_task_queue=lab.temporal.plugin.lock_task_queue, host_locks=False)
+    plugin = ThreadsPlugin(lock_task_queue=runner.temporal.plugin.lock_task_queue, host_locks=False)
     client = await Client.connect(temporal_server.address, plugins=[plugin])
-    asking = asyncio.ensure_future(Mutex(lab.temporal.task_queue, client=client).lock("r", 60))
+    asking = asyncio.ensure_future(Mutex(runner.temporal.task_queue, client=client).lock("r", 60))
 
     async def warned():
         return "No worker serves the lock task queue" in caplog.text
 
     await until(warned)
-    async with lab.temporal.plugin.serve_locks(lab.client), await asking as lease:
+    async with runner.temporal.plugin.serve_locks(runner.client), await asking as lease:
         assert lease.held
 
 
-async def abandoned_proxy(lab, mutex):
+async def abandoned_proxy(runner, mutex):
     """A proxy that holds the lock for a process which sends no heartbeat."""
     errand = Errand(version=1, kind="mutex", namespace=mutex.namespace.encode(), resource=b"r")
     errand.heartbeat_timeout_ms = 3000
-    handle = await plain_client(lab.client).start_workflow(
+    handle = await plain_client(runner.client).start_workflow(
         ProxyWorkflow.run,
         encode(errand),
         id=f"lock-proxy:{mutex.namespace}",
-        task_queue=lab.temporal.plugin.lock_task_queue,
+        task_queue=runner.temporal.plugin.lock_task_queue,
     )
     await handle.execute_update(ProxyWorkflow.watch, 0)
     return handle
 
 
-async def test_a_dead_processs_proxy_that_is_cancelled_still_lets_go(lab, mutex):
-    await (await abandoned_proxy(lab, mutex)).cancel()
+async def test_a_dead_processs_proxy_that_is_cancelled_still_lets_go(runner, mutex):
+    await (await abandoned_proxy(runner, mutex)).cancel()
     await mutex.until(0, 0)
 
 
-async def test_trying_succeeds_after_the_only_host_has_died_holding(lab):
-    mutex = Lock(lab)
+async def test_trying_succeeds_after_the_only_host_has_died_holding(runner):
+    mutex = Lock(runner)
 
     async def activities():
         return (await handle.describe()).raw_description.pending_activities
@@ -314,8 +317,8 @@ async def test_trying_succeeds_after_the_only_host_has_died_holding(lab):
     async def timed_out():
         return not await activities()
 
-    async with lab.temporal.plugin.serve_locks(lab.client):
-        handle = await abandoned_proxy(lab, mutex)
+    async with runner.temporal.plugin.serve_locks(runner.client):
+        handle = await abandoned_proxy(runner, mutex)
         await until(started)
     await until(timed_out)
     async with mutex.take(wait_timeout=0) as lease:

@@ -34,12 +34,12 @@ async def retries(first_time: str, terms: Terms) -> None:
         )
 
 
-async def test_the_lock_waits_out_the_grace_period_after_an_attempt_timed_out(lab, lock):
-    await lab.run(retries, "hangs", lock.terms(), activities=[works_the_second_time])
+async def test_the_lock_waits_out_the_grace_period_after_an_attempt_timed_out(runner, lock):
+    await runner.run(retries, "hangs", lock.terms(), activities=[works_the_second_time])
     assert [bool(ticket.free_at_ms) for ticket in (await lock.state()).holders] == [True]
 
 
-async def test_an_attempt_that_failed_has_stopped_and_delays_nobody(lab, mutex):
-    await lab.run(retries, "fails", Terms(), activities=[works_the_second_time])
+async def test_an_attempt_that_failed_has_stopped_and_delays_nobody(runner, mutex):
+    await runner.run(retries, "fails", Terms(), activities=[works_the_second_time])
     [release] = await signals(mutex.handle, protocol.RELEASE_SIGNAL)
     assert not protocol.decode(release.input.payloads[0], Release).unquiet

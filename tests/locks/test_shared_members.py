@@ -3,16 +3,16 @@
 import pytest
 
 from temporal_threads import Mutex, ResourcePool, thread
-from temporal_threads.locks import loans
 from temporal_threads.locks.protocol import RECALL_SIGNAL, REQUEST_LOCK_SIGNAL_NAME
+from temporal_threads.locks.table import loans
 from tests.locks.support import Lock, holder, reset, revoke, signals, sleeper
 from tests.support import events, note, own_name, until
 
 
 @pytest.fixture
-async def pool(lab, mutex):
+async def pool(runner, mutex):
     """Its one member is ``mutex``'s resource."""
-    return await Lock(lab, "pool").prepare()
+    return await Lock(runner, "pool").prepare()
 
 
 async def recalled(pool, times=1):
@@ -22,12 +22,12 @@ async def recalled(pool, times=1):
     await until(reached)
 
 
-async def test_hand_offs_in_a_pool_do_not_pass_through_the_mutex(lab, pool, mutex):
-    async with lab.worker(holder):
+async def test_hand_offs_in_a_pool_do_not_pass_through_the_mutex(runner, pool, mutex):
+    async with runner.worker(holder):
         handles = [await pool.held_by(holder, "a")]
         handles += [await pool.awaited_by(holder, name) for name in "bc"]
-        lab.open(*"abc")
-        tokens = [await lab.result(handle) for handle in handles]
+        runner.open(*"abc")
+        tokens = [await runner.result(handle) for handle in handles]
     assert tokens == sorted(set(tokens))
     assert len(await signals(mutex.handle, REQUEST_LOCK_SIGNAL_NAME)) == 1
 
@@ -45,69 +45,73 @@ async def alternates() -> list[int]:
     return tokens
 
 
-async def test_what_one_kind_of_caller_has_released_is_free_for_the_other_at_once(lab, pool):
-    tokens = await lab.run(alternates)
+async def test_what_one_kind_of_caller_has_released_is_free_for_the_other_at_once(runner, pool):
+    tokens = await runner.run(alternates)
     assert tokens == sorted(set(tokens))
 
 
-async def test_a_direct_caller_waits_for_the_pools_holder_and_not_for_its_queue(lab, pool, mutex):
-    async with lab.worker(holder):
+async def test_a_direct_caller_waits_for_the_pools_holder_and_not_for_its_queue(
+    runner, pool, mutex
+):
+    async with runner.worker(holder):
         first = await pool.held_by(holder, "a")
         last = await pool.awaited_by(holder, "c")
         direct = await mutex.awaited_by(holder, "b")
         await recalled(pool)
-        lab.open(*"abc")
-        assert await lab.result(first) < await lab.result(direct) < await lab.result(last)
-    assert lab.trace == ["a", "a leaves", "b", "b leaves", "c", "c leaves"]
+        runner.open(*"abc")
+        assert await runner.result(first) < await runner.result(direct) < await runner.result(last)
+    assert runner.trace == ["a", "a leaves", "b", "b leaves", "c", "c leaves"]
 
 
 @pytest.mark.parametrize("victims", ["pool", "mutex", "pool mutex"])
-async def test_a_pools_lease_outlasts_termination(lab, pool, mutex, victims):
-    async with lab.worker(holder):
+async def test_a_pools_lease_outlasts_termination(runner, pool, mutex, victims):
+    async with runner.worker(holder):
         first = await pool.held_by(holder, "a")
         for victim in victims.split():
-            await Lock(lab, victim).handle.terminate()
-        direct = await lab.start(holder, "b", mutex.terms())
+            await Lock(runner, victim).handle.terminate()
+        direct = await runner.start(holder, "b", mutex.terms())
         await recalled(pool)
         await mutex.until(1, 1)
         assert [ticket.workflow_id for ticket in (await pool.state()).holders] == [first.id]
-        lab.open(*"ab")
-        assert await lab.result(first) < await lab.result(direct)
-    assert lab.trace == ["a", "a leaves", "b", "b leaves"]
+        runner.open(*"ab")
+        assert await runner.result(first) < await runner.result(direct)
+    assert runner.trace == ["a", "a leaves", "b", "b leaves"]
 
 
 @pytest.mark.parametrize("victim", ["pool", "mutex"])
-async def test_a_pools_lease_outlasts_a_reset_to_before_the_loan(lab, pool, mutex, victim):
-    async with lab.worker(holder):
-        lab.open("before")
-        await lab.result(await lab.start(holder, "before", mutex.terms()))
+async def test_a_pools_lease_outlasts_a_reset_to_before_the_loan(runner, pool, mutex, victim):
+    async with runner.worker(holder):
+        runner.open("before")
+        await runner.result(await runner.start(holder, "before", mutex.terms()))
         first = await pool.held_by(holder, "a")
-        rewound = await reset(lab, Lock(lab, victim).handle, "marker_recorded")
-        direct = await lab.start(holder, "b", mutex.terms())
+        rewound = await reset(runner, Lock(runner, victim).handle, "marker_recorded")
+        direct = await runner.start(holder, "b", mutex.terms())
         await until(lambda: events(rewound, "workflow_execution_continued_as_new"))
         await recalled(pool)
         await mutex.until(1, 1)
-        lab.open(*"ab")
-        assert await lab.result(first) < await lab.result(direct)
-    assert lab.trace[2:] == ["a", "a leaves", "b", "b leaves"]
+        runner.open(*"ab")
+        assert await runner.result(first) < await runner.result(direct)
+    assert runner.trace[2:] == ["a", "a leaves", "b", "b leaves"]
 
 
-async def test_a_direct_caller_gets_the_member_of_a_pools_dead_holder(lab, pool, mutex):
-    async with lab.worker(holder, sleeper):
+async def test_a_direct_caller_gets_the_member_of_a_pools_dead_holder(runner, pool, mutex):
+    async with runner.worker(holder, sleeper):
         dead = await pool.held_by(sleeper, "a", unlock_timeout=None, grace=0)
         await mutex.awaited_by(holder, "b")
         await dead.terminate()
-        await lab.seen("b")
+        await runner.seen("b")
 
 
-async def test_an_operators_release_of_the_mutex_reaches_the_pools_holder(lab, pool, mutex):
-    async with lab.worker(sleeper):
+async def test_an_operators_release_of_the_mutex_reaches_the_pools_holder(runner, pool, mutex):
+    async with runner.worker(sleeper):
         revoked = await pool.held_by(sleeper, "a")
         await revoke(mutex)
-        assert "the operator said so" in (await lab.error(revoked)).message
+        assert "the operator said so" in (await runner.error(revoked)).message
 
 
-async def test_a_mutex_is_given_back_when_the_pool_has_no_use_for_it(lab, pool, mutex, monkeypatch):
+async def test_a_mutex_is_given_back_when_the_pool_has_no_use_for_it(
+    runner, pool, mutex, monkeypatch
+):
     monkeypatch.setattr(loans, "TERM_MS", 1)
     async with pool.take():
         await mutex.until(1, 0)
@@ -125,13 +129,13 @@ async def takes_turns(namespace: str, name: str) -> None:
 
 
 @pytest.mark.parametrize("padding", ["", "n" * 300], ids=["short namespace", "long namespace"])
-async def test_two_pools_and_a_direct_caller_share_a_member(lab, padding):
-    namespace = lab.temporal.task_queue + padding
-    async with lab.worker(takes_turns):
-        for handle in [await lab.start(takes_turns, namespace, name) for name in "ppqqr"]:
-            await lab.result(handle)
-    tokens = sorted({int(line.split()[0]) for line in lab.trace})
-    assert lab.trace == [f"{token} {step}" for token in tokens for step in ("in", "out")]
+async def test_two_pools_and_a_direct_caller_share_a_member(runner, padding):
+    namespace = runner.temporal.task_queue + padding
+    async with runner.worker(takes_turns):
+        for handle in [await runner.start(takes_turns, namespace, name) for name in "ppqqr"]:
+            await runner.result(handle)
+    tokens = sorted({int(line.split()[0]) for line in runner.trace})
+    assert runner.trace == [f"{token} {step}" for token in tokens for step in ("in", "out")]
     assert len(tokens) == 20
 
 
@@ -141,5 +145,5 @@ async def locks_its_own_member() -> None:
         await Mutex(own_name()).lock(lease.resource, 60)
 
 
-async def test_locking_ones_own_member_is_an_error_and_not_a_hang(lab, pool):
-    assert "already holds it" in str(await lab.bug(locks_its_own_member))
+async def test_locking_ones_own_member_is_an_error_and_not_a_hang(runner, pool):
+    assert "already holds it" in str(await runner.bug(locks_its_own_member))

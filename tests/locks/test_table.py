@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import run_state_machine_as_test
 
 from temporal_threads import Limits
-from temporal_threads.locks import ledger, sizes
+from temporal_threads.locks import ledger
 from temporal_threads.locks.protocol import encode
-from temporal_threads.locks.table import MAX_WAITERS, Table
+from temporal_threads.locks.table import sizes
+from temporal_threads.locks.table.table import MAX_WAITERS, Table
 from temporal_threads.proto.locks_pb2 import Loan, Member, Notice, Release, Request, Revoke, Ticket
 from tests.locks.simulated_lock import RUN_ID, SimulatedLock, member, signal_of
 from tests.locks.table_machine import LockMachine

@@ -1,7 +1,7 @@
 """Looking at a test's workflows as the commands do."""
 
-from temporal_threads.observe.asking import Asker
-from temporal_threads.observe.tree import thread_tree, walk
+from temporal_threads.observe.collect.asking import Asker
+from temporal_threads.observe.collect.tree import thread_tree, walk
 from tests.support import until
 
 HOSTILE = "</script><img src=x onerror=window.hacked=1>`[a](b)`\x1b[2J\n**c**"

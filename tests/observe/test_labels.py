@@ -12,8 +12,9 @@ from temporalio.api.sdk.v1 import WorkflowMetadata
 from temporalio.converter import DataConverter
 
 from temporal_threads import ChildWorkflow, Page, ThreadInfo, for_each, paged, spawn, thread
-from temporal_threads.locks.table import Table
+from temporal_threads.locks.table.table import Table
 from temporal_threads.observe import labels
+from temporal_threads.observe.record.lock_table import lock_details
 from temporal_threads.proto.locks_pb2 import Request, State, Ticket
 from tests.observe.support import HOSTILE
 from tests.support import MINUTE, gate, mutex, until
@@ -52,10 +53,10 @@ async def details_of(client, workflow_id):
     return metadata.current_details
 
 
-async def test_activities_timers_and_children_name_their_thread_and_keep_the_users_words(lab):
-    async with lab.running(labelled) as handle:
-        await lab.result(handle)
-        assert await details_of(lab.client, handle.id) == "the user's details"
+async def test_activities_timers_and_children_name_their_thread_and_keep_the_users_words(runner):
+    async with runner.running(labelled) as handle:
+        await runner.result(handle)
+        assert await details_of(runner.client, handle.id) == "the user's details"
     notes = [e.user_metadata for e in (await handle.fetch_history()).events]
     assert [json.loads(note.summary.data) for note in notes if note.summary.data] == [
         "thread 0.1 (worker)",
@@ -122,10 +123,10 @@ async def one_page(cursor: int | None, limit: int) -> Page[int, int]:
     return Page([1], None)
 
 
-async def test_a_fan_outs_activity_name_stays_text(lab):
-    async with lab.worker(fans_out, activities=[marked_up, one_page]):
-        handle = await lab.start(fans_out)
-        await lab.result(handle)
+async def test_a_fan_outs_activity_name_stays_text(runner):
+    async with runner.worker(fans_out, activities=[marked_up, one_page]):
+        handle = await runner.start(fans_out)
+        await runner.result(handle)
     notes = [e.user_metadata.summary.data for e in (await handle.fetch_history()).events]
     texts = [json.loads(note) for note in notes if b"loud" in note]
     assert texts
@@ -137,7 +138,7 @@ def test_a_locks_details_list_only_the_head_of_its_queue():
     for n in range(3_000):
         request = Request(id=f"r{n}", run_id="run", timeout_ms=60_000)
         table.apply(Ticket(workflow_id=f"job{n}" if n != 2 else HOSTILE, request=request), 1_000)
-    text = labels.lock_details(table)
+    text = lock_details(table)
     assert text.splitlines()[:7] == [
         "**Held by**",
         "",
@@ -157,19 +158,19 @@ async def holds(name: str) -> None:
         await gate(name)
 
 
-async def test_a_lock_workflow_shows_its_holder_and_queue(lab):
+async def test_a_lock_workflow_shows_its_holder_and_queue(runner):
     async def details_with(text):
         async def look():
-            details = await details_of(lab.client, f"mutex:{lab.temporal.task_queue}:bot")
+            details = await details_of(runner.client, f"mutex:{runner.temporal.task_queue}:bot")
             return details if text in details else None
 
         return await until(look)
 
-    async with lab.running(holds, "first") as first:
-        await lab.seen("first")
-        second = await lab.start(holds, "second")
+    async with runner.running(holds, "first") as first:
+        await runner.seen("first")
+        second = await runner.start(holds, "second")
         held, queue = (await details_with("Queue")).split("**Queue of 1**")
         assert first.id in held
         assert second.id in queue
-        lab.open("first", "second")
+        runner.open("first", "second")
         assert await details_with("Free") == "**Free**"

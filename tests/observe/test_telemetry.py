@@ -21,7 +21,7 @@ from temporal_threads import (
 from temporal_threads.locks import delivery
 from temporal_threads.locks.protocol import REVOKE_SIGNAL, encode
 from temporal_threads.proto.locks_pb2 import Revoke
-from tests.support import MINUTE, Lab, forever, mutex, note, until
+from tests.support import MINUTE, ProgramRunner, forever, mutex, note, until
 
 with workflow.unsafe.imports_passed_through():
     from opentelemetry import metrics, trace
@@ -98,10 +98,10 @@ class Traced:
         await spawn(note, "handled")
 
 
-async def test_spans_are_parented_across_workflows_and_exported_once(spans, core):
-    async with core.worker(Traced):
-        await core.result(await core.start(Traced, start_signal="handler"))
-    await core.temporal.replay()
+async def test_spans_are_parented_across_workflows_and_exported_once(spans, replaying_runner):
+    async with replaying_runner.worker(Traced):
+        await replaying_runner.result(await replaying_runner.start(Traced, start_signal="handler"))
+    await replaying_runner.temporal.replay()
     ours = [span for span in spans() if span.name != "mine"]
     (mine,) = [span for span in spans() if span.name == "mine"]
     assert lineages([span for span in ours if span.name != "thread leaks"]) == [
@@ -122,7 +122,7 @@ async def test_spans_are_parented_across_workflows_and_exported_once(spans, core
     assert hold.attributes["temporal_threads.thread.path"].count(".") == 2
     assert hold.start_time < hold.end_time
     assert "hunter2" not in "".join(span.to_json() for span in spans())
-    for history in await core.temporal.histories():
+    for history in await replaying_runner.temporal.histories():
         assert not any(b"hunter2" in e.user_metadata.SerializeToString() for e in history.events)
 
 
@@ -136,7 +136,7 @@ async def delegates() -> None:
     "temporal_options", [{"interceptors": [OpenTelemetryInterceptor(True)]}], ids=[""]
 )
 async def test_temporals_own_spans_nest_with_ours(spans, temporal):
-    await Lab(temporal, cache=False).run(delegates)
+    await ProgramRunner(temporal, cache=False).run(delegates)
     trace_id = next(s for s in spans() if s.name == "thread entrypoint").context.trace_id
     found = lineages([span for span in spans() if span.context.trace_id == trace_id])
     top = "StartWorkflow:delegates > RunWorkflow:delegates > entrypoint"
@@ -148,7 +148,7 @@ async def test_temporals_own_spans_nest_with_ours(spans, temporal):
 @pytest.mark.parametrize("provider", [TracerProvider(shutdown_on_exit=False)], ids=[""])
 @pytest.mark.parametrize("temporal_options", [{"interceptors": [TracingInterceptor()]}], ids=[""])
 async def test_a_plain_provider_also_gets_each_span_once_and_in_one_trace(spans, temporal):
-    await Lab(temporal, cache=False).run(delegates)
+    await ProgramRunner(temporal, cache=False).run(delegates)
     ours = [span for span in spans() if span.instrumentation_scope.name == "temporal_threads"]
     assert Counter(span.name for span in ours) == Counter(
         ["thread entrypoint", "thread remote", "thread locks", "lock wait", "lock hold"]
@@ -163,16 +163,18 @@ class Untouched:
         await note("plain")
 
 
-async def test_a_workflow_that_never_calls_the_library_has_no_spans(spans, lab):
-    await lab.run(Untouched)
-    assert (lab.trace, spans()) == (["plain"], ())
+async def test_a_workflow_that_never_calls_the_library_has_no_spans(spans, runner):
+    await runner.run(Untouched)
+    assert (runner.trace, spans()) == (["plain"], ())
 
 
-async def test_with_tracing_off_no_header_is_sent_and_the_history_replays_with_it_on(lab, request):
-    await lab.run(delegates)
-    assert all("threads-trace" not in h.to_json() for h in await lab.temporal.histories())
+async def test_with_tracing_off_no_header_is_sent_and_the_history_replays_with_it_on(
+    runner, request
+):
+    await runner.run(delegates)
+    assert all("threads-trace" not in h.to_json() for h in await runner.temporal.histories())
     spans = request.getfixturevalue("spans")
-    await lab.temporal.replay()
+    await runner.temporal.replay()
     assert spans() == ()
 
 
@@ -211,19 +213,19 @@ async def measured() -> None:
 
 
 async def test_metrics_count_each_event_once(monkeypatch, temporal):
-    reader, lab = InMemoryMetricReader(), Lab(temporal, cache=False)
+    reader, runner = InMemoryMetricReader(), ProgramRunner(temporal, cache=False)
     provider = MeterProvider([reader], shutdown_on_exit=False)
     monkeypatch.setattr(metrics._internal, "_METER_PROVIDER", provider)
-    async with lab.running(measured, activities=[halve.activity]) as handle:
-        await lab.seen("revoke it")
+    async with runner.running(measured, activities=[halve.activity]) as handle:
+        await runner.seen("revoke it")
         lock_id = f"mutex:{temporal.task_queue}:bot"
 
         async def has_a_waiter():
-            return (await delivery.status(lab.client, lock_id)).waiters
+            return (await delivery.status(runner.client, lock_id)).waiters
 
         await until(has_a_waiter)
-        await lab.client.get_workflow_handle(lock_id).signal(REVOKE_SIGNAL, encode(Revoke()))
-        await lab.result(handle)
+        await runner.client.get_workflow_handle(lock_id).signal(REVOKE_SIGNAL, encode(Revoke()))
+        await runner.result(handle)
     await temporal.replay()
     (scope,) = reader.get_metrics_data().resource_metrics[0].scope_metrics
     points = {

@@ -13,10 +13,10 @@ from temporal_threads import (
     thread,
     wait_all,
 )
-from temporal_threads.observe.asking import Asker
+from temporal_threads.observe.collect.asking import Asker
+from temporal_threads.observe.collect.timeline import gather_timeline
 from temporal_threads.observe.lanes import Bar, Lane, Section, Timeline
-from temporal_threads.observe.page import render_page
-from temporal_threads.observe.timeline import gather_timeline
+from temporal_threads.observe.render.page import render_page
 from tests.observe.support import HOSTILE
 from tests.support import MINUTE, fail, gate, mutex, note
 
@@ -53,8 +53,10 @@ async def nightly() -> None:
     await workflow.execute_child_workflow(Ordinary.run, True)
 
 
-async def timeline_of(lab, handle, timeout=60, **options):
-    return await gather_timeline(Asker(lab.client, timeout), [await handle.describe()], **options)
+async def timeline_of(runner, handle, timeout=60, **options):
+    return await gather_timeline(
+        Asker(runner.client, timeout), [await handle.describe()], **options
+    )
 
 
 def outline(section):
@@ -70,11 +72,11 @@ ON_THE_BOT = ["activity note completed", "hold bot released", "timer timer of 0.
 
 
 @pytest.mark.parametrize("temporal_options", [{"data_converter": ENCRYPTING}], ids=[""])
-async def test_a_run_is_drawn_with_its_locks_and_failures(lab, show):
-    async with lab.running(nightly) as handle:
-        await lab.result(handle)
-        timeline = await timeline_of(lab, handle)
-        shallow = await timeline_of(lab, handle, max_workflows=0)
+async def test_a_run_is_drawn_with_its_locks_and_failures(runner, show):
+    async with runner.running(nightly) as handle:
+        await runner.result(handle)
+        timeline = await timeline_of(runner, handle)
+        shallow = await timeline_of(runner, handle, max_workflows=0)
     _, threads, continued, ordinary = timeline.sections
     assert outline(threads) == {
         "0 entrypoint completed": ["child Ordinary completed"],
@@ -87,7 +89,7 @@ async def test_a_run_is_drawn_with_its_locks_and_failures(lab, show):
     assert timeline.notes == []
     assert shallow.notes == ["2 runs of child workflows were not read: raise --max-workflows"]
 
-    unserved = await timeline_of(lab, handle, timeout=0.3)
+    unserved = await timeline_of(runner, handle, timeout=0.3)
     assert outline(unserved.sections[1]) == {
         "0 entrypoint completed": ["child Ordinary completed"],
         "0.1 near ": ON_THE_BOT,
@@ -100,7 +102,7 @@ async def test_a_run_is_drawn_with_its_locks_and_failures(lab, show):
     assert "hunter2" not in html
     page = await show(html)
     names = page.locator(".lane:visible .name")
-    lock = f"mutex:{lab.temporal.task_queue}:bot"
+    lock = f"mutex:{runner.temporal.task_queue}:bot"
     everything = [lock, "entrypoint", "near", "far", "broken", "entrypoint", "entrypoint"]
     assert await names.all_text_contents() == everything
     holds = await page.locator("section").first.locator(".hold").all()
@@ -135,14 +137,14 @@ async def is_hostile() -> None:
     await gate("still running")
 
 
-async def test_hostile_names_stay_text_and_an_open_run_shows_its_waits(lab, show):
-    async with lab.worker(is_hostile):
-        handle = await lab.start(is_hostile, id=f"{lab.temporal.task_queue}<b>&amp;</title>")
-        await lab.seen("still running")
-        page = await show(render_page(await timeline_of(lab, handle)))
+async def test_hostile_names_stay_text_and_an_open_run_shows_its_waits(runner, show):
+    async with runner.worker(is_hostile):
+        handle = await runner.start(is_hostile, id=f"{runner.temporal.task_queue}<b>&amp;</title>")
+        await runner.seen("still running")
+        page = await show(render_page(await timeline_of(runner, handle)))
     assert await page.title() == await page.text_content("h1") == handle.id
     assert await page.locator(".name").all_text_contents() == [
-        f"mutex:{lab.temporal.task_queue}:{HOSTILE}",
+        f"mutex:{runner.temporal.task_queue}:{HOSTILE}",
         "entrypoint",
         HOSTILE,
         "$data \u2028?",

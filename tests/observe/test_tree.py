@@ -31,11 +31,11 @@ from temporal_threads import (
     wait_any,
 )
 from temporal_threads.cli.tree_report import as_json
-from temporal_threads.observe.asking import Asker, NoAnswerError
-from temporal_threads.observe.journal import FIRST_FAILURES, RECENT_THREADS
-from temporal_threads.observe.replaying import ReplayingAsker
-from temporal_threads.observe.snapshot import JOURNAL_QUERY, TREE_QUERY
-from temporal_threads.observe.tree import UnknownThreadError, not_shown, walk
+from temporal_threads.observe.collect.asking import Asker, NoAnswerError
+from temporal_threads.observe.collect.replaying import ReplayingAsker
+from temporal_threads.observe.collect.tree import UnknownThreadError, not_shown, walk
+from temporal_threads.observe.record.journal import FIRST_FAILURES, RECENT_THREADS
+from temporal_threads.observe.record.snapshot import JOURNAL_QUERY, TREE_QUERY
 from tests.locks.support import take
 from tests.observe.support import by_name, tree_of, tree_when, waits
 from tests.support import MINUTE, fail, forever, gate, mutex, note, own_name, until, workflows_of
@@ -100,17 +100,17 @@ async def waits_in_every_way() -> None:
     await gate("ready")
 
 
-async def test_each_kind_of_wait_is_told_by_a_worker_and_by_a_replay(core):
-    async with core.running(waits_in_every_way) as handle:
+async def test_each_kind_of_wait_is_told_by_a_worker_and_by_a_replay(replaying_runner):
+    async with replaying_runner.running(waits_in_every_way) as handle:
         await handle.signal("halt")
-        await core.seen("ready", "gathered", "halted")
+        await replaying_runner.seen("ready", "gathered", "halted")
         before = await handle.fetch_history()
-        tree = await tree_of(handle, core.client)
+        tree = await tree_of(handle, replaying_runner.client)
         await handle.query(JOURNAL_QUERY, result_type=RawValue)
-        assert (await tree_of(handle, core.client)).root == tree.root
+        assert (await tree_of(handle, replaying_runner.client)).root == tree.root
         assert (await handle.fetch_history()).events == before.events
-        replaying = ReplayingAsker(core.client, 60, workflows_of(waits_in_every_way))
-        assert (await tree_of(handle, core.client, replaying)).root == tree.root
+        replaying = ReplayingAsker(replaying_runner.client, 60, workflows_of(waits_in_every_way))
+        assert (await tree_of(handle, replaying_runner.client, replaying)).root == tree.root
     threads = by_name(tree.root)
     assert {name: waits(thread) for name, thread in threads.items()} == {
         "entrypoint": ["activity gate"],
@@ -162,21 +162,21 @@ async def competes() -> None:
     spawn_each(holds, "abcde", name="waiter", placement=ChildWorkflow())
 
 
-async def test_the_tree_crosses_child_workflows_and_names_a_locks_holder(lab):
+async def test_the_tree_crosses_child_workflows_and_names_a_locks_holder(runner):
     def all_queued(root):
         # The lock is asked last, so it may count a waiter that had not asked when it was seen.
         waiting = [(t.group.count, w.waiters) for t in walk(root) for w in t.waits if w.lock_id]
         return waiting == [(5, 5)]
 
-    async with lab.running(competes) as handle:
-        await lab.seen("holder")
-        lab.open("go on")
-        tree = await tree_when(handle, lab.client, all_queued)
-        inner = (await tree_of(handle, lab.client, path="0.1.1")).root
-        member = (await tree_of(handle, lab.client, path="0.4")).root
-        shallow = (await tree_of(handle, lab.client, max_workflows=0)).root
+    async with runner.running(competes) as handle:
+        await runner.seen("holder")
+        runner.open("go on")
+        tree = await tree_when(handle, runner.client, all_queued)
+        inner = (await tree_of(handle, runner.client, path="0.1.1")).root
+        member = (await tree_of(handle, runner.client, path="0.4")).root
+        shallow = (await tree_of(handle, runner.client, max_workflows=0)).root
         with pytest.raises(UnknownThreadError):
-            await tree_of(handle, lab.client, path="0.1.9")
+            await tree_of(handle, runner.client, path="0.1.9")
     threads = by_name(tree.root)
     assert [(t.path, t.group.count) for t in threads.values()] == [
         ("0", 0),
@@ -207,14 +207,14 @@ async def shares_a_member(held: str, wanted: str) -> None:
 
 
 @pytest.mark.parametrize("kinds", ["pool pool", "pool mutex", "mutex pool"])
-async def test_a_wait_for_a_pools_member_names_its_holder(lab, kinds):
+async def test_a_wait_for_a_pools_member_names_its_holder(runner, kinds):
     def holders(root):
         return [h.name for t in walk(root) for wait in t.waits for h in wait.holders]
 
-    async with lab.running(shares_a_member, *kinds.split()) as handle:
-        await lab.seen("holder")
-        lab.open("go on")
-        assert holders((await tree_when(handle, lab.client, holders)).root) == ["holder"]
+    async with runner.running(shares_a_member, *kinds.split()) as handle:
+        await runner.seen("holder")
+        runner.open("go on")
+        assert holders((await tree_when(handle, runner.client, holders)).root) == ["holder"]
 
 
 @thread
@@ -225,10 +225,10 @@ async def keeps_a_secret(depth: int) -> None:
 
 
 @pytest.mark.parametrize("temporal_options", [{"data_converter": ENCRYPTING}], ids=[""])
-async def test_variables_pass_the_converter_and_the_codec(lab, temporal_server):
-    async with lab.running(keeps_a_secret, 1) as handle:
-        await lab.seen("deep")
-        root = (await tree_of(handle, lab.client)).root
+async def test_variables_pass_the_converter_and_the_codec(runner, temporal_server):
+    async with runner.running(keeps_a_secret, 1) as handle:
+        await runner.seen("deep")
+        root = (await tree_of(handle, runner.client)).root
         plain = await Client.connect(temporal_server.address)
         sent = await plain.get_workflow_handle(handle.id).query(TREE_QUERY, result_type=RawValue)
         with pytest.raises(NoAnswerError, match="pass --client with its codec"):
@@ -259,12 +259,12 @@ async def crowds() -> None:
     await gate("ready")
 
 
-async def test_ten_thousand_threads_make_a_small_answer(lab):
+async def test_ten_thousand_threads_make_a_small_answer(runner):
     # The machine's load must not decide whether an activation counts as stuck.
-    async with lab.running(crowds, debug_mode=True) as handle:
-        await lab.seen("ready")
-        tree = await tree_of(handle, lab.client)
-        one = (await tree_of(handle, lab.client, path="0.5000")).root
+    async with runner.running(crowds, debug_mode=True) as handle:
+        await runner.seen("ready")
+        tree = await tree_of(handle, runner.client)
+        one = (await tree_of(handle, runner.client, path="0.5000")).root
         sizes = [
             len((await handle.query(name, result_type=RawValue)).payload.data)
             for name in (TREE_QUERY, JOURNAL_QUERY)
@@ -298,10 +298,10 @@ async def closes() -> None:
     await COUNT.set(2)
 
 
-async def test_a_closed_run_shows_how_its_threads_ended(lab):
-    async with lab.running(closes) as handle:
-        await lab.result(handle)
-        root = (await tree_of(handle, lab.client)).root
+async def test_a_closed_run_shows_how_its_threads_ended(runner):
+    async with runner.running(closes) as handle:
+        await runner.result(handle)
+        root = (await tree_of(handle, runner.client)).root
     assert [t.status for t in walk(root)] == [
         "completed",
         "cancelled",
@@ -315,9 +315,9 @@ async def test_a_closed_run_shows_how_its_threads_ended(lab):
         assert [at.function for at in failed.stack] == ["fail", "fails_with_a_variable"]
         assert failed.variables[0].json == "13"
     with pytest.raises(NoAnswerError, match="no worker answered on task queue test-"):
-        await tree_of(handle, lab.client, Asker(lab.client, 0.3))
-    replaying = ReplayingAsker(lab.client, 60, workflows_of(closes))
-    assert (await tree_of(handle, lab.client, replaying)).root == root
+        await tree_of(handle, runner.client, Asker(runner.client, 0.3))
+    replaying = ReplayingAsker(runner.client, 60, workflows_of(closes))
+    assert (await tree_of(handle, runner.client, replaying)).root == root
 
 
 @workflow.defn
@@ -331,12 +331,12 @@ class Ordinary:
         await workflow.execute_activity("fail", "again", start_to_close_timeout=MINUTE)
 
 
-async def test_ordinary_workflows_retries_and_a_terminated_run_are_shown(lab):
-    async with lab.running(Ordinary, 1) as handle:
-        tree = await tree_when(handle, lab.client, lambda r: r.children and r.children[0].notes)
+async def test_ordinary_workflows_retries_and_a_terminated_run_are_shown(runner):
+    async with runner.running(Ordinary, 1) as handle:
+        tree = await tree_when(handle, runner.client, lambda r: r.children and r.children[0].notes)
         (child,) = tree.root.children
         await handle.terminate()
-        ended = await tree_of(handle, lab.client)
+        ended = await tree_of(handle, runner.client)
     assert (child.path, child.name, waits(child)) == ("0", "Ordinary", ["activity fail"])
     assert child.notes[0].endswith("after ApplicationError: again")
     assert (ended.root.status, waits(ended.root)) == ("terminated", ["child workflow Ordinary"])
@@ -348,22 +348,22 @@ async def wedges() -> None:
     raise ZeroDivisionError
 
 
-async def test_a_replay_shows_a_run_whose_task_keeps_failing(lab):
-    lab.open("before the bug")
-    async with lab.running(wedges) as handle:
+async def test_a_replay_shows_a_run_whose_task_keeps_failing(runner):
+    runner.open("before the bug")
+    async with runner.running(wedges) as handle:
 
         async def is_retried():
             return (await handle.describe()).raw_description.pending_workflow_task.attempt > 1
 
         await until(is_retried)
     root = (
-        await tree_of(handle, lab.client, ReplayingAsker(lab.client, 60, [wedges.workflow]))
+        await tree_of(handle, runner.client, ReplayingAsker(runner.client, 60, [wedges.workflow]))
     ).root
     assert waits(root) == ["thread 0.1 (last seen)"]
     with pytest.raises(NoAnswerError, match="its task has failed"):
-        await tree_of(handle, lab.client, Asker(lab.client, 0.3))
+        await tree_of(handle, runner.client, Asker(runner.client, 0.3))
     with pytest.raises(NoAnswerError, match="has the type wedges: add its module"):
-        await tree_of(handle, lab.client, ReplayingAsker(lab.client, 60, [Ordinary]))
+        await tree_of(handle, runner.client, ReplayingAsker(runner.client, 60, [Ordinary]))
 
 
 class Auditing(client.Interceptor, worker.Interceptor):
@@ -384,11 +384,11 @@ async def sleeps_for_ages() -> None:
 
 
 @pytest.mark.parametrize("temporal_options", [{"interceptors": [Auditing()]}], ids=[""])
-async def test_a_replay_has_the_clients_interceptors(lab):
-    async with lab.running(sleeps_for_ages) as handle:
-        await lab.seen("audit", "asleep")
-    replaying = ReplayingAsker(lab.client, 60, workflows_of(sleeps_for_ages))
-    tree = await tree_of(handle, lab.client, replaying)
+async def test_a_replay_has_the_clients_interceptors(runner):
+    async with runner.running(sleeps_for_ages) as handle:
+        await runner.seen("audit", "asleep")
+    replaying = ReplayingAsker(runner.client, 60, workflows_of(sleeps_for_ages))
+    tree = await tree_of(handle, runner.client, replaying)
     assert waits(tree.root) == ["activity gate"]
     assert as_json(tree)["thread"]["children"][0]["waits"][0]["until"].startswith("9999-")
 
@@ -405,8 +405,8 @@ async def misuses_a_variable(declared: bool) -> None:
 
 @pytest.mark.parametrize("declared", [False, True])
 async def test_a_value_of_the_wrong_type_reaches_neither_the_log_nor_the_failure(
-    lab, caplog, declared
+    runner, caplog, declared
 ):
-    bug = await lab.bug(misuses_a_variable, declared)
+    bug = await runner.bug(misuses_a_variable, declared)
     assert "variable 'text'" in str(bug)
     assert "hunter2" not in caplog.text + "".join(traceback.format_exception(bug))

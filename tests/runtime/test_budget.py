@@ -18,7 +18,7 @@ from temporal_threads import (
     thread,
     wait_all,
 )
-from tests.fanout.scaled import SMALL, sized, small, small_server  # noqa: F401
+from tests.fanout.scaled import LOW_LIMITS, low_limits_runner, low_limits_server, scalable_runner  # noqa: F401
 from tests.support import LIGHT_RUNNER, MINUTE, events, forever, note
 
 # ruff: noqa: F811
@@ -51,25 +51,25 @@ async def callers(count: int) -> bool:
     return await wait_all(*spawn_each(call, ["x" * size for size in sizes])) == sizes
 
 
-async def test_thousands_of_threads_each_call_an_activity(sized):
-    assert await sized.run(callers, 6000 // sized.scale, **OPTIONS)
+async def test_thousands_of_threads_each_call_an_activity(scalable_runner):
+    assert await scalable_runner.run(callers, 6000 // scalable_runner.scale, **OPTIONS)
 
 
 @thread
 async def late_user() -> int:
-    early = [start("a") for _ in range(SMALL.pending)]
+    early = [start("a") for _ in range(LOW_LIMITS.pending)]
     current_thread()
     return sum(await asyncio.gather(*early, start("b")))
 
 
-async def test_what_was_started_before_the_first_use_counts(small):
-    assert await small.run(late_user, **OPTIONS) == SMALL.pending + 1
+async def test_what_was_started_before_the_first_use_counts(low_limits_runner):
+    assert await low_limits_runner.run(late_user, **OPTIONS) == LOW_LIMITS.pending + 1
 
 
 @thread
 async def changing() -> list[int]:
     current_thread()
-    crowd = [start("") for _ in range(SMALL.pending)]
+    crowd = [start("") for _ in range(LOW_LIMITS.pending)]
     numbers = [1]
     changed, kept = start(numbers), start([1, 2, 3])
     numbers.append(2)
@@ -77,7 +77,7 @@ async def changing() -> list[int]:
     return [await changed, await kept]
 
 
-async def test_a_waiting_activity_has_the_arguments_that_it_was_called_with(small):
+async def test_a_waiting_activity_has_the_arguments_that_it_was_called_with(low_limits_runner):
     seen = []
 
     class Outbound(WorkflowOutboundInterceptor):
@@ -93,30 +93,30 @@ async def test_a_waiting_activity_has_the_arguments_that_it_was_called_with(smal
         def workflow_interceptor_class(self, input):
             return Inbound
 
-    assert await small.run(changing, interceptors=[Spy()], **OPTIONS) == [1, 3]
+    assert await low_limits_runner.run(changing, interceptors=[Spy()], **OPTIONS) == [1, 3]
     assert seen[-1] == [1, 2, 3]
 
 
 @thread
 async def give_up() -> list[str]:
-    crowd = spawn_each(call, [""] * SMALL.pending)
+    crowd = spawn_each(call, [""] * LOW_LIMITS.pending)
     waiting = [spawn(call, "dropped"), spawn(call, "kept")]
     await workflow.wait_condition(lambda: True)
     waiting[0].cancel()
     await wait_all(*crowd, waiting[1])
     # Every slot has come back, also from a start that temporalio refuses.
-    for _ in range(SMALL.pending):
+    for _ in range(LOW_LIMITS.pending):
         with pytest.raises(ValueError, match="timeout"):
             await workflow.execute_activity(size_of, "")
     await call("last")
     return [t.status for t in waiting]
 
 
-async def test_a_waiter_that_is_cancelled_never_starts_and_no_slot_leaks(small):
-    async with small.running(give_up, **OPTIONS) as handle:
-        assert await small.result(handle) == ["cancelled", "completed"]
+async def test_a_waiter_that_is_cancelled_never_starts_and_no_slot_leaks(low_limits_runner):
+    async with low_limits_runner.running(give_up, **OPTIONS) as handle:
+        assert await low_limits_runner.result(handle) == ["cancelled", "completed"]
     sent = [each.input.payloads[0].data for each in await events(handle, "activity_task_scheduled")]
-    assert sent[SMALL.pending :] == [b'"kept"', b'"last"']
+    assert sent[LOW_LIMITS.pending :] == [b'"kept"', b'"last"']
 
 
 @workflow.defn
@@ -142,9 +142,9 @@ async def signaller(count: int) -> list[int]:
     return await counter
 
 
-async def test_more_signals_than_may_be_pending(sized):
-    count = 3000 // sized.scale
-    assert sorted(await sized.run(signaller, count, **OPTIONS)) == [*range(count)]
+async def test_more_signals_than_may_be_pending(scalable_runner):
+    count = 3000 // scalable_runner.scale
+    assert sorted(await scalable_runner.run(signaller, count, **OPTIONS)) == [*range(count)]
 
 
 @thread
@@ -154,14 +154,14 @@ async def heavy() -> int:
     return sum(await wait_all(*threads))
 
 
-async def test_commands_of_6_mb_are_spread_over_workflow_tasks(lab):
-    assert await lab.run(heavy, **OPTIONS) == 6_000_000
+async def test_commands_of_6_mb_are_spread_over_workflow_tasks(runner):
+    assert await runner.run(heavy, **OPTIONS) == 6_000_000
 
 
 @thread
 async def round_a_local_activity() -> int:
     current_thread()
-    text = "x" * (SMALL.task_bytes // 3)
+    text = "x" * (LOW_LIMITS.task_bytes // 3)
     handles = [start(text)]
     for _ in range(3):
         await workflow.execute_local_activity("note", "local", start_to_close_timeout=MINUTE)
@@ -169,9 +169,9 @@ async def round_a_local_activity() -> int:
     return len(await asyncio.gather(*handles))
 
 
-async def test_a_local_activity_does_not_renew_the_bytes_of_its_task(small):
-    async with small.running(round_a_local_activity, **OPTIONS) as handle:
-        assert await small.result(handle) == 4
+async def test_a_local_activity_does_not_renew_the_bytes_of_its_task(low_limits_runner):
+    async with low_limits_runner.running(round_a_local_activity, **OPTIONS) as handle:
+        assert await low_limits_runner.result(handle) == 4
     scheduled = await events(handle, "activity_task_scheduled")
     assert len({each.workflow_task_completed_event_id for each in scheduled}) == 4
 
@@ -179,7 +179,7 @@ async def test_a_local_activity_does_not_renew_the_bytes_of_its_task(small):
 @thread
 async def oversized() -> list[str]:
     current_thread()
-    text, limits = "x" * (SMALL.payload_bytes + 1), []
+    text, limits = "x" * (LOW_LIMITS.payload_bytes + 1), []
     for send in (
         lambda: call(text),
         lambda: workflow.execute_child_workflow(child.workflow.run, text),
@@ -193,8 +193,8 @@ async def oversized() -> list[str]:
     return limits
 
 
-async def test_arguments_that_the_server_would_refuse_raise(small):
-    assert await small.run(oversized, **OPTIONS) == ["payload_bytes"] * 4
+async def test_arguments_that_the_server_would_refuse_raise(low_limits_runner):
+    assert await low_limits_runner.run(oversized, **OPTIONS) == ["payload_bytes"] * 4
 
 
 @thread
@@ -207,13 +207,15 @@ async def too_many(count: int, size: int) -> list[str]:
 @pytest.mark.parametrize(
     ("count", "size", "limit"), [(120, 0, "history_events"), (50, 60_000, "history_bytes")]
 )
-async def test_a_spawn_that_the_history_could_not_hold_is_refused_whole(small, count, size, limit):
-    assert await small.run(too_many, count, size, **OPTIONS) == [limit, "0.1"]
+async def test_a_spawn_that_the_history_could_not_hold_is_refused_whole(
+    low_limits_runner, count, size, limit
+):
+    assert await low_limits_runner.run(too_many, count, size, **OPTIONS) == [limit, "0.1"]
 
 
 @thread
 async def brimful(limit: int | None) -> bool:
-    count = SMALL.history_events // 9
+    count = LOW_LIMITS.history_events // 9
     while True:
         try:
             threads = spawn_each(child, ["a"] * count, limit=limit, placement=ChildWorkflow())
@@ -224,8 +226,8 @@ async def brimful(limit: int | None) -> bool:
 
 
 @pytest.mark.parametrize("limit", [None, 3])
-async def test_the_largest_spawn_that_is_accepted_finishes(small, limit):
-    assert await small.run(brimful, limit, **OPTIONS)
+async def test_the_largest_spawn_that_is_accepted_finishes(low_limits_runner, limit):
+    assert await low_limits_runner.run(brimful, limit, **OPTIONS)
 
 
 @thread
@@ -252,9 +254,11 @@ async def exhaust(how: str) -> str:
 
 
 @pytest.mark.parametrize("how", ["events", "bytes"])
-async def test_activities_raise_before_the_history_is_full_and_leave_room_to_clean_up(small, how):
-    assert await small.run(exhaust, how, **OPTIONS) == f"history_{how}"
-    assert small.trace == ["cleaned up"]
+async def test_activities_raise_before_the_history_is_full_and_leave_room_to_clean_up(
+    low_limits_runner, how
+):
+    assert await low_limits_runner.run(exhaust, how, **OPTIONS) == f"history_{how}"
+    assert low_limits_runner.trace == ["cleaned up"]
 
 
 @workflow.defn
@@ -264,9 +268,9 @@ class Unaware:
         return sum(await asyncio.gather(*[start("x" * 500_000) for _ in range(6)]))
 
 
-async def test_a_workflow_that_never_uses_the_library_is_not_paced(lab):
-    async with lab.running(Unaware, **OPTIONS) as handle:
-        assert await lab.result(handle) == 3_000_000
+async def test_a_workflow_that_never_uses_the_library_is_not_paced(runner):
+    async with runner.running(Unaware, **OPTIONS) as handle:
+        assert await runner.result(handle) == 3_000_000
     scheduled = await events(handle, "activity_task_scheduled")
     assert len({each.workflow_task_completed_event_id for each in scheduled}) == 1
 

@@ -1,4 +1,4 @@
-"""T6: a run that leaves the worker's memory does no clean-up, as it is not over."""
+"""A run that leaves the worker's memory does no clean-up, as it is not over."""
 
 import asyncio
 import gc
@@ -58,35 +58,35 @@ async def collects_garbage() -> None:
     gc.collect()
 
 
-async def nothing_was_sent(lab, handle):
-    assert lab.trace == ["inside"]
+async def nothing_was_sent(runner, handle):
+    assert runner.trace == ["inside"]
     assert not await events(handle, "signal_external_workflow_execution_initiated")
     assert not await events(handle, "timer_canceled")
-    async with lab.worker(Inside):
-        await Lock(lab).until(1, 0)
+    async with runner.worker(Inside):
+        await Lock(runner).until(1, 0)
         await handle.signal(Inside.finish)
-        await lab.result(handle)
-        await Lock(lab).until(0, 0)
+        await runner.result(handle)
+        await Lock(runner).until(0, 0)
 
 
-async def test_t6_eviction_inside_a_scope_and_a_lock_sends_nothing(lab, placement):
-    async with lab.running(Inside, placement, max_cached_workflows=0) as handle:
-        await lab.seen("inside")
+async def test_eviction_inside_a_scope_and_a_lock_sends_nothing(runner, placement):
+    async with runner.running(Inside, placement, max_cached_workflows=0) as handle:
+        await runner.seen("inside")
         await handle.execute_update(Inside.poke)
-    await nothing_was_sent(lab, handle)
+    await nothing_was_sent(runner, handle)
 
 
-async def test_t6_a_stopped_workers_runs_send_nothing_from_inside_another_workflow(lab, placement):
+async def test_a_stopped_workers_runs_send_nothing_from_inside_another_workflow(runner, placement):
     gc.disable()
     try:
-        async with lab.running(Inside, placement) as handle:
-            await lab.seen("inside")
+        async with runner.running(Inside, placement) as handle:
+            await runner.seen("inside")
             await handle.execute_update(Inside.poke)
-        queue = f"{lab.temporal.task_queue}-other"
-        async with lab.worker(collects_garbage, task_queue=queue, workflow_runner=LIGHT_RUNNER):
-            bystander = await lab.start(collects_garbage, task_queue=queue)
-            await lab.result(bystander)
+        queue = f"{runner.temporal.task_queue}-other"
+        async with runner.worker(collects_garbage, task_queue=queue, workflow_runner=LIGHT_RUNNER):
+            bystander = await runner.start(collects_garbage, task_queue=queue)
+            await runner.result(bystander)
     finally:
         gc.enable()
     assert len((await bystander.fetch_history()).events) == 5
-    await nothing_was_sent(lab, handle)
+    await nothing_was_sent(runner, handle)

@@ -62,12 +62,12 @@ def names(trial):
     return [step.arguments.strip("'") for step in trial.order]
 
 
-async def test_a_lost_update_that_a_plain_run_misses_is_found_and_found_again(lab):
+async def test_a_lost_update_that_a_plain_run_misses_is_found_and_found_again(runner):
     # First come, first served: the early deposit is booked before the late one has been checked.
-    assert await lab.run(loses_an_update, activities=[work], max_concurrent_activities=1) == 11
+    assert await runner.run(loses_an_update, activities=[work], max_concurrent_activities=1) == 11
 
     with pytest.raises(ExplorationFailed) as found:
-        await exploring(lab.temporal, loses_an_update, 11)
+        await exploring(runner.temporal, loses_an_update, 11)
     trial = found.value.trial
     assert names(trial)[:2] == ["check", "check"]
     assert "   1. work('check') in thread 0.2 (deposit)" in str(found.value)
@@ -75,7 +75,7 @@ async def test_a_lost_update_that_a_plain_run_misses_is_found_and_found_again(la
 
     for cache in (True, False):
         with pytest.raises(ExplorationFailed) as again:
-            await exploring(lab.temporal, loses_an_update, 11, seeds=[trial.seed], cache=cache)
+            await exploring(runner.temporal, loses_an_update, 11, seeds=[trial.seed], cache=cache)
         assert again.value.trial.order == trial.order
         assert str(again.value.__cause__) == str(found.value.__cause__)
 

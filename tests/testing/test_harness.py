@@ -9,10 +9,11 @@ from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.worker import Interceptor, Worker, WorkflowInboundInterceptor
 
 from temporal_threads import ChildWorkflow, Mutex, ResourcePool, ThreadsPlugin, spawn, thread
-from temporal_threads.locks import lock_workflow
-from temporal_threads.testing import Harness, ReplayFailed, WorkflowTaskFailed, events
+from temporal_threads.client import events
+from temporal_threads.locks.server import lock_workflow
+from temporal_threads.testing import Harness, ReplayFailed, WorkflowTaskFailed
 from temporal_threads.testing.ledger import Ledger
-from tests.support import LIGHT_RUNNER, Lab, forever, mutex, note, until
+from tests.support import LIGHT_RUNNER, ProgramRunner, forever, mutex, note, until
 
 
 @pytest.fixture
@@ -56,37 +57,37 @@ async def buggy() -> None:
 async def test_a_nondeterministic_workflow_fails_the_block_at_its_event(temporal_server, unlisted):
     with pytest.raises(ReplayFailed, match=r"\(fickle\) does not replay at event 11, Act") as error:
         async with Harness.connect(temporal_server.address) as temporal:
-            lab = Lab(temporal)
-            await lab.run(fickle)
-    assert lab.trace == ["same", "differs", "never checked"]
+            runner = ProgramRunner(temporal)
+            await runner.run(fickle)
+    assert runner.trace == ["same", "differs", "never checked"]
     assert [each.event.event_id for each in error.value.divergences] == [11]
 
 
 async def test_nondeterminism_on_the_worker_is_raised_where_it_would_hang(temporal):
     temporal.replay_at_exit = False
-    lab = Lab(temporal, cache=False)
+    runner = ProgramRunner(temporal, cache=False)
     with pytest.raises(WorkflowTaskFailed, match="Nondeterminism"):
-        await lab.run(fickle)
+        await runner.run(fickle)
 
 
-async def test_every_run_is_found_without_the_servers_list(lab, unlisted):
-    async with lab.worker(family):
-        options = {"id": lab.temporal.task_queue, "task_queue": lab.temporal.task_queue}
-        await lab.client.execute_workflow(family.workflow.run, True, **options)
-    async with lab.temporal.hold(lab.temporal.task_queue, "other"):
+async def test_every_run_is_found_without_the_servers_list(runner, unlisted):
+    async with runner.worker(family):
+        options = {"id": runner.temporal.task_queue, "task_queue": runner.temporal.task_queue}
+        await runner.client.execute_workflow(family.workflow.run, True, **options)
+    async with runner.temporal.hold(runner.temporal.task_queue, "other"):
         pass
-    assert [events.workflow_type(history) for history in await lab.temporal.histories()] == [
+    assert [events.workflow_type(history) for history in await runner.temporal.histories()] == [
         *("family", "locks", "MutexWorkflow", "family"),
         *("temporal-threads.proxy", "MutexWorkflow"),
     ]
 
 
-async def test_a_locks_own_history_is_replayed(lab, unlisted, monkeypatch):
-    await lab.run(locks)
+async def test_a_locks_own_history_is_replayed(runner, unlisted, monkeypatch):
+    await runner.run(locks)
     with monkeypatch.context() as patch:
         patch.setattr(lock_workflow._Lock, "_send_notices", lambda *args: None)
         with pytest.raises(ReplayFailed, match=r"\(MutexWorkflow\) .* \(acquire-lock-event\)"):
-            await lab.temporal.replay()
+            await runner.temporal.replay()
 
 
 async def test_a_lock_that_no_host_has_run_is_ended_too(temporal_server, temporal_client, unlisted):
@@ -96,16 +97,16 @@ async def test_a_lock_that_no_host_has_run_is_ended_too(temporal_server, tempora
         async def both():
             return len(await temporal.histories()) == 2
 
-        async with Lab(temporal).running(locks):
+        async with ProgramRunner(temporal).running(locks):
             await until(both)
     lock = temporal_client.get_workflow_handle(f"mutex:{temporal.task_queue}:r")
     assert (await lock.describe()).status == WorkflowExecutionStatus.TERMINATED
 
 
-async def test_the_runs_of_another_process_are_found_through_their_links(lab, unlisted):
-    temporal = lab.temporal
+async def test_the_runs_of_another_process_are_found_through_their_links(runner, unlisted):
+    temporal = runner.temporal
     plugin = ThreadsPlugin(lock_task_queue=temporal.plugin.lock_task_queue)
-    other = await Client.connect(lab.client.service_client.config.target_host, plugins=[plugin])
+    other = await Client.connect(runner.client.service_client.config.target_host, plugins=[plugin])
     workflows = [family.workflow, locks.workflow]
     options = {"task_queue": temporal.task_queue, "workflow_runner": LIGHT_RUNNER}
     async with Worker(other, workflows=workflows, **options):
@@ -126,21 +127,21 @@ class SleepsFirst(Interceptor):
         return Inbound
 
 
-async def test_each_run_replays_as_its_own_worker_ran_it(lab):
-    await lab.run(locks, interceptors=[SleepsFirst()])
-    await lab.run(locks)
-    callers = [h for h in await lab.temporal.histories() if events.workflow_type(h) == "locks"]
+async def test_each_run_replays_as_its_own_worker_ran_it(runner):
+    await runner.run(locks, interceptors=[SleepsFirst()])
+    await runner.run(locks)
+    callers = [h for h in await runner.temporal.histories() if events.workflow_type(h) == "locks"]
     assert [
         h.events[4].timer_started_event_attributes.start_to_fire_timeout.nanos for h in callers
     ] == [10**6, 0]
-    await lab.temporal.replay()
+    await runner.temporal.replay()
 
 
 @pytest.mark.parametrize("level", [logging.WARNING, logging.CRITICAL])
-async def test_a_bug_is_raised_whether_or_not_it_is_logged(lab, caplog, level):
+async def test_a_bug_is_raised_whether_or_not_it_is_logged(runner, caplog, level):
     caplog.set_level(level, "temporalio")
     with pytest.raises(WorkflowTaskFailed, match="bug") as error:
-        await lab.run(buggy)
+        await runner.run(buggy)
     assert "KeyError" in repr(error.value.__cause__) + str(error.value.__cause__)
 
 
@@ -150,15 +151,15 @@ async def test_a_workflow_that_the_worker_lacks_is_raised(temporal, temporal_wor
         await temporal.run(buggy.workflow.run)
 
 
-async def test_workflows_queue_behind_a_lock_that_the_test_holds(lab):
-    async with lab.worker(locks):
-        async with lab.temporal.hold(lab.temporal.task_queue, "r") as held:
+async def test_workflows_queue_behind_a_lock_that_the_test_holds(runner):
+    async with runner.worker(locks):
+        async with runner.temporal.hold(runner.temporal.task_queue, "r") as held:
             assert await held.waiters() == []
-            first = await lab.start(locks)
+            first = await runner.start(locks)
             await held.waiters(1)
-            second = await lab.start(locks)
+            second = await runner.start(locks)
             assert await held.waiters(2) == [first.id, second.id]
-        assert held.lease.token < await lab.result(first) < await lab.result(second)
+        assert held.lease.token < await runner.result(first) < await runner.result(second)
 
 
 @thread
@@ -171,9 +172,9 @@ async def never_releases() -> None:
 
 async def test_a_lock_keeps_nothing_from_an_earlier_test(temporal_server):
     async with Harness.connect(temporal_server.address) as temporal:
-        lab = Lab(temporal)
-        async with lab.running(never_releases):
-            await lab.seen("holds")
+        runner = ProgramRunner(temporal)
+        async with runner.running(never_releases):
+            await runner.seen("holds")
     async with (
         Harness.connect(temporal_server.address) as temporal,
         temporal.plugin.serve_locks(temporal.client),

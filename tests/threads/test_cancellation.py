@@ -44,9 +44,9 @@ async def cancels_at_once(placement: str) -> bool:
     return await cancelled(t)
 
 
-async def test_t3_a_thread_cancelled_as_it_is_spawned_still_cleans_up(core, placement):
-    assert await core.run(cancels_at_once, placement)
-    assert core.trace == ["child cleans up"]
+async def test_a_thread_cancelled_as_it_is_spawned_still_cleans_up(replaying_runner, placement):
+    assert await replaying_runner.run(cancels_at_once, placement)
+    assert replaying_runner.trace == ["child cleans up"]
 
 
 @thread
@@ -64,15 +64,17 @@ async def cancelled_in_a_call(call: str, target: str) -> bool:
     return await cancelled(t)
 
 
-async def test_t3_a_cancel_during_a_childs_start_is_not_absorbed(core):
-    assert await core.run(cancelled_in_a_call, "child", "")
-    assert core.trace == ["child cleans up"]
+async def test_a_cancel_during_a_childs_start_is_not_absorbed(replaying_runner):
+    assert await replaying_runner.run(cancelled_in_a_call, "child", "")
+    assert replaying_runner.trace == ["child cleans up"]
 
 
-async def test_t3_a_cancel_during_a_signal_is_not_absorbed(core):
-    async with core.worker(cancelled_in_a_call):
-        target = await core.start(tidy, "target")
-        assert await core.result(await core.start(cancelled_in_a_call, "signal", target.id))
+async def test_a_cancel_during_a_signal_is_not_absorbed(replaying_runner):
+    async with replaying_runner.worker(cancelled_in_a_call):
+        target = await replaying_runner.start(tidy, "target")
+        assert await replaying_runner.result(
+            await replaying_runner.start(cancelled_in_a_call, "signal", target.id)
+        )
     assert len(await events(target, "workflow_execution_signaled")) == 1
 
 
@@ -88,13 +90,15 @@ async def nested(placement: str, depth: int) -> None:
         raise
 
 
-async def test_a_cancelled_workflow_cleans_up_from_the_top_and_ends_cancelled(core, placement):
-    async with core.running(nested, placement, 2) as handle:
-        await core.seen("0 waits", "1 waits", "2 waits")
+async def test_a_cancelled_workflow_cleans_up_from_the_top_and_ends_cancelled(
+    replaying_runner, placement
+):
+    async with replaying_runner.running(nested, placement, 2) as handle:
+        await replaying_runner.seen("0 waits", "1 waits", "2 waits")
         await handle.cancel()
-        await core.error(handle)
+        await replaying_runner.error(handle)
     assert (await handle.describe()).status == WorkflowExecutionStatus.CANCELED
-    assert core.trace[3:] == ["2 cleans up", "1 cleans up", "0 cleans up"]
+    assert replaying_runner.trace[3:] == ["2 cleans up", "1 cleans up", "0 cleans up"]
 
 
 @thread
@@ -102,12 +106,12 @@ async def waits_at_exit(placement: str) -> None:
     spawn(nested, placement, 0, placement=where(placement))
 
 
-async def test_a_cancel_reaches_a_thread_that_waits_at_its_exit(core, placement):
-    async with core.running(waits_at_exit, placement) as handle:
-        await core.seen("0 waits")
+async def test_a_cancel_reaches_a_thread_that_waits_at_its_exit(replaying_runner, placement):
+    async with replaying_runner.running(waits_at_exit, placement) as handle:
+        await replaying_runner.seen("0 waits")
         await handle.cancel()
-        assert isinstance(await core.error(handle), exceptions.CancelledError)
-    assert core.trace[-1] == "0 cleans up"
+        assert isinstance(await replaying_runner.error(handle), exceptions.CancelledError)
+    assert replaying_runner.trace[-1] == "0 cleans up"
 
 
 @thread
@@ -138,14 +142,16 @@ class Canceller:
     ("then", "outcome"), [("waits", "cancelled"), ("returns", "returned first")]
 )
 async def test_a_cancel_that_an_activity_outlives_lands_at_the_next_await(
-    core, placement, then, outcome
+    replaying_runner, placement, then, outcome
 ):
-    async with core.running(Canceller, placement, then) as handle:
-        await core.seen("ignores the cancel")
-        host = core.client.get_workflow_handle(await handle.execute_update(Canceller.cancel))
+    async with replaying_runner.running(Canceller, placement, then) as handle:
+        await replaying_runner.seen("ignores the cancel")
+        host = replaying_runner.client.get_workflow_handle(
+            await handle.execute_update(Canceller.cancel)
+        )
         await until(lambda: events(host, "activity_task_cancel_requested"))
-        core.open("ignores the cancel")
-        assert await core.result(handle) == outcome
+        replaying_runner.open("ignores the cancel")
+        assert await replaying_runner.result(handle) == outcome
 
 
 @thread
@@ -164,8 +170,8 @@ async def takes_its_value() -> list[str]:
     return order
 
 
-async def test_a_wait_that_has_its_value_returns_it(core):
-    assert await core.run(takes_its_value) == ["value"]
+async def test_a_wait_that_has_its_value_returns_it(replaying_runner):
+    assert await replaying_runner.run(takes_its_value) == ["value"]
 
 
 @thread
@@ -187,8 +193,8 @@ async def races_a_condition() -> bool:
     return await cancelled(victim)
 
 
-async def test_a_cancel_is_not_lost_in_wait_for(core):
-    assert await core.run(races_a_condition)
+async def test_a_cancel_is_not_lost_in_wait_for(replaying_runner):
+    assert await replaying_runner.run(races_a_condition)
 
 
 @thread
@@ -209,8 +215,8 @@ async def cancels_twice(placement: str) -> str:
     return await t
 
 
-async def test_a_cancel_is_delivered_once(core, placement):
-    assert await core.run(cancels_twice, placement) == "swallowed"
+async def test_a_cancel_is_delivered_once(replaying_runner, placement):
+    assert await replaying_runner.run(cancels_twice, placement) == "swallowed"
 
 
 @thread
@@ -232,11 +238,11 @@ async def cancels_a_wait(placement: str) -> str:
     return await t
 
 
-async def test_cancelling_a_wait_leaves_the_thread_and_fails_no_exit(core, placement):
-    async with core.running(cancels_a_wait, placement) as handle:
-        await core.seen("gave up")
-        core.open("open me")
-        assert await core.result(handle) == "finished"
+async def test_cancelling_a_wait_leaves_the_thread_and_fails_no_exit(replaying_runner, placement):
+    async with replaying_runner.running(cancels_a_wait, placement) as handle:
+        await replaying_runner.seen("gave up")
+        replaying_runner.open("open me")
+        assert await replaying_runner.result(handle) == "finished"
 
 
 @activity.defn
@@ -260,9 +266,11 @@ async def times_out(placement: str) -> None:
         await note("in time")
 
 
-async def test_a_scopes_timeout_in_its_body_at_its_exit_and_in_a_bare_task(core, placement):
-    await core.run(times_out, placement, activities=[endless])
-    assert core.trace == ["child cleans up", "timed out"] * 3 + ["in time"]
+async def test_a_scopes_timeout_in_its_body_at_its_exit_and_in_a_bare_task(
+    replaying_runner, placement
+):
+    await replaying_runner.run(times_out, placement, activities=[endless])
+    assert replaying_runner.trace == ["child cleans up", "timed out"] * 3 + ["in time"]
 
 
 @thread
@@ -290,8 +298,8 @@ async def cancel_and_timeout() -> list[str]:
     return order
 
 
-async def test_a_timeout_neither_hides_a_cancel_nor_is_taken_for_one(core):
-    assert await core.run(cancel_and_timeout) == [
+async def test_a_timeout_neither_hides_a_cancel_nor_is_taken_for_one(replaying_runner):
+    assert await replaying_runner.run(cancel_and_timeout) == [
         "the thread's cancel wins",
         "clean-up can time out",
     ]
@@ -312,8 +320,8 @@ async def never_blocks() -> int:
     return len(channel)
 
 
-async def test_a_wait_that_need_not_block_is_still_a_place_to_stop(core):
-    assert await core.run(never_blocks) == 3
+async def test_a_wait_that_need_not_block_is_still_a_place_to_stop(replaying_runner):
+    assert await replaying_runner.run(never_blocks) == 3
 
 
 async def slow_pump():
@@ -334,12 +342,12 @@ async def continues(how: str) -> str:
     workflow.continue_as_new("next run")
 
 
-async def test_a_cancel_during_the_exit_stops_a_continue_as_new(lab):
-    async with lab.running(continues, "after a clean-up") as handle:
-        await lab.seen("pump cleans up")
+async def test_a_cancel_during_the_exit_stops_a_continue_as_new(runner):
+    async with runner.running(continues, "after a clean-up") as handle:
+        await runner.seen("pump cleans up")
         await handle.cancel()
-        lab.open("pump cleans up")
-        assert isinstance(await lab.error(handle), exceptions.CancelledError)
+        runner.open("pump cleans up")
+        assert isinstance(await runner.error(handle), exceptions.CancelledError)
 
 
 @thread
@@ -350,13 +358,13 @@ async def continues_when_told(first: bool) -> str:
     workflow.continue_as_new(False)
 
 
-async def test_a_cancel_in_the_same_task_as_the_signal_stops_a_continue_as_new(core):
-    async with core.running(continues_when_told, True) as handle:
+async def test_a_cancel_in_the_same_task_as_the_signal_stops_a_continue_as_new(replaying_runner):
+    async with replaying_runner.running(continues_when_told, True) as handle:
         await until(lambda: events(handle, "workflow_task_completed"))
     await handle.signal("go on", None)
     await handle.cancel()
-    async with core.worker(continues_when_told):
-        assert isinstance(await core.error(handle), exceptions.CancelledError)
+    async with replaying_runner.worker(continues_when_told):
+        assert isinstance(await replaying_runner.error(handle), exceptions.CancelledError)
 
 
 @thread
@@ -371,23 +379,25 @@ async def continues_at_once(how: str) -> str:
     workflow.continue_as_new("next run")
 
 
-async def test_a_cancel_in_a_runs_first_task_stops_a_continue_as_new_unless_it_is_swallowed(core):
-    hasty = await core.start(continues_at_once, "without an await")
-    stubborn = await core.start(continues_at_once, "after swallowing it")
+async def test_a_cancel_in_a_runs_first_task_stops_a_continue_as_new_unless_it_is_swallowed(
+    replaying_runner,
+):
+    hasty = await replaying_runner.start(continues_at_once, "without an await")
+    stubborn = await replaying_runner.start(continues_at_once, "after swallowing it")
     await hasty.cancel()
     await stubborn.cancel()
-    async with core.worker(continues_at_once):
-        assert isinstance(await core.error(hasty), exceptions.CancelledError)
-        assert await core.result(stubborn) == "the next run went on"
+    async with replaying_runner.worker(continues_at_once):
+        assert isinstance(await replaying_runner.error(hasty), exceptions.CancelledError)
+        assert await replaying_runner.result(stubborn) == "the next run went on"
 
 
-async def test_a_cancel_that_an_activity_outlived_stops_a_continue_as_new(lab):
-    async with lab.running(continues, "after a value") as handle:
-        await lab.seen("ignores the cancel")
+async def test_a_cancel_that_an_activity_outlived_stops_a_continue_as_new(runner):
+    async with runner.running(continues, "after a value") as handle:
+        await runner.seen("ignores the cancel")
         await handle.cancel()
         await until(lambda: events(handle, "activity_task_cancel_requested"))
-        lab.open("ignores the cancel")
-        assert isinstance(await lab.error(handle), exceptions.CancelledError)
+        runner.open("ignores the cancel")
+        assert isinstance(await runner.error(handle), exceptions.CancelledError)
 
 
 @thread
@@ -407,12 +417,14 @@ async def cancels_for_a_result(placement: str) -> str:
     return await t
 
 
-async def test_a_caught_cancel_still_goes_down_to_the_children_of_that_time(core, placement):
-    async with core.running(cancels_for_a_result, placement) as handle:
-        await core.seen("earlier child cleans up", "open me")
+async def test_a_caught_cancel_still_goes_down_to_the_children_of_that_time(
+    replaying_runner, placement
+):
+    async with replaying_runner.running(cancels_for_a_result, placement) as handle:
+        await replaying_runner.seen("earlier child cleans up", "open me")
         assert (await handle.describe()).close_time is None
-        core.open("open me")
-        assert await core.result(handle) == "partial"
+        replaying_runner.open("open me")
+        assert await replaying_runner.result(handle) == "partial"
 
 
 @thread
@@ -440,9 +452,9 @@ async def leaves_a_bare_block(fails: bool) -> None:
         (False, ["its thread ends", "the task cleans up", "creator ended"]),
     ],
 )
-async def test_a_bare_tasks_block_does_not_outlive_its_thread(core, fails, trace):
-    await core.run(leaves_a_bare_block, fails)
-    assert core.trace == trace
+async def test_a_bare_tasks_block_does_not_outlive_its_thread(replaying_runner, fails, trace):
+    await replaying_runner.run(leaves_a_bare_block, fails)
+    assert replaying_runner.trace == trace
 
 
 @thread
@@ -456,11 +468,11 @@ async def clean_up_is_cut_short() -> None:
         await forever()
 
 
-async def test_a_go_threads_failure_during_a_clean_up_is_not_passed_off_as_a_cancel(lab):
-    async with lab.running(clean_up_is_cut_short) as handle:
-        await lab.seen("working")
+async def test_a_go_threads_failure_during_a_clean_up_is_not_passed_off_as_a_cancel(runner):
+    async with runner.running(clean_up_is_cut_short) as handle:
+        await runner.seen("working")
         await handle.cancel()
-        assert (await lab.error(handle)).cause.type == "ChannelClosedError"
+        assert (await runner.error(handle)).cause.type == "ChannelClosedError"
 
 
 @thread
@@ -482,8 +494,10 @@ async def compensates(placement: str) -> str:
     return await t
 
 
-async def test_a_cancel_that_the_thread_has_had_does_not_hit_its_failure_handler(core, placement):
-    assert await core.run(compensates, placement) == "compensated: rollback failed"
+async def test_a_cancel_that_the_thread_has_had_does_not_hit_its_failure_handler(
+    replaying_runner, placement
+):
+    assert await replaying_runner.run(compensates, placement) == "compensated: rollback failed"
 
 
 @thread
@@ -499,8 +513,8 @@ async def cancels_the_pending() -> list[int]:
     return ran
 
 
-async def test_a_thread_cancelled_before_its_turn_never_runs(lab):
-    assert await lab.run(cancels_the_pending) == [1]
+async def test_a_thread_cancelled_before_its_turn_never_runs(runner):
+    assert await runner.run(cancels_the_pending) == [1]
 
 
 @workflow.defn
@@ -516,10 +530,10 @@ class LateHandler:
             await note("order handled")
 
 
-async def test_a_handler_that_starts_during_the_exit_is_waited_for(lab):
-    async with lab.running(LateHandler) as handle:
-        await lab.seen("pump cleans up")
+async def test_a_handler_that_starts_during_the_exit_is_waited_for(runner):
+    async with runner.running(LateHandler) as handle:
+        await runner.seen("pump cleans up")
         await handle.signal(LateHandler.order)
-        lab.open("pump cleans up")
-        await lab.result(handle)
-    assert lab.trace[-1] == "order handled"
+        runner.open("pump cleans up")
+        await runner.result(handle)
+    assert runner.trace[-1] == "order handled"

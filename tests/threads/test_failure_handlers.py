@@ -71,10 +71,12 @@ async def recovers(placement: str) -> list:
     return [await t, t.status, await OUTER.get(), await BOOKED.get()]
 
 
-async def test_a_handler_sees_the_threads_variables_and_gives_its_result(core, placement):
+async def test_a_handler_sees_the_threads_variables_and_gives_its_result(
+    replaying_runner, placement
+):
     result = "0.1.2 SoldOut 42 ['hotel', 'car', 'bus']"
-    assert await core.run(recovers, placement) == [result, "completed", 2, []]
-    assert core.trace == ["its child cleans up", "handler"]
+    assert await replaying_runner.run(recovers, placement) == [result, "completed", 2, []]
+    assert replaying_runner.trace == ["its child cleans up", "handler"]
 
 
 @thread
@@ -106,8 +108,8 @@ async def ends_every_way(placement: str) -> list[str]:
     return [*await wait_all(*others), cancelled.status]
 
 
-async def test_a_handler_gets_the_same_error_in_both_placements_and_no_cancel(lab, placement):
-    assert await lab.run(ends_every_way, placement) == [
+async def test_a_handler_gets_the_same_error_in_both_placements_and_no_cancel(runner, placement):
+    assert await runner.run(ends_every_way, placement) == [
         "fine",
         "TimeoutError",
         "LimitError",
@@ -130,10 +132,10 @@ async def handler_fails(placement: str, wait: bool) -> str:
         return failure.value.cause.message
 
 
-async def test_a_failed_handlers_error_is_the_threads(lab, placement):
-    async with lab.worker(handler_fails):
-        waited = await lab.result(await lab.start(handler_fails, placement, True))
-        unwaited = await lab.error(await lab.start(handler_fails, placement, False))
+async def test_a_failed_handlers_error_is_the_threads(runner, placement):
+    async with runner.worker(handler_fails):
+        waited = await runner.result(await runner.start(handler_fails, placement, True))
+        unwaited = await runner.error(await runner.start(handler_fails, placement, False))
     assert waited == "could not undo: too slow"
     assert unwaited.message == "thread 0.1 (ends) failed: could not undo: too slow"
 
@@ -143,8 +145,8 @@ async def in_the_background(placement: str) -> str:
     return await go(ends, "timeout", placement=where(placement), on_failure=describe)
 
 
-async def test_a_handled_failure_of_a_go_thread_spares_its_parent(lab, placement):
-    assert await lab.run(in_the_background, placement) == "TimeoutError"
+async def test_a_handled_failure_of_a_go_thread_spares_its_parent(runner, placement):
+    assert await runner.run(in_the_background, placement) == "TimeoutError"
 
 
 async def slow(error: BaseException) -> str:
@@ -160,13 +162,15 @@ async def handles_slowly(placement: str) -> str:
     return await spawn(ends, "timeout", placement=where(placement), on_failure=slow)
 
 
-async def test_a_cancel_reaches_the_handler_and_the_failure_is_logged(core, placement, caplog):
-    async with core.running(handles_slowly, placement) as handle:
-        await core.seen("handler")
+async def test_a_cancel_reaches_the_handler_and_the_failure_is_logged(
+    replaying_runner, placement, caplog
+):
+    async with replaying_runner.running(handles_slowly, placement) as handle:
+        await replaying_runner.seen("handler")
         await handle.cancel()
-        assert isinstance(await core.error(handle), exceptions.CancelledError)
-        core.open("handler")
-    assert core.trace == ["handler", "handler cleans up"]
+        assert isinstance(await replaying_runner.error(handle), exceptions.CancelledError)
+        replaying_runner.open("handler")
+    assert replaying_runner.trace == ["handler", "handler cleans up"]
     assert "cancelled before its failure handler ended" in caplog.text
 
 
@@ -181,12 +185,12 @@ async def recovers_a_listener(placement: str) -> str:
     return await spawn(listens_and_fails, placement=where(placement), on_failure=slow)
 
 
-async def test_a_threads_interrupts_end_with_its_failure(lab, placement):
-    async with lab.running(recovers_a_listener, placement) as handle:
-        await lab.seen("handler")
+async def test_a_threads_interrupts_end_with_its_failure(runner, placement):
+    async with runner.running(recovers_a_listener, placement) as handle:
+        await runner.seen("handler")
         await handle.signal("break", "too late")
-        lab.open("handler")
-        assert await lab.result(handle) == "handled"
+        runner.open("handler")
+        assert await runner.result(handle) == "handled"
     scheduled = await events(handle, "activity_task_scheduled")
     assert [event.activity_type.name for event in scheduled] == ["gate", "note"]
 
@@ -206,8 +210,8 @@ async def relocks(placement: str) -> str:
     return await spawn(fails_holding, placement=where(placement), on_failure=handler)
 
 
-async def test_a_failed_threads_lease_is_released_before_its_handler_runs(lab, placement):
-    assert await lab.run(relocks, placement) == "locked again"
+async def test_a_failed_threads_lease_is_released_before_its_handler_runs(runner, placement):
+    assert await runner.run(relocks, placement) == "locked again"
 
 
 @thread
@@ -226,8 +230,8 @@ async def one_at_a_time() -> list[str]:
     return trace
 
 
-async def test_a_turn_under_a_limit_includes_the_handler(lab):
-    assert await lab.run(one_at_a_time) == ["work 1", "undo 1", "work 2", "undo 2"]
+async def test_a_turn_under_a_limit_includes_the_handler(runner):
+    assert await runner.run(one_at_a_time) == ["work 1", "undo 1", "work 2", "undo 2"]
 
 
 @thread
@@ -245,8 +249,8 @@ async def retries() -> int:
     return await spawn(attempts, placement=placement, on_failure=lambda _: OUTER.get())
 
 
-async def test_a_childs_retry_policy_sees_its_error_and_the_handler_the_last_attempt(lab):
-    assert await lab.run(retries) == 2
+async def test_a_childs_retry_policy_sees_its_error_and_the_handler_the_last_attempt(runner):
+    assert await runner.run(retries) == 2
 
 
 @thread
@@ -263,8 +267,8 @@ async def inherits_too_much() -> list[str]:
     return await spawn(hoards, placement=ChildWorkflow(), on_failure=handler)
 
 
-async def test_variables_too_large_to_bring_along_give_the_handler_a_limit_error(lab):
-    assert await lab.run(inherits_too_much) == ["LimitError", "failed"]
+async def test_variables_too_large_to_bring_along_give_the_handler_a_limit_error(runner):
+    assert await runner.run(inherits_too_much) == ["LimitError", "failed"]
 
 
 @thread
@@ -283,8 +287,8 @@ async def child_times_out() -> list:
     return await spawn(never_ends, placement=placement, on_failure=handler)
 
 
-async def test_a_child_that_the_server_ends_leaves_only_its_ancestors_variables(lab):
-    assert await lab.run(child_times_out) == [True, 1]
+async def test_a_child_that_the_server_ends_leaves_only_its_ancestors_variables(runner):
+    assert await runner.run(child_times_out) == [True, 1]
 
 
 @thread
@@ -297,5 +301,5 @@ async def handles_a_bug(placement: str) -> str:
     return await spawn(has_a_bug, placement=where(placement), on_failure=describe)
 
 
-async def test_a_bug_is_not_handled_but_fails_the_task(lab, placement):
-    assert repr(await lab.bug(handles_a_bug, placement)) == "KeyError('bug')"
+async def test_a_bug_is_not_handled_but_fails_the_task(runner, placement):
+    assert repr(await runner.bug(handles_a_bug, placement)) == "KeyError('bug')"

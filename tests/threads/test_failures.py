@@ -33,8 +33,8 @@ async def nobody_waits(placement: str) -> str:
     return "fine"
 
 
-async def test_t1_unwaited_failures_fail_the_workflow_with_both_causes(core, placement):
-    error = await core.failure(nobody_waits, placement)
+async def test_unwaited_failures_fail_the_workflow_with_both_causes(replaying_runner, placement):
+    error = await replaying_runner.failure(nobody_waits, placement)
     assert error.type == "ThreadFailedError"
     assert "disk full" in error.message
     assert "no route" in error.message
@@ -59,12 +59,12 @@ async def catches(placement: str) -> str:
         return f"{error.threads[0].path} {error.cause.cause.message}"
 
 
-async def test_t2_slow_threads_finish_after_a_caught_failure(core, placement):
-    async with core.running(catches, placement) as handle:
-        await core.seen("caught")
-        core.open("a", "b")
-        assert await core.result(handle) == "0.3 fast"
-    assert sorted(core.trace[-2:]) == ["a ends", "b ends"]
+async def test_slow_threads_finish_after_a_caught_failure(replaying_runner, placement):
+    async with replaying_runner.running(catches, placement) as handle:
+        await replaying_runner.seen("caught")
+        replaying_runner.open("a", "b")
+        assert await replaying_runner.result(handle) == "0.3 fast"
+    assert sorted(replaying_runner.trace[-2:]) == ["a ends", "b ends"]
 
 
 class Declined(ApplicationError):
@@ -136,7 +136,7 @@ def application_error(type, details, non_retryable=False):
     return {"class": "ApplicationError", **fields}
 
 
-async def test_failures_look_the_same_from_either_placement(core, placement):
+async def test_failures_look_the_same_from_either_placement(replaying_runner, placement):
     lost = {"class": "LockLostError", "type": "LockLostError", "non_retryable": False}
     lost |= {"resource": "r", "token": 7}
     expected = {
@@ -159,7 +159,7 @@ async def test_failures_look_the_same_from_either_placement(core, placement):
         "already": {"class": "WorkflowAlreadyStartedError", "workflow_type": "Type"},
         "group": application_error("Declined", []),
     }
-    assert await core.run(Classes, placement, list(expected)) == expected
+    assert await replaying_runner.run(Classes, placement, list(expected)) == expected
 
 
 @thread
@@ -173,10 +173,10 @@ async def fails_at_scope_end(placement: str) -> str:
         return error.cause.cause.message
 
 
-async def test_an_unwaited_failure_arrives_at_the_end_of_its_scope(core, placement):
-    core.open("sibling")
-    assert await core.run(fails_at_scope_end, placement) == "inside"
-    assert core.trace == ["sibling", "sibling ends", "undisturbed"]
+async def test_an_unwaited_failure_arrives_at_the_end_of_its_scope(replaying_runner, placement):
+    replaying_runner.open("sibling")
+    assert await replaying_runner.run(fails_at_scope_end, placement) == "inside"
+    assert replaying_runner.trace == ["sibling", "sibling ends", "undisturbed"]
 
 
 @thread
@@ -194,10 +194,10 @@ async def background_fails(placement: str) -> None:
     await tidy("parent")
 
 
-async def test_a_go_threads_failure_fails_its_parent_at_once(core, placement):
-    error = await core.failure(background_fails, placement)
+async def test_a_go_threads_failure_fails_its_parent_at_once(replaying_runner, placement):
+    error = await replaying_runner.failure(background_fails, placement)
     assert (error.type, error.cause.cause.message) == ("ThreadFailedError", "pump broke")
-    assert core.trace == ["parent cleans up", "sibling cleans up"]
+    assert replaying_runner.trace == ["parent cleans up", "sibling cleans up"]
 
 
 @thread
@@ -210,10 +210,12 @@ async def parent_fails(placement: str) -> None:
         await helper
 
 
-async def test_a_failing_thread_runs_its_finally_then_cancels_its_children(core, placement):
-    core.open("helper")
-    assert (await core.failure(parent_fails, placement)).message == "parent's own"
-    assert core.trace == ["helper", "helper ends", "child cleans up"]
+async def test_a_failing_thread_runs_its_finally_then_cancels_its_children(
+    replaying_runner, placement
+):
+    replaying_runner.open("helper")
+    assert (await replaying_runner.failure(parent_fails, placement)).message == "parent's own"
+    assert replaying_runner.trace == ["helper", "helper ends", "child cleans up"]
 
 
 @thread
@@ -224,11 +226,11 @@ async def terminated_child() -> str:
     return type(failure.value.cause).__name__
 
 
-async def test_a_terminated_child_workflow_is_a_failed_thread(lab):
-    async with lab.running(terminated_child) as handle:
-        await lab.seen("child")
-        await lab.client.get_workflow_handle(lab.temporal.task_queue).terminate()
-        assert await lab.result(handle) == "TerminatedError"
+async def test_a_terminated_child_workflow_is_a_failed_thread(runner):
+    async with runner.running(terminated_child) as handle:
+        await runner.seen("child")
+        await runner.client.get_workflow_handle(runner.temporal.task_queue).terminate()
+        assert await runner.result(handle) == "TerminatedError"
 
 
 with workflow.unsafe.imports_passed_through():
@@ -253,20 +255,20 @@ async def has_a_bug(placement: str, inside: str) -> str:
 
 
 @pytest.mark.parametrize("inside", ["nothing", "blocks"])
-async def test_t5_a_bug_fails_the_task_and_a_fixed_worker_resumes(lab, placement, inside):
+async def test_a_bug_fails_the_task_and_a_fixed_worker_resumes(runner, placement, inside):
     deployed.TABLE.clear()
-    async with lab.worker(has_a_bug):
-        handle = await lab.start(has_a_bug, placement, inside)
-        bug = await lab.temporal.task_failure()
+    async with runner.worker(has_a_bug):
+        handle = await runner.start(has_a_bug, placement, inside)
+        bug = await runner.temporal.task_failure()
     assert isinstance(bug, KeyError)
     assert traceback.extract_tb(bug.__traceback__)[-1].name == "buggy"
-    assert "background cleans up" not in lab.trace
+    assert "background cleans up" not in runner.trace
     assert not await events(handle, "signal_external_workflow_execution_initiated")
 
     deployed.TABLE["key"] = "fixed"
-    lab.temporal.allow_task_failures = True
-    async with lab.worker(has_a_bug):
-        assert await lab.result(handle) == "fixed"
+    runner.temporal.allow_task_failures = True
+    async with runner.worker(has_a_bug):
+        assert await runner.result(handle) == "fixed"
 
 
 @thread
@@ -289,9 +291,9 @@ async def catches_a_plain_error() -> list[str]:
     return order
 
 
-async def test_a_plain_error_can_be_caught_outside_a_scope(core):
-    assert await core.run(catches_a_plain_error) == ["child ended", "caught"]
-    assert core.trace == ["slow child cleans up"]
+async def test_a_plain_error_can_be_caught_outside_a_scope(replaying_runner):
+    assert await replaying_runner.run(catches_a_plain_error) == ["child ended", "caught"]
+    assert replaying_runner.trace == ["slow child cleans up"]
 
 
 @thread
@@ -306,5 +308,5 @@ async def group_with_a_bug() -> None:
     await spawn(grouped)
 
 
-async def test_a_bug_in_a_task_group_is_reported_as_itself(lab):
-    assert repr(await lab.bug(group_with_a_bug)) == "KeyError('inner')"
+async def test_a_bug_in_a_task_group_is_reported_as_itself(runner):
+    assert repr(await runner.bug(group_with_a_bug)) == "KeyError('inner')"

@@ -43,8 +43,8 @@ def named(placement, name="child"):
     return child if placement == "child" else None
 
 
-def address(lab, handle, placement, name="child"):
-    return lab.client.get_workflow_handle(handle.id + f"-{name}" * (placement == "child"))
+def address(runner, handle, placement, name="child"):
+    return runner.client.get_workflow_handle(handle.id + f"-{name}" * (placement == "child"))
 
 
 async def processed(handle, kind, count=1):
@@ -83,19 +83,19 @@ async def runs_amended(placement: str) -> list[str]:
     return await spawn(amended, placement=named(placement))
 
 
-async def test_t9_a_result_waits_for_two_interrupts_handled_in_order(core, placement):
-    async with core.running(runs_amended, placement) as handle:
-        target = address(core, handle, placement)
-        await core.seen("in flight")
+async def test_a_result_waits_for_two_interrupts_handled_in_order(replaying_runner, placement):
+    async with replaying_runner.running(runs_amended, placement) as handle:
+        target = address(replaying_runner, handle, placement)
+        await replaying_runner.seen("in flight")
         await target.signal("amend", Amendment("a"))
-        await core.seen("handling a")
-        core.open("in flight")
+        await replaying_runner.seen("handling a")
+        replaying_runner.open("in flight")
         await processed(target, "activity_task_completed")
         await target.signal("amend", "not an amendment")
         await target.signal("amend", Amendment("b"))
-        core.open("handling a", "handling b")
-        assert await core.result(handle) == ["a by 0.1.1", "b by 0.1.2"]
-    assert core.trace == ["in flight", "handling a", "handling b", "resumed"]
+        replaying_runner.open("handling a", "handling b")
+        assert await replaying_runner.result(handle) == ["a by 0.1.1", "b by 0.1.2"]
+    assert replaying_runner.trace == ["in flight", "handling a", "handling b", "resumed"]
 
 
 @thread
@@ -128,22 +128,22 @@ async def pauses_a_tree(placement: str) -> list[str]:
     return [*statuses, below.status]
 
 
-async def test_descendants_pause_and_other_threads_do_not(core, placement):
-    async with core.running(pauses_a_tree, placement) as handle:
-        leaf = address(core, handle, placement, "child-child")
-        await core.seen("leaf", "outside")
+async def test_descendants_pause_and_other_threads_do_not(replaying_runner, placement):
+    async with replaying_runner.running(pauses_a_tree, placement) as handle:
+        leaf = address(replaying_runner, handle, placement, "child-child")
+        await replaying_runner.seen("leaf", "outside")
         await handle.signal("pause")
-        await core.seen("handler")
+        await replaying_runner.seen("handler")
         await processed(leaf, "workflow_execution_signaled")
-        core.open("leaf")
+        replaying_runner.open("leaf")
         await processed(leaf, "activity_task_completed")
         scheduled = await events(leaf, "activity_task_scheduled")
         assert "note" not in [event.activity_type.name for event in scheduled]
-        core.open("outside")
-        await core.seen("outside ran on")
-        core.open("handler")
-        assert await core.result(handle) == ["paused", "completed"]
-    assert core.trace[-2:] == ["outside ran on", "leaf resumed"]
+        replaying_runner.open("outside")
+        await replaying_runner.seen("outside ran on")
+        replaying_runner.open("handler")
+        assert await replaying_runner.result(handle) == ["paused", "completed"]
+    assert replaying_runner.trace[-2:] == ["outside ran on", "leaf resumed"]
 
 
 @thread
@@ -154,17 +154,17 @@ async def paused_as_a_child_starts() -> None:
     on_interrupt("pause", lambda: gate("handler"))
 
 
-async def test_a_pause_reaches_a_child_workflow_that_was_just_starting(core):
-    async with core.running(paused_as_a_child_starts) as handle:
-        await core.seen("before")
+async def test_a_pause_reaches_a_child_workflow_that_was_just_starting(replaying_runner):
+    async with replaying_runner.running(paused_as_a_child_starts) as handle:
+        await replaying_runner.seen("before")
         await handle.signal("pause")
-        core.open("before")
-        await core.seen("handler")
+        replaying_runner.open("before")
+        await replaying_runner.seen("handler")
         await processed(handle, "child_workflow_execution_started")
         assert len(await events(handle, "signal_external_workflow_execution_initiated")) == 1
-        core.open("leaf", "handler")
-        await core.result(handle)
-    assert "leaf resumed" in core.trace
+        replaying_runner.open("leaf", "handler")
+        await replaying_runner.result(handle)
+    assert "leaf resumed" in replaying_runner.trace
 
 
 @thread
@@ -183,13 +183,13 @@ async def catches_bad_handler(placement: str) -> str:
     return str(failure.value.cause)
 
 
-async def test_a_failed_handler_fails_the_thread(core, placement):
-    async with core.running(catches_bad_handler, placement) as handle:
-        await core.seen("working")
-        await address(core, handle, placement).signal("break", "broken")
-        assert await core.result(handle) == "thread 0.1.1 (fail) failed: broken"
-        core.open("working")
-    assert core.trace == ["working", "cleans up"]
+async def test_a_failed_handler_fails_the_thread(replaying_runner, placement):
+    async with replaying_runner.running(catches_bad_handler, placement) as handle:
+        await replaying_runner.seen("working")
+        await address(replaying_runner, handle, placement).signal("break", "broken")
+        assert await replaying_runner.result(handle) == "thread 0.1.1 (fail) failed: broken"
+        replaying_runner.open("working")
+    assert replaying_runner.trace == ["working", "cleans up"]
 
 
 @thread
@@ -209,19 +209,19 @@ async def cancelled_while_paused(placement: str) -> None:
 
 
 @pytest.mark.parametrize("result_waits", [False, True])
-async def test_a_cancel_ends_a_pause(lab, placement, result_waits):
-    async with lab.running(cancelled_while_paused, placement) as handle:
-        await lab.seen("entrypoint", "child")
+async def test_a_cancel_ends_a_pause(runner, placement, result_waits):
+    async with runner.running(cancelled_while_paused, placement) as handle:
+        await runner.seen("entrypoint", "child")
         await handle.signal("pause")
-        await lab.seen("handler")
+        await runner.seen("handler")
         if result_waits:
-            lab.open("entrypoint")
+            runner.open("entrypoint")
             await processed(handle, "activity_task_completed")
         await handle.cancel()
-        assert isinstance(await lab.error(handle), exceptions.CancelledError)
-        lab.open("entrypoint", "child", "handler")
-    assert lab.trace[3] == "entrypoint cleans up"
-    assert sorted(lab.trace[4:]) == ["child cleans up", "handler cleans up"]
+        assert isinstance(await runner.error(handle), exceptions.CancelledError)
+        runner.open("entrypoint", "child", "handler")
+    assert runner.trace[3] == "entrypoint cleans up"
+    assert sorted(runner.trace[4:]) == ["child cleans up", "handler cleans up"]
 
 
 @thread
@@ -242,13 +242,13 @@ async def handler_waits(placement: str) -> str:
     return child.status
 
 
-async def test_a_handler_can_wait_for_a_paused_thread_only_once_it_is_cancelled(lab, placement):
-    async with lab.running(handler_waits, placement) as handle:
-        await lab.seen("child")
+async def test_a_handler_can_wait_for_a_paused_thread_only_once_it_is_cancelled(runner, placement):
+    async with runner.running(handler_waits, placement) as handle:
+        await runner.seen("child")
         await handle.signal("stop")
-        assert await lab.result(handle) == "cancelled"
-        lab.open("child")
-    assert lab.trace == ["child", "its own child runs", "child cleans up"]
+        assert await runner.result(handle) == "cancelled"
+        runner.open("child")
+    assert runner.trace == ["child", "its own child runs", "child cleans up"]
 
 
 @thread
@@ -284,14 +284,14 @@ async def competes_for_values() -> list[str]:
     return got
 
 
-async def test_a_paused_thread_or_its_task_is_not_handed_a_value(core):
-    async with core.running(competes_for_values) as handle:
-        await core.seen("waiting")
+async def test_a_paused_thread_or_its_task_is_not_handed_a_value(replaying_runner):
+    async with replaying_runner.running(competes_for_values) as handle:
+        await replaying_runner.seen("waiting")
         await handle.signal("pause")
-        await core.seen("handler")
+        await replaying_runner.seen("handler")
         for word in "abcd":
             await handle.signal("word", word)
-        got = await core.result(handle)
+        got = await replaying_runner.result(handle)
     assert got[:2] == ["handler: a", "handler: buffered"]
     assert [line for line in got[2:] if "late" not in line] == [
         "receive: b",
@@ -322,10 +322,10 @@ async def evicted_in_a_pause() -> str:
     return got[0]
 
 
-async def test_a_pause_does_not_hold_up_an_eviction(core):
-    async with core.running(evicted_in_a_pause) as handle:
+async def test_a_pause_does_not_hold_up_an_eviction(replaying_runner):
+    async with replaying_runner.running(evicted_in_a_pause) as handle:
         await handle.signal("pause")
-        assert await core.result(handle) == "value"
+        assert await replaying_runner.result(handle) == "value"
 
 
 @thread
@@ -347,18 +347,18 @@ async def waits_for_a_lock() -> None:
         await note("thread holds")
 
 
-async def test_a_paused_thread_is_not_handed_a_lock(core):
-    async with core.worker(holds_a_lock, waits_for_a_lock):
-        await core.start(holds_a_lock)
-        await core.seen("other holds")
+async def test_a_paused_thread_is_not_handed_a_lock(replaying_runner):
+    async with replaying_runner.worker(holds_a_lock, waits_for_a_lock):
+        await replaying_runner.start(holds_a_lock)
+        await replaying_runner.seen("other holds")
         # With the cache off, temporalio can sit on a task with a local activity until it times out.
-        handle = await core.start(waits_for_a_lock, task_timeout=timedelta(seconds=2))
+        handle = await replaying_runner.start(waits_for_a_lock, task_timeout=timedelta(seconds=2))
         await processed(handle, "activity_task_completed")
         await handle.signal("pause")
-        await core.seen("handler")
-        core.open("other holds")
-        await core.result(handle)
-    assert core.trace[-2:] == ["handler holds", "thread holds"]
+        await replaying_runner.seen("handler")
+        replaying_runner.open("other holds")
+        await replaying_runner.result(handle)
+    assert replaying_runner.trace[-2:] == ["handler holds", "thread holds"]
 
 
 @thread
@@ -372,14 +372,14 @@ async def interrupted_in_a_lock() -> None:
     await holds_a_lock()
 
 
-async def test_a_handler_is_refused_a_lock_that_its_paused_thread_holds(lab):
-    async with lab.running(interrupted_in_a_lock) as handle:
-        await lab.seen("other holds")
+async def test_a_handler_is_refused_a_lock_that_its_paused_thread_holds(runner):
+    async with runner.running(interrupted_in_a_lock) as handle:
+        await runner.seen("other holds")
         await handle.signal("pause")
-        await lab.seen("refused")
-        lab.open("other holds")
-        await lab.result(handle)
-    assert lab.trace == ["other holds", "refused"]
+        await runner.seen("refused")
+        runner.open("other holds")
+        await runner.result(handle)
+    assert runner.trace == ["other holds", "refused"]
 
 
 @thread
@@ -407,15 +407,15 @@ async def listens_in_turn() -> list[str]:
     return got
 
 
-async def test_an_interrupt_goes_to_every_listener_or_waits_for_one(lab):
-    async with lab.running(listens_in_turn) as handle:
+async def test_an_interrupt_goes_to_every_listener_or_waits_for_one(runner):
+    async with runner.running(listens_in_turn) as handle:
         for text, state in enumerate(["nobody listens yet", "nobody listens any more"]):
-            await lab.seen(state)
+            await runner.seen(state)
             await handle.signal("amend", Amendment(str(text)))
-            lab.open(state)
-        await lab.seen("two listen")
+            runner.open(state)
+        await runner.seen("two listen")
         await handle.signal("amend", Amendment("2"))
-        assert await lab.result(handle) == ["a of A: 0", "b of B: 1", "c of C: 2", "d of D: 2"]
+        assert await runner.result(handle) == ["a of A: 0", "b of B: 1", "c of C: 2", "d of D: 2"]
 
 
 @thread
@@ -430,17 +430,17 @@ async def nested_listeners() -> None:
     await signal_channel("end").receive()
 
 
-async def test_a_paused_threads_own_interrupts_wait_for_the_pause_to_end(lab):
-    async with lab.running(nested_listeners) as handle:
-        await lab.seen("listening")
+async def test_a_paused_threads_own_interrupts_wait_for_the_pause_to_end(runner):
+    async with runner.running(nested_listeners) as handle:
+        await runner.seen("listening")
         await handle.signal("outer", "outer handler")
         await handle.signal("inner", "inner handler")
         await processed(handle, "workflow_execution_signaled", 2)
         assert len(await events(handle, "activity_task_scheduled")) == 2
-        lab.open("outer handler")
-        await lab.seen("inner handler")
+        runner.open("outer handler")
+        await runner.seen("inner handler")
         await handle.signal("end")
-        await lab.result(handle)
+        await runner.result(handle)
 
 
 @thread
@@ -456,8 +456,8 @@ async def misuses() -> list[str]:
     return messages
 
 
-async def test_misuse_is_refused_at_the_call(lab):
-    not_callable, too_many, unnamed = await lab.run(misuses)
+async def test_misuse_is_refused_at_the_call(runner):
+    not_callable, too_many, unnamed = await runner.run(misuses)
     assert "must be an async function" in not_callable
     assert "two() must take the signal's payload or nothing" in too_many
     assert "non-empty string" in unnamed

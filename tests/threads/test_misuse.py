@@ -59,9 +59,9 @@ async def misuses() -> int:
     return spawn(echo, "none of those was started").number
 
 
-async def test_in_a_workflow(lab):
-    async with lab.worker(misuses, echo, untyped):
-        assert await lab.result(await lab.start(misuses)) == 1
+async def test_in_a_workflow(runner):
+    async with runner.worker(misuses, echo, untyped):
+        assert await runner.result(await runner.start(misuses)) == 1
 
 
 def test_outside_a_workflow():
@@ -93,11 +93,11 @@ class Forgetful:
         await note("unreachable")
 
 
-async def test_a_thread_that_the_worker_does_not_serve_is_named(lab):
-    async with lab.temporal.worker([Forgetful], workflow_runner=RUNNER):
-        await lab.start(Forgetful)
+async def test_a_thread_that_the_worker_does_not_serve_is_named(runner):
+    async with runner.temporal.worker([Forgetful], workflow_runner=RUNNER):
+        await runner.start(Forgetful)
         assert "add echo.workflow to the worker's workflows" in str(
-            await lab.temporal.task_failure()
+            await runner.temporal.task_failure()
         )
 
 
@@ -110,7 +110,7 @@ async def too_large() -> list[str]:
     return [arguments.value.message, result.value.cause.message]
 
 
-async def test_values_too_large_for_a_payload_raise_limit_error(lab):
-    arguments, result = await lab.run(too_large)
+async def test_values_too_large_for_a_payload_raise_limit_error(runner):
+    arguments, result = await runner.run(too_large)
     assert arguments.startswith("the arguments of echo() would take 2,000,0")
     assert result.startswith("the result of echo() would take 2,200,0")

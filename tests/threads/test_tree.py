@@ -43,8 +43,8 @@ async def typed_values(placement: str) -> list[str]:
     return [before, t.status]
 
 
-async def test_arguments_defaults_and_results_keep_their_types(core, placement):
-    assert await core.run(typed_values, placement) == ["running", "completed"]
+async def test_arguments_defaults_and_results_keep_their_types(replaying_runner, placement):
+    assert await replaying_runner.run(typed_values, placement) == ["running", "completed"]
 
 
 @activity.defn
@@ -72,9 +72,9 @@ async def identify(placement: str, depth: int) -> list[str]:
     return [str(me), *await first, *await second]
 
 
-async def test_threads_and_their_activities_know_who_they_are(core, placement):
+async def test_threads_and_their_activities_know_who_they_are(replaying_runner, placement):
     with ThreadPoolExecutor(100) as executor:
-        names = await core.run(
+        names = await replaying_runner.run(
             identify,
             placement,
             2,
@@ -108,13 +108,13 @@ async def returns_early(outer: str, inner: str) -> str:
 
 
 @pytest.mark.parametrize("inner", ["task", "child"])
-async def test_t4_the_workflow_closes_only_after_a_grandchild(core, placement, inner):
-    async with core.running(returns_early, placement, inner) as handle:
-        await core.seen("grandchild sleeps")
+async def test_the_workflow_closes_only_after_a_grandchild(replaying_runner, placement, inner):
+    async with replaying_runner.running(returns_early, placement, inner) as handle:
+        await replaying_runner.seen("grandchild sleeps")
         assert (await handle.describe()).close_time is None
-        core.open("grandchild sleeps")
-        assert await core.result(handle) == "returned"
-    assert core.trace == ["grandchild sleeps", "grandchild ends"]
+        replaying_runner.open("grandchild sleeps")
+        assert await replaying_runner.result(handle) == "returned"
+    assert replaying_runner.trace == ["grandchild sleeps", "grandchild ends"]
 
 
 @thread
@@ -134,9 +134,16 @@ async def with_background(placement: str) -> None:
     go(pump, placement=where(placement))
 
 
-async def test_go_threads_are_cancelled_last_and_their_clean_up_is_awaited(core, placement):
-    await core.run(with_background, placement)
-    assert core.trace == ["foreground ends", "pump cleans up", "after the scope", "pump cleans up"]
+async def test_go_threads_are_cancelled_last_and_their_clean_up_is_awaited(
+    replaying_runner, placement
+):
+    await replaying_runner.run(with_background, placement)
+    assert replaying_runner.trace == [
+        "foreground ends",
+        "pump cleans up",
+        "after the scope",
+        "pump cleans up",
+    ]
 
 
 @thread
@@ -153,15 +160,15 @@ async def limited(placement: str) -> list[str]:
     return await wait_all(*threads)
 
 
-async def test_spawn_each_runs_a_limited_number_at_a_time(core, placement):
-    async with core.running(limited, placement) as handle:
-        await core.seen("a", "b")
-        assert sorted(core.trace) == ["a", "b"]
-        core.open("b")
-        await core.seen("d")
-        core.open("a", "d")
-        assert await core.result(handle) == ["a!", "b!", "d!"]
-    assert "c" not in core.trace
+async def test_spawn_each_runs_a_limited_number_at_a_time(replaying_runner, placement):
+    async with replaying_runner.running(limited, placement) as handle:
+        await replaying_runner.seen("a", "b")
+        assert sorted(replaying_runner.trace) == ["a", "b"]
+        replaying_runner.open("b")
+        await replaying_runner.seen("d")
+        replaying_runner.open("a", "d")
+        assert await replaying_runner.result(handle) == ["a!", "b!", "d!"]
+    assert "c" not in replaying_runner.trace
 
 
 @thread
@@ -178,14 +185,14 @@ async def named_children(prefix: str) -> list[str]:
     return [t.workflow_id for t in threads]
 
 
-async def test_child_workflow_ids_and_options(lab):
-    async with lab.worker(named_children):
-        ids = await lab.result(
-            await lab.start(named_children, lab.temporal.task_queue, id="ü" * 400)
+async def test_child_workflow_ids_and_options(runner):
+    async with runner.worker(named_children):
+        ids = await runner.result(
+            await runner.start(named_children, runner.temporal.task_queue, id="ü" * 400)
         )
-    assert ids[:2] == [f"{lab.temporal.task_queue}-1", f"{lab.temporal.task_queue}-2"]
+    assert ids[:2] == [f"{runner.temporal.task_queue}-1", f"{runner.temporal.task_queue}-2"]
     assert len(ids[2].encode()) <= 255
-    assert await (await lab.client.get_workflow_handle(ids[0]).describe()).memo() == {
+    assert await (await runner.client.get_workflow_handle(ids[0]).describe()).memo() == {
         "for": "a test"
     }
 
@@ -201,10 +208,15 @@ async def continues(placement: str, again: bool) -> str:
     return "done"
 
 
-async def test_continue_as_new_waits_like_a_return(core, placement):
-    core.open("grandchild sleeps")
-    assert await core.run(continues, placement, True) == "done"
-    assert core.trace == ["grandchild sleeps", "grandchild ends", "pump cleans up", "next run"]
+async def test_continue_as_new_waits_like_a_return(replaying_runner, placement):
+    replaying_runner.open("grandchild sleeps")
+    assert await replaying_runner.run(continues, placement, True) == "done"
+    assert replaying_runner.trace == [
+        "grandchild sleeps",
+        "grandchild ends",
+        "pump cleans up",
+        "next run",
+    ]
 
 
 @thread
@@ -217,8 +229,8 @@ async def spawns_a_continuer(placement: str) -> None:
     await spawn(continues_in_a_thread, placement=where(placement))
 
 
-async def test_only_the_entrypoint_may_continue_as_new(lab, placement):
-    assert "only the entrypoint" in str(await lab.bug(spawns_a_continuer, placement))
+async def test_only_the_entrypoint_may_continue_as_new(runner, placement):
+    assert "only the entrypoint" in str(await runner.bug(spawns_a_continuer, placement))
 
 
 @thread
@@ -235,11 +247,11 @@ async def leaves_a_bare_task() -> str:
     return "left" if not (await spawn(creator)).done() else "waited"
 
 
-async def test_a_bare_task_acts_as_its_creator_and_is_not_waited_for(core):
-    async with core.running(leaves_a_bare_task) as handle:
-        await core.seen("thread 0.1 (creator)")
-        core.open("task started")
-        assert await core.result(handle) == "left"
+async def test_a_bare_task_acts_as_its_creator_and_is_not_waited_for(replaying_runner):
+    async with replaying_runner.running(leaves_a_bare_task) as handle:
+        await replaying_runner.seen("thread 0.1 (creator)")
+        replaying_runner.open("task started")
+        assert await replaying_runner.result(handle) == "left"
 
 
 @workflow.defn
@@ -272,21 +284,21 @@ class Handlers:
         return current_thread().path
 
 
-async def test_handlers_become_children_of_the_entrypoint(core):
-    async with core.running(Handlers) as handle:
+async def test_handlers_become_children_of_the_entrypoint(replaying_runner):
+    async with replaying_runner.running(Handlers) as handle:
         await handle.signal(Handlers.work)
-        await core.seen("handler works")
+        await replaying_runner.seen("handler works")
         assert await handle.execute_update(Handlers.ask, False) == "0.2"
-        assert core.trace == ["thread 0.1 (work)", "handler works", "update's child"]
+        assert replaying_runner.trace == ["thread 0.1 (work)", "handler works", "update's child"]
         with pytest.raises(Exception, match="update failed") as failure:
             await handle.execute_update(Handlers.ask, True)
         assert failure.value.cause.type == ThreadFailedError.__name__
         await handle.signal(Handlers.end, "return")
         await until(lambda: handled(handle, 2))
         assert (await handle.describe()).close_time is None
-        core.open("handler works")
-        await core.result(handle)
-    assert core.trace[-1] == "handler ends"
+        replaying_runner.open("handler works")
+        await replaying_runner.result(handle)
+    assert replaying_runner.trace[-1] == "handler ends"
 
 
 async def handled(handle, signals):
@@ -296,13 +308,13 @@ async def handled(handle, signals):
     return len(received) == signals and not busy
 
 
-async def test_a_cancelled_workflow_waits_for_its_handlers_clean_up(core):
-    async with core.running(Handlers) as handle:
+async def test_a_cancelled_workflow_waits_for_its_handlers_clean_up(replaying_runner):
+    async with replaying_runner.running(Handlers) as handle:
         await handle.signal(Handlers.work)
-        await core.seen("handler works")
+        await replaying_runner.seen("handler works")
         await handle.cancel()
-        assert type(await core.error(handle)).__name__ == "CancelledError"
-    assert core.trace[-1] == "handler ends"
+        assert type(await replaying_runner.error(handle)).__name__ == "CancelledError"
+    assert replaying_runner.trace[-1] == "handler ends"
 
 
 @thread
@@ -313,7 +325,7 @@ async def silent() -> int:
     return sum(await wait_all(*spawn_each(leaf, range(5000))))
 
 
-async def test_threads_in_a_workflow_add_no_events(lab):
-    async with lab.running(silent) as handle:
-        assert await lab.result(handle) == sum(range(5000))
+async def test_threads_in_a_workflow_add_no_events(runner):
+    async with runner.running(silent) as handle:
+        assert await runner.result(handle) == sum(range(5000))
     assert len((await handle.fetch_history()).events) == 5

@@ -40,18 +40,18 @@ async def owns_the_variable() -> list[str]:
         ("OverflowError", ["OverflowError", "planted text"]),
     ],
 )
-async def test_a_forged_variable_reply_calls_nothing(lab, capsys, name, raised):
-    async with lab.running(owns_the_variable) as handle:
+async def test_a_forged_variable_reply_calls_nothing(runner, capsys, name, raised):
+    async with runner.running(owns_the_variable) as handle:
 
         async def the_watch():
             return (await events(handle, "workflow_execution_signaled"))[1:]
 
         (watch,) = await until(the_watch)
-        (request,) = await lab.client.data_converter.decode(watch.input.payloads[:1])
+        (request,) = await runner.client.data_converter.decode(watch.input.payloads[:1])
         reply = {"id": request["id"], "outcome": "RAISED", "message": name}
-        child = lab.client.get_workflow_handle(f"{handle.id}-child")
+        child = runner.client.get_workflow_handle(f"{handle.id}-child")
         await child.signal("temporal-threads.variable-reply", args=[reply, "planted text"])
-        assert await lab.result(handle) == raised
+        assert await runner.result(handle) == raised
     assert "planted text" not in capsys.readouterr().out
 
 

@@ -22,7 +22,7 @@ from tests.support import MINUTE, ONCE, events, forever, gate, note, until, wher
 
 
 @thread
-async def runner(plan: str) -> str:
+async def contestant(plan: str) -> str:
     if plan.startswith("wins"):
         await gate(plan)
         return plan
@@ -39,7 +39,7 @@ async def runner(plan: str) -> str:
 @thread
 async def race(placement: str, call: str, plans: list[str]) -> list[str]:
     wait = {"all": wait_all, "first": wait_first, "any": wait_any}[call]
-    threads = spawn_each(runner, plans, placement=where(placement))
+    threads = spawn_each(contestant, plans, placement=where(placement))
     try:
         outcome = await wait(*threads)
     except ThreadFailedError as error:
@@ -48,12 +48,12 @@ async def race(placement: str, call: str, plans: list[str]) -> list[str]:
     return outcome if isinstance(outcome, list) else [outcome]
 
 
-async def test_wait_all_gives_results_in_argument_order(core, placement):
-    async with core.running(race, placement, "all", ["wins 1", "wins 2"]) as handle:
-        core.open("wins 2")
-        await core.seen("wins 2")
-        core.open("wins 1")
-        assert await core.result(handle) == ["wins 1", "wins 2"]
+async def test_wait_all_gives_results_in_argument_order(replaying_runner, placement):
+    async with replaying_runner.running(race, placement, "all", ["wins 1", "wins 2"]) as handle:
+        replaying_runner.open("wins 2")
+        await replaying_runner.seen("wins 2")
+        replaying_runner.open("wins 1")
+        assert await replaying_runner.result(handle) == ["wins 1", "wins 2"]
 
 
 @pytest.mark.parametrize(
@@ -66,11 +66,11 @@ async def test_wait_all_gives_results_in_argument_order(core, placement):
     ],
 )
 async def test_races_see_the_losers_out_and_drop_their_failures(
-    core, placement, call, plans, outcome
+    replaying_runner, placement, call, plans, outcome
 ):
-    core.open("wins")
-    assert await core.run(race, placement, call, plans) == outcome
-    assert {f"{plan} cleans up" for plan in plans if "loser" in plan} <= set(core.trace)
+    replaying_runner.open("wins")
+    assert await replaying_runner.run(race, placement, call, plans) == outcome
+    assert {f"{plan} cleans up" for plan in plans if "loser" in plan} <= set(replaying_runner.trace)
 
 
 @thread
@@ -87,8 +87,8 @@ async def ties() -> list[str]:
     return [tie, await wait_any(later, a), *await wait_all(a, a)]
 
 
-async def test_ties_go_by_argument_order_and_an_earlier_end_beats_it(core):
-    assert await core.run(ties) == ["b", "a", "a", "a"]
+async def test_ties_go_by_argument_order_and_an_earlier_end_beats_it(replaying_runner):
+    assert await replaying_runner.run(ties) == ["b", "a", "a", "a"]
 
 
 @thread
@@ -102,8 +102,8 @@ async def waits_for_an_ancestor() -> None:
     parent = spawn(spawner)
 
 
-async def test_waiting_for_an_ancestor_is_an_error(lab):
-    assert "cannot wait for thread 0.1" in str(await lab.bug(waits_for_an_ancestor))
+async def test_waiting_for_an_ancestor_is_an_error(runner):
+    assert "cannot wait for thread 0.1" in str(await runner.bug(waits_for_an_ancestor))
 
 
 @thread
@@ -112,11 +112,11 @@ async def settles(placement: str) -> None:
     done.set_result(1)
     assert all_settled(done) is not done
     assert await all_settled() is await all_settled(None, done) is None
-    failed = spawn(runner, "fails", placement=where(placement))
+    failed = spawn(contestant, "fails", placement=where(placement))
     inputs = [
         failed,
         workflow.start_activity("fail", "x", start_to_close_timeout=MINUTE, retry_policy=ONCE),
-        await workflow.start_child_workflow(runner.workflow.run, "wins"),
+        await workflow.start_child_workflow(contestant.workflow.run, "wins"),
         asyncio.create_task(note("task")),
     ]
     assert await all_settled(None, *inputs, failed) is None
@@ -124,10 +124,10 @@ async def settles(placement: str) -> None:
     await note("settled")
 
 
-async def test_all_settled_raises_nothing_and_so_waits_for_no_failure(core, placement):
-    core.open("wins")
-    assert "fails" in (await core.failure(settles, placement)).message
-    assert core.trace[-1] == "settled"
+async def test_all_settled_raises_nothing_and_so_waits_for_no_failure(replaying_runner, placement):
+    replaying_runner.open("wins")
+    assert "fails" in (await replaying_runner.failure(settles, placement)).message
+    assert replaying_runner.trace[-1] == "settled"
 
 
 @thread
@@ -145,8 +145,8 @@ async def settled_owner_cancelled() -> list[bool]:
     return [made[0].cancelled(), pending.cancelled()]
 
 
-async def test_all_settled_is_cancelled_with_its_owner_and_cancels_no_input(core):
-    assert await core.run(settled_owner_cancelled) == [True, False]
+async def test_all_settled_is_cancelled_with_its_owner_and_cancels_no_input(replaying_runner):
+    assert await replaying_runner.run(settled_owner_cancelled) == [True, False]
 
 
 @activity.defn
@@ -174,12 +174,12 @@ async def races_a_local_activity() -> None:
     await (await wait_first(*threads))("the slow one won")
 
 
-async def test_who_ended_first_is_the_same_on_a_replay_that_merges_workflow_tasks(lab):
-    async with lab.worker(races_a_local_activity, activities=[outlasts_a_task]):
-        handle = await lab.start(races_a_local_activity, task_timeout=timedelta(seconds=3))
-        await lab.result(handle)
-    assert lab.trace == []
-    await lab.temporal.replay()
+async def test_who_ended_first_is_the_same_on_a_replay_that_merges_workflow_tasks(runner):
+    async with runner.worker(races_a_local_activity, activities=[outlasts_a_task]):
+        handle = await runner.start(races_a_local_activity, task_timeout=timedelta(seconds=3))
+        await runner.result(handle)
+    assert runner.trace == []
+    await runner.temporal.replay()
 
 
 @thread
@@ -189,9 +189,9 @@ async def settles_in_a_handler() -> None:
     await t
 
 
-async def test_all_settled_refuses_a_thread_that_is_paused_for_the_waiter(lab):
-    async with lab.running(settles_in_a_handler) as handle:
+async def test_all_settled_refuses_a_thread_that_is_paused_for_the_waiter(runner):
+    async with runner.running(settles_in_a_handler) as handle:
         await handle.signal("stop")
         assert "is paused until this interrupt handler ends" in str(
-            await lab.temporal.task_failure()
+            await runner.temporal.task_failure()
         )

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any, Final, Generic, NoReturn, Self, TypeVar
 
 from temporal_threads.errors import ChannelClosedError, WouldBlockError
+from temporal_threads.runtime.driver import checkpoint
 from temporal_threads.runtime.durations import Duration
 from temporal_threads.runtime.run import PLACE, current_run
-from temporal_threads.runtime.strand import checkpoint
 from temporal_threads.runtime.waiting import (
     RETRY,
     TIMED_OUT,

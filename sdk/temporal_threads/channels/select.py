@@ -11,9 +11,9 @@ from typing import Any, Generic, Literal, TypeVar, overload
 
 from temporal_threads.channels.channel import BLOCKED, CLOSED, Channel, Selectable, Sending
 from temporal_threads.errors import WouldBlockError
+from temporal_threads.runtime.driver import checkpoint
 from temporal_threads.runtime.durations import Duration
 from temporal_threads.runtime.run import PLACE, current_run
-from temporal_threads.runtime.strand import checkpoint
 from temporal_threads.runtime.waiting import (
     RETRY,
     TIMED_OUT,
@@ -23,7 +23,7 @@ from temporal_threads.runtime.waiting import (
     unpaused,
 )
 from temporal_threads.threads.thread import Thread
-from temporal_threads.threads.tree import Node, refuse_deadlock, refuse_paused
+from temporal_threads.threads.tree import ThreadNode, refuse_deadlock, refuse_paused
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -85,7 +85,7 @@ async def select(*cases: Case[Any], timeout: Duration | None = None) -> Selected
         if picked := _poll(cases):
             return picked
         live = {index: case for index, case in enumerate(cases) if case is not None}
-        threads = [case for case in live.values() if isinstance(case, Node)]
+        threads = [case for case in live.values() if isinstance(case, ThreadNode)]
         refuse_deadlock(threads)
         if deadline is None and len(threads) == len(live):
             refuse_paused(threads, all)
@@ -122,7 +122,9 @@ def _check(cases: Sequence[object]) -> None:
     if all(case is None for case in cases):
         raise ValueError("a select without cases would wait for ever: give it at least one")
     for case in cases:
-        if case is not None and not isinstance(case, (Channel, Sending, Node, asyncio.Future)):
+        if case is not None and not isinstance(
+            case, (Channel, Sending, ThreadNode, asyncio.Future)
+        ):
             if asyncio.iscoroutine(case):
                 case.close()
             raise TypeError(
@@ -149,7 +151,7 @@ def _spot(index: int, case: Any, stack: ExitStack) -> tuple[WaitQueue, object]:
         return case._receivers, (index, None)
     if isinstance(case, Sending):
         return case.channel._senders, (index, case.value)
-    if isinstance(case, Node):
+    if isinstance(case, ThreadNode):
         return case.queue(), partial(_thread_ended, index)
     queue = WaitQueue()
 
@@ -161,13 +163,13 @@ def _spot(index: int, case: Any, stack: ExitStack) -> tuple[WaitQueue, object]:
     return queue, None
 
 
-def _thread_ended(index: int, future: asyncio.Future[Any], _: Node[Any]) -> None:
+def _thread_ended(index: int, future: asyncio.Future[Any], _: ThreadNode[Any]) -> None:
     future.set_result((index, None))
 
 
 def _selected(cases: Sequence[Any], index: int, outcome: object) -> Selected[int, Any]:
     case = cases[index]
-    if isinstance(case, Node):
+    if isinstance(case, ThreadNode):
         return Selected(index, case.outcome())
     if isinstance(case, asyncio.Future):
         return Selected(index, case.result())

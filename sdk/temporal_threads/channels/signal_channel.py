@@ -16,15 +16,16 @@ from temporalio.worker import (
     WorkflowOutboundInterceptor,
 )
 
+from temporal_threads import compat
 from temporal_threads.channels.channel import BLOCKED, Channel
 from temporal_threads.errors import LimitError
 from temporal_threads.proto.threads_pb2 import UnreadSignals
-from temporal_threads.runtime import quirks, wire
+from temporal_threads.runtime import wire
 from temporal_threads.runtime.budget import Budget, measure
 from temporal_threads.runtime.durations import Duration
 from temporal_threads.runtime.interceptor import run_being_set_up
 from temporal_threads.runtime.run import Run, current_run
-from temporal_threads.runtime.waiting import finish
+from temporal_threads.runtime.waiting import wait_deferring_cancel
 from temporal_threads.threads.signals import UNREADABLE, listen, read
 
 T = TypeVar("T")
@@ -115,7 +116,7 @@ class _SignalChannels:
         for name, payloads in self._carried.items():
             if workflow.get_signal_handler(name) is None:
                 listen(name, payloads.append)
-        await finish(self._run, self._run.chore(quirks.loop_idle()))
+        await wait_deferring_cancel(self._run, self._run.spawn_system_task(compat.loop_idle()))
 
     def carry(self, input: ContinueAsNewInput) -> ContinueAsNewInput:
         """``input`` with the channels in its memo. Empty ones go too, so that they stay open."""

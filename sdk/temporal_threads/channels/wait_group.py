@@ -2,9 +2,9 @@
 
 from typing import NoReturn
 
+from temporal_threads.runtime.driver import checkpoint
 from temporal_threads.runtime.durations import Duration
 from temporal_threads.runtime.run import PLACE, current_run
-from temporal_threads.runtime.strand import checkpoint
 from temporal_threads.runtime.waiting import TIMED_OUT, WaitQueue, deadline_after, park
 
 

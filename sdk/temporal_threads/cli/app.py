@@ -7,18 +7,8 @@ from typing import Annotated, NoReturn
 import typer
 from temporalio.service import RPCError
 
-from temporal_threads.cli import (
-    dev,
-    lock,
-    options,
-    output,
-    pool,
-    replay,
-    run,
-    timeline,
-    tree,
-    worker,
-)
+from temporal_threads.cli import options, output
+from temporal_threads.cli.commands import dev, lock, pool, replay, run, timeline, tree, worker
 from temporal_threads.cli.connection import Connection
 from temporal_threads.cli.errors import CommandError
 from temporal_threads_dev_server import DevServerError

@@ -7,7 +7,7 @@ from types import MethodType, ModuleType
 from typing import Any
 
 from temporal_threads.cli.errors import UsageError
-from temporal_threads.runtime.quirks import ACTIVITY_MARK, WORKFLOW_MARK
+from temporal_threads.compat import ACTIVITY_MARK, WORKFLOW_MARK
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from google.protobuf.json_format import ParseError
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import WorkflowHistory
 
-from temporal_threads.testing import events
+from temporal_threads.client import events
 
 # Proper JSON has these in base64.
 _SPELLED_OUT_ENCODING = re.compile(r"(json|binary)/.*")

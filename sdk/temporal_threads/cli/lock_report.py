@@ -11,8 +11,8 @@ from rich.cells import cell_len, set_cell_size
 
 from temporal_threads.cli.output import printable
 from temporal_threads.locks.admin import Reading
-from temporal_threads.locks.matching import Members, wants_of
 from temporal_threads.locks.protocol import Address
+from temporal_threads.locks.table.matching import Members, wants_of
 from temporal_threads.proto.locks_pb2 import Ticket
 
 _NAMED_HOLDERS = 3

@@ -10,9 +10,9 @@ from typer import Option
 from temporal_threads.cli.definitions import find_definitions
 from temporal_threads.cli.errors import CommandError, UsageError
 from temporal_threads.cli.modules import load_module
-from temporal_threads.locks.lookup import describe
-from temporal_threads.observe.asking import Asker
-from temporal_threads.observe.replaying import ReplayingAsker
+from temporal_threads.client.lookup import describe
+from temporal_threads.observe.collect.asking import Asker
+from temporal_threads.observe.collect.replaying import ReplayingAsker
 
 RunId = Annotated[
     str | None, Option("--run-id", metavar="ID", help="The run. By default the latest.")

@@ -8,11 +8,11 @@ from typing import Any
 from rich.text import Text
 
 from temporal_threads.cli.output import printable
-from temporal_threads.observe.asking import status_of
 from temporal_threads.observe.code import clip, location
+from temporal_threads.observe.collect.asking import status_of
+from temporal_threads.observe.collect.tree import ThreadTree, not_shown
 from temporal_threads.observe.labels import LAST_SECOND
 from temporal_threads.observe.likeness import urgency
-from temporal_threads.observe.tree import ThreadTree, not_shown
 from temporal_threads.proto import observe_pb2 as pb
 
 _STYLES = {

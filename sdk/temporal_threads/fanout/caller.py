@@ -8,22 +8,23 @@ from typing import Any, cast
 from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError, TerminatedError
 
+from temporal_threads import compat
 from temporal_threads.errors import LimitError, ThreadFailedError, ThreadsError
 from temporal_threads.fanout import values
-from temporal_threads.fanout.outbox import DELIVERY_SIGNAL, SUPPLY_SIGNAL
-from temporal_threads.fanout.pump import fan_out
 from temporal_threads.fanout.report import LISTED_FAILURES, ItemFailure, Report
+from temporal_threads.fanout.workflow.outbox import DELIVERY_SIGNAL, SUPPLY_SIGNAL
+from temporal_threads.fanout.workflow.pump import fan_out
 from temporal_threads.proto.fanout_pb2 import Delivery, Job, Piece, State, Supply
-from temporal_threads.runtime import quirks, wire
+from temporal_threads.runtime import wire
 from temporal_threads.runtime.budget import CHILD_EVENTS, Budget
+from temporal_threads.runtime.driver import checkpoint
 from temporal_threads.runtime.run import Run
-from temporal_threads.runtime.strand import checkpoint
 from temporal_threads.runtime.waiting import Alarm, WaitQueue, park
 from temporal_threads.threads.block import scope
-from temporal_threads.threads.placement import ChildWorkflow
+from temporal_threads.threads.child.placement import ChildWorkflow
 from temporal_threads.threads.spawn import spawn
 from temporal_threads.threads.thread import Thread
-from temporal_threads.threads.tree import Node
+from temporal_threads.threads.tree import ThreadNode
 
 # Past this share of the history, maps take turns rather than each keep room for an answer.
 _SIDE_BY_SIDE_SHARE = 0.75
@@ -41,7 +42,7 @@ class _Callers:
         self._task = self._effort = 0
         self._waiting = WaitQueue()
         self._alarm = Alarm(run, self._waiting.wake_all)
-        workflow.set_signal_handler(DELIVERY_SIGNAL, quirks.raw_signal_handler(self._route, 1))
+        workflow.set_signal_handler(DELIVERY_SIGNAL, compat.raw_signal_handler(self._route, 1))
 
     def _route(self, args: Sequence[Any]) -> None:
         try:
@@ -136,7 +137,7 @@ class Caller:
         self._changed.wake_all()
 
     async def _serve(self, child: Thread[Any]) -> None:
-        cast("Node[Any]", child).on_end[self._changed.wake_all] = None
+        cast("ThreadNode[Any]", child).on_end[self._changed.wake_all] = None
         handle = workflow.get_external_workflow_handle(child.workflow_id)
         while self._deliveries or not child.done():
             if not self._deliveries:

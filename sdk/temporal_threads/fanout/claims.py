@@ -19,9 +19,10 @@ from temporalio.client import Client, WorkflowQueryFailedError
 from temporalio.common import RawValue
 from temporalio.service import RPCError
 
+from temporal_threads import compat
 from temporal_threads.errors import LimitError
 from temporal_threads.proto.fanout_pb2 import Claim
-from temporal_threads.runtime import quirks, wire
+from temporal_threads.runtime import wire
 from temporal_threads.runtime.budget import Budget
 
 CLAIM_SIGNAL = "temporal-threads.claim"
@@ -50,7 +51,7 @@ class Claims:
         self._held: dict[str, int] = {}
         self._total = 0
         self._refused = False
-        workflow.set_signal_handler(CLAIM_SIGNAL, quirks.raw_signal_handler(self._on_claim, 1))
+        workflow.set_signal_handler(CLAIM_SIGNAL, compat.raw_signal_handler(self._on_claim, 1))
         workflow.set_query_handler(GRANTED_QUERY, self._granted)
 
     def open(self, activity_id: str) -> None:

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import TypeVar, TypeVarTuple
 
 from temporal_threads.threads.block import scope
-from temporal_threads.threads.placement import ChildWorkflow
+from temporal_threads.threads.child.placement import ChildWorkflow
 from temporal_threads.threads.spawn import spawn_each
 from temporal_threads.threads.waits import wait_all
 

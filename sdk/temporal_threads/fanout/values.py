@@ -15,9 +15,9 @@ from temporalio.api.failure.v1 import Failure
 from temporalio.common import RawValue
 from temporalio.converter import FailureConverter, PayloadConverter
 
+from temporal_threads import compat
 from temporal_threads.errors import LimitError
 from temporal_threads.proto.fanout_pb2 import Values
-from temporal_threads.runtime import quirks
 
 VALUE_OVERHEAD = 10
 """The most that packing adds to a value: its tag, length and index."""
@@ -52,7 +52,7 @@ class Sizes:
 
 
 def serialize(converter: PayloadConverter, value: Any) -> bytes:
-    if (write := _SHORTCUTS.get(type(value))) and quirks.is_default_converter(converter):
+    if (write := _SHORTCUTS.get(type(value))) and compat.is_default_converter(converter):
         return _JSON + Payload(data=write(value).encode()).SerializeToString()
     return converter.to_payloads((value,))[0].SerializeToString(deterministic=True)
 
@@ -61,7 +61,7 @@ def deserialize(converter: PayloadConverter, values: Collection[bytes], hint: An
     payloads = [*map(Payload.FromString, values)]
     if (
         hint in (int, str)
-        and quirks.is_default_converter(converter)
+        and compat.is_default_converter(converter)
         and all(value.startswith(_JSON) for value in values)
     ):
         read: list[Any] = json.loads(b"[%b]" % b",".join([payload.data for payload in payloads]))

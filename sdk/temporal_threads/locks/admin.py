@@ -15,17 +15,16 @@ from temporalio.client import (
 )
 from temporalio.service import RPCError, RPCStatusCode
 
+from temporal_threads import compat
+from temporal_threads.client.lookup import describe, is_running, plain_client, quoted
 from temporal_threads.errors import LockError
 from temporal_threads.locks import protocol
 from temporal_threads.locks.delivery import deliver, delivery_of, is_served, status
-from temporal_threads.locks.host import plain_client
-from temporal_threads.locks.loans import borrowed_members, borrower_of, holders_under
-from temporal_threads.locks.lock_workflow import LOCK_WORKFLOWS
-from temporal_threads.locks.lookup import describe, is_running, quoted
 from temporal_threads.locks.protocol import VERSION, Address, encode
 from temporal_threads.locks.recovery import inherited_state
+from temporal_threads.locks.server.lock_workflow import LOCK_WORKFLOWS
+from temporal_threads.locks.table.loans import borrowed_members, borrower_of, holders_under
 from temporal_threads.proto.locks_pb2 import Release, Revoke, Start, State, Ticket
-from temporal_threads.runtime import quirks
 
 ANSWER_SECONDS = 5.0
 """A query for a lock that was cached on a dead host takes two of them to reach another."""
@@ -134,7 +133,7 @@ class Admin:
         await self._read(lock_id)
 
     async def _running(self, namespace: str | None) -> AsyncIterator[Address]:
-        types = ", ".join(quoted(str(quirks.workflow_type(cls))) for cls in LOCK_WORKFLOWS)
+        types = ", ".join(quoted(str(compat.workflow_type(cls))) for cls in LOCK_WORKFLOWS)
         query = f"ExecutionStatus = 'Running' AND WorkflowType IN ({types})"
         # Names are compared here, as visibility stores differ on case and wildcards in a prefix.
         async for run in self._client.list_workflows(query):

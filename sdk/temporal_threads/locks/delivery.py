@@ -15,11 +15,12 @@ from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import FailureError
 from temporalio.service import RPCError, RPCStatusCode
 
+from temporal_threads import compat
+from temporal_threads.client.lookup import describe
 from temporal_threads.locks import protocol
-from temporal_threads.locks.loans import borrower_of, holders_under
-from temporal_threads.locks.lookup import describe
-from temporal_threads.locks.pool_table import PoolTable
 from temporal_threads.locks.protocol import VERSION, Address, encode, fit
+from temporal_threads.locks.table.loans import borrower_of, holders_under
+from temporal_threads.locks.table.pool import PoolTable
 from temporal_threads.proto.locks_pb2 import (
     Deliveries,
     Extend,
@@ -30,7 +31,7 @@ from temporal_threads.proto.locks_pb2 import (
     Start,
     State,
 )
-from temporal_threads.runtime import quirks, wire
+from temporal_threads.runtime import wire
 
 DELIVER_ACTIVITY = "temporal-threads.signal-locks"
 DELIVERIES_PER_CALL = 25
@@ -143,7 +144,7 @@ async def call_courier(deliveries: Sequence[Delivery]) -> list[str]:
             DELIVER_ACTIVITY,
             encode(Deliveries(deliveries=deliveries)),
             result_type=RawValue,
-            start_to_close_timeout=quirks.local_activity_timeout(),
+            start_to_close_timeout=compat.local_activity_timeout(),
             local_retry_threshold=timedelta(milliseconds=1),
             retry_policy=RetryPolicy(
                 timedelta(milliseconds=100), maximum_interval=timedelta(seconds=10)

@@ -8,8 +8,10 @@ from contextlib import suppress
 from temporalio.api.common.v1 import Payload
 from temporalio.api.history.v1 import HistoryEvent
 
-from temporal_threads.locks import loans, protocol, sizes
-from temporal_threads.locks.table import MAX_WAITERS, Key, key_of
+from temporal_threads import compat
+from temporal_threads.locks import protocol
+from temporal_threads.locks.table import loans, sizes
+from temporal_threads.locks.table.table import MAX_WAITERS, Key, key_of
 from temporal_threads.proto.locks_pb2 import (
     Loan,
     Member,
@@ -23,7 +25,7 @@ from temporal_threads.proto.locks_pb2 import (
     Ticket,
     Validity,
 )
-from temporal_threads.runtime import quirks, wire
+from temporal_threads.runtime import wire
 
 _REFUSALS = (Notice.BUSY, Notice.QUEUE_FULL, Notice.PERMITS_DIFFER, Notice.GO_HOSTED)
 
@@ -39,7 +41,7 @@ def rebuild(
     started = (events or [HistoryEvent()])[0].workflow_execution_started_event_attributes
     start, go_timeout_ms = protocol.read_start(started.input.payloads)
     if events and not start.HasField("state"):
-        recovered = next(filter(None, map(quirks.local_activity_result, events)))
+        recovered = next(filter(None, map(compat.local_activity_result, events)))
         start = protocol.decode(recovered, Start)
     start.state.pool |= pool
     ledger, at = _Ledger(start.state), 0

@@ -17,9 +17,9 @@ from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.service import RPCError
 
+from temporal_threads.client.lookup import describe, quoted
 from temporal_threads.locks import protocol
 from temporal_threads.locks.ledger import rebuild
-from temporal_threads.locks.lookup import describe, quoted
 from temporal_threads.proto.locks_pb2 import (
     Start,
     State,

@@ -4,15 +4,9 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable
-from datetime import UTC, datetime
-from itertools import islice
 
 from temporal_threads.errors import ThreadInfo
-from temporal_threads.locks.pool_table import PoolTable
-from temporal_threads.locks.table import Table
 from temporal_threads.observe.code import clip
-from temporal_threads.proto.locks_pb2 import Ticket
 
 HOUSEKEEPING = "temporal-threads"
 """The summary of a timer that the library keeps for itself."""
@@ -21,7 +15,6 @@ LAST_SECOND = 253_402_300_799
 
 # The server's default limit is 400 bytes, for the payload after the codec.
 _SUMMARY_BYTES = 200
-_LISTED = 10
 _PLAIN = re.compile(r"[A-Za-z0-9]+([ _-][A-Za-z0-9]+)*")
 _LABEL = re.compile(r"thread (\d+(?:\.\d+)*) \((?:(`+) ?(.*?) ?\2|([^`()]*))\)(?:: (.*))?", re.S)
 
@@ -69,45 +62,3 @@ def read_summary(text: str) -> tuple[ThreadInfo | None, str]:
     if match := _LABEL.fullmatch(text):
         return ThreadInfo.at(match[1], match[3] or match[4] or ""), match[5] or ""
     return None, text
-
-
-def lock_details(table: Table) -> str:
-    """It costs the same however long the queue is."""
-    lines = ["**Held by**" if table.holders else "**Free**", ""]
-    lines += _listed((f"- {_holder(t)}" for t in table.holders.values()), len(table.holders))
-    if table.waiters:
-        lines += [f"**Queue of {len(table.waiters):,}**", ""]
-        queue = enumerate(table.waiters.values(), 1)
-        entries = (f"{n}. {_who(t)}, since {_time(t.asked_ms)}" for n, t in queue)
-        lines += _listed(entries, len(table.waiters))
-    if isinstance(table, PoolTable):
-        lines.append(f"Members: {len(table.members):,}")
-    return "\n".join(lines).strip()
-
-
-def _listed(entries: Iterable[str], count: int) -> list[str]:
-    more = [f"and {count - _LISTED:,} more", ""] if count > _LISTED else []
-    return [*islice(entries, _LISTED), "", *more]
-
-
-def _who(ticket: Ticket) -> str:
-    if ticket.request.loan:
-        return f"the pool {literal(ticket.workflow_id, 255)}"
-    process = ticket.request.holder
-    if process:
-        return f"process {literal(process, 255)}"
-    return f"workflow {literal(ticket.workflow_id, 255)}"
-
-
-def _holder(ticket: Ticket) -> str:
-    member = f" has {literal(ticket.member, 100)}" if ticket.member else ""
-    text = f"{_who(ticket)}{member}, token {ticket.token}, since {_time(ticket.granted_ms)}"
-    if ticket.free_at_ms:
-        return f"{text}; the lease has ended, and the lock moves on by {_time(ticket.free_at_ms)}"
-    return f"{text}, until {_time(ticket.deadline_ms)}" if ticket.deadline_ms else text
-
-
-def _time(ms: int) -> str:
-    # An extension can ask for any deadline, and a date has its last year.
-    moment = datetime.fromtimestamp(min(max(ms // 1000, 0), LAST_SECOND), UTC)
-    return f"{moment.isoformat(' ')[:19]} UTC"

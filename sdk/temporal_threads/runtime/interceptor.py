@@ -27,12 +27,12 @@ from temporalio.worker import (
     WorkflowOutboundInterceptor,
 )
 
-from temporal_threads.runtime import quirks
+from temporal_threads import compat
 from temporal_threads.runtime.budget import ACTIVITY_EVENTS, END_EVENTS, SIGNAL_EVENTS, Budget, Lane
+from temporal_threads.runtime.driver import TaskDriver, checkpoint
 from temporal_threads.runtime.run import NOWHERE, PLACE, Run
 from temporal_threads.runtime.settings import Settings
-from temporal_threads.runtime.strand import Strand, checkpoint
-from temporal_threads.runtime.waiting import finish, outlast
+from temporal_threads.runtime.waiting import wait_deferring_cancel, wait_ignoring_cancel
 from temporal_threads.runtime.waker import WAKE_SIGNAL
 
 T = TypeVar("T")
@@ -57,7 +57,7 @@ class RunInbound(WorkflowInboundInterceptor):
     def init(self, outbound: WorkflowOutboundInterceptor) -> None:
         self._run = Run(self.settings, outbound.info())
         # Registered now, or a user's dynamic handler would get the first ones.
-        wake = quirks.raw_signal_handler(lambda _: None, 0)
+        wake = compat.raw_signal_handler(lambda _: None, 0)
         cast(Any, wake).run = self._run
         workflow.set_signal_handler(WAKE_SIGNAL, wake)
         super().init(_RunOutbound(outbound, self._run))
@@ -137,14 +137,14 @@ class _RunOutbound(WorkflowOutboundInterceptor):
             lane.open += 1
             return await self._start_admitted_child(input)
         await self._enter(lane, input.args, input.id, f"child workflow {input.id!r}", END_EVENTS)
-        strand = Strand.current(run)
+        strand = TaskDriver.current(run)
         mark = len(strand.raised)
         start = run.loop.create_task(self._start_admitted_child(input))
-        if await outlast(run, start):
+        if await wait_ignoring_cancel(run, start):
             if start.exception() is None:
                 child = start.result()
                 child.cancel()
-                await outlast(run, child)
+                await wait_ignoring_cancel(run, child)
                 _raise_if_cancelled(child)
             strand.postpone(mark)
         return start.result()
@@ -197,7 +197,7 @@ class _RunOutbound(WorkflowOutboundInterceptor):
             send.close()
             raise
         sending.add_done_callback(lane.leave)
-        await finish(run, sending)
+        await wait_deferring_cancel(run, sending)
 
     async def start_nexus_operation(
         self, input: StartNexusOperationInput[Any, T]
@@ -206,10 +206,10 @@ class _RunOutbound(WorkflowOutboundInterceptor):
         if not run.used:
             return await super().start_nexus_operation(input)
         checkpoint(run)
-        strand = Strand.current(run)
+        strand = TaskDriver.current(run)
         mark = len(strand.raised)
         start = run.loop.create_task(super().start_nexus_operation(input))
-        if await outlast(run, start, start.cancel):
+        if await wait_ignoring_cancel(run, start, start.cancel):
             _raise_if_cancelled(start)
             strand.postpone(mark)
         return start.result()

@@ -28,8 +28,5 @@ class Observer:
     def lease_ended(self, lease: Any) -> None:
         """It was released or lost. It may be called again for the same lease."""
 
-    def lock_changed(self, table: Any, namespace: str) -> None:
-        """In a lock workflow, after it has acted on its signals and timers."""
-
     def items_ended(self, activity: str, succeeded: int, failed: int) -> None:
         """In a fan-out's workflow, with how many more items have ended."""

@@ -16,13 +16,13 @@ from temporalio.converter import (
     WorkflowSerializationContext,
 )
 
-from temporal_threads.runtime import quirks
+from temporal_threads import compat
 from temporal_threads.runtime.observer import Observer
 from temporal_threads.runtime.settings import Settings
 from temporal_threads.runtime.waker import WAKE_SIGNAL
 
 if TYPE_CHECKING:
-    from temporal_threads.runtime.strand import Strand
+    from temporal_threads.runtime.driver import TaskDriver
 
 P = TypeVar("P")
 
@@ -70,9 +70,9 @@ class Run:
         self.used = False
         self.dead = False
         self.signals_received = 0
-        self.running: Strand | None = None
+        self.running: TaskDriver | None = None
         """The driven strand whose code is running now."""
-        self.strands: dict[asyncio.Task[Any], Strand] = {}
+        self.strands: dict[asyncio.Task[Any], TaskDriver] = {}
         self.watchers: list[Callable[[], None]] = []
         """Called once time has moved, before any driven code resumes."""
         self.pauses = 0
@@ -91,27 +91,31 @@ class Run:
             self._parts[kind] = kind(self)
         return cast(P, self._parts[kind])
 
-    def chore(self, work: Coroutine[Any, Any, P]) -> asyncio.Task[P]:
+    def replace_part(self, kind: type[P], part: P) -> None:
+        """Have ``part(kind)`` give this instance of a subclass."""
+        self._parts[kind] = part
+
+    def spawn_system_task(self, work: Coroutine[Any, Any, P]) -> asyncio.Task[P]:
         """Run the library's own work outside any thread, where no pause or lease touches it."""
         context = copy_context()
         context.run(PLACE.set, NOWHERE)
         task = self.loop.create_task(work, context=context)
-        task.add_done_callback(self._after_chore)
+        task.add_done_callback(self._after_system_task)
         return task
 
-    def _after_chore(self, task: asyncio.Task[Any]) -> None:
+    def _after_system_task(self, task: asyncio.Task[Any]) -> None:
         error = None if task.cancelled() else task.exception()
         if error and self.alive() and not workflow.is_failure_exception(error):
-            quirks.fail_workflow_task(error)
+            compat.fail_workflow_task(error)
 
     def alive(self) -> bool:
         """False while the run is evicted or collected, when clean-up must send nothing."""
         if self.dead or not workflow.in_workflow() or asyncio.get_running_loop() is not self.loop:
             return False
-        self.dead = quirks.evicting()
+        self.dead = compat.evicting()
         return not self.dead
 
-    def bury(self) -> None:
+    def unwind(self) -> None:
         """Unwind the run's coroutines, from outside any workflow.
 
         A worker's shutdown evicts nothing. Left to the garbage collector, a ``finally`` could

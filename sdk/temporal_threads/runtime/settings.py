@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
+from temporal_threads.runtime.tuning import Tuning
 from temporal_threads.runtime.waker import Waker
 
 if TYPE_CHECKING:
@@ -42,10 +43,14 @@ class Settings:
     """One worker's or replayer's view, shared by its runs."""
 
     limits: Limits
+    tuning: Tuning
     workflow_types: frozenset[str] | None = None
     """What the worker has registered; None where any type may run."""
     activity_types: frozenset[str] = frozenset()
     """Only for hints in the log, as other workers may serve other activities."""
-    waker: Waker = field(default_factory=Waker)
+    waker: Waker = field(init=False)
     runs: WeakSet[Run] = field(default_factory=WeakSet)
     """The cached runs that have used the library."""
+
+    def __post_init__(self) -> None:
+        self.waker = Waker(self.tuning.paced_round_trip_seconds)

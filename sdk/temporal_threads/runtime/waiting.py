@@ -10,9 +10,9 @@ from typing import Any, Final, TypeVar
 
 from temporalio import workflow
 
+from temporal_threads.runtime.driver import TaskDriver
 from temporal_threads.runtime.durations import Duration, seconds
 from temporal_threads.runtime.run import PLACE, Place, Run
-from temporal_threads.runtime.strand import Strand
 
 T = TypeVar("T")
 
@@ -120,7 +120,7 @@ async def park(
 def _value_despite(cancel: asyncio.CancelledError, run: Run, future: asyncio.Future[Any]) -> Any:
     if future.cancelled() or future.result() is RETRY or not run.alive():
         raise cancel
-    Strand.current(run).postpone()
+    TaskDriver.current(run).postpone()
     return future.result()
 
 
@@ -137,7 +137,7 @@ def resolve(future: asyncio.Future[Any], value: object = None) -> None:
         future.set_result(value)
 
 
-async def outlast(
+async def wait_ignoring_cancel(
     run: Run, future: asyncio.Future[Any], on_cancel: Callable[[], object] | None = None
 ) -> bool:
     """Wait until ``future`` is done, whatever cancels come. Says whether any did."""
@@ -154,10 +154,10 @@ async def outlast(
     return cancelled
 
 
-async def finish(run: Run, future: asyncio.Future[T]) -> T:
+async def wait_deferring_cancel(run: Run, future: asyncio.Future[T]) -> T:
     """Await ``future``. A cancel that comes meanwhile lands at the next await."""
-    strand = Strand.current(run)
+    strand = TaskDriver.current(run)
     mark = len(strand.raised)
-    if await outlast(run, future):
+    if await wait_ignoring_cancel(run, future):
         strand.postpone(mark)
     return future.result()

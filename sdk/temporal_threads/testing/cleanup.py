@@ -15,12 +15,12 @@ from temporalio.client import Client, WorkflowHistory
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.service import RPCError
 
-from temporal_threads.locks.lock_workflow import LOCK_WORKFLOWS
-from temporal_threads.runtime import quirks
-from temporal_threads.testing import events
-from temporal_threads.testing.events import RunKey
+from temporal_threads import compat
+from temporal_threads.client import events
+from temporal_threads.client.events import RunKey
+from temporal_threads.locks.server.lock_workflow import LOCK_WORKFLOWS
 
-_LOCK_TYPES = frozenset(map(quirks.workflow_type, LOCK_WORKFLOWS))
+_LOCK_TYPES = frozenset(map(compat.workflow_type, LOCK_WORKFLOWS))
 
 
 async def terminate(client: Client, histories: Mapping[RunKey, WorkflowHistory]) -> None:

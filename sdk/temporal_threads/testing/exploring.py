@@ -10,8 +10,9 @@ from typing import Any
 
 from temporalio.client import WorkflowHandle
 
+from temporal_threads.client import events
 from temporal_threads.runtime.durations import Duration, seconds
-from temporal_threads.testing import cleanup, events
+from temporal_threads.testing import cleanup
 from temporal_threads.testing.harness import Harness
 from temporal_threads.testing.scheduler import Gate, Scheduler, Step
 

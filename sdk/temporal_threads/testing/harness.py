@@ -15,18 +15,21 @@ from temporalio.service import RPCError
 from temporalio.worker import Worker
 from temporalio.workflow import NondeterminismError
 
-from temporal_threads.locks.host import plain_client
-from temporal_threads.locks.mutex import Mutex
+from temporal_threads import compat
+from temporal_threads.client import events
+from temporal_threads.client.events import RunKey
+from temporal_threads.client.lookup import plain_client
+from temporal_threads.client.replay import Divergence, Replay, ReplayFailed, has_progress
+from temporal_threads.compat import task_logs
+from temporal_threads.locks.api.mutex import Mutex
 from temporal_threads.locks.protocol import Address
-from temporal_threads.plugin import ThreadsPlugin
-from temporal_threads.runtime import quirks
 from temporal_threads.runtime.settings import Limits
-from temporal_threads.testing import cleanup, events, task_logs
-from temporal_threads.testing.events import RunKey
+from temporal_threads.runtime.tuning import Tuning
+from temporal_threads.testing import cleanup
 from temporal_threads.testing.holding import HeldLock
 from temporal_threads.testing.ledger import Ledger, Setup
-from temporal_threads.testing.replay import Divergence, Replay, ReplayFailed, has_progress
 from temporal_threads.testing.watching import WatchingPlugin, replayer_options
+from temporal_threads.worker.plugin import ThreadsPlugin
 
 T = TypeVar("T")
 
@@ -61,7 +64,12 @@ class Harness:
     @classmethod
     @asynccontextmanager
     async def connect(
-        cls, address: str, *, limits: Limits | None = None, **client_options: Any
+        cls,
+        address: str,
+        *,
+        limits: Limits | None = None,
+        tuning: Tuning | None = None,
+        **client_options: Any,
     ) -> AsyncIterator[Self]:
         """Connect with the plugin. A block that ends well has every history replayed.
 
@@ -69,7 +77,9 @@ class Harness:
         """
         task_queue = f"test-{uuid.uuid4().hex[:12]}"
         ledger = Ledger(task_queue, f"{task_queue}-locks")
-        plugin = WatchingPlugin(ledger, lock_task_queue=f"{task_queue}-locks", limits=limits)
+        plugin = WatchingPlugin(
+            ledger, lock_task_queue=f"{task_queue}-locks", limits=limits, tuning=tuning
+        )
         others = list(client_options.pop("plugins", ()))
         if any(isinstance(other, ThreadsPlugin) for other in others):
             raise ValueError(
@@ -195,7 +205,7 @@ class Harness:
         for setup, group in groups.items():
             # The sandbox imports each class's module to check it, which costs more than a replay.
             needed = {None, *map(events.workflow_type, group)}
-            classes = [c for c in setup.options["workflows"] if quirks.workflow_type(c) in needed]
+            classes = [c for c in setup.options["workflows"] if compat.workflow_type(c) in needed]
             async with Replay.open(**{**setup.options, "workflows": classes}) as replay:
                 found += filter(None, [await replay.divergence(history) for history in group])
         if found:
@@ -205,7 +215,7 @@ class Harness:
         """For a run that another process ran: the test's latest worker with the same type."""
         name = events.workflow_type(history)
         for setup in reversed(self._ledger.setups):
-            if name in map(quirks.workflow_type, setup.options["workflows"]):
+            if name in map(compat.workflow_type, setup.options["workflows"]):
                 return setup
         return None
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 from typing import TYPE_CHECKING
 
+from temporal_threads.client.lookup import plain_client
 from temporal_threads.locks.delivery import status
-from temporal_threads.locks.host import plain_client
 
 if TYPE_CHECKING:
     from temporal_threads.locks.lease import Lease

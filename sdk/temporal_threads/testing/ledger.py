@@ -14,9 +14,9 @@ from typing import Any
 from temporalio.client import Client, WorkflowHistory
 from temporalio.service import RPCError, RPCStatusCode
 
-from temporal_threads.locks.lookup import quoted
-from temporal_threads.testing import events
-from temporal_threads.testing.events import RunKey
+from temporal_threads.client import events
+from temporal_threads.client.events import RunKey
+from temporal_threads.client.lookup import quoted
 
 _CONCURRENT_FETCHES = 16
 

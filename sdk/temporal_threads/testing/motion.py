@@ -5,15 +5,15 @@ from datetime import timedelta
 
 from temporalio.client import WorkflowHistory
 
-from temporal_threads.locks.proxy_workflow import stay_alive
-from temporal_threads.runtime import quirks
-from temporal_threads.testing import events
-from temporal_threads.testing.events import RunKey
+from temporal_threads import compat
+from temporal_threads.client import events
+from temporal_threads.client.events import RunKey
+from temporal_threads.locks.server.proxy_workflow import stay_alive
 
 SHORT_TIMER = timedelta(seconds=1)
 
 # A lock's proxy keeps it open for as long as it holds or waits.
-_ENDLESS_ACTIVITY = quirks.activity_definition(stay_alive)[0]
+_ENDLESS_ACTIVITY = compat.activity_definition(stay_alive)[0]
 _REQUESTS = (
     "start_child_workflow_execution_initiated",
     "signal_external_workflow_execution_initiated",

@@ -18,11 +18,11 @@ from temporalio import activity
 from temporalio.client import Client, WorkflowHistory
 from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, Interceptor
 
+from temporal_threads.client import events
+from temporal_threads.client.events import RunKey
 from temporal_threads.errors import ThreadInfo
 from temporal_threads.proto.threads_pb2 import Caller
 from temporal_threads.runtime import wire
-from temporal_threads.testing import events
-from temporal_threads.testing.events import RunKey
 from temporal_threads.testing.ledger import Ledger
 from temporal_threads.testing.motion import Motion
 from temporal_threads.threads.tree import ENTRYPOINT, THREAD_HEADER

@@ -18,12 +18,13 @@ from temporalio.worker import (
     WorkflowOutboundInterceptor,
 )
 
+from temporal_threads import compat
+from temporal_threads.compat import task_logs
 from temporal_threads.locks.delivery import DELIVER_ACTIVITY
-from temporal_threads.plugin import ThreadsPlugin
 from temporal_threads.proto.locks_pb2 import Deliveries
-from temporal_threads.runtime import quirks, wire
-from temporal_threads.testing import task_logs
+from temporal_threads.runtime import wire
 from temporal_threads.testing.ledger import Ledger, Setup
+from temporal_threads.worker.plugin import ThreadsPlugin
 
 _SHARED_WITH_REPLAYER = (
     "workflows",
@@ -42,7 +43,11 @@ class WatchingPlugin(ThreadsPlugin):
 
     def _host_plugin(self) -> ThreadsPlugin:
         return WatchingPlugin(
-            self._ledger, for_host=True, lock_task_queue=self.lock_task_queue, host_locks=False
+            self._ledger,
+            for_host=True,
+            lock_task_queue=self.lock_task_queue,
+            host_locks=False,
+            tuning=self.tuning,
         )
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
@@ -104,7 +109,7 @@ class _Deliveries(ActivityInboundInterceptor):
         self._ledger = ledger
 
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:
-        if quirks.activity_definition(input.fn)[0] == DELIVER_ACTIVITY:
+        if compat.activity_definition(input.fn)[0] == DELIVER_ACTIVITY:
             for delivery in wire.decode(input.args[0], Deliveries).deliveries:
                 self._ledger.lock_ids[delivery.lock_id] = None
         return await super().execute_activity(input)

@@ -22,7 +22,7 @@ from temporalio.exceptions import FailureError
 from temporal_threads.runtime.waiting import WaitQueue
 
 if TYPE_CHECKING:
-    from temporal_threads.threads.tree import Node, Tree
+    from temporal_threads.threads.tree import ThreadNode, Tree
 
 T = TypeVar("T")
 
@@ -90,7 +90,9 @@ def _raised(error: Exception) -> str:
 
 
 class Cell:
-    def __init__(self, owner: Node[Any], type: ValueType[Any] | None, payload: Payload) -> None:
+    def __init__(
+        self, owner: ThreadNode[Any], type: ValueType[Any] | None, payload: Payload
+    ) -> None:
         self._owner = owner
         self.type = type
         """None for a variable brought from a failed child workflow."""
@@ -109,7 +111,7 @@ class Cell:
         self.changed.wake_all()
 
 
-def find_cell(thread: Node[Any], name: str) -> Cell | None:
+def find_cell(thread: ThreadNode[Any], name: str) -> Cell | None:
     """The nearest declaration in this run."""
     if thread.known_path is None:
         thread = thread.tree.top

@@ -22,15 +22,16 @@ from temporalio.worker import (
     WorkflowOutboundInterceptor,
 )
 
+from temporal_threads import compat
 from temporal_threads.proto.threads_pb2 import Caller, Pause, VariableReply, VariableRequest
-from temporal_threads.runtime import quirks, wire
+from temporal_threads.runtime import wire
 from temporal_threads.runtime.interceptor import amended, run_being_set_up
 from temporal_threads.runtime.run import PLACE, Run, current_run
+from temporal_threads.threads.child.link import PAUSE_SIGNAL, PauseListener, failure_for_parent
 from temporal_threads.threads.failures import find_bug, qualified_name
-from temporal_threads.threads.link import PAUSE_SIGNAL, PauseListener, failure_for_parent
-from temporal_threads.threads.tree import ENTRYPOINT, THREAD_HEADER, Node, Tree, look_here
-from temporal_threads.threads.variable_client import REPLY_SIGNAL, REQUEST_SIGNAL, VariableClient
-from temporal_threads.threads.variable_server import VariableServer
+from temporal_threads.threads.tree import ENTRYPOINT, THREAD_HEADER, ThreadNode, Tree, look_here
+from temporal_threads.variables.client import REPLY_SIGNAL, REQUEST_SIGNAL, VariableClient
+from temporal_threads.variables.server import VariableServer
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
@@ -49,7 +50,7 @@ class ThreadsInbound(WorkflowInboundInterceptor):
         tree, top = self._tree, self._tree.top
         top.scope.strand.on_workflow_cancel = top.note_cancel
         if tree.start is None:
-            tree.failure_types = [*map(qualified_name, quirks.failure_exception_types(input.type))]
+            tree.failure_types = [*map(qualified_name, compat.failure_exception_types(input.type))]
             return await self._run_as(top, super().execute_workflow, input)
         current_run()
         try:
@@ -61,7 +62,7 @@ class ThreadsInbound(WorkflowInboundInterceptor):
         raise failure
 
     async def handle_signal(self, input: HandleSignalInput) -> None:
-        handler: Node[None] = Node(self._tree, input.signal, ())
+        handler: ThreadNode[None] = ThreadNode(self._tree, input.signal, ())
         try:
             await self._run_as(handler, super().handle_signal, input)
         except asyncio.CancelledError:
@@ -71,17 +72,21 @@ class ThreadsInbound(WorkflowInboundInterceptor):
             workflow.logger.warning("The handler of signal %r was cancelled", input.signal)
 
     async def handle_update_handler(self, input: HandleUpdateInput) -> Any:
-        handler: Node[Any] = Node(self._tree, input.update, ())
+        handler: ThreadNode[Any] = ThreadNode(self._tree, input.update, ())
         return await self._run_as(handler, super().handle_update_handler, input)
 
-    async def _run_as(self, thread: Node[T], call: Callable[[Any], Awaitable[T]], input: Any) -> T:
+    async def _run_as(
+        self, thread: ThreadNode[T], call: Callable[[Any], Awaitable[T]], input: Any
+    ) -> T:
         """Run the code of one of temporalio's own tasks as ``thread``."""
         PLACE.set(thread.scope)
         thread.scope.strand.task = cast("asyncio.Task[Any]", asyncio.current_task())
         thread.scope.strand.in_handler = thread is not self._tree.top
         return await thread.scope.strand.drive(self._live(thread, call, input))
 
-    async def _live(self, thread: Node[T], call: Callable[[Any], Awaitable[T]], input: Any) -> T:
+    async def _live(
+        self, thread: ThreadNode[T], call: Callable[[Any], Awaitable[T]], input: Any
+    ) -> T:
         run = self._run
         error: BaseException | None = None
         try:
@@ -104,12 +109,12 @@ class ThreadsInbound(WorkflowInboundInterceptor):
         return thread.result
 
 
-async def _cancel_due(thread: Node[Any]) -> BaseException | None:
+async def _cancel_due(thread: ThreadNode[Any]) -> BaseException | None:
     """At continue-as-new there is no next await for it to land at, and no next run would know."""
     strand = thread.scope.strand
     if strand.owed:
         return strand.deliver()
-    if thread is thread.tree.top and quirks.task_brings_cancel():
+    if thread is thread.tree.top and compat.task_brings_cancel():
         try:
             # Once temporalio has applied it, it has landed already or does within a step.
             await (asyncio.Future() if workflow.cancellation_reason() is None else asyncio.sleep(0))
@@ -133,7 +138,7 @@ def _listen(
             return
         receiver()(message, *(arg.payload for arg in args[1:]))
 
-    workflow.set_signal_handler(name, quirks.raw_signal_handler(handle, arity))
+    workflow.set_signal_handler(name, compat.raw_signal_handler(handle, arity))
 
 
 class _ThreadsOutbound(WorkflowOutboundInterceptor):

@@ -14,7 +14,7 @@ from temporalio.api.common.v1 import Payload
 
 from temporal_threads.runtime.run import Run
 from temporal_threads.threads.signals import UNREADABLE, listen, read
-from temporal_threads.threads.tree import Node, name_of, open_scope
+from temporal_threads.threads.tree import ThreadNode, name_of, open_scope
 
 Handler = Callable[..., Awaitable[object]]
 
@@ -40,7 +40,7 @@ def on_interrupt(
 
 
 class _Listener:
-    def __init__(self, thread: Node[Any], handler: Handler) -> None:
+    def __init__(self, thread: ThreadNode[Any], handler: Handler) -> None:
         self._handler = handler
         self._context = copy_context()
         # Not the thread's scope of the moment: a failure handler gets a new one.
@@ -68,10 +68,10 @@ class _Listener:
         value = read(signal, payload, self._hint)
         return None if value is UNREADABLE else (value,)
 
-    def start(self, args: tuple[Any, ...]) -> Node[object]:
+    def start(self, args: tuple[Any, ...]) -> ThreadNode[object]:
         thread = self._scope.thread
         holds = self._scope.holds + thread.holds
-        child: Node[object] = Node(thread.tree, name_of(self._handler), holds)
+        child: ThreadNode[object] = ThreadNode(thread.tree, name_of(self._handler), holds)
         child.critical = True
         child.enter(self._scope)
         self._context.run(child.start, self._handler, args)
@@ -81,13 +81,13 @@ class _Listener:
 class _Interrupts:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._listeners: dict[str, dict[Node[Any], _Listener]] = {}
+        self._listeners: dict[str, dict[ThreadNode[Any], _Listener]] = {}
         self._early: dict[str, list[Payload]] = {}
         """Signals that came while no thread listened."""
-        self._queues: dict[Node[Any], deque[tuple[str, _Listener, tuple[Any, ...]]]] = {}
+        self._queues: dict[ThreadNode[Any], deque[tuple[str, _Listener, tuple[Any, ...]]]] = {}
         """For each paused thread, the interrupts still to handle."""
 
-    def add(self, signal: str, thread: Node[Any], listener: _Listener) -> None:
+    def add(self, signal: str, thread: ThreadNode[Any], listener: _Listener) -> None:
         if signal not in self._listeners:
             listen(signal, partial(self._receive, signal))
             self._listeners[signal] = {}
@@ -114,7 +114,7 @@ class _Interrupts:
                 self._run.pauses += 1
                 self._handle_next(thread)
 
-    def _handle_next(self, thread: Node[Any]) -> None:
+    def _handle_next(self, thread: ThreadNode[Any]) -> None:
         queue = self._queues[thread]
         if queue and not thread.stopping:
             _, listener, args = queue.popleft()

@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 from temporalio import workflow
 
+from temporal_threads import compat
 from temporal_threads.errors import ThreadFailedError
-from temporal_threads.runtime import quirks
-from temporal_threads.runtime.strand import Strand
-from temporal_threads.runtime.waiting import finish, outlast, resolve
+from temporal_threads.runtime.driver import TaskDriver
+from temporal_threads.runtime.waiting import resolve, wait_deferring_cancel, wait_ignoring_cancel
 from temporal_threads.threads.failures import find_bug, is_cancel
 
 if TYPE_CHECKING:
-    from temporal_threads.threads.tree import Node
+    from temporal_threads.threads.tree import ThreadNode
 
 Finalizer = Callable[[bool], Awaitable[bool]]
 """Runs once a scope's threads have ended. Is told whether the scope is being cut short, outlasts
@@ -51,16 +51,18 @@ class Scope:
         "thread",
     )
 
-    strand: Strand
+    strand: TaskDriver
 
-    def __init__(self, thread: Node[Any], outer: Scope | None, holds: tuple[Any, ...]) -> None:
+    def __init__(
+        self, thread: ThreadNode[Any], outer: Scope | None, holds: tuple[Any, ...]
+    ) -> None:
         self.thread = thread
         self.outer = outer
         """The scope round this one in the same thread."""
         self.holds = holds
         """The leases that code here runs under, apart from ``thread.holds``."""
-        self.members: dict[Node[Any], None] = NONE_YET
-        self.failed: dict[Node[Any], None] = NONE_YET
+        self.members: dict[ThreadNode[Any], None] = NONE_YET
+        self.failed: dict[ThreadNode[Any], None] = NONE_YET
         """Members whose failure nobody has waited for."""
         self.finalizers: dict[object, Finalizer] = {}
         self.aborted = False
@@ -76,7 +78,7 @@ class Scope:
     def open_block(self) -> Scope:
         """A scope inside this one, for code of the current task."""
         block = Scope(self.thread, self, self.holds)
-        block.strand = Strand.current(self.thread.run)
+        block.strand = TaskDriver.current(self.thread.run)
         block._mark = len(block.strand.raised)
         block._foreign_mark = block.strand.foreign_cancels()
         if block.strand is not self.strand:
@@ -91,13 +93,13 @@ class Scope:
             ended = run.loop.create_future()
             member = next(member for member in self.members if not member.background)
             member.on_end[partial(resolve, ended)] = None
-            cancel_came = await outlast(run, ended, partial(resolve, ended))
+            cancel_came = await wait_ignoring_cancel(run, ended, partial(resolve, ended))
         if not self.closed:
             closed = run.loop.create_future()
             self.finalizers = {closed: partial(_resolving, closed), **self.finalizers}
             self.strand.task.add_done_callback(lambda _: resolve(closed))
             self.strand.cancel(closed)
-            cancel_came |= await outlast(run, closed)
+            cancel_came |= await wait_ignoring_cancel(run, closed)
         return cancel_came
 
     @property
@@ -122,7 +124,7 @@ class Scope:
             scope = scope.outer
         return scope
 
-    def add(self, member: Node[Any]) -> None:
+    def add(self, member: ThreadNode[Any]) -> None:
         if self.members is NONE_YET:
             self.members, self.failed = {}, {}
         self.members[member] = None
@@ -130,7 +132,7 @@ class Scope:
         if self._failing or (self._cancelling and member.background):
             member.cancel()
 
-    def remove(self, member: Node[Any], *, failed: bool) -> None:
+    def remove(self, member: ThreadNode[Any], *, failed: bool) -> None:
         del self.members[member]
         self._foreground -= not member.background
         if failed:
@@ -210,12 +212,12 @@ class Scope:
         # clean-up committed first, no fixed code could replay the history. So the clean-up
         # gets as far as it can in this task, and the scope outside waits for the rest.
         outer = self.outer.nearest_open()
-        clean_up = run.chore(self._drain(True))
-        outer.finalizers[self] = lambda _: outlast(run, clean_up)
+        clean_up = run.spawn_system_task(self._drain(True))
+        outer.finalizers[self] = lambda _: wait_ignoring_cancel(run, clean_up)
         clean_up.add_done_callback(lambda _: outer.finalizers.pop(self, None))
         # A generator that is being dropped cannot wait at all.
         if not isinstance(error, GeneratorExit):
-            await finish(run, run.chore(quirks.loop_idle()))
+            await wait_deferring_cancel(run, run.spawn_system_task(compat.loop_idle()))
         self.closed = True
         self.strand.withdraw(self)
         self._log_failures()
@@ -263,7 +265,7 @@ async def _resolving(future: asyncio.Future[None], _: bool) -> bool:
     return False
 
 
-def failure_of(threads: list[Node[Any]]) -> ThreadFailedError:
+def failure_of(threads: list[ThreadNode[Any]]) -> ThreadFailedError:
     """The error for whoever waited for ``threads``, whose failures now count as waited for."""
     for thread in threads:
         thread.mark_waited_for()

@@ -9,7 +9,7 @@ from temporalio import workflow
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 
-from temporal_threads.runtime import quirks
+from temporal_threads import compat
 from temporal_threads.threads.cell import admits_none
 
 UNREADABLE: Any = object()
@@ -35,7 +35,7 @@ def listen(name: str, receive: Callable[[Payload], None]) -> None:
         else:
             receive(workflow.payload_converter().to_payload(value))
 
-    workflow.set_signal_handler(name, quirks.raw_signal_handler(handle, 1))
+    workflow.set_signal_handler(name, compat.raw_signal_handler(handle, 1))
 
 
 def read(name: str, payload: Payload, hint: Any) -> Any:

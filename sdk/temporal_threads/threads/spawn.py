@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any, TypeVar, TypeVarTuple
 
 from temporal_threads.runtime.budget import CHILD_EVENTS, Budget
-from temporal_threads.runtime.strand import checkpoint
+from temporal_threads.runtime.driver import checkpoint
 from temporal_threads.runtime.waiting import WaitQueue, park
-from temporal_threads.threads.link import Link
-from temporal_threads.threads.placement import ChildWorkflow
+from temporal_threads.threads.child.link import Link
+from temporal_threads.threads.child.placement import ChildWorkflow
 from temporal_threads.threads.scope import Scope
 from temporal_threads.threads.thread import Thread, ThreadStatus
-from temporal_threads.threads.tree import FailureHandler, Node, name_of, open_scope
+from temporal_threads.threads.tree import FailureHandler, ThreadNode, name_of, open_scope
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -40,7 +40,9 @@ def spawn(
     if placement is None and on_failure is None and name is None and callable(fn):
         # The usual case, without the cost of the general one.
         home = open_scope("start a thread")
-        thread: Node[T] = Node(home.thread.tree, name_of(fn), home.holds + home.thread.holds)
+        thread: ThreadNode[T] = ThreadNode(
+            home.thread.tree, name_of(fn), home.holds + home.thread.holds
+        )
         thread.enter(home)
         thread.start(fn, args)
         return thread
@@ -110,7 +112,7 @@ def spawn_calls(
     holds = home.holds + home.thread.holds
     threads: list[Thread[T]] = []
     for index, args in enumerate(calls):
-        thread: Node[T] = Node(home.thread.tree, name, holds)
+        thread: ThreadNode[T] = ThreadNode(home.thread.tree, name, holds)
         thread.background = thread.critical = background
         thread.enter(home)
         body = fn
@@ -161,7 +163,7 @@ class _Turns:
         self._waiting = WaitQueue()
 
     async def take(
-        self, thread: Node[T], body: Callable[..., Awaitable[T]], args: Sequence[Any]
+        self, thread: ThreadNode[T], body: Callable[..., Awaitable[T]], args: Sequence[Any]
     ) -> T:
         if not self.free:
             await park(thread.run, [(self._waiting, None)])

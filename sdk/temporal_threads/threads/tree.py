@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from temporalio import workflow
 from temporalio.exceptions import CancelledError
 
+from temporal_threads import compat
 from temporal_threads.errors import ThreadInfo
 from temporal_threads.proto.threads_pb2 import ThreadStart
-from temporal_threads.runtime import quirks, wire
+from temporal_threads.runtime import wire
+from temporal_threads.runtime.driver import TaskDriver, checkpoint
 from temporal_threads.runtime.run import NOWHERE, PLACE, Run, current_run
-from temporal_threads.runtime.strand import Strand, checkpoint
 from temporal_threads.runtime.waiting import WaitQueue, park
 from temporal_threads.threads.failures import find_bug, is_cancel, portable, ungroup
 from temporal_threads.threads.scope import NONE_YET, Scope, failure_of
@@ -21,7 +22,7 @@ from temporal_threads.threads.thread import Thread, ThreadStatus
 
 if TYPE_CHECKING:
     from temporal_threads.threads.cell import Cell
-    from temporal_threads.threads.link import Link
+    from temporal_threads.threads.child.link import Link
 
 T = TypeVar("T")
 
@@ -53,7 +54,7 @@ class Tree:
         """Whether the run method may continue as new. A user's thread would lose its variables."""
         self._telling_links = False
         info = ThreadInfo.at(start.path, start.name) if start else ENTRYPOINT
-        self.top: Node[Any] = Node(self, info.name, ())
+        self.top: ThreadNode[Any] = ThreadNode(self, info.name, ())
         """The thread of the run method."""
         self.top.number, self.top.known_path = info.number, info.path
 
@@ -103,7 +104,7 @@ def open_scope(action: str) -> Scope:
     return scope
 
 
-class Node(Thread[T]):
+class ThreadNode(Thread[T]):
     __slots__ = (
         "_status",
         "background",
@@ -143,10 +144,10 @@ class Node(Thread[T]):
         self.number = 0
         self.known_path: str | None = None
         """None for a handler that is not a thread yet."""
-        self.parent: Node[Any] | None = None
+        self.parent: ThreadNode[Any] | None = None
         self.home: Scope | None = None
         """The parent's scope that owns it."""
-        self.children: dict[Node[Any], None] = NONE_YET
+        self.children: dict[ThreadNode[Any], None] = NONE_YET
         """Those that have not ended."""
         self.spawned = self.spawned_at_cancel = 0
         self.background = False
@@ -156,7 +157,7 @@ class Node(Thread[T]):
         self.cancel_requested = False
         self.stopping = False
         """It is unwinding, so no pause holds it or its descendants."""
-        self.interrupter: Node[Any] | None = None
+        self.interrupter: ThreadNode[Any] | None = None
         """The interrupt handler that it is paused for."""
         self.link: Link | None = None
         self.holds: tuple[Any, ...] = ()
@@ -172,7 +173,7 @@ class Node(Thread[T]):
         """In workflow time. The history's length can differ on replay, round a local activity."""
         self._status = _RUNNING
         self.scope = Scope(self, None, holds)
-        self.scope.strand = Strand(self.run, self.scope)
+        self.scope.strand = TaskDriver(self.run, self.scope)
 
     def __repr__(self) -> str:
         return f"<Thread {self.path} {self.name!r} {self.status}>"
@@ -214,7 +215,7 @@ class Node(Thread[T]):
             below = thread
         return self.tree.paused_from_above and below is self.tree.top
 
-    def paused_for(self, waiter: Node[Any]) -> bool:
+    def paused_for(self, waiter: ThreadNode[Any]) -> bool:
         """Whether it cannot resume before ``waiter`` has ended."""
         above = set(waiter.lineage())
         for thread in self.lineage():
@@ -224,14 +225,14 @@ class Node(Thread[T]):
                 return thread.interrupter not in self.lineage()
         return False
 
-    def lineage(self) -> Iterator[Node[Any]]:
+    def lineage(self) -> Iterator[ThreadNode[Any]]:
         """This thread and its ancestors in this run, nearest first."""
-        thread: Node[Any] | None = self
+        thread: ThreadNode[Any] | None = self
         while thread is not None:
             yield thread
             thread = thread.parent
 
-    def descendants(self) -> Iterator[Node[Any]]:
+    def descendants(self) -> Iterator[ThreadNode[Any]]:
         stack = list(self.children)[::-1]
         while stack:
             thread = stack.pop()
@@ -287,7 +288,7 @@ class Node(Thread[T]):
             if not self.run.alive():
                 return
             if bug := find_bug(raised, self.tree.failure_types):
-                quirks.fail_workflow_task(bug)
+                compat.fail_workflow_task(bug)
                 return
             error = raised
         scope = self.scope
@@ -311,7 +312,7 @@ class Node(Thread[T]):
         self.scope = Scope(self, None, failed_scope.holds)
         self.scope.strand = failed_scope.strand
         self.stopping = self.cancel_requested
-        handler: Node[T] = Node(self.tree, name_of(handle), failed_scope.holds)
+        handler: ThreadNode[T] = ThreadNode(self.tree, name_of(handle), failed_scope.holds)
         handler.enter(self.scope)
         handler.start(handle, (error,))
         handler.on_end[handler.mark_waited_for] = None
@@ -408,11 +409,11 @@ class Node(Thread[T]):
         return self.outcome()
 
 
-def _wake(future: asyncio.Future[None], _: Node[Any]) -> None:
+def _wake(future: asyncio.Future[None], _: ThreadNode[Any]) -> None:
     future.set_result(None)
 
 
-def refuse_deadlock(threads: Sequence[Node[Any]]) -> None:
+def refuse_deadlock(threads: Sequence[ThreadNode[Any]]) -> None:
     waiter = here().thread
     above = set(waiter.lineage())
     for thread in threads:
@@ -424,7 +425,7 @@ def refuse_deadlock(threads: Sequence[Node[Any]]) -> None:
 
 
 def refuse_paused(
-    threads: Sequence[Node[Any]], hopeless: Callable[[Iterable[bool]], bool] = any
+    threads: Sequence[ThreadNode[Any]], hopeless: Callable[[Iterable[bool]], bool] = any
 ) -> None:
     """Refuse an interrupt handler's wait for ``any`` or ``all`` of the threads that it pauses."""
     if not threads or not threads[0].run.pauses:

@@ -6,12 +6,12 @@ import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
+from temporal_threads.runtime.driver import checkpoint
 from temporal_threads.runtime.run import current_run
-from temporal_threads.runtime.strand import checkpoint
-from temporal_threads.runtime.waiting import finish, park, resolve
+from temporal_threads.runtime.waiting import park, resolve, wait_deferring_cancel
 from temporal_threads.threads.scope import failure_of
 from temporal_threads.threads.thread import Thread, ThreadStatus
-from temporal_threads.threads.tree import Node, here, refuse_deadlock, refuse_paused
+from temporal_threads.threads.tree import ThreadNode, here, refuse_deadlock, refuse_paused
 
 T = TypeVar("T")
 
@@ -67,12 +67,12 @@ def all_settled(*futures: Thread[Any] | asyncio.Future[Any] | None) -> asyncio.F
     cancelled with the thread that made it, and never cancels an input.
     """
     for future in futures:
-        if not (future is None or isinstance(future, Node) or asyncio.isfuture(future)):
+        if not (future is None or isinstance(future, ThreadNode) or asyncio.isfuture(future)):
             raise TypeError(
                 f"all_settled takes threads, tasks, futures and handles, not {future!r}: "
                 "start a coroutine with spawn(), or an activity with start_activity()"
             )
-    nodes = [future for future in futures if isinstance(future, Node)]
+    nodes = [future for future in futures if isinstance(future, ThreadNode)]
     refuse_deadlock(nodes)
     refuse_paused(nodes)
     owner = here().thread
@@ -85,7 +85,7 @@ def all_settled(*futures: Thread[Any] | asyncio.Future[Any] | None) -> asyncio.F
             resolve(settled)
 
     for future in left:
-        if isinstance(future, Node):
+        if isinstance(future, ThreadNode):
             future.on_end[lambda thread=future: ended(thread)] = None  # type: ignore[misc]
         else:
             cast("asyncio.Future[Any]", future).add_done_callback(ended)
@@ -98,40 +98,44 @@ def all_settled(*futures: Thread[Any] | asyncio.Future[Any] | None) -> asyncio.F
     return settled
 
 
-def _nodes(call: str, threads: Sequence[object], *, at_least_one: bool = False) -> list[Node[Any]]:
+def _nodes(
+    call: str, threads: Sequence[object], *, at_least_one: bool = False
+) -> list[ThreadNode[Any]]:
     for thread in threads:
-        if type(thread) is not Node:
+        if type(thread) is not ThreadNode:
             fix = (
                 "unpack it with *" if isinstance(thread, list | tuple) else "start it with spawn()"
             )
             raise TypeError(f"{call} takes threads, not a {type(thread).__name__}: {fix}")
     if at_least_one and not threads:
         raise ValueError(f"{call} needs at least one thread")
-    nodes = cast("list[Node[Any]]", list(threads))
+    nodes = cast("list[ThreadNode[Any]]", list(threads))
     refuse_deadlock(nodes)
     checkpoint(current_run())
     return nodes
 
 
-def _successful(node: Node[Any]) -> bool:
+def _successful(node: ThreadNode[Any]) -> bool:
     return node.status is ThreadStatus.COMPLETED
 
 
-def _unsuccessful(node: Node[Any]) -> bool:
+def _unsuccessful(node: ThreadNode[Any]) -> bool:
     return node.error is not None
 
 
-def _by_end(nodes: Iterable[Node[Any]]) -> list[Node[Any]]:
+def _by_end(nodes: Iterable[ThreadNode[Any]]) -> list[ThreadNode[Any]]:
     return sorted(dict.fromkeys(nodes), key=lambda node: node.ended_at)
 
 
-async def _until(nodes: Sequence[Node[Any]], decisive: Callable[[Node[Any]], bool]) -> None:
+async def _until(
+    nodes: Sequence[ThreadNode[Any]], decisive: Callable[[ThreadNode[Any]], bool]
+) -> None:
     """Wait until a decisive thread has ended, or all have."""
     running = {node: None for node in nodes if not node.done()}
     if not running or any(node not in running and decisive(node) for node in nodes):
         return
 
-    def ended(future: asyncio.Future[None], node: Node[Any]) -> None:
+    def ended(future: asyncio.Future[None], node: ThreadNode[Any]) -> None:
         del running[node]
         if not running or decisive(node):
             future.set_result(None)
@@ -139,13 +143,13 @@ async def _until(nodes: Sequence[Node[Any]], decisive: Callable[[Node[Any]], boo
     await park(nodes[0].run, [(node.queue(), ended) for node in running])
 
 
-async def _see_out(nodes: Sequence[Node[Any]]) -> None:
+async def _see_out(nodes: Sequence[ThreadNode[Any]]) -> None:
     """Cancel the losers and wait for them. The winner's value is in hand, so no cancel stops it."""
     for node in nodes:
         # Cleared first, so that a go thread's failure while it loses fails nobody.
         node.critical = node.critical and node.done()
         node.cancel()
     run = nodes[0].run
-    await finish(run, run.chore(_until(nodes, lambda _: False)))
+    await wait_deferring_cancel(run, run.spawn_system_task(_until(nodes, lambda _: False)))
     for node in nodes:
         node.mark_waited_for()

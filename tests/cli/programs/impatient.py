@@ -2,7 +2,7 @@
 
 from temporalio.client import Client
 
-from temporal_threads.locks import proxy
+from temporal_threads.locks.in_process import proxy
 
 proxy.HEARTBEAT_TIMEOUT = 5
 

@@ -1,0 +1,1 @@
+"""The subcommands of ``temporal-threads``, one in each module."""

@@ -1,0 +1,205 @@
+"""``temporal-threads replay``: check code against recorded histories."""
+
+import contextlib
+import sys
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from temporalio.client import Client, WorkflowHistory
+from temporalio.service import RPCError, RPCStatusCode
+
+from temporal_threads.cli import options, output
+from temporal_threads.cli.connection import Connection
+from temporal_threads.cli.definitions import find_definitions
+from temporal_threads.cli.errors import CommandError, UsageError, local_error
+from temporal_threads.cli.history_files import BadHistory, read_history
+from temporal_threads.cli.logs import show_logs
+from temporal_threads.cli.modules import load_module
+from temporal_threads.cli.process.signals import run_until_signal
+from temporal_threads.client import events
+from temporal_threads.client.replay import Divergence, Replay, has_progress
+from temporal_threads.testing.watching import replayer_options
+
+_NO_ID = "unknown-workflow-id"
+
+
+@options.connects(lock_task_queue=None)
+def replay(
+    connection: Connection,
+    source: Annotated[str, typer.Argument(metavar="FILE_OR_MODULE", help="The code to check.")],
+    files: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="HISTORY.json", help="History files, folders of them, or -."),
+    ] = None,
+    query: Annotated[
+        str | None,
+        typer.Option(metavar="QUERY", help="Replay the server's runs that match this list filter."),
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Stop after this many of --query's runs.")
+    ] = None,
+    workflow_id: Annotated[
+        str | None, typer.Option(metavar="ID", help="For a history that does not hold its own.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Check code against recorded histories, and name the event at which each diverges."""
+    if bool(files) == (query is not None):
+        raise UsageError("name the code, and then either history files or --query")
+    if source.endswith(".json"):
+        raise UsageError(f"{source} is a history: name the workflow's file or module first")
+    if files and limit:
+        raise UsageError("--limit goes with --query")
+    if workflow_id and not files:
+        raise UsageError("--workflow-id goes with history files")
+    show_logs(brief=True)
+    report = _Report(as_json)
+
+    async def check(workflows: list[type]) -> None:
+        if files:
+            async with _replaying(await connection.offline(), source, workflows) as replayer:
+                await _check_files(replayer, files, workflow_id, report)
+            return
+        async with connection.open() as session:
+            output.note(f"Reading histories from {session}")
+            async with _replaying(session.client, source, workflows) as replayer:
+                await _check_query(replayer, session.client, query or "", limit, report)
+
+    with contextlib.redirect_stdout(sys.stderr):
+        workflows = find_definitions([load_module(source)]).workflows
+        if interrupted := run_until_signal(check(workflows)):
+            raise typer.Exit(interrupted)
+    report.finish()
+
+
+@contextlib.asynccontextmanager
+async def _replaying(client: Client, source: str, workflows: list[type]) -> AsyncIterator[Replay]:
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            opening = Replay.open(**replayer_options(client, {"workflows": workflows}))
+            replayer = await stack.enter_async_context(opening)
+        except (RuntimeError, ValueError, TypeError) as error:
+            raise local_error(f"cannot replay {source}", error.__cause__ or error) from error
+        yield replayer
+
+
+async def _check_files(
+    replayer: Replay, files: list[str], workflow_id: str | None, report: "_Report"
+) -> None:
+    for file in _expanded(files):
+        try:
+            history = read_history(file, workflow_id)
+        except BadHistory as error:
+            report.add(file, {"file": file, "status": "unreadable", "reason": str(error)})
+        else:
+            report.add(file, {"file": file, **await _outcome(replayer, history, history.run_id)})
+
+
+def _expanded(files: list[str]) -> Iterator[str]:
+    for file in files:
+        if not Path(file).is_dir():
+            yield file
+        elif inside := sorted(Path(file).rglob("*.json")):
+            yield from map(str, inside)
+        else:
+            raise UsageError(f"there is no .json file in {file}")
+
+
+async def _check_query(
+    replayer: Replay, client: Client, query: str, limit: int | None, report: "_Report"
+) -> None:
+    async for run in client.list_workflows(query, limit=limit):
+        try:
+            history = await client.get_workflow_handle(run.id, run_id=run.run_id).fetch_history()
+        except RPCError as error:
+            if error.status != RPCStatusCode.NOT_FOUND:
+                raise
+            outcome = _about(run.id, run.run_id, run.workflow_type)
+            outcome |= {"status": "skipped", "reason": "its history has been deleted"}
+        else:
+            outcome = await _outcome(replayer, history, run.run_id)
+        report.add(f"{run.id} (run {run.run_id})", outcome)
+
+
+def _about(workflow_id: str, run_id: str, workflow_type: str) -> dict[str, Any]:
+    return {"workflow_id": workflow_id or None, "run_id": run_id, "workflow_type": workflow_type}
+
+
+async def _outcome(replayer: Replay, history: WorkflowHistory, run_id: str) -> dict[str, Any]:
+    kind = events.workflow_type(history)
+    about = _about(history.workflow_id, run_id, kind)
+    if not replayer.knows(kind):
+        return {**about, "status": "unknown", "reason": f"the code has no workflow type {kind!r}"}
+    if not has_progress(history):
+        return {**about, "status": "skipped", "reason": "no workflow task has completed"}
+    named = WorkflowHistory(history.workflow_id or _NO_ID, history.events)
+    found = await replayer.divergence(named)
+    if found is None:
+        return {**about, "status": "ok"}
+    outcome = {
+        **about,
+        "status": "diverged",
+        "event_id": found.event.event_id,
+        "event": events.describe(found.event),
+        "reason": found.reason + _hint(found),
+    }
+    if found.error is not None and not _lacks_converter(found.error):
+        outcome["traceback"] = local_error("", found.error).traceback
+    return outcome
+
+
+def _hint(found: Divergence) -> str:
+    if _lacks_converter(found.error):
+        return " (pass --client for the converter or codec that wrote it)"
+    if found.history.workflow_id == _NO_ID:
+        return " (the file has no workflow ID: if the code uses it, pass --workflow-id)"
+    return ""
+
+
+def _lacks_converter(error: BaseException | None) -> bool:
+    return error is not None and (
+        "Unknown payload encoding" in str(error) or _lacks_converter(error.__cause__)
+    )
+
+
+class _Report:
+    """Text is printed as it comes, as a query may take long."""
+
+    def __init__(self, as_json: bool) -> None:
+        self._as_json = as_json
+        self._outcomes: list[dict[str, Any]] = []
+
+    def add(self, name: str, outcome: dict[str, Any]) -> None:
+        self._outcomes.append(outcome)
+        status, reason = outcome["status"], " ".join(outcome.get("reason", "").splitlines())
+        if self._as_json:
+            return
+        if status == "unreadable":
+            output.error(f"cannot read {name}: {reason}")
+            return
+        if "traceback" in outcome:
+            output.note(outcome["traceback"].rstrip())
+        if status == "diverged":
+            reason = f"at event {outcome['event_id']}, {outcome['event']}: {reason}"
+        # A workflow's ID must not be able to add a verdict of its own.
+        output.answer(f"{status:<8} {name}{reason and ': '}{reason}".replace("\n", "\\n"))
+
+    def finish(self) -> None:
+        counts = Counter(outcome["status"] for outcome in self._outcomes)
+        total = counts.total()
+        failed = total - counts["ok"] - counts["skipped"]
+        if self._as_json:
+            output.answer_json(
+                {"ok": bool(counts["ok"] and not failed), "histories": self._outcomes}
+            )
+        if not total:
+            raise CommandError("no run matches the query, so nothing was checked")
+        if not failed and not counts["ok"]:
+            raise CommandError("no history has a completed workflow task, so nothing was checked")
+        if total > 1:
+            output.note(", ".join(f"{count:,} {status}" for status, count in counts.items()))
+        if failed:
+            raise typer.Exit(1)

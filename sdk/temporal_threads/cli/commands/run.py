@@ -1,0 +1,216 @@
+"""``temporal-threads run``: serve a module, run one workflow, print its result."""
+
+import asyncio
+import contextlib
+import dataclasses
+import inspect
+import json
+import sys
+import uuid
+from typing import Annotated, Any
+
+import typer
+from temporalio import activity
+from temporalio.client import WorkflowFailureError, WorkflowHandle
+from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.service import RPCError
+
+from temporal_threads.cli import options, output
+from temporal_threads.cli.connection import Connection, Session
+from temporal_threads.cli.definitions import (
+    Definitions,
+    choose_workflow,
+    find_definitions,
+    run_signature,
+    workflow_name,
+)
+from temporal_threads.cli.errors import CommandError, UsageError, remote_error
+from temporal_threads.cli.logs import show_logs
+from temporal_threads.cli.modules import load_module, split_target
+from temporal_threads.cli.process.signals import run_until_signal
+from temporal_threads.cli.progress import showing_progress
+from temporal_threads.cli.serving import serving
+from temporal_threads.cli.stalls import StallWatch
+
+
+@options.connects()
+def run(
+    connection: Connection,
+    target: Annotated[
+        str, typer.Argument(metavar="FILE_OR_MODULE[:WORKFLOW]", help="What to serve and run.")
+    ],
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="JSON", help="One JSON value for each workflow argument."),
+    ] = None,
+    workflow_id: Annotated[
+        str | None, typer.Option("--id", metavar="ID", help="The workflow ID. Default: a new one.")
+    ] = None,
+    task_queue: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The task queue. Default: one for this run alone."),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Serve a module, run its workflow and print the result.
+
+    Uses the configured server, else a local one, else a throwaway one.
+    """
+    _refuse_options([target, *(arguments or [])])
+    show_logs(brief=True)
+    with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+        source, name = split_target(target)
+        module = load_module(source)
+        workflow = choose_workflow(module, name)
+        unique = uuid.uuid4().hex[:12]
+        job = _Job(
+            definitions=find_definitions([module]),
+            workflow_type=str(workflow_name(workflow)),
+            arguments=parse_arguments(workflow, arguments or []),
+            workflow_id=workflow_id or f"{workflow.__name__}-{unique}",
+            task_queue=task_queue or f"temporal-threads-run-{unique}",
+            queue_is_shared=bool(task_queue),
+            as_json=as_json,
+        )
+        raise typer.Exit(run_until_signal(job.run(connection), patience=2))
+
+
+def parse_arguments(workflow: type, texts: list[str]) -> list[object]:
+    """Decode one JSON value for each parameter of the workflow's run method."""
+    values = []
+    for number, text in enumerate(texts, 1):
+        try:
+            values.append(json.loads(text))
+        except ValueError as error:
+            raise UsageError(
+                f"argument {number} is not JSON ({error}): "
+                f"""a string needs its double quotes, as in '"text"'"""
+            ) from None
+    signature = run_signature(workflow)
+    try:
+        bound = signature.bind(*values)
+    except TypeError as error:
+        names = ", ".join(
+            str(each.replace(annotation=inspect.Parameter.empty))
+            for each in signature.parameters.values()
+        )
+        raise UsageError(f"{workflow.__name__} takes ({names}): {error}") from None
+    if values:
+        # Given fewer arguments than parameters, temporalio decodes them all without their types.
+        bound.apply_defaults()
+    return list(bound.args)
+
+
+def _refuse_options(words: list[str]) -> None:
+    for word in words:
+        if word.startswith("-") and not word[1:2].isdigit():
+            raise UsageError(f"No such option: {word}")
+
+
+@activity.defn(name="temporal-threads-run-placeholder")
+async def _placeholder() -> None:
+    """Makes a worker with no activities poll, so that a call to a missing one is noticed."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    definitions: Definitions
+    workflow_type: str
+    arguments: list[object]
+    workflow_id: str
+    task_queue: str
+    queue_is_shared: bool
+    as_json: bool
+
+    async def run(self, connection: Connection) -> None:
+        definitions = self.definitions
+        # On a shared queue, other workers may have the activities: polling would take their tasks.
+        if not definitions.activities and not self.queue_is_shared:
+            definitions = dataclasses.replace(definitions, activities=[_placeholder])
+        async with connection.open(throwaway=True) as session:
+            output.note(f"Using {session}", "dim")
+            stalls = StallWatch(session.client, self.workflow_id, self.task_queue)
+            with stalls.counting_logged_failures():
+                async with serving(session.client, definitions, self.task_queue):
+                    handle = await self._start(session)
+                    output.note(f"Running {self.workflow_type} as {self.workflow_id}", "dim")
+                    await self._follow(session, handle, stalls)
+
+    async def _start(self, session: Session) -> WorkflowHandle[Any, Any]:
+        try:
+            return await session.client.start_workflow(
+                self.workflow_type,
+                args=self.arguments,
+                id=self.workflow_id,
+                task_queue=self.task_queue,
+            )
+        except WorkflowAlreadyStartedError:
+            raise CommandError(
+                f"workflow {self.workflow_id} is already running: choose another --id"
+            ) from None
+
+    async def _follow(
+        self, session: Session, handle: WorkflowHandle[Any, Any], stalls: StallWatch
+    ) -> None:
+        try:
+            async with showing_progress(session.client, handle.id):
+                result = await _outcome(session, handle, stalls)
+        except WorkflowFailureError as failure:
+            error = remote_error(f"{self.workflow_type} failed", failure.cause)
+            self._report(handle, "failed", error=str(error))
+            raise error from failure
+        except CommandError as stall:
+            self._report(handle, "stuck", error=str(stall))
+            if self.queue_is_shared:
+                output.note(f"{handle.id} stays open: a fixed worker on its queue resumes it.")
+            else:
+                await _terminate(handle, "stuck, and nothing else serves its task queue")
+            raise
+        except asyncio.CancelledError:
+            self._report(handle, "interrupted")
+            await _cancel(session, handle, stalls)
+            raise
+        if self.as_json:
+            self._report(handle, "completed", result=result)
+        elif isinstance(result, str):
+            output.answer(result)
+        elif result is not None:
+            output.answer_json(result)
+
+    def _report(self, handle: WorkflowHandle[Any, Any], status: str, **details: object) -> None:
+        if self.as_json:
+            ids = {"workflow_id": handle.id, "run_id": handle.first_execution_run_id}
+            output.answer_json({**ids, "status": status, **details})
+
+
+async def _outcome(
+    session: Session, handle: WorkflowHandle[Any, Any], stalls: StallWatch
+) -> object:
+    """The workflow's result, or an error as soon as none can come."""
+    tasks = [asyncio.create_task(handle.result()), asyncio.create_task(stalls.watch())]
+    if session.server is not None:
+        tasks.append(asyncio.create_task(session.server.watch()))
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task in done).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _cancel(session: Session, handle: WorkflowHandle[Any, Any], stalls: StallWatch) -> None:
+    output.note(f"Cancelling {handle.id}. Repeat Ctrl-C to terminate it.")
+    try:
+        await handle.cancel()
+        await _outcome(session, handle, stalls)
+    except WorkflowFailureError:
+        pass
+    except (asyncio.CancelledError, CommandError):
+        await _terminate(handle, "interrupted")
+
+
+async def _terminate(handle: WorkflowHandle[Any, Any], why: str) -> None:
+    try:
+        await handle.terminate(reason=f"temporal-threads run: {why}")
+    except RPCError as error:
+        output.note(f"Could not terminate {handle.id}: {error.message}")

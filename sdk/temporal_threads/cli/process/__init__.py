@@ -1,0 +1,1 @@
+"""Running a command as a child process, and handling this process's signals."""

@@ -1,0 +1,1 @@
+"""Helpers that run in a client, outside any workflow."""

@@ -1,0 +1,54 @@
+"""Undocumented facts about activities and local activities."""
+
+import json
+from datetime import timedelta
+from typing import Any
+
+from temporalio import workflow
+from temporalio.api.common.v1 import Payload
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.exceptions import ApplicationError
+from temporalio.worker import ActivityInboundInterceptor
+
+
+def says_unregistered(error: BaseException | None) -> bool:
+    """Whether an activity failed because the worker that took it has no such activity."""
+    return (
+        isinstance(error, ApplicationError)
+        and error.type == "NotFoundError"
+        and "is not registered on this worker" in error.message
+    )
+
+
+def local_activity_timeout() -> timedelta:
+    """Short enough that a local activity ends within its workflow task.
+
+    One that does not has the task renewed. If that task had sent no command, a replay merges the
+    two, and the code before the activity then sees the later one's time and history length.
+    """
+    return max(workflow.info().task_timeout / 2, timedelta(seconds=1))
+
+
+def local_activity_result(event: HistoryEvent) -> Payload | None:
+    """What a local activity returned, if ``event`` is its marker."""
+    details = event.marker_recorded_event_attributes.details
+    return details["result"].payloads[0] if "result" in details else None
+
+
+def local_activity_type(event: HistoryEvent) -> str | None:
+    """Which local activity ran, if ``event`` is its marker."""
+    marker = event.marker_recorded_event_attributes
+    if marker.marker_name != "core_local_activity":
+        return None
+    return str(json.loads(marker.details["data"].payloads[0].data)["activity_type"])
+
+
+def cancel_activity(interceptor: ActivityInboundInterceptor) -> None:
+    """Cancel the running activity as a request from the server would, be it async or not.
+
+    No public call reaches an activity that runs in a thread or sets ``is_cancelled()``.
+    """
+    link: Any = interceptor
+    while not hasattr(link, "_running_activity"):
+        link = link.next
+    link._running_activity.cancel(cancelled_by_request=True)

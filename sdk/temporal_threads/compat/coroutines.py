@@ -1,0 +1,30 @@
+"""What the library reads from the insides of asyncio and of coroutines."""
+
+import asyncio
+import gc
+import sys
+from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
+
+
+def swallowed_by_wait_for(cancel: BaseException) -> bool:
+    """Whether Python 3.11's ``wait_for`` caught ``cancel`` and returned a result instead."""
+    caught = cancel.__traceback__
+    return (
+        sys.version_info < (3, 12)
+        and caught is not None
+        and caught.tb_frame.f_code is asyncio.wait_for.__code__
+        and caught.tb_frame.f_locals["fut"].done()
+    )
+
+
+def suspended_at(awaited: object) -> tuple[FrameType | None, object]:
+    """One link in a chain of awaits: its frame if it has one, and what it awaits in turn."""
+    if type(awaited) is CoroutineType:
+        return awaited.cr_frame, awaited.cr_await
+    if type(awaited) is GeneratorType:
+        return awaited.gi_frame, awaited.gi_yieldfrom
+    if type(awaited) is AsyncGeneratorType:
+        return awaited.ag_frame, awaited.ag_await
+    # What __await__() and __anext__() give shows its coroutine only to the garbage collector.
+    inner = gc.get_referents(awaited)
+    return None, next((x for x in inner if type(x) in (CoroutineType, AsyncGeneratorType)), None)

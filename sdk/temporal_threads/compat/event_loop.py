@@ -1,0 +1,109 @@
+"""How temporalio's workflow event loop behaves, beyond what it documents."""
+
+import asyncio
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from types import FrameType
+from typing import Any, NoReturn
+
+from temporalio import workflow
+from temporalio.api.sdk.v1 import UserMetadata
+
+
+def evicting() -> bool:
+    """Whether the worker is dropping this run from its cache, which cancels every task."""
+    if not workflow.unsafe.is_replaying():
+        return False
+    try:
+        # Sends no command, but is refused like one during eviction.
+        workflow.set_current_details(workflow.get_current_details())
+    except workflow.ReadOnlyContextError:
+        return False
+    except BaseException:
+        return True
+    return False
+
+
+def fail_workflow_task(error: BaseException) -> None:
+    """Fail this workflow task with ``error``, from any asyncio task.
+
+    An exception in a sub-task is only logged, but one in a condition leaves the event loop.
+    """
+
+    def throw() -> NoReturn:
+        raise error
+
+    asyncio.get_running_loop().create_task(workflow.wait_condition(throw))
+
+
+async def loop_idle() -> None:
+    """Wait, within this workflow task, until nothing else is ready to run."""
+    await workflow.wait_condition(lambda: True)
+
+
+def on_reset(callback: Callable[[], None]) -> None:
+    """Have ``callback`` called at a reset of this workflow, before any of its code runs again.
+
+    A reset shows only as a new random seed, and temporalio applies that after it has run the code
+    that the same task's signals wake. A reset brings every later signal along into that task.
+    If the present task is the one that follows a reset, the call is made at once.
+    """
+    loop: Any = asyncio.get_running_loop()
+    inner, seeds = loop._run_once, set()
+
+    def new_seed(seed: int) -> None:
+        if seed not in seeds:
+            seeds.add(seed)
+            callback()
+
+    def look_through(jobs: Sequence[Any]) -> None:
+        for job in jobs:
+            if job.HasField("update_random_seed"):
+                new_seed(job.update_random_seed.randomness_seed)
+
+    def run_once(**options: Any) -> None:
+        look_through(options.get("jobs", ()))
+        inner(**options)
+
+    loop._run_once = run_once
+    workflow.register_random_seed_callback(new_seed)
+    look_through(_jobs())
+
+
+def task_brings_cancel() -> bool:
+    """Whether this workflow task has the workflow's cancel, which too comes after its signals."""
+    return any(job.HasField("cancel_workflow") for job in _jobs())
+
+
+def _jobs() -> Sequence[Any]:
+    """All that temporalio has for the workflow in this activation, be it applied yet or not."""
+    frame: FrameType | None = sys._getframe()
+    while frame and (frame.f_code.co_name != "_run_once" or "jobs" not in frame.f_code.co_varnames):
+        frame = frame.f_back
+    return frame.f_locals["jobs"] if frame else ()
+
+
+def intercept_timers(loop: Any, intercept: Callable[..., asyncio.TimerHandle]) -> None:
+    """Have each timer started by ``intercept(start, its summary, delay, callback)``, where
+    ``start(summary)`` starts it. Interceptors see no timers, and ``asyncio.sleep`` has no summary.
+
+    On a temporalio that starts them some other way this does nothing.
+    """
+    inner: Any = getattr(loop, "_timer_impl", None)
+    code = getattr(inner, "__code__", None)
+    if code is None or code.co_varnames[1:4] != ("delay", "options", "callback"):
+        return
+
+    def timer_impl(delay: float, options: Any, callback: Any, *args: Any, **more: Any) -> Any:
+        if not hasattr(options, "user_metadata"):
+            return inner(delay, options, callback, *args, **more)
+        converter, own = workflow.payload_converter(), options.user_metadata
+
+        def start(summary: str) -> Any:
+            metadata = UserMetadata(summary=converter.to_payload(summary))
+            return inner(delay, replace(options, user_metadata=metadata), callback, *args, **more)
+
+        return intercept(start, own and converter.from_payload(own.summary, str), delay, callback)
+
+    loop._timer_impl = timer_impl

@@ -1,0 +1,1 @@
+"""The child workflow that runs one fan-out."""

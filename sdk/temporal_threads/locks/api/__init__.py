@@ -1,0 +1,1 @@
+"""The classes through which users take locks."""

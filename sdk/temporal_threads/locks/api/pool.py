@@ -1,0 +1,116 @@
+"""The resource pool."""
+
+from __future__ import annotations
+
+from collections.abc import Coroutine, Mapping
+from typing import Any
+
+from temporalio.client import Client
+
+from temporal_threads.client.lookup import plain_client
+from temporal_threads.errors import LimitError
+from temporal_threads.locks.api.kind import LockKind, terms_of
+from temporal_threads.locks.delivery import change_member, delivery_of
+from temporal_threads.locks.in_process.proxy import serving
+from temporal_threads.locks.in_workflow.requests import Claims
+from temporal_threads.locks.lease import Acquisition, Lease
+from temporal_threads.locks.protocol import DEFAULT_GRACE_SECONDS, VERSION, Address
+from temporal_threads.proto.locks_pb2 import Member, Request
+from temporal_threads.runtime.durations import Duration
+from temporal_threads.runtime.run import current_run
+from temporal_threads.runtime.waiting import wait_deferring_cancel
+
+MAX_TEXT_BYTES = 1_000
+MAX_LABELS = 100
+
+
+class ResourcePool(LockKind):
+    """A set of interchangeable resources, each leased to one holder at a time.
+
+    A lease on a member is also ``Mutex(namespace)``'s lock on that name, with the same tokens, so
+    both kinds of caller exclude each other.
+    """
+
+    def __init__(self, namespace: str, name: str, *, client: Client | None = None) -> None:
+        super().__init__(namespace, client=client)
+        self.name = name
+        self._address = Address("pool", namespace, name)
+
+    def __repr__(self) -> str:
+        return f"ResourcePool({self.namespace!r}, {self.name!r})"
+
+    async def add(self, resource: str, *, labels: Mapping[str, str] | None = None) -> None:
+        """Make ``resource`` a member until it is removed. Adding it again replaces its labels."""
+        mutex_id = self._address.member(_checked_name(resource)).lock_id
+        await self._change(Member(name=resource, labels=_checked(labels), mutex_id=mutex_id))
+
+    async def remove(self, resource: str) -> None:
+        """Grant ``resource`` no more. A holder may finish. Harmless if it is not a member."""
+        await self._change(Member(name=_checked_name(resource), remove=True))
+
+    def acquire(
+        self,
+        unlock_timeout: Duration | None,
+        *,
+        labels: Mapping[str, str] | None = None,
+        wait_timeout: Duration | None = None,
+        grace: Duration = DEFAULT_GRACE_SECONDS,
+    ) -> Acquisition:
+        """Wait for a member that has all of ``labels``; see ``Mutex.lock``.
+
+        ``lease.resource`` says which. A free member goes to the earliest request that it matches,
+        and a request that no member matches waits for one to be added.
+        """
+        return self._wait(self._address, _terms(unlock_timeout, grace, labels), wait_timeout)
+
+    def try_acquire(
+        self,
+        unlock_timeout: Duration | None,
+        *,
+        labels: Mapping[str, str] | None = None,
+        grace: Duration = DEFAULT_GRACE_SECONDS,
+    ) -> Coroutine[Any, Any, Lease | None]:
+        """``await acquire(...)``, or None if no matching member is free."""
+        return self._try(self._address, _terms(unlock_timeout, grace, labels))
+
+    async def _change(self, member: Member) -> None:
+        member.version = VERSION
+        delivery, client = delivery_of(self._address, member), self._client_here()
+        if client is None:
+            run = current_run()
+            refusal = await wait_deferring_cancel(run, run.part(Claims).deliver(delivery))
+        else:
+            async with serving(client) as task_queue:
+                refusal = await change_member(plain_client(client), task_queue, delivery)
+        if refusal:
+            raise LimitError(
+                f"pool {self.name!r} cannot take {member.name!r}: {refusal}. Remove members, or "
+                "split the pool",
+                limit="pool_members",
+            )
+
+
+def _terms(
+    unlock_timeout: Duration | None, grace: Duration, labels: Mapping[str, str] | None
+) -> Request:
+    terms = terms_of(unlock_timeout, grace)
+    terms.labels.update(_checked(labels))
+    return terms
+
+
+def _checked_name(resource: str) -> str:
+    if not isinstance(resource, str):
+        raise TypeError(f"a pool's member must be a string, not {resource!r}")
+    if not 0 < len(resource.encode()) <= MAX_TEXT_BYTES:
+        raise ValueError(f"a pool's member needs a name of 1 to {MAX_TEXT_BYTES:,} bytes")
+    return resource
+
+
+def _checked(labels: Mapping[str, str] | None) -> Mapping[str, str]:
+    labels = {} if labels is None else labels
+    texts = [*labels, *labels.values()] if isinstance(labels, Mapping) else [None]
+    if not all(isinstance(text, str) for text in texts):
+        raise TypeError(f'labels must map strings to strings, as in {{"os": "linux"}}: {labels!r}')
+    if len(labels) > MAX_LABELS or len("".join(map(str, texts)).encode()) > MAX_TEXT_BYTES:
+        raise ValueError(f"there may be {MAX_LABELS} labels, of {MAX_TEXT_BYTES:,} bytes in all")
+    return labels

@@ -1,0 +1,54 @@
+"""The semaphore."""
+
+from __future__ import annotations
+
+from collections.abc import Coroutine
+from typing import Any
+
+from temporal_threads.locks.api.kind import LockKind, terms_of
+from temporal_threads.locks.lease import Acquisition, Lease
+from temporal_threads.locks.protocol import DEFAULT_GRACE_SECONDS, Address
+from temporal_threads.proto.locks_pb2 import Request
+from temporal_threads.runtime.durations import Duration
+
+MAX_PERMITS = 1_000
+
+
+class Semaphore(LockKind):
+    """Locks that several may hold at once. In all else they are as ``Mutex``'s."""
+
+    def acquire(
+        self,
+        name: str,
+        unlock_timeout: Duration | None,
+        *,
+        permits: int,
+        wait_timeout: Duration | None = None,
+        grace: Duration = DEFAULT_GRACE_SECONDS,
+    ) -> Acquisition:
+        """Wait for one of the ``permits`` leases on ``name``; see ``Mutex.lock``.
+
+        Raises ``LockError`` if those who now hold or wait for it gave another ``permits``.
+        """
+        address = Address("semaphore", self.namespace, name)
+        return self._wait(address, _terms(unlock_timeout, grace, permits), wait_timeout)
+
+    def try_acquire(
+        self,
+        name: str,
+        unlock_timeout: Duration | None,
+        *,
+        permits: int,
+        grace: Duration = DEFAULT_GRACE_SECONDS,
+    ) -> Coroutine[Any, Any, Lease | None]:
+        """``await acquire(...)``, or None if every permit is taken."""
+        address = Address("semaphore", self.namespace, name)
+        return self._try(address, _terms(unlock_timeout, grace, permits))
+
+
+def _terms(unlock_timeout: Duration | None, grace: Duration, permits: int) -> Request:
+    if isinstance(permits, bool) or not isinstance(permits, int) or not 0 < permits <= MAX_PERMITS:
+        raise ValueError(f"permits must be an integer from 1 to {MAX_PERMITS:,}, not {permits!r}")
+    terms = terms_of(unlock_timeout, grace)
+    terms.permits = permits
+    return terms

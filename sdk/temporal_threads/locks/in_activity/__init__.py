@@ -1,0 +1,1 @@
+"""Stopping an activity when the lease that it runs under ends."""

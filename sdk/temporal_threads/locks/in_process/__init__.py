@@ -1,0 +1,1 @@
+"""Taking, holding and releasing locks in a script or an activity."""

@@ -1,0 +1,148 @@
+"""The worker that serves the lock task queue beside a process's own workers."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from datetime import timedelta
+from typing import Any, ClassVar
+
+from temporalio import activity
+from temporalio.client import Client
+from temporalio.common import RawValue
+from temporalio.worker import Plugin, Worker
+
+from temporal_threads.client.lookup import describe, is_running, plain_client
+from temporal_threads.locks import protocol
+from temporal_threads.locks.background import in_background
+from temporal_threads.locks.recovery import copied_signals, inherited_state
+from temporal_threads.locks.server.lock_workflow import (
+    LOCK_WORKFLOWS,
+    PROBE_ACTIVITY,
+    RECOVER_ACTIVITY,
+)
+from temporal_threads.locks.server.proxy_workflow import ProxyWorkflow, stay_alive
+from temporal_threads.proto.locks_pb2 import Holders, HostLimits, Start, Ticket
+from temporal_threads.runtime import wire
+from temporal_threads.runtime.settings import Limits
+
+logger = logging.getLogger(__name__)
+
+# How long a lock that was cached on a dead host waits before another host takes it.
+_STICKY_TIMEOUT = timedelta(seconds=2)
+_CONCURRENT_PROBES = 16
+_HAND_OFF_SECONDS = 1.0
+
+HOSTED_WORKFLOWS = (*LOCK_WORKFLOWS, ProxyWorkflow)
+
+
+class _LockActivities:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = HostLimits(
+            history_events=limits.history_events,
+            history_bytes=limits.history_bytes,
+            signals=limits.signals,
+        )
+
+    @activity.defn(name=RECOVER_ACTIVITY)
+    async def recover(self, sent: RawValue) -> RawValue:
+        info = activity.info()
+        assert info.workflow_id and info.workflow_run_id
+        run = activity.client(), info.workflow_id, info.workflow_run_id
+        start = protocol.decode(sent, Start)
+        found = Start(
+            version=protocol.VERSION, state=await inherited_state(*run, start), limits=self._limits
+        )
+        if start.was_reset:
+            found.copied_signals = await copied_signals(*run)
+        return protocol.encode(found)
+
+    @activity.defn(name=PROBE_ACTIVITY)
+    async def find_closed_holders(self, sent: RawValue) -> RawValue:
+        closed, slots = Holders(), asyncio.Semaphore(_CONCURRENT_PROBES)
+
+        async def probe(holder: Ticket) -> None:
+            async with slots:
+                run = await describe(activity.client(), holder.workflow_id, holder.request.run_id)
+            if not is_running(run):
+                closed.holders.add(token=holder.token)
+
+        await asyncio.gather(*map(probe, wire.decode(sent, Holders).holders))
+        return protocol.encode(closed)
+
+
+class Host:
+    """One for each connection, namespace and task queue: a second would not start."""
+
+    _running: ClassVar[dict[tuple[int, str, str], Host]] = {}
+    _stay_until: ClassVar[float] = 0.0
+
+    def __init__(self, client: Client, task_queue: str, limits: Limits, plugin: Plugin) -> None:
+        activities = _LockActivities(limits)
+        self._users = 0
+        self._worker = Worker(
+            plain_client(client),
+            task_queue=task_queue,
+            workflows=HOSTED_WORKFLOWS,
+            activities=[activities.recover, activities.find_closed_holders, stay_alive],
+            plugins=[plugin],
+            sticky_queue_schedule_to_start_timeout=_STICKY_TIMEOUT,
+            # Lets a local activity finish, so that its workflow task is not left to time out.
+            graceful_shutdown_timeout=timedelta(seconds=2),
+        )
+        self._task = asyncio.create_task(self._worker.run())
+        self._task.add_done_callback(self._report)
+
+    @classmethod
+    @asynccontextmanager
+    async def shared(
+        cls, client: Client, task_queue: str, limits: Limits, plugin: Callable[[], Plugin]
+    ) -> AsyncIterator[None]:
+        """Serve ``task_queue`` for as long as anyone in this process is inside this block."""
+        joined = in_background(cls._join(client, task_queue, limits, plugin))
+
+        async def leave() -> None:
+            await in_background((await joined)._leave())
+
+        try:
+            await asyncio.shield(joined)
+            yield
+        finally:
+            await asyncio.shield(leave())
+
+    @classmethod
+    def stay_for_hand_off(cls) -> None:
+        """A worker that shuts down can take a task and drop it, which stalls a lock for 10 s."""
+        cls._stay_until = time.monotonic() + _HAND_OFF_SECONDS
+
+    @classmethod
+    async def _join(
+        cls, client: Client, task_queue: str, limits: Limits, plugin: Callable[[], Plugin]
+    ) -> Host:
+        key = (id(client.service_client), client.namespace, task_queue)
+        while (host := cls._running.get(key)) and not host._users:
+            await asyncio.wait([host._task])
+        if host is None:
+            host = cls._running[key] = cls(client, task_queue, limits, plugin())
+            host._task.add_done_callback(lambda _: cls._running.pop(key))
+        host._users += 1
+        return host
+
+    async def _leave(self) -> None:
+        if self._users == 1:
+            await asyncio.sleep(max(self._stay_until - time.monotonic(), 0))
+        self._users -= 1
+        if not self._users:
+            await self._worker.shutdown()
+            await asyncio.wait([self._task])
+
+    def _report(self, task: asyncio.Task[Any]) -> None:
+        if not task.cancelled() and task.exception():
+            logger.error(
+                "This process no longer serves the lock task queue %r",
+                self._worker.task_queue,
+                exc_info=task.exception(),
+            )

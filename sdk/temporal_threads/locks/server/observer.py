@@ -1,0 +1,19 @@
+"""What locks tell whoever watches a workflow run."""
+
+from __future__ import annotations
+
+from temporal_threads.locks.table.table import Table
+from temporal_threads.runtime.run import Run
+
+
+class TableObserver:
+    """Is told of changes in a lock's own workflow. This one does nothing; ``observe`` replaces it.
+
+    An observer sends no command, wakes no task and draws nothing from ``workflow.random()``.
+    """
+
+    def __init__(self, run: Run) -> None:
+        pass
+
+    def lock_changed(self, table: Table, namespace: str) -> None:
+        """The lock has acted on a batch of signals and timers."""

@@ -1,0 +1,1 @@
+"""Gathering trees and timelines from workflows and histories. This runs in a client."""

@@ -1,0 +1,165 @@
+"""Gathering a timeline: from histories, and from the journals of the runs that can be asked."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from temporalio.client import WorkflowExecutionDescription
+
+from temporal_threads.client.lookup import describe
+from temporal_threads.errors import ThreadInfo
+from temporal_threads.observe.code import location
+from temporal_threads.observe.collect.asking import (
+    CONCURRENT_CALLS,
+    Asker,
+    NoAnswerError,
+    status_of,
+)
+from temporal_threads.observe.collect.history import Child, HistoryReader
+from temporal_threads.observe.lanes import Bar, Lane, Section, Timeline
+from temporal_threads.observe.likeness import order
+from temporal_threads.proto import observe_pb2 as pb
+from temporal_threads.threads.tree import ENTRYPOINT
+
+_DRAWN_AS_BARS = ("lock", "activity", "timer", "child_workflow", "more")
+_LACKING = "Lock waits and the lives of in-workflow threads are missing"
+
+
+async def gather_timeline(
+    asker: Asker, runs: Sequence[WorkflowExecutionDescription], *, max_workflows: int = 100
+) -> Timeline:
+    """Of ``runs`` and their descendants. What cannot be read becomes one of its notes."""
+    gatherer = _Gatherer(asker, max_workflows, {run.run_id for run in runs})
+    trees = await asyncio.gather(*map(gatherer.tree, runs))
+    sections = [section for tree in trees for section in tree]
+    for section in sections:
+        section.lanes = dict(sorted(section.lanes.items(), key=lambda item: order(item[0])))
+    if (locks := _locks(sections)).lanes:
+        sections.insert(0, locks)
+    return Timeline(", ".join(run.id for run in runs), time.time(), sections, gatherer.notes())
+
+
+class _Gatherer:
+    def __init__(self, asker: Asker, workflows: int, named: set[str]) -> None:
+        self._asker = asker
+        self._workflows_left = workflows
+        self._named = named
+        self._slots = asyncio.Semaphore(CONCURRENT_CALLS)
+        self._silences: dict[str, None] = {}
+        self._unread = self._gone = self._threads_left_out = self._spells_left_out = 0
+
+    def notes(self) -> list[str]:
+        counted = (
+            (self._unread, "runs of child workflows were not read: raise --max-workflows"),
+            (self._gone, "runs of child workflows are no longer on the server"),
+            (self._threads_left_out, "threads are past what a run remembers or can report"),
+            (self._spells_left_out, "lock waits and holds are past what a run remembers"),
+        )
+        silences = [f"{_LACKING}, as {reason}" for reason in list(self._silences)[:3]]
+        return silences + [f"{count:,} {text}" for count, text in counted if count]
+
+    async def tree(
+        self, run: WorkflowExecutionDescription, *, follow: bool = False
+    ) -> list[Section]:
+        """Its own section, then those of the ordinary child workflows below it.
+
+        With ``follow``, also the runs that come after it.
+        """
+        section = Section(run.id, f"{run.workflow_type}, {status_of(run).replace('_', ' ')}")
+        return [section, *await self._read(run, section, follow=follow)]
+
+    async def _read(
+        self, run: WorkflowExecutionDescription, section: Section, *, follow: bool
+    ) -> list[Section]:
+        reader = HistoryReader(self._asker, run, section)
+        async with self._slots:
+            await reader.read()
+        try:
+            journal = await self._asker.journal(run)
+        except NoAnswerError as error:
+            self._silences[str(error)] = None
+            journal = pb.Journal()
+        self._threads_left_out += journal.threads_left_out
+        self._spells_left_out += journal.spells_left_out
+        _draw(journal, reader, run, section)
+        children = reader.children
+        if follow and reader.next_run_id:
+            children = [Child(run.id, reader.next_run_id, reader.top != ENTRYPOINT), *children]
+        below = await asyncio.gather(*(self._visit(child, section) for child in children))
+        return [each for sections in below for each in sections]
+
+    async def _visit(self, child: Child, section: Section) -> list[Section]:
+        if child.run_id in self._named and not child.is_thread:
+            return []
+        if not self._workflows_left:
+            self._unread += 1
+            return []
+        self._workflows_left -= 1
+        async with self._slots:
+            run = await describe(self._asker.client, child.workflow_id, child.run_id)
+        if run is None:
+            self._gone += 1
+            return []
+        if child.is_thread:
+            return await self._read(run, section, follow=True)
+        return await self.tree(run, follow=True)
+
+
+def _draw(
+    journal: pb.Journal, history: HistoryReader, run: WorkflowExecutionDescription, section: Section
+) -> None:
+    closed = run.close_time.timestamp() if run.close_time else 0
+    for thread in journal.threads:
+        lane = section.lane(ThreadInfo.at(thread.path, thread.name))
+        lane.name = thread.name
+        # The history knows better how a run ended, and a parent how its child did.
+        if thread.path != history.top.path:
+            lane.began, lane.ended = thread.began, thread.ended or closed
+            lane.status = thread.status if thread.ended or not closed else status_of(run)
+            lane.failure = ""
+        _annotate(lane, thread)
+    for spell in journal.spells:
+        bar = Bar("hold" if spell.token else "wait", "", spell.began, spell.ended or closed)
+        bar.outcome = spell.outcome or "left open" * bool(closed)
+        bar.lock_id, bar.token = spell.lock_id, spell.token
+        _add_spell(section, ThreadInfo.at(spell.path, spell.name), bar)
+    if journal.spells_left_out or not journal.threads:
+        known = {(spell.lock_id, spell.token) for spell in journal.spells}
+        for holder, bar in history.holds:
+            if (bar.lock_id, bar.token) not in known:
+                _add_spell(section, holder, bar)
+
+
+def _annotate(lane: Lane, thread: pb.Thread) -> None:
+    if thread.HasField("failure"):
+        lane.failure = f"{thread.failure.type}: {thread.failure.message}"
+    if not thread.workflow_id:
+        lane.waits = [wait.what for wait in thread.waits if wait.kind not in _DRAWN_AS_BARS]
+    lane.details += [f"At {location(at)}" for at in thread.stack[:1]]
+
+
+def _add_spell(section: Section, thread: ThreadInfo, bar: Bar) -> None:
+    bar.label = bar.lock_id.split(":", 2)[-1]
+    bar.details = [f"Lock {bar.lock_id}", *[f"Token {bar.token}"] * bool(bar.token)]
+    if bar.outcome in ("lost", "timed_out"):
+        bar.failure = "The lease was lost" if bar.token else "The wait timed out"
+    section.lane(thread).bars.append(bar)
+
+
+def _locks(sections: Sequence[Section]) -> Section:
+    """The same waits and holds again, by resource."""
+    lanes: dict[str, Lane] = {}
+    lockers = [s for s in sections if any(b.lock_id for x in s.lanes.values() for b in x.bars)]
+    for section in lockers:
+        for thread in section.lanes.values():
+            who = f"{thread.path} {thread.name}"
+            who = who if len(lockers) == 1 else f"{section.title}, {who}"
+            details = [f"Thread {thread.path} ({thread.name}) of {section.title}"]
+            for bar in thread.bars:
+                if bar.lock_id:
+                    lane = lanes.setdefault(bar.lock_id, Lane("", bar.lock_id))
+                    lane.bars.append(replace(bar, label=who, details=details + bar.details))
+    return Section("Locks", "who held each resource, and who waited", dict(sorted(lanes.items())))

@@ -1,0 +1,1 @@
+"""What a workflow records about its threads and locks. This runs in the workflow."""

@@ -1,0 +1,229 @@
+"""The answers to the two queries. They read the run and change nothing in it."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Hashable
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+from temporal_threads.observe.code import Stack, clip, source
+from temporal_threads.observe.likeness import generic, groups, order, urgency
+from temporal_threads.observe.record import waits
+from temporal_threads.observe.record.journal import Journal, Record
+from temporal_threads.proto import observe_pb2 as pb
+from temporal_threads.runtime.run import Run
+from temporal_threads.threads.tree import ThreadNode, Tree
+
+TREE_QUERY = "temporal-threads.tree"
+JOURNAL_QUERY = "temporal-threads.journal"
+
+MAX_WORKFLOWS = 500
+# An answer has to fit one payload as JSON, and be made in the two seconds of one activation.
+_MAX_BYTES = 250_000
+_MAX_INSPECTED = 12_000
+_MAX_IN_JOURNAL = 2_000
+_MAX_ENTRIES = 300
+_MAX_SIBLINGS = 30
+_MAX_DEPTH = 20
+_MAX_LISTED = 5
+_MAX_VARIABLES = 50
+_VALUE_BYTES = 1_000
+_ROOT_VALUE_BYTES = 50_000
+
+
+class _Wait(NamedTuple):
+    kind: str
+    what: str
+    lock_id: str = ""
+    workflow_id: str = ""
+    until: float = 0
+
+
+@dataclass(slots=True)
+class _Seen:
+    record: Record
+    stack: Stack
+    waits: list[_Wait]
+    holds: list[pb.Spell]
+    children: list[_Seen]
+    apart: bool = False
+    """The asker will look into its workflow, and only then know what it is like."""
+    likeness: int = 0
+
+
+def tree(run: Run, request: pb.TreeRequest) -> pb.Tree:
+    threads, journal = run.part(Tree), run.part(Journal)
+    live = [threads.top, *threads.top.descendants()]
+    census = Counter(thread.status.value for thread in live[threads.start is not None :])
+    census += journal.unsuccessful + Counter(completed=journal.completed)
+    answer = pb.Tree(root_workflow_id=threads.root_workflow_id, census=census)
+    seen = _look(journal, live, request.path or threads.top.path)
+    if seen:
+        workflows = min(request.workflows, MAX_WORKFLOWS)
+        _compare(seen, workflows)
+        _select(seen[0], answer.root, _MAX_ENTRIES + workflows)
+    return answer
+
+
+def journal(run: Run) -> pb.Journal:
+    top, kept = run.part(Tree).top, run.part(Journal)
+    live = [top, *top.descendants()]
+    seen = _look(kept, live[:_MAX_IN_JOURNAL], top.path)
+    answer, room = pb.Journal(), _MAX_BYTES
+    for each in sorted(seen, key=lambda each: urgency(each.record.status)):
+        if room < 0 and each is not seen[0]:
+            continue
+        _describe(each, entry := answer.threads.add())
+        room -= entry.ByteSize()
+    room = _MAX_BYTES
+    for spell in (*kept.open_spells.values(), *reversed(kept.past_spells)):
+        if (room := room - spell.ByteSize()) < 0:
+            break
+        answer.spells.append(spell)
+    ever = len(live) + kept.completed + kept.unsuccessful.total()
+    answer.threads_left_out = ever - len(answer.threads)
+    answer.spells_left_out = len(kept.open_spells) + kept.spells_ended - len(answer.spells)
+    return answer
+
+
+def _look(journal: Journal, live: list[ThreadNode[Any]], path: str) -> list[_Seen]:
+    """The thread at ``path`` and its descendants, each after its parent."""
+    ended = list(journal.ended_threads())
+    known = {thread.path for thread in live} | {record.path for record in ended}
+    if path not in known:
+        links = [*(t.path for t in live if t.link), *(r.path for r in ended if r.workflow_id)]
+        path = max((link for link in links if path.startswith(f"{link}.")), key=len, default="")
+    below = f"{path}."
+    pending, holds = _in_flight(journal)
+    seen = {
+        record.path: _Seen(record, record.failed_at, [], [], [])
+        for record in ended
+        if record.path == path or record.path.startswith(below)
+    }
+    wanted = (t for t in live if t.path == path or t.path.startswith(below))
+    for thread in islice(wanted, _MAX_INSPECTED):
+        record = Record.of(thread, journal.top_ended if thread.done() else 0)
+        stack, blocks = record.failed_at, list[_Wait]()
+        if not thread.done():
+            stack, blocks = _waits_of(thread, pending.get(record.path, []))
+        seen[record.path] = _Seen(record, stack, blocks, holds.get(record.path, []), [])
+    if path not in seen:
+        return []
+    found = sorted(seen.values(), key=lambda each: order(each.record.path))
+    for each in found[1:]:
+        # An early failure is remembered for longer than its parent.
+        above = each.record.path.rpartition(".")[0]
+        while above not in seen:
+            above = above.rpartition(".")[0]
+        seen[above].children.append(each)
+    return found
+
+
+def _in_flight(journal: Journal) -> tuple[dict[str, list[_Wait]], dict[str, list[pb.Spell]]]:
+    """By thread: what it has asked for, and the leases that it has."""
+    pending: dict[str, list[_Wait]] = defaultdict(list)
+    holds: dict[str, list[pb.Spell]] = defaultdict(list)
+    for spell in journal.open_spells.values():
+        if spell.token:
+            holds[spell.path].append(spell)
+        else:
+            pending[spell.path].append(_Wait("lock", f"lock {spell.lock_id}", spell.lock_id))
+    for work in journal.work.values():
+        what = f"{work.kind.replace('_', ' ')} {clip(work.name)}"
+        pending[work.path].append(_Wait(work.kind, what, workflow_id=work.workflow_id))
+    for path, timer in journal.timers():
+        pending[path].append(_Wait("timer", "a timer", until=timer.when()))
+    return pending, holds
+
+
+def _waits_of(thread: ThreadNode[Any], pending: list[_Wait]) -> tuple[Stack, list[_Wait]]:
+    if thread.status == "pending":
+        return (), [_Wait("turn", "its turn under spawn_each's limit")]
+    stack, blocked = waits.inspect(thread)
+    if blocked and blocked[0] == "timer" and any(wait.until for wait in pending):
+        blocked = None
+    found = [_Wait(*blocked), *pending] if blocked else pending or [_Wait("future", "a future")]
+    if (handler := thread.interrupter) is not None:
+        what = f"its interrupt handler, thread {handler.path} ({clip(handler.name)})"
+        return stack, [_Wait("interrupt", what), *found]
+    return stack, found
+
+
+def _compare(seen: list[_Seen], workflows: int) -> None:
+    """Give the same ``likeness`` to threads that differ only in numbers and values."""
+    links = [each for each in seen if each.record.workflow_id]
+    for each in sorted(links, key=lambda each: urgency(each.record.status))[:workflows]:
+        each.apart = True
+    kinds: dict[Hashable, int] = {}
+    for each in reversed(seen):
+        record = each.record
+        key = (
+            record.workflow_id if each.apart else bool(record.workflow_id),
+            generic(record.name),
+            record.status,
+            record.failure and (record.failure[0], generic(record.failure[1])),
+            each.stack,
+            tuple([wait.lock_id or wait.workflow_id or generic(wait.what) for wait in each.waits]),
+            tuple([hold.lock_id for hold in each.holds]),
+            frozenset([child.likeness for child in each.children]),
+        )
+        each.likeness = kinds.setdefault(key, len(kinds))
+
+
+def _select(root: _Seen, into: pb.Thread, entries: int) -> None:
+    """Fill the answer level by level, until it is full."""
+    _describe(root, into)
+    room = _MAX_BYTES - _add_variables(root.record, into, _ROOT_VALUE_BYTES, _MAX_BYTES // 2)
+    queue = deque([(root, into, 1)])
+    while queue:
+        parent, entry, depth = queue.popleft()
+        alike = groups(parent.children, lambda child: child.likeness)
+        alike.sort(key=lambda members: (urgency(members[0].record.status), not members[0].holds))
+        siblings = 0
+        for members in alike:
+            first, last = members[0], members[-1].record
+            siblings += not first.apart
+            if entries <= 0 or room <= 0 or (siblings > _MAX_SIBLINGS and not first.apart):
+                continue
+            _describe(first, child := entry.children.add())
+            _add_variables(first.record, child, _VALUE_BYTES, room)
+            if len(members) > 1:
+                child.group.count = len(members)
+                child.group.last_path, child.group.last_name = last.path, clip(last.name)
+            entries, room = entries - 1, room - child.ByteSize()
+            if depth < _MAX_DEPTH:
+                queue.append((first, child, depth + 1))
+
+
+def _describe(seen: _Seen, entry: pb.Thread) -> None:
+    record = seen.record
+    entry.path, entry.name, entry.status = record.path, clip(record.name), record.status
+    entry.began, entry.ended = record.began, record.ended
+    entry.spawned, entry.workflow_id = record.spawned, record.workflow_id
+    entry.stack.extend(map(source, seen.stack))
+    if record.failure:
+        entry.failure.type, entry.failure.message = record.failure
+    alike = list(Counter(seen.waits).items())
+    for wait, count in alike[:_MAX_LISTED]:
+        what = f"{count:,} x {wait.what}" if count > 1 else wait.what
+        entry.waits.add(**wait._replace(what=clip(what, 500))._asdict())
+    if rest := sum(count for _, count in alike[_MAX_LISTED:]):
+        entry.waits.add(kind="more", what=f"{rest:,} more")
+    entry.holds.extend(seen.holds[:_MAX_LISTED])
+    if len(seen.holds) > _MAX_LISTED:
+        entry.notes.append(f"it holds {len(seen.holds) - _MAX_LISTED:,} more leases")
+
+
+def _add_variables(record: Record, entry: pb.Thread, each: int, room: int) -> int:
+    """Gives the bytes used."""
+    used = 0
+    for name, payload in islice(record.variables.items(), _MAX_VARIABLES):
+        variable = entry.variables.add(name=clip(name), size=len(payload.data))
+        if payload.ByteSize() <= min(each, room - used):
+            variable.payload = payload.SerializeToString()
+        used += variable.ByteSize()
+    if len(record.variables) > _MAX_VARIABLES:
+        entry.notes.append(f"it has {len(record.variables) - _MAX_VARIABLES:,} more variables")
+    return used

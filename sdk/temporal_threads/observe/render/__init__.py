@@ -1,0 +1,1 @@
+"""Drawing a timeline as a web page."""

@@ -1,0 +1,43 @@
+"""How much of each server limit the library lets each kind of work use.
+
+Every figure is a fraction of a limit in ``Limits``. They decide which commands a workflow sends,
+so changing one needs a gate: see docs/compatibility.md.
+"""
+
+# In a user's workflow, work is refused in this order as the history fills. The first two kinds
+# that are refused also apply their share to the number of signals that the run has received.
+
+VARIABLE_CALLS = 0.8
+"""Variables stop crossing workflows first, so that their owner still has room to finish."""
+LOCK_REQUESTS = 0.9
+"""A lock is not asked for unless there is room for its grant, the work and the release."""
+NEW_WORK = 0.95
+"""Activities, child-workflow threads and fan-outs are refused past this."""
+CLEAN_UP = 0.98
+"""The clean-up that follows a refusal stops here. The rest is for failing in good order."""
+
+CONCURRENT_MAPS = 0.75
+"""Past this, calls of ``parallel_map`` take turns, instead of each reserving room for results."""
+
+PAYLOAD_BEFORE_CODEC = 0.74
+"""Of the payload limit. A codec may grow a payload, by a third if it uses base64."""
+COMMAND_BYTES_PER_TASK = 0.5
+"""Of the limit on one workflow task's commands. The commands beyond it wait for the next task."""
+
+# A fan-out's own workflow starts to wind down at the first two. The items that it holds by then,
+# its window, may have to run singly and twice before the rest is small enough to carry over.
+
+FAN_OUT_RUN_EVENTS = 0.15
+FAN_OUT_RUN_BYTES = 0.1
+FAN_OUT_WINDOW_ITEMS = 0.04
+"""Of the limit on events."""
+FAN_OUT_WINDOW_BYTES = 0.1
+FAN_OUT_RESULT_BYTES = 0.3
+"""Divided among the activities that may run at once, for the results that they have yet to give."""
+
+# A lock's own workflow compares these with the fullest of its events, bytes and signals.
+
+LOCK_ROLLOVER = 0.5
+"""The lock continues as new from here on, unless a Go caller holds it or waits for it."""
+LOCK_FORCED_ROLLOVER = 0.8
+"""The lock continues as new whoever is in its table."""

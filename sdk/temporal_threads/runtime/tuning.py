@@ -1,0 +1,55 @@
+"""The timings and caps that the library's own tests change, to reach a state in seconds."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """Timings and caps, which the plugin hands to everything that it runs.
+
+    This is not part of the public interface. Several of these decide which commands a workflow
+    sends, so a history replays only with the values that it was recorded with.
+    """
+
+    paced_round_trip_seconds: float = 0.07
+    """A server paces its queues if signals take longer than this. Two paced trips take 100 ms."""
+
+    fan_out_silence_seconds: float = 10.0
+    """How long a fan-out may go without any result before it logs the likely cause."""
+    fan_out_starts_per_task: int = 200
+    """Keeps a fan-out's workflow tasks short, however high its concurrency."""
+
+    first_repeat_seconds: float = 55.0
+    """When an unanswered lock request is first sent again.
+
+    A terminated lock is promised a successor within a minute. The repeat comes as late as that
+    allows, because it costs about as much as a hand-off.
+    """
+    try_answer_seconds: float = 30.0
+    """How long a caller that will not queue waits for a lock that nobody may be serving."""
+    lock_idle_seconds: float = 30.0
+    """How long a lock's workflow stays open with no holder, waiter or member."""
+    loan_term_seconds: float = 60.0
+    """How long a pool keeps a member's mutex that it has borrowed.
+
+    Loans end so that an unused mutex can close, and so that a terminated one is restarted before
+    the server forgets it.
+    """
+    loan_repeat_seconds: float = 10.0
+    """The least time between a pool's repeats of its unanswered requests for mutexes."""
+    max_waiters: int = 5_000
+    """How many requests one lock queues."""
+    max_table_bytes: int = 1_900_000
+    """The room for a lock's requests and members. The rest of a payload is for unsent notices."""
+    status_answer_seconds: float = 5.0
+    """How long to wait for a lock's state. A lock cached on a dead host takes two seconds."""
+
+    heartbeat_timeout_seconds: float = 20.0
+    """How long a process that holds a lock may be silent.
+
+    With the default grace period, a killed process frees its lock within 30 s.
+    """
+    server_patience_seconds: float = 10.0
+    """How long a process goes on trying to reach the server, where giving up costs only time."""
+    max_extensions: int = 1_000
+    """How often a process may extend a lease. Each is an update, and the server limits those."""

@@ -1,0 +1,1 @@
+"""Variables that a thread shares with its descendants."""

@@ -1,0 +1,216 @@
+"""The one thing to add to a client or a replayer."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from typing import Any
+
+from temporalio.client import Client, ClientConfig
+from temporalio.common import VersioningBehavior
+from temporalio.converter import DataConverter
+from temporalio.plugin import SimplePlugin
+from temporalio.worker import (
+    ActivityInboundInterceptor,
+    Interceptor,
+    ReplayerConfig,
+    Worker,
+    WorkerConfig,
+    WorkflowInboundInterceptor,
+    WorkflowInterceptorClassInput,
+    WorkflowRunner,
+)
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
+
+from temporal_threads import compat
+from temporal_threads.channels.signal_channel import CarryInbound
+from temporal_threads.client.lookup import plain_client
+from temporal_threads.fanout.interceptor import FanOutInbound, RoleInbound
+from temporal_threads.fanout.workflow.pump import fan_out, pinned_fan_out
+from temporal_threads.locks.delivery import Courier
+from temporal_threads.locks.in_activity.guard import GuardInbound
+from temporal_threads.locks.in_workflow.interceptor import LocksInbound
+from temporal_threads.locks.protocol import DEFAULT_TASK_QUEUE
+from temporal_threads.locks.protocol.codec import needs_bypass, with_bypass
+from temporal_threads.locks.server.host import HOSTED_WORKFLOWS, Host
+from temporal_threads.observe.record.interceptor import ObserveInbound
+from temporal_threads.runtime.interceptor import RunInbound
+from temporal_threads.runtime.settings import Limits, Settings
+from temporal_threads.runtime.tuning import Tuning
+from temporal_threads.threads.current import CallerInbound
+from temporal_threads.threads.interceptor import ThreadsInbound
+
+logger = logging.getLogger(__name__)
+
+
+class ThreadsPlugin(SimplePlugin):
+    """Pass it to ``Client.connect(plugins=...)``, whose workers inherit it, and to replayers.
+
+    While a worker with workflows runs, its process also serves the locks on ``lock_task_queue``,
+    unless ``host_locks`` is off. Pass ``limits`` if the server's differ from Temporal's defaults.
+    ``tuning`` is for the library's own tests.
+    """
+
+    def __init__(
+        self,
+        *,
+        lock_task_queue: str = DEFAULT_TASK_QUEUE,
+        host_locks: bool = True,
+        limits: Limits | None = None,
+        tuning: Tuning | None = None,
+    ) -> None:
+        if not isinstance(lock_task_queue, str) or not lock_task_queue:
+            raise ValueError(
+                f"lock_task_queue must be a task queue's name, not {lock_task_queue!r}"
+            )
+        super().__init__("temporal-threads")
+        self.lock_task_queue = lock_task_queue
+        self.host_locks = host_locks
+        self.limits = limits or Limits()
+        self.tuning = tuning or Tuning()
+
+    def serve_locks(self, client: Client) -> AbstractAsyncContextManager[None]:
+        """Serve the lock task queue during an ``async with``, with no worker of your own."""
+        return Host.shared(client, self.lock_task_queue, self.limits, self._host_plugin)
+
+    def _host_plugin(self) -> ThreadsPlugin:
+        return ThreadsPlugin(
+            lock_task_queue=self.lock_task_queue, host_locks=False, tuning=self.tuning
+        )
+
+    def configure_client(self, config: ClientConfig) -> ClientConfig:
+        config["data_converter"] = with_bypass(config["data_converter"])
+        return config
+
+    def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
+        if _installed(config.get("interceptors", ())):
+            return config
+        client, workflows = config["client"], config.get("workflows", ())
+        if needs_bypass(client.data_converter):
+            raise ValueError(
+                "with a payload codec, ThreadsPlugin has to be on the client: pass "
+                "plugins=[ThreadsPlugin()] to Client.connect(), and not to Worker()"
+            )
+        if workflows and self.host_locks and config["task_queue"] == self.lock_task_queue:
+            raise ValueError(
+                f"task queue {self.lock_task_queue!r} is for locks: give this worker another"
+            )
+        if workflows and config["task_queue"] != self.lock_task_queue:
+            workflows = config["workflows"] = _adding(workflows, [_fan_out_workflow(config)])
+        activities = config.get("activities", ())
+        types = [compat.workflow_type(cls) for cls in workflows]
+        settings = Settings(
+            self.limits,
+            self.tuning,
+            None if None in types else frozenset(filter(None, types)),
+            frozenset(filter(None, (compat.activity_definition(fn)[0] for fn in activities))),
+        )
+        config["interceptors"] = [*config.get("interceptors", ()), *_interceptors(settings)]
+        if workflows:
+            # Ours are local. Polling for activities would take those of an activity-only fleet.
+            config["no_remote_activities"] = config.get("no_remote_activities") or not activities
+            config["activities"] = [*activities, Courier(self.lock_task_queue).deliver_all]
+            config["workflow_runner"] = _pass_through(config["workflow_runner"])
+        return config
+
+    def configure_replayer(self, config: ReplayerConfig) -> ReplayerConfig:
+        if _installed(config.get("interceptors", ())):
+            return config
+        ours = [*HOSTED_WORKFLOWS, fan_out.workflow]
+        config["workflows"] = _adding(config.get("workflows", ()), ours)
+        config["interceptors"] = [
+            *config.get("interceptors", ()),
+            *_interceptors(Settings(self.limits, self.tuning)),
+        ]
+        config["workflow_runner"] = _pass_through(config["workflow_runner"])
+        config["data_converter"] = with_bypass(config.get("data_converter", DataConverter.default))
+        return config
+
+    async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
+        config = worker.config(active_config=True)
+        root = _installed(config["interceptors"])
+        if root is None or root.worker is not None:
+            return await next(worker)
+        root.worker = worker
+        try:
+            async with AsyncExitStack() as stack:
+                await stack.enter_async_context(root.settings.waker.serving(root.client()))
+                if self.host_locks and config["workflows"]:
+                    await stack.enter_async_context(self._hosting(worker.client))
+                await next(worker)
+        finally:
+            for run in list(root.settings.runs):
+                run.unwind()
+
+    @asynccontextmanager
+    async def _hosting(self, client: Client) -> AsyncIterator[None]:
+        """``serve_locks``, holding back any error: a worker that never ran cannot shut down."""
+        async with AsyncExitStack() as stack:
+            try:
+                await stack.enter_async_context(self.serve_locks(client))
+            except Exception:
+                logger.exception("Cannot serve the lock task queue %r", self.lock_task_queue)
+            yield
+
+
+class _Layer(Interceptor):
+    def __init__(self, inbound: type[WorkflowInboundInterceptor]) -> None:
+        self._inbound = inbound
+
+    def workflow_interceptor_class(
+        self, input: WorkflowInterceptorClassInput
+    ) -> type[WorkflowInboundInterceptor]:
+        return self._inbound
+
+
+class _Root(_Layer):
+    """The first layer, which holds what is particular to one worker."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(type("RunInbound", (RunInbound,), {"settings": settings}))
+        self.settings = settings
+        self.worker: Worker | None = None
+
+    def client(self) -> Client:
+        assert self.worker is not None
+        return plain_client(self.worker.client)
+
+    def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
+        return GuardInbound(CallerInbound(RoleInbound(next, self.client)), self.client)
+
+
+def _interceptors(settings: Settings) -> list[Interceptor]:
+    """Inbound calls go down this list, and outbound ones up it."""
+    layers = (CarryInbound, FanOutInbound, ThreadsInbound, LocksInbound, ObserveInbound)
+    return [_Root(settings), *map(_Layer, layers)]
+
+
+def _installed(interceptors: Sequence[Any]) -> _Root | None:
+    return next((layer for layer in interceptors if isinstance(layer, _Root)), None)
+
+
+def _pass_through(runner: WorkflowRunner) -> WorkflowRunner:
+    if not isinstance(runner, SandboxedWorkflowRunner):
+        return runner
+    return replace(
+        runner, restrictions=runner.restrictions.with_passthrough_modules("temporal_threads")
+    )
+
+
+def _adding(workflows: Sequence[type], ours: Sequence[type]) -> list[type]:
+    """Registering a type twice is an error."""
+    taken = {compat.workflow_type(cls) for cls in workflows}
+    return [*workflows, *(cls for cls in ours if compat.workflow_type(cls) not in taken)]
+
+
+def _fan_out_workflow(config: WorkerConfig) -> type:
+    """A versioned worker needs a behaviour for each workflow, and any other must have none."""
+    deployment = config.get("deployment_config")
+    needs_one = (
+        deployment is not None
+        and deployment.use_worker_versioning
+        and deployment.default_versioning_behavior == VersioningBehavior.UNSPECIFIED
+    )
+    return (pinned_fan_out if needs_one else fan_out).workflow
