@@ -31,6 +31,7 @@ from temporal_threads.fanout.interceptor import FanOutInbound, RoleInbound
 from temporal_threads.fanout.workflow.pump import fan_out, pinned_fan_out
 from temporal_threads.locks.delivery import Courier
 from temporal_threads.locks.in_activity.guard import GuardInbound
+from temporal_threads.locks.in_process.hosting import register_plugin_class
 from temporal_threads.locks.in_workflow.interceptor import LocksInbound
 from temporal_threads.locks.protocol import DEFAULT_TASK_QUEUE
 from temporal_threads.locks.protocol.codec import needs_bypass, with_bypass
@@ -153,6 +154,9 @@ class ThreadsPlugin(SimplePlugin):
             except Exception:
                 logger.exception("Cannot serve the lock task queue %r", self.lock_task_queue)
             yield
+
+
+register_plugin_class(ThreadsPlugin)
 
 
 class _Layer(Interceptor):
