@@ -1,11 +1,13 @@
 """What a program's ``play`` steers its workflows with."""
 
 import asyncio
+import uuid
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
 from temporalio import activity
+from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from temporalio.client import WorkflowFailureError
 from temporalio.common import RawValue
 
@@ -52,6 +54,33 @@ class Stage:
         except WorkflowFailureError as error:
             return error.cause
         raise AssertionError(f"{handle.id} did not fail, but returned {result!r}")
+
+    async def reset(self, handle, after):
+        """Reset to the first workflow task that follows an event of the kind ``after``.
+
+        Returns a handle to the new run.
+        """
+        events = (await handle.fetch_history()).events
+        start = next(e.event_id for e in events if e.HasField(f"{after}_event_attributes"))
+        task = next(
+            e for e in events[start:] if e.HasField("workflow_task_completed_event_attributes")
+        )
+        request = ResetWorkflowExecutionRequest(
+            namespace=self.client.namespace,
+            workflow_task_finish_event_id=task.event_id,
+            request_id=uuid.uuid4().hex,
+        )
+        request.workflow_execution.workflow_id = handle.id
+        answer = await self.client.workflow_service.reset_workflow_execution(request)
+        return self.client.get_workflow_handle(handle.id, run_id=answer.run_id)
+
+    async def happened(self, handle, kind):
+        """Wait until the run's history has an event of that kind, such as "timer_fired"."""
+        while True:
+            events = (await handle.fetch_history()).events
+            if any(event.HasField(f"{kind}_event_attributes") for event in events):
+                return
+            await asyncio.sleep(0.02)
 
     def lock(self, lock_id):
         return plain_client(self.client).get_workflow_handle(lock_id)
