@@ -1,0 +1,59 @@
+"""Workers of the release and of today's code share locks, as they do during a rolling upgrade."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import pytest
+
+from temporal_threads_dev_server import DevServer
+from tests.upgrade.contest import Contest
+from tests.upgrade.programs import CAPACITY, RELEASE, TODAY
+from tests.upgrade.versions import export
+
+
+@pytest.fixture
+def fleet(release, today):
+    @asynccontextmanager
+    async def running(host):
+        """A worker of each version, on a task queue of that name. Only ``host`` serves locks."""
+
+        def worker(version):
+            hosting = ["--host-locks"] if version.name == host else []
+            return version.worker(
+                f"--address={server.address}", f"--task-queue={version.name}", *hosting
+            )
+
+        async with DevServer() as server, worker(release), worker(today) as client:
+            yield client
+
+    return running
+
+
+@pytest.mark.parametrize(("host", "guest"), [(RELEASE, TODAY), (TODAY, RELEASE)])
+async def test_callers_of_both_versions_take_turns(fleet, tmp_path, host, guest):
+    async def take_turns(contest):
+        callers = [guest, host, host, guest, guest]
+        await contest.prepare(guest)
+        for number, version in enumerate(callers):
+            await contest.join(version, in_child=number == 0)
+        await contest.finish()
+        assert [entry.version for entry in contest.entries("enter")] == callers
+        assert await contest.hosts() == {host}
+
+    async with fleet(host) as client:
+        await asyncio.gather(*(take_turns(Contest(client, kind, tmp_path)) for kind in CAPACITY))
+
+
+async def test_versions_that_do_not_exclude_each_other_are_caught(fleet, tmp_path):
+    async with fleet(TODAY) as client:
+        contest = Contest(client, "mutex", tmp_path)
+        await contest.join(RELEASE)
+        # This is what would happen if today's code gave the same lock another workflow ID.
+        await contest.join(TODAY, namespace="another")
+        with pytest.raises(AssertionError, match="held r at the same time"):
+            await contest.finish()
+
+
+def test_a_clone_without_the_release_fails_and_says_what_to_do(tmp_path):
+    with pytest.raises(pytest.fail.Exception, match=r"released commit 0{40}.*--unshallow"):
+        export("0" * 40, tmp_path)
