@@ -66,6 +66,19 @@ class Contest:
 
         await until(f"{name} holds or waits", arrived)
 
+    async def roll_over(self) -> None:
+        """Make the lock continue as new, so that its table is carried state."""
+        lock = self.client.get_workflow_handle(self.lock_id)
+        run_id = (await lock.describe()).run_id
+
+        async def continued() -> bool:
+            await asyncio.gather(*(lock.signal("temporal-threads.wake") for _ in range(10)))
+            # The answer comes once the lock has acted on those signals.
+            await lock.query("status")
+            return (await lock.describe()).run_id != run_id
+
+        await until(f"{self.lock_id} has continued as new", continued)
+
     async def finish(self) -> None:
         """Have the callers leave in the order in which they came, and check the journal."""
         tokens = []
@@ -100,7 +113,7 @@ class Contest:
         return [t["workflow_id"] for t in holders], [t["workflow_id"] for t in waiters]
 
     async def hosts(self) -> set[str]:
-        """The versions whose workers have run the lock workflow."""
+        """The versions whose workers have served the lock's present run."""
         history = await self.client.get_workflow_handle(self.lock_id).fetch_history()
         tasks = [event.workflow_task_completed_event_attributes for event in history.events]
         return {task.identity for task in tasks if task.identity}

@@ -86,10 +86,15 @@ async def finish_fan_out(client):
 
 
 async def begin_lock(contest):
-    """Fill the lock and queue two more callers. Returns its holders and waiters."""
+    """Fill the lock, and queue one caller before its rollover and one after.
+
+    Returns its holders and waiters.
+    """
     await contest.prepare(QUEUE)
-    for number in range(contest.capacity + 2):
-        await contest.join(QUEUE, in_child=number % 2 == 0)
+    for number in range(contest.capacity + 1):
+        await contest.join(QUEUE, in_child=number == 0)
+    await contest.roll_over()
+    await contest.join(QUEUE, in_child=True)
     holders, waiters = await contest.holders_and_waiters()
     assert (holders, len(waiters)) == (contest.entered(), 2)
     return holders, waiters

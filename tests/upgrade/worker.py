@@ -14,9 +14,12 @@ from datetime import timedelta
 from temporalio.client import Client
 from temporalio.worker import Worker
 
-from temporal_threads import ThreadsPlugin
+from temporal_threads import Limits, ThreadsPlugin
 from temporal_threads_dev_server import DevServer
 from tests.upgrade import programs
+
+# With this limit, a hundred signals make a lock continue as new.
+_LIMITS = Limits(signals=200)
 
 
 async def serve(options: argparse.Namespace) -> None:
@@ -25,7 +28,7 @@ async def serve(options: argparse.Namespace) -> None:
         if options.db_file:
             server = await stack.enter_async_context(DevServer(db_file=options.db_file))
             address = server.address
-        plugin = ThreadsPlugin(host_locks=options.host_locks)
+        plugin = ThreadsPlugin(host_locks=options.host_locks, limits=_LIMITS)
         identity = os.environ[programs.VERSION_VARIABLE]
         client = await Client.connect(address, plugins=[plugin], identity=identity)
         worker = Worker(
