@@ -21,11 +21,13 @@ pytestmark = pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 
 CTRL_C, CTRL_D, CTRL_Z = "\x03", "\x04", "\x1a"
 LOGIN = "import os; os.login_tty(0); os.execvp('bash', ['bash', '--norc', '--noediting', '-i'])"
-# It answers in words that its own echoed command line does not contain.
+# The terminal echoes what is typed, so this command's output differs from its command line.
 ECHOES = """sh -c 'echo "pid=$$"; while read line; do echo "<$line>"; done'"""
 
 
 class Terminal:
+    """The master side of a pseudo-terminal, on which a test types and reads as a user would."""
+
     def __init__(self, master):
         self.master = master
         self._screen = ""
@@ -59,7 +61,7 @@ class Terminal:
 
 @pytest.fixture
 async def terminal(runner, place):
-    """Its shell has ``$LOCKED``, which is ``lock run ... --``."""
+    """A terminal with a shell in which ``$LOCKED`` stands for ``lock run ... --``."""
     program = str(Path(sys.executable).with_name("temporal-threads"))
     locked = shlex.join(
         [program, *place, "lock", "run", "-q", runner.temporal.task_queue, "r", "--"]

@@ -1,4 +1,4 @@
-"""What the ``lock`` and ``pool`` commands have in common on their command lines."""
+"""The arguments and options that the ``lock`` and ``pool`` commands share, and their parsers."""
 
 import re
 from typing import Annotated
@@ -24,7 +24,7 @@ _PART = re.compile(rf"({_NUMBER})(ms|[dhms])")
 
 
 def parse_duration(text: str, option: str, *, positive: bool = False) -> float:
-    """Seconds, or parts with units as in Temporal's own CLI."""
+    """Parse a number of seconds, or a duration such as 1h30m as Temporal's own CLI takes it."""
     spelled = f"{text}s" if re.fullmatch(_NUMBER, text) else text
     if not spelled or _PART.sub("", spelled):
         raise UsageError(f"{option} takes seconds, or a duration such as 1h30m, not {text!r}")
@@ -36,6 +36,7 @@ def parse_duration(text: str, option: str, *, positive: bool = False) -> float:
 
 
 def parse_labels(texts: list[str] | None) -> dict[str, str]:
+    """Parse the values of ``--label``, each of which is NAME=VALUE."""
     labels: dict[str, str] = {}
     for text in texts or ():
         name, equals, value = text.partition("=")

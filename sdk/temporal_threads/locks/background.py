@@ -1,7 +1,7 @@
 """An event loop on a thread of its own, for serving locks and keeping leases alive.
 
-On the user's loop, both would stop whenever a script called something that blocks, such as
-``subprocess.run``, and ``asyncio.run`` would cancel them before they could shut down.
+On the user's loop, both jobs would stall whenever a script called something that blocks, such as
+``subprocess.run``. ``asyncio.run`` would also cancel them before they could shut down in order.
 """
 
 import asyncio
@@ -24,7 +24,11 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 
 def in_background(work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
-    """Start ``work`` there, after all that was started before. Cancelling the result leaves it."""
+    """Start ``work`` on the background loop, and return a future on the caller's loop.
+
+    Coroutines start in the order of these calls, and see none of the caller's context variables.
+    Cancelling the future does not cancel ``work``.
+    """
     with _starting:
         loop = _loop()
     started = Context().run(asyncio.run_coroutine_threadsafe, work, loop)

@@ -1,4 +1,4 @@
-"""A lease as its holder sees it."""
+"""The interface of a lease and its errors, shared by holders in workflows and in processes."""
 
 from __future__ import annotations
 
@@ -13,32 +13,40 @@ from temporal_threads.runtime.durations import Duration
 
 
 class Lease(ABC):
-    """The right to use a resource. ``async with lease:`` makes the rest of it a lock block."""
+    """The right to use a resource, until that right is released or lost.
+
+    A lease that was taken with ``await`` can still be used as ``async with lease:``. That block
+    behaves like the block of ``async with mutex.lock(...)``, and releases the lease at its end.
+    """
 
     resource: str
+    """The name of the resource. For a pool's lease, it is the member that was granted."""
     token: int
     """The fencing token, which rises with every grant of this resource."""
 
     @property
     @abstractmethod
     def held(self) -> bool:
-        """False once it has been released or lost."""
+        """Whether the lease is still valid. It is false once the lease is released or lost."""
 
     @property
     @abstractmethod
     def deadline(self) -> datetime | None:
-        """When it expires, on the server's clock."""
+        """When the lease expires, on the server's clock. None if it has no ``unlock_timeout``."""
 
     @abstractmethod
     async def extend(self, duration: Duration) -> None:
-        """Move the deadline ``duration`` later. It counts once the lock has confirmed it.
+        """Move the deadline ``duration`` later, and wait until the lock has confirmed that.
 
         Raises ``LockLostError`` if the lease ends first.
         """
 
     @abstractmethod
     async def unlock(self) -> None:
-        """Release it, once the activities started under it have ended. Twice is harmless."""
+        """Release the lease, once the activities that were started under it have ended.
+
+        Calling this again does nothing.
+        """
 
     @abstractmethod
     async def __aenter__(self) -> Self: ...
@@ -56,6 +64,7 @@ class Lease(ABC):
 
 
 def timed_out(resource: str) -> LockTimeoutError:
+    """Make the error for a request that was not granted within its ``wait_timeout``."""
     return LockTimeoutError(
         f"the lock on {resource!r} was not granted in time: it is held, or no worker serves the "
         "lock task queue",
@@ -64,6 +73,7 @@ def timed_out(resource: str) -> LockTimeoutError:
 
 
 def lost(resource: str, token: int, reason: str, *, non_retryable: bool = False) -> LockLostError:
+    """Make the error for a lease that ended before its holder released it."""
     return LockLostError(
         f"the lease on {resource!r} (token {token}) is lost: {reason}",
         resource=resource,
@@ -73,6 +83,7 @@ def lost(resource: str, token: int, reason: str, *, non_retryable: bool = False)
 
 
 def already_held(resource: str) -> RuntimeError:
+    """Make the error for a caller that asks for a lock which it already holds."""
     return RuntimeError(
         f"locking {resource!r} would wait for ever: this task, or a block round it, already "
         "holds it. Locks are not reentrant; pass the lease down instead"
@@ -80,17 +91,20 @@ def already_held(resource: str) -> RuntimeError:
 
 
 class Acquisition:
-    """A request for a lock, which is made by ``await`` or by ``async with``."""
+    """A request for a lock that has not been sent yet.
+
+    Either ``await`` or ``async with`` sends it and gives the lease. It can be used only once.
+    """
 
     def __init__(self, acquire: Callable[[], Coroutine[Any, Any, Lease]]) -> None:
         self._acquire = acquire
         self._lease: Lease | None = None
 
     def __await__(self) -> Generator[Any, None, Lease]:
-        return self._once().__await__()
+        return self._acquire_once().__await__()
 
     async def __aenter__(self) -> Lease:
-        self._lease = await self._once()
+        self._lease = await self._acquire_once()
         return await self._lease.__aenter__()
 
     async def __aexit__(
@@ -102,7 +116,7 @@ class Acquisition:
         assert self._lease is not None
         await self._lease.__aexit__(kind, error, traceback)
 
-    def _once(self) -> Coroutine[Any, Any, Lease]:
+    def _acquire_once(self) -> Coroutine[Any, Any, Lease]:
         acquire, self._acquire = self._acquire, _already_used
         return acquire()
 

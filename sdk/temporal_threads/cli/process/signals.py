@@ -1,4 +1,4 @@
-"""Ctrl-C and its relatives."""
+"""Stopping a command's coroutine on SIGINT or SIGTERM."""
 
 import asyncio
 import os
@@ -22,7 +22,7 @@ def run_until_signal(job: Coroutine[Any, Any, None], *, patience: int = 1) -> in
     async def supervise() -> int:
         task = asyncio.create_task(job)
 
-        # Not the loop's own signal handlers: those would wait for whatever blocks the loop.
+        # This is a plain signal handler, because the loop's own would not run while it is blocked.
         def on_signal(number: int, frame: object) -> None:
             received.append(number)
             if len(received) > patience:

@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from datetime import timedelta
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from temporalio import activity
 from temporalio.client import Client
@@ -31,7 +31,7 @@ from temporal_threads.runtime.settings import Limits
 
 logger = logging.getLogger(__name__)
 
-# How long a lock that was cached on a dead host waits before another host takes it.
+# This is how long a lock that was cached on a dead host waits before another host takes it.
 _STICKY_TIMEOUT = timedelta(seconds=2)
 _CONCURRENT_PROBES = 16
 _HAND_OFF_SECONDS = 1.0
@@ -40,6 +40,8 @@ HOSTED_WORKFLOWS = (*LOCK_WORKFLOWS, ProxyWorkflow)
 
 
 class _LockActivities:
+    """The activities through which a lock workflow reads from the server."""
+
     def __init__(self, limits: Limits) -> None:
         self._limits = HostLimits(
             history_events=limits.history_events,
@@ -49,6 +51,7 @@ class _LockActivities:
 
     @activity.defn(name=RECOVER_ACTIVITY)
     async def recover(self, sent: RawValue) -> RawValue:
+        """Return a ``Start`` with the table that the calling run inherits from earlier runs."""
         info = activity.info()
         assert info.workflow_id and info.workflow_run_id
         run = activity.client(), info.workflow_id, info.workflow_run_id
@@ -62,6 +65,7 @@ class _LockActivities:
 
     @activity.defn(name=PROBE_ACTIVITY)
     async def find_closed_holders(self, sent: RawValue) -> RawValue:
+        """Of the given ``Holders``, return the tokens of those whose runs have closed."""
         closed, slots = Holders(), asyncio.Semaphore(_CONCURRENT_PROBES)
 
         async def probe(holder: Ticket) -> None:
@@ -75,10 +79,15 @@ class _LockActivities:
 
 
 class Host:
-    """One for each connection, namespace and task queue: a second would not start."""
+    """The worker that runs lock workflows and proxy workflows, on the background loop.
+
+    A second worker for the same connection, namespace and task queue would not start, so all the
+    users in a process share one through ``Host.shared``. It shuts down when the last user leaves.
+    """
 
     _running: ClassVar[dict[tuple[int, str, str], Host]] = {}
     _stay_until: ClassVar[float] = 0.0
+    """The monotonic time before which no host in this process shuts down."""
 
     def __init__(self, client: Client, task_queue: str, limits: Limits, plugin: Plugin) -> None:
         activities = _LockActivities(limits)
@@ -90,18 +99,21 @@ class Host:
             activities=[activities.recover, activities.find_closed_holders, stay_alive],
             plugins=[plugin],
             sticky_queue_schedule_to_start_timeout=_STICKY_TIMEOUT,
-            # Lets a local activity finish, so that its workflow task is not left to time out.
+            # A running local activity has to finish, or its workflow task is left to time out.
             graceful_shutdown_timeout=timedelta(seconds=2),
         )
         self._task = asyncio.create_task(self._worker.run())
-        self._task.add_done_callback(self._report)
+        self._task.add_done_callback(self._log_failure)
 
     @classmethod
     @asynccontextmanager
     async def shared(
         cls, client: Client, task_queue: str, limits: Limits, plugin: Callable[[], Plugin]
     ) -> AsyncIterator[None]:
-        """Serve ``task_queue`` for as long as anyone in this process is inside this block."""
+        """Serve ``task_queue`` for as long as anyone in this process is inside this block.
+
+        ``plugin`` makes the worker's plugin, and is called only if a new worker is needed.
+        """
         joined = in_background(cls._join(client, task_queue, limits, plugin))
 
         async def leave() -> None:
@@ -115,7 +127,11 @@ class Host:
 
     @classmethod
     def stay_for_hand_off(cls) -> None:
-        """A worker that shuts down can take a task and drop it, which stalls a lock for 10 s."""
+        """Keep this process's hosts up for another second, while a lock passes to its next holder.
+
+        A worker that is shutting down can take a workflow task and drop it, which would stall the
+        lock for 10 s.
+        """
         cls._stay_until = time.monotonic() + _HAND_OFF_SECONDS
 
     @classmethod
@@ -123,6 +139,7 @@ class Host:
         cls, client: Client, task_queue: str, limits: Limits, plugin: Callable[[], Plugin]
     ) -> Host:
         key = (id(client.service_client), client.namespace, task_queue)
+        # A host with no users is shutting down, and has to be gone before another can start.
         while (host := cls._running.get(key)) and not host._users:
             await asyncio.wait([host._task])
         if host is None:
@@ -139,7 +156,7 @@ class Host:
             await self._worker.shutdown()
             await asyncio.wait([self._task])
 
-    def _report(self, task: asyncio.Task[Any]) -> None:
+    def _log_failure(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and task.exception():
             logger.error(
                 "This process no longer serves the lock task queue %r",
