@@ -7,12 +7,15 @@ from dataclasses import dataclass
 
 import pytest
 
-from temporal_threads.cli import main
-from temporal_threads.cli.commands import lock, lock_run
+from temporal_threads.cli import lock_session, main
+from temporal_threads.cli.commands import lock_run
+from tests.cli.conftest import PROGRAMS
 
 
 @dataclass
 class Done:
+    """The exit status and the output of a command that has finished."""
+
     status: int
     out: str
     err: str
@@ -31,9 +34,21 @@ def place(runner, temporal_server):
 
 
 @pytest.fixture
+def tuned(runner, temporal_server, monkeypatch):
+    """Return options like those of ``place``, which also give the command the given timings."""
+
+    def tuned(**timings):
+        monkeypatch.setenv("TEST_LOCK_TASK_QUEUE", runner.temporal.plugin.lock_task_queue)
+        monkeypatch.setenv("TEST_TUNING", json.dumps(timings))
+        return ["--address", temporal_server.address, "--client", f"{PROGRAMS}/tuned.py:connect"]
+
+    return tuned
+
+
+@pytest.fixture
 def call(monkeypatch, capfd):
     """Run a command in this process, which saves a second of imports."""
-    for module in (lock, lock_run):
+    for module in (lock_session, lock_run):
         monkeypatch.setattr(module, "show_logs", lambda brief: None)
 
     def run():

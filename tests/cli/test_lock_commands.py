@@ -8,15 +8,15 @@ from temporalio.client import Client
 from temporal_threads import LockLostError, Mutex, ResourcePool, Semaphore, ThreadsPlugin
 from temporal_threads.cli.lock_options import parse_duration
 from temporal_threads.client.lookup import plain_client
-from temporal_threads.locks import admin
-from temporal_threads.locks.delivery import deliver, delivery_of
+from temporal_threads.locks.delivery.client import deliver
+from temporal_threads.locks.delivery.messages import delivery_of
 from temporal_threads.locks.protocol import Address
 from temporal_threads.proto.locks_pb2 import Member
 from tests.cli import locking
 from tests.locks.support import Lock, holder, sleeper
 from tests.support import until
 
-place, call = locking.place, locking.call
+place, tuned, call = locking.place, locking.tuned, locking.call
 
 
 @pytest.fixture
@@ -25,10 +25,13 @@ def space(runner):
 
 
 @pytest.fixture
-def ask(call, place, space, monkeypatch):
-    """A command on this test's lock namespace."""
-    monkeypatch.setattr(admin, "ANSWER_SECONDS", 60)
-    return lambda group, command, *words: call(*place, group, command, space, *words)
+def ask(call, tuned, space):
+    """Run a command on this test's lock namespace. By default it waits long for a slow worker."""
+
+    def ask(group, command, *words, answer_seconds=60):
+        return call(*tuned(status_answer_seconds=answer_seconds), group, command, space, *words)
+
+    return ask
 
 
 @pytest.fixture
@@ -41,9 +44,7 @@ def who(entries):
     return [entry["who"] for entry in entries]
 
 
-async def test_status_shows_the_holder_and_queue_with_a_worker_and_without(
-    runner, ask, monkeypatch
-):
+async def test_status_shows_the_holder_and_queue_with_a_worker_and_without(runner, ask):
     mutex = Lock(runner)
     async with runner.worker(sleeper):
         first = await mutex.held_by(sleeper, "a", unlock_timeout=3600)
@@ -55,9 +56,9 @@ async def test_status_shows_the_holder_and_queue_with_a_worker_and_without(
     assert text[3].split()[:3] == [first.id, "r", str(token)]
     assert [line.split()[0] for line in text[6:]] == waiters
 
-    monkeypatch.setattr(admin, "ANSWER_SECONDS", 0.2)
-    reports.append((await ask("lock", "status", "r", "--json")).json)
-    assert "No worker serves the lock task queue" in (await ask("lock", "status", "r")).out
+    reports.append((await ask("lock", "status", "r", "--json", answer_seconds=0.2)).json)
+    unserved = await ask("lock", "status", "r", answer_seconds=0.2)
+    assert "No worker serves the lock task queue" in unserved.out
     assert [report["served"] for report in reports] == [True, False]
     for report in reports:
         [held] = report["holders"]
@@ -148,7 +149,7 @@ async def test_release_reaches_a_pool_whose_id_is_shortened(runner, call, place,
 
 
 async def test_status_names_the_task_queue_of_a_pool_that_keeps_a_mutex_unserved(
-    runner, ask, space, served, monkeypatch
+    runner, ask, space, served
 ):
     async with Lock(runner).take():
         pass
@@ -158,8 +159,7 @@ async def test_status_names_the_task_queue_of_a_pool_that_keeps_a_mutex_unserved
     await pool.add("r")
     async with pool.acquire(60):
         pass
-    monkeypatch.setattr(admin, "ANSWER_SECONDS", 5)
-    report = (await ask("lock", "status", "r", "--json")).json
+    report = (await ask("lock", "status", "r", "--json", answer_seconds=5)).json
     assert (report["served"], report["task_queue"]) == (False, other.lock_task_queue)
 
 

@@ -19,10 +19,10 @@ from tests.cli.conftest import PROGRAMS, Command
 from tests.dev_server.processes import is_running
 from tests.locks.support import Lock, holder
 
-place = locking.place
+place, tuned = locking.place, locking.tuned
 
 PROGRAM = Path(sys.executable).with_name("temporal-threads")
-# Only SIGKILL ends it, or the child that it leaves in its group.
+# This command, and the child that it leaves in its group, can be ended only by SIGKILL.
 STUBBORN = ["sh", "-c", "trap '' TERM; sleep 600 & echo $$ $! $PPID; wait"]
 
 
@@ -36,7 +36,7 @@ async def mutex(runner):
 async def start(runner, place):
     started = []
 
-    async def start(*words, **options):
+    async def start(*words, place=place, **options):
         process = await asyncio.create_subprocess_exec(
             *[PROGRAM, *place, "lock", "run", runner.temporal.task_queue, "r", *words],
             **{"stdin": PIPE, "stdout": PIPE, "stderr": PIPE, **options},
@@ -128,7 +128,7 @@ async def test_locking_again_from_inside_is_an_error_and_not_a_hang(start, place
 
 
 @pytest.mark.parametrize(
-    ("blow", "status", "said"),
+    ("cause", "status", "said"),
     [
         ("release", os.EX_TEMPFAIL, "an operator released it"),
         ("expiry", os.EX_TEMPFAIL, "its unlock_timeout passed"),
@@ -137,10 +137,13 @@ async def test_locking_again_from_inside_is_an_error_and_not_a_hang(start, place
         ("watchdog", os.EX_UNAVAILABLE, "watchdog has died"),
     ],
 )
-async def test_the_whole_group_ends_before_the_lock_moves_on(start, mutex, blow, status, said):
-    options = ["--client", "impatient:connect"] if blow.startswith("SIG") else []
-    options += ["--unlock-timeout", "4"] if blow == "expiry" else []
-    command = await start(*options, "--grace", "0.5", "--", *STUBBORN)
+async def test_the_whole_group_ends_before_the_lock_moves_on(
+    start, place, tuned, mutex, cause, status, said
+):
+    # The lock notices a killed or stopped process only when its heartbeats time out.
+    place = tuned(heartbeat_timeout_seconds=5) if cause.startswith("SIG") else place
+    options = ["--unlock-timeout", "4"] if cause == "expiry" else []
+    command = await start(*options, "--grace", "0.5", "--", *STUBBORN, place=place)
     *group, watchdog = await pids(command)
 
     async def successor():
@@ -148,15 +151,15 @@ async def test_the_whole_group_ends_before_the_lock_moves_on(start, mutex, blow,
             return [pid for pid in group if is_running(pid)]
 
     survivors = asyncio.create_task(successor())
-    if blow == "release":
+    if cause == "release":
         await mutex.until(1, 1)
         await mutex.handle.signal(REVOKE_SIGNAL, encode(Revoke()))
-    elif blow == "watchdog":
+    elif cause == "watchdog":
         psutil.Process(watchdog).kill()
-    elif blow != "expiry":
-        os.killpg(command.process.pid, signal.Signals[blow])
+    elif cause != "expiry":
+        os.killpg(command.process.pid, signal.Signals[cause])
     assert await survivors == []
-    if blow == "SIGSTOP":
+    if cause == "SIGSTOP":
         command.process.send_signal(signal.SIGCONT)
     assert await command.finish() == status
     assert said in command.err

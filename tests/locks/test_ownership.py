@@ -18,7 +18,6 @@ from temporal_threads import (
     thread,
     wait_all,
 )
-from temporal_threads.locks.api import kind
 from tests import support
 from tests.locks.support import Lock, Terms, holder, sleeper
 from tests.support import forever, gate, note, own_name, where
@@ -306,7 +305,7 @@ async def test_a_block_in_a_generator_releases_when_the_generator_is_closed(runn
         assert runner.trace == ["afterwards in", "afterwards out"]
 
 
+@pytest.mark.tuning(try_answer_seconds=0.2)
 async def test_a_caller_that_will_not_queue_does_not_wait_for_ever_for_a_host(runner, monkeypatch):
     monkeypatch.setattr(runner.temporal.plugin, "host_locks", False)
-    monkeypatch.setattr(kind, "ANSWER_SECONDS", 0.2)
     assert await runner.run(holder, "a", Terms(wait_timeout=0)) == "LockTimeoutError"

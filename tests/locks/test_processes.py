@@ -19,11 +19,12 @@ from temporal_threads import (
     thread,
 )
 from temporal_threads.client.lookup import plain_client
-from temporal_threads.locks.in_process import proxy
+from temporal_threads.locks.in_process.proxy import ProxyClient
 from temporal_threads.locks.protocol import RECALL_SIGNAL, REVOKE_SIGNAL, encode
 from temporal_threads.locks.server.host import Host
 from temporal_threads.locks.server.proxy_workflow import ProxyWorkflow
 from temporal_threads.proto.locks_pb2 import Errand, Revoke
+from temporal_threads.runtime.tuning import Tuning
 from temporal_threads_dev_server import DevServer
 from tests.locks.support import Lock, holder, signals
 from tests.support import MINUTE, until
@@ -180,12 +181,11 @@ SCRIPT = """
 import asyncio, sys
 from temporalio.client import Client
 from temporal_threads import Mutex, ThreadsPlugin
-from temporal_threads.locks.in_process import proxy
-
-proxy.HEARTBEAT_TIMEOUT = 3
+from temporal_threads.runtime.tuning import Tuning
 
 async def main(address, task_queue, namespace):
-    client = await Client.connect(address, plugins=[ThreadsPlugin(lock_task_queue=task_queue)])
+    plugin = ThreadsPlugin(lock_task_queue=task_queue, tuning=Tuning(heartbeat_timeout_seconds=3))
+    client = await Client.connect(address, plugins=[plugin])
     lease = await Mutex(namespace, client=client).lock("r", None, grace=0.1)
     print("holding", flush=True)
     sys.stdin.readline()  # Blocks the event loop, as scripts do.
@@ -204,7 +204,7 @@ async def test_a_script_that_ends_without_unlocking_frees_the_lock(temporal_serv
     try:
         assert await script.stdout.readline() == b"holding\n"
         async with runner.worker(holder):
-            # Longer than the heartbeat timeout, which a live holder outlasts.
+            # This wait is longer than the heartbeat timeout, which a live holder must outlast.
             waiter = await runner.start(holder, "early", mutex.terms(wait_timeout=4))
             assert await runner.result(waiter) == "LockTimeoutError"
             await mutex.awaited_by(holder, "next")
@@ -218,11 +218,10 @@ async def test_a_script_that_ends_without_unlocking_frees_the_lock(temporal_serv
             await script.wait()
 
 
-async def test_a_holder_that_cannot_reach_the_server_gives_its_lease_up(monkeypatch):
-    monkeypatch.setattr(proxy, "HEARTBEAT_TIMEOUT", 3)
-    monkeypatch.setattr(proxy, "PATIENCE", 0.1)
+async def test_a_holder_that_cannot_reach_the_server_gives_its_lease_up():
+    plugin = ThreadsPlugin(tuning=Tuning(heartbeat_timeout_seconds=3, server_patience_seconds=0.1))
     async with DevServer() as server:
-        mutex = Mutex("n", client=await Client.connect(server.address))
+        mutex = Mutex("n", client=await Client.connect(server.address, plugins=[plugin]))
         with pytest.raises(LockLostError, match="has not confirmed it for 3 s"):
             async with mutex.lock("r", None):
                 await server.kill()
@@ -231,14 +230,14 @@ async def test_a_holder_that_cannot_reach_the_server_gives_its_lease_up(monkeypa
 
 @pytest.fixture
 def slow_process(monkeypatch):
-    """It asks its proxy for the answer only after the proxy has long had it."""
-    update = proxy.Proxy._update
+    """Make this process fetch each answer long after its proxy has had it."""
+    update = ProxyClient._update
 
     async def late(self, *args):
         await asyncio.sleep(0.7)
         return await update(self, *args)
 
-    monkeypatch.setattr(proxy.Proxy, "_update", late)
+    monkeypatch.setattr(ProxyClient, "_update", late)
 
 
 async def test_a_refusal_waits_for_a_slow_process_to_fetch_it(runner, slow_process):
@@ -254,8 +253,8 @@ async def test_a_lease_too_short_to_reach_its_process_is_an_error(mutex, slow_pr
         await mutex.take(0.3, grace=0)
 
 
-async def test_extensions_stop_short_of_the_servers_limits(mutex, monkeypatch):
-    monkeypatch.setattr(proxy, "MAX_EXTENSIONS", 1)
+@pytest.mark.tuning(max_extensions=1)
+async def test_extensions_stop_short_of_the_servers_limits(mutex):
     async with mutex.take() as lease:
         await lease.extend(1)
         with pytest.raises(LimitError, match="unlock_timeout=None"):
@@ -271,10 +270,13 @@ async def test_the_same_name_on_another_server_is_another_lock(mutex):
 
 
 async def test_a_process_that_hosts_no_locks_warns_when_nobody_does(
-    temporal_server, runner, monkeypatch, caplog
+    temporal_server, runner, caplog
 ):
-    monkeypatch.setattr(proxy, "HEARTBEAT_TIMEOUT", 4)
-    plugin = ThreadsPlugin(lock_task_queue=runner.temporal.plugin.lock_task_queue, host_locks=False)
+    plugin = ThreadsPlugin(
+        lock_task_queue=runner.temporal.plugin.lock_task_queue,
+        host_locks=False,
+        tuning=Tuning(heartbeat_timeout_seconds=4),
+    )
     client = await Client.connect(temporal_server.address, plugins=[plugin])
     asking = asyncio.ensure_future(Mutex(runner.temporal.task_queue, client=client).lock("r", 60))
 
@@ -301,8 +303,12 @@ async def abandoned_proxy(runner, mutex):
 
 
 async def test_a_dead_processs_proxy_that_is_cancelled_still_lets_go(runner, mutex):
-    await (await abandoned_proxy(runner, mutex)).cancel()
+    handle = await abandoned_proxy(runner, mutex)
+    assert [ticket.workflow_id for ticket in (await mutex.state()).holders] == [handle.id]
+    await handle.cancel()
     await mutex.until(0, 0)
+    async with mutex.take(wait_timeout=0) as lease:
+        assert lease.held
 
 
 async def test_trying_succeeds_after_the_only_host_has_died_holding(runner):

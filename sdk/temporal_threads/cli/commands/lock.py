@@ -1,34 +1,29 @@
 """``temporal-threads lock``: look at locks, and release them as an operator."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import asdict, replace
 from typing import Annotated
 
 import typer
-from temporalio.client import Client
 
 from temporal_threads.cli import lock_options, options, output
 from temporal_threads.cli.commands import lock_run
-from temporal_threads.cli.connection import Connection, Session
+from temporal_threads.cli.connection import Connection
 from temporal_threads.cli.errors import CommandError, UsageError
-from temporal_threads.cli.lock_report import (
-    Holder,
-    as_text,
-    one_line,
-    report_of,
-    table,
-    title,
-    unserved,
+from temporal_threads.cli.lock_report import HolderReport, report_of
+from temporal_threads.cli.lock_session import (
+    choose_lock,
+    connected,
+    connected_and_serving,
+    reader_for,
+    show_status,
 )
-from temporal_threads.cli.logs import show_logs
-from temporal_threads.errors import ThreadsError
-from temporal_threads.locks.admin import Admin, Reading
-from temporal_threads.locks.in_process.proxy import serving
+from temporal_threads.cli.lock_text import one_line, table, title, unserved_warning
+from temporal_threads.locks.admin import revoke
+from temporal_threads.locks.listing import running_locks
 from temporal_threads.locks.protocol import Address
 
-# A lock ignores a message of over 4,096 bytes.
+# The reason travels in a message, and a lock ignores any message of over 4,096 bytes.
 _MAX_REASON_BYTES = 1_000
 
 app = typer.Typer(help="Hold, inspect and release locks.", rich_markup_mode=None)
@@ -92,25 +87,8 @@ def release(
     asyncio.run(_release(connection, locks, token, every, why, as_json))
 
 
-@asynccontextmanager
-async def connected(connection: Connection) -> AsyncIterator[Session]:
-    show_logs(brief=True)
-    async with connection.open() as session:
-        output.note(f"Using {session}", "dim")
-        try:
-            yield session
-        except ThreadsError as error:
-            raise CommandError(str(error)) from error
-
-
-@asynccontextmanager
-async def hosting(connection: Connection) -> AsyncIterator[tuple[Client, Admin]]:
-    """For a command that changes a lock, and must take effect with no other worker."""
-    async with connected(connection) as session, serving(session.client) as task_queue:
-        yield session.client, Admin(session.client, task_queue, hosted=session.plugin.host_locks)
-
-
 def _candidates(namespace: str, name: str, semaphore: bool, pool: bool) -> list[Address]:
+    """Return the locks that the command line may mean. With no option, it may be any kind."""
     if semaphore and pool:
         raise UsageError("give --semaphore or --pool, not both")
     if semaphore or pool:
@@ -118,31 +96,12 @@ def _candidates(namespace: str, name: str, semaphore: bool, pool: bool) -> list[
     return [Address(kind, namespace, name) for kind in ("mutex", "semaphore", "pool")]
 
 
-async def _choose(admin: Admin, locks: list[Address]) -> Reading:
-    """The one that is in use, or else the first."""
-    readings = await asyncio.gather(*map(admin.read, locks))
-    in_use = [reading for reading in readings if reading.in_use]
-    if len(in_use) > 1 and in_use[0].address.kind != "mutex":
-        raise UsageError("a semaphore and a pool have this name: add --semaphore or --pool")
-    for other in in_use[1:]:
-        output.note(f"There is also {title(other.address)}: add --{other.address.kind} for that")
-    return (in_use or readings)[0]
-
-
-async def show_status(connection: Connection, locks: list[Address], as_json: bool) -> None:
-    async with connected(connection) as session:
-        admin = Admin(session.client, session.plugin.lock_task_queue)
-        report = report_of(await _choose(admin, locks))
-    if as_json:
-        output.answer_json(asdict(report))
-    else:
-        output.answer(as_text(report))
-
-
 async def _list(connection: Connection, namespace: str | None, as_json: bool) -> None:
     async with connected(connection) as session:
-        readings = await Admin(session.client, session.plugin.lock_task_queue).read_all(namespace)
-    reports = [report_of(reading) for reading in readings]
+        addresses = await running_locks(session.client, namespace)
+        locks = await reader_for(session).read_many(addresses)
+    reports = [report_of(lock) for lock in locks if lock.in_use]
+    reports.sort(key=lambda report: (report.namespace, report.name))
     if as_json:
         output.answer_json([asdict(report) for report in reports])
         return
@@ -153,17 +112,17 @@ async def _list(connection: Connection, namespace: str | None, as_json: bool) ->
             report.name,
             f"{len(report.holders)}/{report.capacity}",
             len(report.waiters),
-            _names(report.holders),
+            _holder_names(report.holders),
         ]
         for report in reports
     ]
     header = ["KIND", "NAMESPACE", "NAME", "HELD", "WAITING", "HOLDERS"]
     output.answer(table(header, rows) if rows else "No lock is in use.")
     for task_queue in sorted({report.task_queue for report in reports if not report.served}):
-        output.answer(f"\n{unserved(task_queue)}")
+        output.answer(f"\n{unserved_warning(task_queue)}")
 
 
-def _names(holders: list[Holder]) -> str:
+def _holder_names(holders: list[HolderReport]) -> str:
     names = list(dict.fromkeys(holder.who for holder in holders))
     return ", ".join(names[:3]) + (", ..." if names[3:] else "")
 
@@ -176,26 +135,24 @@ async def _release(
     reason: str,
     as_json: bool,
 ) -> None:
-    async with hosting(connection) as (_, admin):
-        reading = await _choose(admin, locks)
-        holdings = [each for each in reading.holdings if token in (None, each.ticket.token)]
-        name, holders = (
-            title(reading.address),
-            report_of(replace(reading, holdings=holdings)).holders,
-        )
+    async with connected_and_serving(connection) as (client, reader):
+        lock = await choose_lock(reader, locks)
+        chosen = [each for each in lock.holders if token in (None, each.ticket.token)]
+        name = title(lock.address)
+        holders = report_of(replace(lock, holders=chosen)).holders
         if not holders:
             raise CommandError(f"{name} is not held" + (f" with token {token}" if token else ""))
         if len(holders) > 1 and not every:
             raise UsageError(
                 f"{name} has {len(holders)} holders: give --all, or a --token from `lock status`"
             )
-        await asyncio.gather(*(admin.revoke(holding, reason) for holding in holdings))
+        await asyncio.gather(*(revoke(client, reader, each, reason) for each in chosen))
     if as_json:
-        output.answer_json({"released": [asdict(h) for h in holders], "served": reading.served})
+        output.answer_json({"released": [asdict(h) for h in holders], "served": lock.served})
         return
     for holder in holders:
         output.answer(
             one_line(f"Ended the lease of {holder.who} on {holder.resource} (token {holder.token})")
         )
-    if not reading.served:
-        output.note(unserved(reading.task_queue))
+    if not lock.served:
+        output.note(unserved_warning(lock.task_queue))

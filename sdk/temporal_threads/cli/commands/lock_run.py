@@ -1,45 +1,34 @@
 """``temporal-threads lock run``: flock(1), across machines."""
 
 import asyncio
-import errno
 import os
 import signal
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import typer
 from temporalio.client import Client
-from temporalio.service import RPCError
 from typer.core import TyperCommand
 
-from temporal_threads import LockLostError, LockTimeoutError, Mutex, ResourcePool, Semaphore
-from temporal_threads.cli import lock_options, options, output
-from temporal_threads.cli.connection import Connection, Session
-from temporal_threads.cli.errors import CommandError, UsageError
+from temporal_threads import Mutex, ResourcePool, Semaphore
+from temporal_threads.cli import lock_options, options
+from temporal_threads.cli.connection import Connection
+from temporal_threads.cli.errors import UsageError
 from temporal_threads.cli.lock_options import parse_duration, parse_labels
-from temporal_threads.cli.lock_report import Report, report_of, title
 from temporal_threads.cli.logs import show_logs
-from temporal_threads.cli.process.job import FATAL_SIGNALS, Job, Outcome
-from temporal_threads.errors import ThreadsError
-from temporal_threads.locks.admin import Admin
-from temporal_threads.locks.background import in_background
-from temporal_threads.locks.in_process.lease import ProcessLease
-from temporal_threads.locks.in_process.proxy import serving
+from temporal_threads.cli.process.job import JobExit, SupervisedJob
+from temporal_threads.cli.process.locked_command import LockedCommand
 from temporal_threads.locks.lease import Acquisition
-from temporal_threads.locks.protocol import DEFAULT_GRACE_SECONDS, Address, fit
+from temporal_threads.locks.protocol import DEFAULT_GRACE_SECONDS, Address
 
-VARIABLES = "TEMPORAL_THREADS_LOCK_"
-
-# The lock waits this much longer than the command is given, for SIGKILL to take effect.
+# The lock's grace period is this much longer than the command's, so SIGKILL has time to act.
 _KILL_SECONDS = 2
-_FIRST_LOOK_SECONDS = 0.5
-_LAST_LOOK_SECONDS = 60
 
 
 class RunCommand(TyperCommand):
-    """Insists on ``--``: with a name left out, the program's would be locked in its place."""
+    """The parser of ``lock run``, which insists on ``--`` before the command.
+
+    Without that, a user who left out the resource would lock the program's name in its place.
+    """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         typed = list(args)
@@ -49,7 +38,7 @@ class RunCommand(TyperCommand):
         return rest
 
 
-# Without -n, which to flock(1)'s users means --nonblock.
+# This command's --namespace has no short form, because users of flock(1) read -n as --nonblock.
 _Namespace = Annotated[
     str | None, typer.Option(metavar="NAME", help="Overrides TEMPORAL_NAMESPACE.")
 ]
@@ -82,7 +71,8 @@ def run(
         typer.Option(metavar="NAME=VALUE", help="With --pool: what the member must have."),
     ] = None,
     permits: Annotated[
-        int | None, typer.Option(metavar="N", help="RESOURCE names a semaphore that N may hold.")
+        int | None,
+        typer.Option(metavar="N", help="RESOURCE names a semaphore that N may hold."),
     ] = None,
     unlock_timeout: Annotated[
         str | None, typer.Option(metavar="TIME", help="Stop the command after this long.")
@@ -107,173 +97,44 @@ def run(
     if label and not pool:
         raise UsageError("--label chooses among a pool's members: add --pool")
     labels, stop_within = parse_labels(label), parse_duration(grace, "--grace")
-    hold = None
+    lease_seconds = None
     if unlock_timeout is not None:
-        hold = parse_duration(unlock_timeout, "--unlock-timeout", positive=True)
+        lease_seconds = parse_duration(unlock_timeout, "--unlock-timeout", positive=True)
     terms: dict[str, Any] = {"grace": stop_within + _KILL_SECONDS}
     if nonblock or wait is not None:
         terms["wait_timeout"] = 0 if wait is None else parse_duration(wait, "--wait")
 
-    def ask(client: Client | None) -> Acquisition:
+    def request(client: Client | None) -> Acquisition:
         if pool:
             members = ResourcePool(lock_namespace, resource, client=client)
-            return members.acquire(hold, labels=labels, **terms)
+            return members.acquire(lease_seconds, labels=labels, **terms)
         if permits is not None:
             semaphore = Semaphore(lock_namespace, client=client)
-            return semaphore.acquire(resource, hold, permits=permits, **terms)
-        return Mutex(lock_namespace, client=client).lock(resource, hold, **terms)
+            return semaphore.acquire(resource, lease_seconds, permits=permits, **terms)
+        return Mutex(lock_namespace, client=client).lock(resource, lease_seconds, **terms)
 
     try:
-        ask(None)  # Checks the terms. Nothing is asked until it is awaited.
+        # This only checks the terms, because a request is not sent until it is awaited.
+        request(None)
     except ValueError as error:
         raise UsageError(str(error)) from None
-    kind: Any = "pool" if pool else "mutex" if permits is None else "semaphore"
+    address = Address(
+        "pool" if pool else "mutex" if permits is None else "semaphore", lock_namespace, resource
+    )
     show_logs(brief=True)
-    with Job(stop_within) as job:
-        errand = _Errand(Address(kind, lock_namespace, resource), labels, ask, command, job, quiet)
-        outcome = asyncio.run(errand.carry_out(connection))
+    with SupervisedJob(stop_within) as job:
+        locked = LockedCommand(address, labels, request, command, job, quiet)
+        outcome = asyncio.run(locked.run(connection))
     if outcome is None:
         raise typer.Exit(conflict_exit_code)
     _exit_as(outcome)
 
 
-def _exit_as(outcome: Outcome) -> None:
+def _exit_as(outcome: JobExit) -> None:
+    """End this process in the way that the command ended, as far as a shell can tell."""
     number = -outcome.returncode
     if outcome.from_keyboard or number == signal.SIGINT:
         # A shell goes on with its loop or script unless its child dies of the Ctrl-C.
         signal.signal(number, signal.SIG_DFL if number == signal.SIGINT else signal.SIG_IGN)
         os.kill(0 if outcome.from_keyboard else os.getpid(), number)
     raise typer.Exit(128 + number if number > 0 else outcome.returncode)
-
-
-@dataclass
-class _Errand:
-    address: Address
-    labels: dict[str, str]
-    ask: Callable[[Client], Acquisition]
-    command: list[str]
-    job: Job
-    quiet: bool
-    _running: asyncio.Task[Outcome] | None = None
-    _interrupted_by: int = 0
-
-    async def carry_out(self, connection: Connection) -> Outcome | None:
-        """None if it gave up waiting."""
-        task = asyncio.create_task(self._connect(connection))
-        for number in FATAL_SIGNALS:
-            if signal.getsignal(number) != signal.SIG_IGN:
-                task.get_loop().add_signal_handler(number, self._on_signal, number, task)
-        try:
-            return await task
-        except asyncio.CancelledError:
-            if not self._interrupted_by:
-                raise
-            return Outcome(-self._interrupted_by, overran=False, from_keyboard=False)
-        except (CommandError, ThreadsError, RPCError) as error:
-            failure = error if isinstance(error, CommandError) else CommandError(str(error))
-            # The usual status would pass for a conflict.
-            if failure.status == 1:
-                failure.status = os.EX_UNAVAILABLE
-            raise failure from None
-
-    def _on_signal(self, number: int, task: asyncio.Task[Any]) -> None:
-        if self._running is not None and not self._running.done():
-            self.job.signal(number)
-        elif self._interrupted_by:
-            os._exit(128 + number)
-        else:
-            self._interrupted_by = number
-            # Once the command has ended, only the release is left, and that should finish.
-            if self._running is None:
-                task.cancel()
-
-    async def _connect(self, connection: Connection) -> Outcome | None:
-        async with connection.open() as session, serving(session.client):
-            try:
-                lease = await self._acquire(session)
-            except LockTimeoutError:
-                if not self.quiet:
-                    report = await self._look(session)
-                    why = f": {report.obstacle(self.labels)}" if report else ""
-                    output.note(f"Gave up on {title(self.address)}{why}")
-                return None
-            return await self._run_under(lease)
-
-    async def _acquire(self, session: Session) -> ProcessLease:
-        task = asyncio.current_task()
-        assert task is not None
-        watch = asyncio.create_task(self._watch_queue(session))
-        watch.add_done_callback(lambda _: watch.cancelled() or task.cancel())
-        try:
-            lease = await self.ask(session.client)
-        except asyncio.CancelledError:
-            if watch.done():
-                watch.result()
-            raise
-        finally:
-            watch.cancel()
-        assert isinstance(lease, ProcessLease)
-        return lease
-
-    async def _watch_queue(self, session: Session) -> None:
-        """Say whom this process waits for, whenever that is found to have changed."""
-        me, pause, said = fit(session.client.identity), _FIRST_LOOK_SECONDS, None
-        while True:
-            await asyncio.sleep(pause)
-            pause = min(pause * 2, _LAST_LOOK_SECONDS)
-            report = await self._look(session)
-            waiter = next((w for w in report.waiters if w.who == me), None) if report else None
-            if report is None or waiter is None:
-                continue
-            tokens = [str(holder.token) for holder in report.holders]
-            if self.address.kind == "mutex" and os.environ.get(f"{VARIABLES}TOKEN") in tokens:
-                raise CommandError(
-                    f"{title(self.address)} is held by the `lock run` round this one, so this "
-                    "would wait for ever: locks are not reentrant"
-                )
-            if tokens != said and not self.quiet:
-                said = tokens
-                why = report.obstacle(self.labels, report.waiters.index(waiter))
-                output.note(f"Waiting for {title(self.address)}: {why}")
-
-    async def _look(self, session: Session) -> Report | None:
-        plugin = session.plugin
-        admin = Admin(session.client, plugin.lock_task_queue, hosted=plugin.host_locks)
-        with suppress(RPCError, ThreadsError):
-            report = report_of(await admin.read(self.address))
-            # This process may be that worker, and only slow to answer.
-            ours = plugin.host_locks and report.task_queue == plugin.lock_task_queue
-            return replace(report, served=report.served or ours)
-        return None
-
-    async def _run_under(self, lease: ProcessLease) -> Outcome:
-        environment = {
-            **os.environ,
-            f"{VARIABLES}NAMESPACE": self.address.namespace,
-            f"{VARIABLES}RESOURCE": lease.resource,
-            f"{VARIABLES}TOKEN": str(lease.token),
-        }
-        why = "it could not be confirmed in time"
-        try:
-            async with lease:
-                await in_background(lease.proxy.report_to(self.job.allow_until))
-                self._running = asyncio.create_task(self.job.run(self.command, environment))
-                try:
-                    await asyncio.wait([self._running])
-                finally:
-                    # A loss has reached the watchdog, and the release must follow the group's end.
-                    await asyncio.wait([self._running])
-        except LockLostError:
-            why = lease.proxy.lost or why
-        try:
-            outcome = self._running.result() if self._running else None
-        except OSError as error:
-            status = 127 if error.errno == errno.ENOENT else 126
-            message = f"cannot run {self.command[0]}: {error.strerror}"
-            raise CommandError(message, status=status) from None
-        if outcome is None or outcome.overran:
-            raise CommandError(
-                f"the lock on {lease.resource} was lost, and the command stopped: {why}",
-                status=os.EX_TEMPFAIL,
-            )
-        return outcome

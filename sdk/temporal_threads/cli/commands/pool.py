@@ -1,4 +1,4 @@
-"""``temporal-threads pool``: a resource pool's members and requests."""
+"""``temporal-threads pool``: change a resource pool's members, and show its requests."""
 
 import asyncio
 from typing import Annotated
@@ -7,16 +7,16 @@ import typer
 
 from temporal_threads import ResourcePool
 from temporal_threads.cli import lock_options, options, output
-from temporal_threads.cli.commands.lock import hosting, show_status
 from temporal_threads.cli.connection import Connection
 from temporal_threads.cli.errors import CommandError, UsageError
 from temporal_threads.cli.lock_options import parse_labels
-from temporal_threads.cli.lock_report import one_line, title
+from temporal_threads.cli.lock_session import connected_and_serving, show_status
+from temporal_threads.cli.lock_text import one_line, title
 from temporal_threads.locks.protocol import Address
 
 app = typer.Typer(help="Manage resource pools.", rich_markup_mode=None)
 
-Members = Annotated[list[str], typer.Argument(metavar="RESOURCE", help="The members.")]
+_MemberNames = Annotated[list[str], typer.Argument(metavar="RESOURCE", help="The members.")]
 
 
 @app.command()
@@ -25,7 +25,7 @@ def add(
     connection: Connection,
     lock_namespace: lock_options.LockNamespace,
     name: lock_options.PoolName,
-    members: Members,
+    members: _MemberNames,
     label: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="What requests can ask for.")
     ] = None,
@@ -42,7 +42,7 @@ def remove(
     connection: Connection,
     lock_namespace: lock_options.LockNamespace,
     name: lock_options.PoolName,
-    members: Members,
+    members: _MemberNames,
 ) -> None:
     """Remove members from a pool. Their holders may finish."""
     asyncio.run(_remove(connection, Address("pool", lock_namespace, name), members))
@@ -63,13 +63,12 @@ def status(
 async def _add(
     connection: Connection, address: Address, members: list[str], labels: dict[str, str]
 ) -> None:
-    async with hosting(connection) as (client, admin):
+    async with connected_and_serving(connection) as (client, reader):
         pool = ResourcePool(address.namespace, address.resource, client=client)
-        reading = await admin.read(address)
-        if not reading.served:
+        lock = await reader.read(address)
+        if not lock.served:
             raise CommandError(
-                f"no worker serves {title(address)}, whose --lock-task-queue is "
-                f"{reading.task_queue}"
+                f"no worker serves {title(address)}, whose --lock-task-queue is {lock.task_queue}"
             )
         for member in members:
             try:
@@ -80,11 +79,11 @@ async def _add(
 
 
 async def _remove(connection: Connection, address: Address, members: list[str]) -> None:
-    async with hosting(connection) as (client, admin):
+    async with connected_and_serving(connection) as (client, reader):
         pool = ResourcePool(address.namespace, address.resource, client=client)
-        reading = await admin.read(address)
-        known = {member.name for member in reading.state.members}
-        held = {holding.resource for holding in reading.holdings}
+        lock = await reader.read(address)
+        known = {member.name for member in lock.state.members}
+        held = {holder.member for holder in lock.holders}
         for member in members:
             if member not in known:
                 output.answer(one_line(f"{member} is not in {title(address)}"))

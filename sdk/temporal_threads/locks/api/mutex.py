@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Coroutine
 from typing import Any
 
-from temporal_threads.locks.api.kind import LockKind, terms_of
+from temporal_threads.locks.api.base import BaseLock, terms_of
 from temporal_threads.locks.lease import Acquisition, Lease
 from temporal_threads.locks.protocol import DEFAULT_GRACE_SECONDS, Address
 from temporal_threads.runtime.durations import Duration
 
 
-class Mutex(LockKind):
+class Mutex(BaseLock):
     """Exclusive, fair locks on the resources of one lock namespace.
 
-    In a script or an activity, pass ``client``. Such callers share the queue with workflows, and
-    their task stands in for the thread.
+    In a script or an activity, pass ``client``. Such callers wait in the same queue as workflows,
+    and their leases belong to the calling asyncio task instead of a thread.
     """
 
     def lock(
@@ -28,14 +28,16 @@ class Mutex(LockKind):
     ) -> Acquisition:
         """Wait for a lease on ``resource``, in arrival order.
 
-        With ``async with``, the block is a ``scope`` and releases at its end. With ``await``,
-        call ``lease.unlock()``; the thread's end releases it otherwise. Neither releases while
-        an activity started under the lease runs.
+        With ``async with``, the block is a ``scope``, and the lease is released at its end. With
+        ``await``, call ``lease.unlock()``, or else the lease is released when the thread ends. In
+        both forms the release waits for any activity that was started under the lease.
 
-        The lease lasts ``unlock_timeout`` from its grant; with None, for as long as its holder.
-        If it is lost, the block or thread is cancelled and raises ``LockLostError``, and it has
-        ``grace`` to stop before the lock moves on. After ``wait_timeout`` the request is withdrawn
-        and ``LockTimeoutError`` raised. A cancel withdraws it too.
+        The lease lasts ``unlock_timeout`` from its grant, or as long as its holder if that is None.
+        If the lease is lost, the block or thread is cancelled and raises ``LockLostError``. It
+        then has ``grace`` to stop before the lock moves on.
+
+        After ``wait_timeout`` the request is withdrawn and ``LockTimeoutError`` is raised.
+        Cancelling the caller also withdraws the request.
         """
         address = Address("mutex", self.namespace, resource)
         return self._wait(address, terms_of(unlock_timeout, grace), wait_timeout)
@@ -47,7 +49,10 @@ class Mutex(LockKind):
         *,
         grace: Duration = DEFAULT_GRACE_SECONDS,
     ) -> Coroutine[Any, Any, Lease | None]:
-        """``await lock(...)``, or None if the resource is taken. It never jumps the queue."""
+        """Return a lease as ``await lock(...)`` does, or None if the resource is taken.
+
+        It never jumps the queue.
+        """
         return self._try(
             Address("mutex", self.namespace, resource), terms_of(unlock_timeout, grace)
         )

@@ -9,9 +9,10 @@ from temporalio.client import Client
 
 from temporal_threads.client.lookup import plain_client
 from temporal_threads.errors import LimitError
-from temporal_threads.locks.api.kind import LockKind, terms_of
-from temporal_threads.locks.delivery import change_member, delivery_of
-from temporal_threads.locks.in_process.proxy import serving
+from temporal_threads.locks.api.base import BaseLock, terms_of
+from temporal_threads.locks.delivery.client import change_member
+from temporal_threads.locks.delivery.messages import delivery_of
+from temporal_threads.locks.in_process.hosting import serving_locks
 from temporal_threads.locks.in_workflow.requests import Claims
 from temporal_threads.locks.lease import Acquisition, Lease
 from temporal_threads.locks.protocol import DEFAULT_GRACE_SECONDS, VERSION, Address
@@ -24,11 +25,12 @@ MAX_TEXT_BYTES = 1_000
 MAX_LABELS = 100
 
 
-class ResourcePool(LockKind):
+class ResourcePool(BaseLock):
     """A set of interchangeable resources, each leased to one holder at a time.
 
-    A lease on a member is also ``Mutex(namespace)``'s lock on that name, with the same tokens, so
-    both kinds of caller exclude each other.
+    A lease on a member is also a lease on the same name in ``Mutex(namespace)``, with the same
+    fencing tokens, so callers of the pool and of the mutex exclude each other. In a script or an
+    activity, pass ``client``.
     """
 
     def __init__(self, namespace: str, name: str, *, client: Client | None = None) -> None:
@@ -42,11 +44,15 @@ class ResourcePool(LockKind):
     async def add(self, resource: str, *, labels: Mapping[str, str] | None = None) -> None:
         """Make ``resource`` a member until it is removed. Adding it again replaces its labels."""
         mutex_id = self._address.member(_checked_name(resource)).lock_id
-        await self._change(Member(name=resource, labels=_checked(labels), mutex_id=mutex_id))
+        member = Member(name=resource, labels=_checked_labels(labels), mutex_id=mutex_id)
+        await self._change_member(member)
 
     async def remove(self, resource: str) -> None:
-        """Grant ``resource`` no more. A holder may finish. Harmless if it is not a member."""
-        await self._change(Member(name=_checked_name(resource), remove=True))
+        """Stop granting ``resource``. A caller that holds it may finish.
+
+        Removing a resource that is not a member does nothing.
+        """
+        await self._change_member(Member(name=_checked_name(resource), remove=True))
 
     def acquire(
         self,
@@ -56,10 +62,10 @@ class ResourcePool(LockKind):
         wait_timeout: Duration | None = None,
         grace: Duration = DEFAULT_GRACE_SECONDS,
     ) -> Acquisition:
-        """Wait for a member that has all of ``labels``; see ``Mutex.lock``.
+        """Wait for a member that has all of ``labels``. The other arguments are ``Mutex.lock``'s.
 
-        ``lease.resource`` says which. A free member goes to the earliest request that it matches,
-        and a request that no member matches waits for one to be added.
+        ``lease.resource`` names the member. A free member goes to the earliest request that it
+        matches, and a request that no member matches waits for one to be added.
         """
         return self._wait(self._address, _terms(unlock_timeout, grace, labels), wait_timeout)
 
@@ -70,17 +76,17 @@ class ResourcePool(LockKind):
         labels: Mapping[str, str] | None = None,
         grace: Duration = DEFAULT_GRACE_SECONDS,
     ) -> Coroutine[Any, Any, Lease | None]:
-        """``await acquire(...)``, or None if no matching member is free."""
+        """Return a lease as ``await acquire(...)`` does, or None if no matching member is free."""
         return self._try(self._address, _terms(unlock_timeout, grace, labels))
 
-    async def _change(self, member: Member) -> None:
+    async def _change_member(self, member: Member) -> None:
         member.version = VERSION
-        delivery, client = delivery_of(self._address, member), self._client_here()
+        delivery, client = delivery_of(self._address, member), self._checked_client()
         if client is None:
             run = current_run()
             refusal = await wait_deferring_cancel(run, run.part(Claims).deliver(delivery))
         else:
-            async with serving(client) as task_queue:
+            async with serving_locks(client) as task_queue:
                 refusal = await change_member(plain_client(client), task_queue, delivery)
         if refusal:
             raise LimitError(
@@ -94,7 +100,7 @@ def _terms(
     unlock_timeout: Duration | None, grace: Duration, labels: Mapping[str, str] | None
 ) -> Request:
     terms = terms_of(unlock_timeout, grace)
-    terms.labels.update(_checked(labels))
+    terms.labels.update(_checked_labels(labels))
     return terms
 
 
@@ -106,7 +112,7 @@ def _checked_name(resource: str) -> str:
     return resource
 
 
-def _checked(labels: Mapping[str, str] | None) -> Mapping[str, str]:
+def _checked_labels(labels: Mapping[str, str] | None) -> Mapping[str, str]:
     labels = {} if labels is None else labels
     texts = [*labels, *labels.values()] if isinstance(labels, Mapping) else [None]
     if not all(isinstance(text, str) for text in texts):

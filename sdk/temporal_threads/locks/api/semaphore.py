@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Coroutine
 from typing import Any
 
-from temporal_threads.locks.api.kind import LockKind, terms_of
+from temporal_threads.locks.api.base import BaseLock, terms_of
 from temporal_threads.locks.lease import Acquisition, Lease
 from temporal_threads.locks.protocol import DEFAULT_GRACE_SECONDS, Address
 from temporal_threads.proto.locks_pb2 import Request
@@ -14,8 +14,11 @@ from temporal_threads.runtime.durations import Duration
 MAX_PERMITS = 1_000
 
 
-class Semaphore(LockKind):
-    """Locks that several may hold at once. In all else they are as ``Mutex``'s."""
+class Semaphore(BaseLock):
+    """Fair locks that a fixed number of callers may hold at once.
+
+    In every other way they behave like the locks of a ``Mutex``.
+    """
 
     def acquire(
         self,
@@ -26,9 +29,9 @@ class Semaphore(LockKind):
         wait_timeout: Duration | None = None,
         grace: Duration = DEFAULT_GRACE_SECONDS,
     ) -> Acquisition:
-        """Wait for one of the ``permits`` leases on ``name``; see ``Mutex.lock``.
+        """Wait for one of ``permits`` leases on ``name``. The other arguments are ``Mutex.lock``'s.
 
-        Raises ``LockError`` if those who now hold or wait for it gave another ``permits``.
+        Raises ``LockError`` if the present holders or waiters passed a different ``permits``.
         """
         address = Address("semaphore", self.namespace, name)
         return self._wait(address, _terms(unlock_timeout, grace, permits), wait_timeout)
@@ -41,7 +44,7 @@ class Semaphore(LockKind):
         permits: int,
         grace: Duration = DEFAULT_GRACE_SECONDS,
     ) -> Coroutine[Any, Any, Lease | None]:
-        """``await acquire(...)``, or None if every permit is taken."""
+        """Return a lease as ``await acquire(...)`` does, or None if every permit is taken."""
         address = Address("semaphore", self.namespace, name)
         return self._try(address, _terms(unlock_timeout, grace, permits))
 

@@ -1,20 +1,26 @@
-"""Taking, holding and losing a lease in a script or an activity, where a task is the owner."""
+"""Taking, holding and losing a lease in a script or an activity, where a task owns the lease.
+
+This module runs on the user's event loop.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
+from enum import Enum, auto
 from types import TracebackType
-from typing import Any, Self
+from typing import NamedTuple, Self
 
 from temporalio.client import Client
 
 from temporal_threads.locks.background import in_background
-from temporal_threads.locks.in_process import proxy
+from temporal_threads.locks.in_process.hosting import plugin_of
+from temporal_threads.locks.in_process.proxy import ProxyClient, wait_out_dead_holder
 from temporal_threads.locks.lease import Lease, already_held, lost, timed_out
 from temporal_threads.locks.protocol import Address, fit
 from temporal_threads.proto.locks_pb2 import Request, Standing
@@ -22,12 +28,17 @@ from temporal_threads.runtime.durations import Duration, seconds
 
 logger = logging.getLogger(__name__)
 
-# A grant can end while this process is paused. If it keeps doing so, the lease is too short.
+# A lease can be granted and end while this process is paused. If that keeps happening, the lease
+# is too short ever to be used.
 _MAX_STALE_GRANTS = 3
 
-_BLOCKS: ContextVar[tuple[ProcessLease, ...]] = ContextVar("temporal_threads_blocks", default=())
-# asyncio keeps only weak references to tasks, and a holder need not keep its lease.
-_OPEN: dict[ProcessLease, None] = {}
+# The leases whose ``async with`` blocks enclose the running code, outermost first.
+_ENCLOSING_BLOCKS: ContextVar[tuple[ProcessLease, ...]] = ContextVar(
+    "temporal_threads_blocks", default=()
+)
+# Every lease whose proxy is still open. This also keeps them from the garbage collector, since
+# asyncio has only weak references to tasks, and a holder need not keep its lease in a variable.
+_OPEN_LEASES: dict[ProcessLease, None] = {}
 
 
 async def acquire(
@@ -35,15 +46,17 @@ async def acquire(
     address: Address,
     terms: Request,
     wait: float | None,
-    owner: asyncio.Task[Any] | None,
+    owner: asyncio.Task[object] | None,
 ) -> ProcessLease | None:
-    """Wait for a lease. Gives None only if ``terms.only_if_free`` and it is not."""
+    """Wait up to ``wait`` seconds for a lease that belongs to ``owner``, or to the current task.
+
+    Return None only if ``terms.only_if_free`` is set and the lock is taken.
+    """
     if owner is None or owner.done():
         owner = asyncio.current_task()
     assert owner is not None
-    own = {*_BLOCKS.get(), *(lease for lease in list(_OPEN) if lease.owner is owner)}
-    holding = sum(lease.held and lease.lock == _identity(client, address) for lease in own)
-    if holding >= (terms.permits or 1) and not terms.only_if_free:
+    already = _count_held_by(owner, _LockIdentity.of(client, address))
+    if already >= (terms.permits or 1) and not terms.only_if_free:
         raise already_held(address.resource)
     terms.holder = fit(client.identity)
     began, stale_grants, asked_twice = time.monotonic(), 0, False
@@ -52,136 +65,153 @@ async def acquire(
         if left is not None and left <= 0:
             raise timed_out(address.resource)
         lease = ProcessLease(client, address, terms, left, owner)
-        try:
-            # The proxy keeps the time; this is for a server that does not answer.
-            async with asyncio.timeout(None if left is None else left + proxy.PATIENCE):
-                answer = await in_background(lease.proxy.ask())
-        except BaseException as error:
-            await lease.let_go()
-            if isinstance(error, TimeoutError):
-                raise timed_out(address.resource) from None
-            raise
-        if answer.phase == Standing.HELD and lease.take():
+        answer = await lease._request()
+        if answer.phase == Standing.HELD and lease._accept_grant():
             return lease
-        await lease.let_go()
+        await lease._release()
         if answer.phase == Standing.BUSY:
-            if asked_twice or not await proxy.dead_holder_left(client, address):
+            if asked_twice or not await wait_out_dead_holder(client, address):
                 return None
             asked_twice = True
-        # This process was paused or cut off for so long that it lost its turn.
-        stale_grants += bool(answer.token)
+        elif answer.token:
+            # This process was paused or cut off for so long that its lease ended unused.
+            stale_grants += 1
         if stale_grants == _MAX_STALE_GRANTS:
             reason = f"{stale_grants} grants ended before they arrived: use a longer unlock_timeout"
             raise lost(address.resource, answer.token, reason)
 
 
-def _identity(client: Client, address: Address) -> tuple[str, str, str]:
-    return client.service_client.config.target_host, client.namespace, address.lock_id
+def _count_held_by(task: asyncio.Task[object], lock: _LockIdentity) -> int:
+    """Count the leases on ``lock`` that ``task`` owns, or whose blocks enclose the caller."""
+    owned = (lease for lease in list(_OPEN_LEASES) if lease._owner is task)
+    return sum(lease.held and lease._lock == lock for lease in {*_ENCLOSING_BLOCKS.get(), *owned})
+
+
+class _LockIdentity(NamedTuple):
+    """What makes two locks the same one, in a process that may use several servers."""
+
+    server: str
+    temporal_namespace: str
+    lock_id: str
+
+    @classmethod
+    def of(cls, client: Client, address: Address) -> Self:
+        return cls(client.service_client.config.target_host, client.namespace, address.lock_id)
+
+
+class _ProcessLeaseState(Enum):
+    """The states of a ``ProcessLease``. A lease only ever moves down this list."""
+
+    REQUESTED = auto()
+    """The proxy is waiting for the lock, and the user has not been given the lease."""
+    HELD = auto()
+    """The owner has the lease."""
+    LOST = auto()
+    """The lease has ended and its owner has been cancelled. The lock waits for it to stop."""
+    RELEASED = auto()
+    """The proxy is closing or closed, which releases the lease or withdraws the request."""
 
 
 class ProcessLease(Lease):
+    """A lease that belongs to an asyncio task in a script or an activity.
+
+    The owner is the task that asked for the lock, or the one that has entered the lease's block.
+    If the lease is lost, the owner is cancelled, and ``unlock`` turns that cancellation into
+    ``LockLostError``. If the owner or its event loop ends first, the lease is released.
+    """
+
     def __init__(
         self,
         client: Client,
         address: Address,
         terms: Request,
         wait: float | None,
-        owner: asyncio.Task[Any],
+        owner: asyncio.Task[object],
     ) -> None:
-        self._client, self._address = client, address
-        self.resource, self.token, self.lock = address.resource, 0, _identity(client, address)
-        self.owner = owner
+        self.resource, self.token = address.resource, 0
+        self._client, self._address, self._wait = client, address, wait
+        self._lock = _LockIdentity.of(client, address)
+        self._owner = owner
+        self._tuning = plugin_of(client).tuning
         loop = self._loop = asyncio.get_running_loop()
-        self.proxy = proxy.Proxy(
-            client, address, terms, wait, lambda: loop.call_soon_threadsafe(self._check)
+        self._proxy = ProxyClient(
+            client,
+            address,
+            terms,
+            wait,
+            self._tuning,
+            on_loss=lambda: loop.call_soon_threadsafe(self._check_for_loss),
         )
-        self._timer: asyncio.TimerHandle | None = None
-        self._taken = self._in_block = self._cancelled_owner = False
-        self._cancels_before = 0
-        self._lost: str | None = None
-        self._done = asyncio.Event()
-        _OPEN[self] = None
-        self._life = asyncio.create_task(self._live())
-
-    async def _live(self) -> None:
-        """``asyncio.run`` cancels this task and waits for it, so a script's end releases too."""
-        try:
-            await self._done.wait()
-        finally:
-            self._done.set()
-            closing = in_background(self.proxy.close())
-            while not closing.done():
-                with suppress(asyncio.CancelledError):
-                    await asyncio.wait([closing])
-            del _OPEN[self]
+        self._state = _ProcessLeaseState.REQUESTED
+        self._loss: str | None = None
+        """Why the lease was lost. It is set on entering LOST, and kept after the release."""
+        self._cancels_before_loss: int | None = None
+        """The owner's ``cancelling()`` before the loss cancelled it, until that is taken back."""
+        self._outer_blocks: tuple[ProcessLease, ...] | None = None
+        """The blocks round this lease's own block. None until that block is entered."""
+        self._expiry_timer: asyncio.TimerHandle | None = None
+        self._release_begun = asyncio.Event()
+        _OPEN_LEASES[self] = None
+        self._closer = asyncio.create_task(self._close_proxy_on_release())
 
     @property
     def held(self) -> bool:
-        return self._taken and not (self._done.is_set() or self._lost or self.proxy.why_ended())
+        return self._state is _ProcessLeaseState.HELD and not self._proxy.why_ended()
 
     @property
     def deadline(self) -> datetime | None:
-        at = self.proxy.standing.deadline_ms
+        at = self._proxy.grant.deadline_ms
         return datetime.fromtimestamp(at / 1000, UTC) if at else None
 
-    def take(self) -> bool:
-        """Hand it to its owner, unless it has ended while this process was not running."""
-        standing = self.proxy.standing
-        self.token = standing.token
-        if standing.member:
-            self.resource = standing.member
-            self.lock = _identity(self._client, self._address.member(self.resource))
-        self._taken = not self.proxy.why_ended()
-        if self._taken:
-            self.owner.add_done_callback(self._owner_ended)
-            self._check()
-        return self._taken
+    @property
+    def loss_reason(self) -> str | None:
+        """The first reason for a loss that the proxy has recorded, if any."""
+        return self._proxy.loss_reason
+
+    async def watch_validity(self, listener: Callable[[float], object]) -> None:
+        """Tell ``listener`` until when the lease is valid, now and whenever that changes.
+
+        The time is on the monotonic clock, and the calls come from the background thread.
+        """
+        await in_background(self._proxy.watch_validity(listener))
 
     async def extend(self, duration: Duration) -> None:
         more = seconds(duration, "duration")
         if self.held:
-            await in_background(self.proxy.extend(more))
-        self._check()
-        if self._lost:
-            raise lost(self.resource, self.token, self._lost)
+            await in_background(self._proxy.extend(more))
+        self._check_for_loss()
+        if self._loss:
+            raise lost(self.resource, self.token, self._loss)
         if not self.held:
             raise RuntimeError(f"the lease on {self.resource!r} cannot be extended: it is released")
 
     async def unlock(self) -> None:
-        """Outside a workflow no thread is there to fail, so this reports a loss, once."""
-        self._check()
-        report = None if self._done.is_set() else self._lost
-        also_cancelled = False
-        if self._cancelled_owner and asyncio.current_task() is self.owner:
-            self._cancelled_owner = False
-            # A cancel that has not landed yet must not hit the code after the lease.
-            with suppress(asyncio.CancelledError):
-                await asyncio.sleep(0)
-            also_cancelled = self.owner.uncancel() > self._cancels_before
-        await self.let_go()
-        if also_cancelled:
-            raise asyncio.CancelledError
-        if report:
-            raise lost(self.resource, self.token, report)
+        """Release the lease. If it was lost, the first call raises ``LockLostError``.
 
-    async def let_go(self) -> None:
-        self._done.set()
-        self.owner.remove_done_callback(self._owner_ended)
-        if self._timer is not None:
-            self._timer.cancel()
-        await asyncio.wait([self._life])
+        In a workflow a loss fails the holder's thread, but here there is no thread to fail.
+        """
+        self._check_for_loss()
+        unreported_loss = self._loss if self._state is _ProcessLeaseState.LOST else None
+        cancelled_by_others = await self._take_back_cancel()
+        await self._release()
+        if cancelled_by_others:
+            raise asyncio.CancelledError
+        if unreported_loss:
+            raise lost(self.resource, self.token, unreported_loss)
 
     async def __aenter__(self) -> Self:
-        if self._in_block or self._done.is_set():
+        if self._outer_blocks is not None or self._state is _ProcessLeaseState.RELEASED:
             raise RuntimeError(f"the lease on {self.resource!r} has had its block: lock again")
         if not self.held:
+            # The lease has been lost, so this raises.
             await self.unlock()
         task = asyncio.current_task()
         assert task is not None
-        self.owner.remove_done_callback(self._owner_ended)
-        self.owner, self._in_block = task, True
-        self._outside = _BLOCKS.get()
-        _BLOCKS.set((*self._outside, self))
+        # From now on the block's end releases the lease, and the first owner's end does not.
+        self._owner.remove_done_callback(self._on_owner_done)
+        self._owner = task
+        self._outer_blocks = _ENCLOSING_BLOCKS.get()
+        _ENCLOSING_BLOCKS.set((*self._outer_blocks, self))
         return self
 
     async def __aexit__(
@@ -190,29 +220,102 @@ class ProcessLease(Lease):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if self in _BLOCKS.get():
-            _BLOCKS.set(self._outside)
+        # A block in a generator may be closed from another context than the one that entered it.
+        if self._outer_blocks is not None and self in _ENCLOSING_BLOCKS.get():
+            _ENCLOSING_BLOCKS.set(self._outer_blocks)
         if not isinstance(error, GeneratorExit):
             await self.unlock()
         elif not self._loop.is_closed():
-            # A generator or coroutine that is being dropped cannot wait.
-            self._taken = False
-            self._loop.call_soon_threadsafe(self._done.set)
+            # A generator or coroutine that is being dropped cannot await, and the garbage
+            # collector may be dropping it on another thread.
+            if self._state is _ProcessLeaseState.HELD:
+                self._state = _ProcessLeaseState.RELEASED
+            self._loop.call_soon_threadsafe(self._begin_release)
 
-    def _owner_ended(self, _: object) -> None:
+    async def _request(self) -> Standing:
+        """Ask for the lock and return the proxy's answer. On any error, withdraw the request."""
+        # The proxy workflow enforces the wait. This timeout is for a server that does not answer.
+        limit = None if self._wait is None else self._wait + self._tuning.server_patience_seconds
+        try:
+            async with asyncio.timeout(limit):
+                return await in_background(self._proxy.request())
+        except BaseException as error:
+            await self._release()
+            if isinstance(error, TimeoutError):
+                raise timed_out(self._address.resource) from None
+            raise
+
+    def _accept_grant(self) -> bool:
+        """Move to HELD. Return False if the lease ended while this process was not running."""
+        grant = self._proxy.grant
+        self.token = grant.token
+        if grant.member:
+            self.resource = grant.member
+            self._lock = _LockIdentity.of(self._client, self._address.member(grant.member))
+        if self._proxy.why_ended():
+            return False
+        if self._state is _ProcessLeaseState.REQUESTED:
+            self._state = _ProcessLeaseState.HELD
+        self._owner.add_done_callback(self._on_owner_done)
+        self._check_for_loss()
+        return True
+
+    def _check_for_loss(self) -> None:
+        """Move from HELD to LOST if the lease has ended. Otherwise look again when it would end."""
+        if self._state is not _ProcessLeaseState.HELD:
+            return
+        if self._expiry_timer is not None:
+            self._expiry_timer.cancel()
+        reason = self._proxy.why_ended()
+        if not reason:
+            left = self._proxy.valid_until - time.monotonic()
+            self._expiry_timer = self._loop.call_later(left, self._check_for_loss)
+            return
+        self._state, self._loss = _ProcessLeaseState.LOST, reason
+        cancels = self._owner.cancelling()
+        if self._owner.cancel(f"the lease on {self.resource!r} is lost"):
+            self._cancels_before_loss = cancels
+        in_background(self._proxy.acknowledge_loss(reason))
+
+    async def _take_back_cancel(self) -> bool:
+        """In the owner, undo the cancel that the loss caused. Return whether another is left."""
+        before = self._cancels_before_loss
+        if before is None or asyncio.current_task() is not self._owner:
+            return False
+        self._cancels_before_loss = None
+        # If the cancel has not been raised yet, absorb it here, or it would hit the code that
+        # follows the lease.
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(0)
+        return self._owner.uncancel() > before
+
+    def _on_owner_done(self, _: object) -> None:
         logger.warning("Releasing the lease on %r: the task that took it has ended", self.resource)
-        self._done.set()
+        self._begin_release()
 
-    def _check(self) -> None:
-        if not self._taken or self._lost or self._done.is_set():
-            return
-        if self._timer is not None:
-            self._timer.cancel()
-        self._lost = self.proxy.why_ended()
-        if not self._lost:
-            left = self.proxy.valid_until - time.monotonic()
-            self._timer = self._loop.call_later(left, self._check)
-            return
-        self._cancels_before = self.owner.cancelling()
-        self._cancelled_owner = self.owner.cancel(f"the lease on {self.resource!r} is lost")
-        in_background(self.proxy.stopping(self._lost))
+    def _begin_release(self) -> None:
+        self._state = _ProcessLeaseState.RELEASED
+        self._release_begun.set()
+
+    async def _release(self) -> None:
+        """Move to RELEASED, and wait until the proxy has closed."""
+        self._begin_release()
+        self._owner.remove_done_callback(self._on_owner_done)
+        if self._expiry_timer is not None:
+            self._expiry_timer.cancel()
+        await asyncio.wait([self._closer])
+
+    async def _close_proxy_on_release(self) -> None:
+        """Close the proxy when the lease is released, or when this task is cancelled.
+
+        ``asyncio.run`` cancels every task and waits for it, so a script's end releases its leases.
+        """
+        try:
+            await self._release_begun.wait()
+        finally:
+            self._begin_release()
+            closing = in_background(self._proxy.close())
+            while not closing.done():
+                with suppress(asyncio.CancelledError):
+                    await asyncio.wait([closing])
+            del _OPEN_LEASES[self]

@@ -1,4 +1,4 @@
-"""A process's side of its proxy workflow. Its coroutines run on the background loop."""
+"""The client side of the proxy workflow, which waits for a lock and holds it for this process."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ import logging
 import math
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import Callable, Coroutine
+from contextlib import AsyncExitStack, suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from temporalio.client import (
     AsyncActivityCancelledError,
@@ -23,73 +23,72 @@ from temporalio.client import (
 )
 from temporalio.common import RawValue
 from temporalio.service import RPCError, RPCStatusCode
+from temporalio.workflow import UpdateMethodMultiParam
 
 from temporal_threads.client.lookup import plain_client
 from temporal_threads.errors import LimitError, ThreadsError
-from temporal_threads.locks.delivery import is_served, status, status_through_loan
+from temporal_threads.locks.in_process.hosting import plugin_of, serving_locks
 from temporal_threads.locks.protocol import VERSION, Address, encode
 from temporal_threads.locks.server.host import Host
 from temporal_threads.locks.server.proxy_workflow import HEARTBEAT_ACTIVITY_ID, ProxyWorkflow
+from temporal_threads.locks.status.holders import query_occupancy
+from temporal_threads.locks.status.query import has_pollers, query_state
 from temporal_threads.locks.table.loans import borrowed_members
 from temporal_threads.proto.locks_pb2 import Errand, Request, Standing, State
 from temporal_threads.runtime import wire
+from temporal_threads.runtime.tuning import Tuning
 from temporal_threads.threads.failures import unpack
 
 logger = logging.getLogger(__name__)
 
-HEARTBEAT_TIMEOUT = 20.0
-"""With the default grace, a killed process frees its lock within 30 s."""
-
-PATIENCE = 10.0
-"""How long to go on trying to reach the server, where giving up costs only time."""
-
-MAX_EXTENSIONS = 1_000
-"""Each is an update of the proxy, and the server limits those and the history that they make."""
+T = TypeVar("T")
 
 _ID_PREFIX = "lock-proxy:"
-_FINAL = (
+_UPDATE_RETRY_SECONDS = 0.2
+_HAND_OFF_QUERY_SECONDS = 1
+# An update that fails with any other status is retried. Unlike a workflow, a script does not wait
+# for its credentials to be renewed, and it cannot work with a server that has no updates.
+_PERMANENT_UPDATE_ERRORS = (
     RPCStatusCode.INVALID_ARGUMENT,
     RPCStatusCode.PERMISSION_DENIED,
     RPCStatusCode.UNAUTHENTICATED,
     RPCStatusCode.UNIMPLEMENTED,
 )
 
-
-@asynccontextmanager
-async def serving(client: Client) -> AsyncIterator[str]:
-    """Serve the lock task queue as the client's plugin, or a default one, would. Gives its name."""
-    # The plugin is made of this package, so it cannot be imported first.
-    from temporal_threads.worker.plugin import ThreadsPlugin
-
-    plugins = (p for p in client.config()["plugins"] if isinstance(p, ThreadsPlugin))
-    plugin = next(plugins, None) or ThreadsPlugin()
-    async with AsyncExitStack() as stack:
-        if plugin.host_locks:
-            await stack.enter_async_context(plugin.serve_locks(client))
-        yield plugin.lock_task_queue
+_Update = UpdateMethodMultiParam[[ProxyWorkflow, Any], RawValue]
 
 
-async def dead_holder_left(client: Client, address: Address) -> bool:
-    """After a refusal: whether a holder whose process is dead has now been seen off.
+async def wait_out_dead_holder(client: Client, address: Address) -> bool:
+    """After a "busy" answer, return whether the lock may be free by now and is worth asking again.
 
-    If that process was the only one to serve locks, its proxy could not run until this one did.
+    If the holder was a process that has died, and it was the only one to serve locks, its proxy
+    could not release until this process began to serve them. This waits for that release.
     """
     plain = plain_client(client)
+    patience = plugin_of(client).tuning.server_patience_seconds
     with suppress(RPCError, TimeoutError, WorkflowFailureError):
-        async with serving(client), asyncio.timeout(PATIENCE):
-            state = await status_through_loan(plain, address.lock_id)
-            for holder in state.holders if state else ():
-                if holder.workflow_id.startswith(_ID_PREFIX):
-                    handle = plain.get_workflow_handle(holder.workflow_id)
-                    if not (await handle.describe()).raw_description.pending_activities:
-                        await handle.result()
+        async with serving_locks(client), asyncio.timeout(patience):
+            occupancy = await query_occupancy(plain, address.lock_id)
+            if occupancy is None:
+                return False
+            for holder in occupancy.holders:
+                if holder.ticket.workflow_id.startswith(_ID_PREFIX):
+                    proxy = plain.get_workflow_handle(holder.ticket.workflow_id)
+                    # A proxy's one activity is pending for as long as its process heartbeats it.
+                    if not (await proxy.describe()).raw_description.pending_activities:
+                        await proxy.result()
                         return True
-            return state is not None and not state.holders
+            return not occupancy.holders
     return False
 
 
-class Proxy:
-    """Other threads may read its public attributes."""
+class ProxyClient:
+    """Starts one proxy workflow, heartbeats it, and tracks until when its lease is valid.
+
+    Its coroutines must run on the background loop. Other threads may read its public attributes
+    and call ``why_ended``. ``on_loss`` is called, from the background thread, when the proxy
+    answers that it does not hold the lock.
+    """
 
     def __init__(
         self,
@@ -97,116 +96,141 @@ class Proxy:
         address: Address,
         terms: Request,
         wait: float | None,
+        tuning: Tuning,
+        *,
         on_loss: Callable[[], object],
     ) -> None:
-        self.standing = Standing()
-        """The latest that said HELD."""
-        self.expires = math.inf
-        """The deadline on this machine's monotonic clock."""
-        self.confirmed = time.monotonic()
-        """When the latest heartbeat that the server took was sent."""
-        self.lost: str | None = None
+        self.grant = Standing()
+        """The proxy's latest answer in the phase HELD. It is empty until the lock is granted."""
+        self.loss_reason: str | None = None
+        """The first reason for a loss, from the proxy or from the holder's own clock."""
+
+        # These three times are on this machine's monotonic clock.
+        self._expires_at = math.inf
+        self._confirmed_at = time.monotonic()
+        """When the latest heartbeat that the server accepted was sent."""
         self._lost_at = math.inf
+
+        self._tuning = tuning
+        self._heartbeat_timeout = tuning.heartbeat_timeout_seconds
         self._on_loss = on_loss
+        self._on_validity: Callable[[float], object] = lambda _: None
         self._users_client = client
         self._client = plain_client(client)
         self._lock_id = address.lock_id
         self._handle: WorkflowHandle[Any, Any] = self._client.get_workflow_handle(
             f"{_ID_PREFIX}{uuid.uuid4()}"
         )
-        self._errand = Errand(
+        self._start_argument = Errand(
             version=VERSION,
             kind=address.kind,
             namespace=address.namespace.encode(errors="surrogatepass"),
             resource=address.resource.encode(errors="surrogatepass"),
             terms=terms,
             wait_timeout_ms=None if wait is None else math.ceil(wait * 1000),
-            heartbeat_timeout_ms=round(HEARTBEAT_TIMEOUT * 1000),
+            heartbeat_timeout_ms=round(self._heartbeat_timeout * 1000),
         )
-        self._resources = AsyncExitStack()
+        self._cleanup = AsyncExitStack()
         self._starting = asyncio.Lock()
-        self._duties: list[asyncio.Task[Any]] = []
+        """Makes ``close`` wait for a start in progress, whose proxy it then has to release."""
+        self._tasks: list[asyncio.Task[object]] = []
         self._closed = False
         self._extensions = 0
-        self._report: Callable[[float], object] = lambda _: None
 
     @property
     def valid_until(self) -> float:
-        """On the monotonic clock. The lock moves on no sooner than the grace period after it."""
-        return min(self.expires, self.confirmed + HEARTBEAT_TIMEOUT, self._lost_at)
+        """When the holder must begin to stop, on the monotonic clock.
 
-    async def report_to(self, report: Callable[[float], object]) -> None:
-        """Call ``report(valid_until)`` now and at each change, before the proxy hears of it."""
-        self._report = report
-        report(self.valid_until)
+        The lock moves on no sooner than the grace period after this.
+        """
+        return min(self._expires_at, self._confirmed_at + self._heartbeat_timeout, self._lost_at)
 
     def why_ended(self) -> str | None:
+        """Return why the lease is no longer valid, or None while it is."""
         now = time.monotonic()
-        if self.lost or now < self.valid_until:
-            return self.lost
-        if now >= self.expires:
+        if self.loss_reason or now < self.valid_until:
+            return self.loss_reason
+        if now >= self._expires_at:
             return "its unlock_timeout passed"
-        return f"the server has not confirmed it for {HEARTBEAT_TIMEOUT:g} s"
+        return f"the server has not confirmed it for {self._heartbeat_timeout:g} s"
 
-    async def ask(self) -> Standing:
-        """Start the proxy, and wait for its answer."""
+    async def watch_validity(self, listener: Callable[[float], object]) -> None:
+        """Call ``listener(valid_until)`` now and at each change.
+
+        The listener hears of a loss before the proxy is told that the holder is stopping.
+        """
+        self._on_validity = listener
+        listener(self.valid_until)
+
+    async def request(self) -> Standing:
+        """Start the proxy, and wait until it has the lock or has given up."""
         async with self._starting:
-            task_queue = await self._resources.enter_async_context(serving(self._users_client))
+            task_queue = await self._cleanup.enter_async_context(serving_locks(self._users_client))
             await self._client.start_workflow(
-                ProxyWorkflow.run, encode(self._errand), id=self._handle.id, task_queue=task_queue
+                ProxyWorkflow.run,
+                encode(self._start_argument),
+                id=self._handle.id,
+                task_queue=task_queue,
             )
-            self._resources.push_async_callback(self._release)
-            self._start(self._heartbeat())
-            self._start(self._warn_if_unserved(task_queue))
-            answer = self._start(self._update(ProxyWorkflow.watch, Standing.PHASE_UNSPECIFIED))
-        standing: Standing = await answer
-        self._note(standing)
-        if standing.phase == Standing.HELD and not self._closed:
-            self._start(self._follow(ProxyWorkflow.watch, Standing.HELD))
+            self._cleanup.push_async_callback(self._release)
+            self._start_task(self._keep_heartbeating())
+            self._start_task(self._warn_if_unserved(task_queue))
+            asking = self._start_task(self._update(ProxyWorkflow.watch, Standing.PHASE_UNSPECIFIED))
+        answer = await asking
+        self._record(answer)
+        if answer.phase == Standing.HELD and not self._closed:
+            self._start_task(self._update_and_record(ProxyWorkflow.watch, Standing.HELD))
             if self.why_ended():
-                await self._beat()
-        return standing
+                # The last heartbeat may merely be old, as after a pause. A new one settles it.
+                await self._heartbeat()
+        return answer
 
     async def extend(self, seconds: float) -> None:
+        """Ask for a later deadline, and wait until that is confirmed or the lease has ended."""
         self._extensions += 1
-        if self._extensions > MAX_EXTENSIONS:
+        if self._extensions > self._tuning.max_extensions:
             raise LimitError(
-                f"a lease outside a workflow can be extended {MAX_EXTENSIONS:,} times: extend it "
-                "by more, or hold it with unlock_timeout=None",
+                f"a lease outside a workflow can be extended {self._tuning.max_extensions:,} "
+                "times: extend it by more, or hold it with unlock_timeout=None",
                 limit="lease_extensions",
             )
         if not self._closed:
-            await asyncio.wait([self._start(self._follow(ProxyWorkflow.extend, seconds))])
+            extending = self._start_task(self._update_and_record(ProxyWorkflow.extend, seconds))
+            await asyncio.wait([extending])
 
-    async def stopping(self, reason: str) -> None:
-        """The holder knows of its loss. The grace period runs from this, or from its silence."""
+    async def acknowledge_loss(self, reason: str) -> None:
+        """Stop heartbeating, and tell the proxy that the holder knows of its loss.
+
+        The grace period runs from this signal, or from the heartbeat timeout if it never arrives.
+        """
         if not self._closed:
-            self._lose(reason)
-            self._stop_duties()
-            self._start(self._signal(ProxyWorkflow.stopping))
+            self._record_loss(reason)
+            self._cancel_tasks()
+            self._start_task(self._signal_stopping())
 
     async def close(self) -> None:
-        """Release or withdraw."""
+        """Release the lease or withdraw the request, and then stop serving locks for it."""
         async with self._starting:
             self._closed = True
-            self._stop_duties()
-            await self._resources.aclose()
+            self._cancel_tasks()
+            await self._cleanup.aclose()
 
-    def _start(self, duty: Any) -> asyncio.Task[Any]:
-        self._duties = [*(d for d in self._duties if not d.done()), asyncio.create_task(duty)]
-        return self._duties[-1]
+    def _start_task(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work)
+        self._tasks = [*(each for each in self._tasks if not each.done()), task]
+        return task
 
-    def _stop_duties(self) -> None:
-        for duty in self._duties:
-            duty.cancel()
+    def _cancel_tasks(self) -> None:
+        for task in self._tasks:
+            task.cancel()
 
-    async def _signal(self, signal: Any) -> None:
+    async def _signal_stopping(self) -> None:
         with suppress(RPCError):
-            await self._handle.signal(signal)
+            await self._handle.signal(ProxyWorkflow.stopping)
 
     async def _release(self) -> None:
         try:
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(self._tuning.server_patience_seconds):
                 await self._handle.signal(ProxyWorkflow.release)
                 # This process may be the only one that can run the proxy to its end.
                 with suppress(WorkflowFailureError):
@@ -214,71 +238,76 @@ class Proxy:
         except (RPCError, TimeoutError) as error:
             if getattr(error, "status", None) != RPCStatusCode.NOT_FOUND:
                 logger.warning("A lock's release is unconfirmed; it follows as heartbeats stop")
-        if self.standing.token and await self._passes_on():
+        if self.grant.token and await self._may_be_handing_off():
             Host.stay_for_hand_off()
 
-    async def _passes_on(self) -> bool:
-        """After the release: whether the lock may be going to somebody else."""
+    async def _may_be_handing_off(self) -> bool:
+        """After the release, return whether the lock may be on its way to another caller."""
         with suppress(RPCError, TimeoutError, WorkflowQueryFailedError):
-            async with asyncio.timeout(1):
-                state = await status(self._client, self._lock_id) or State()
-            given_back = state.pool and self.standing.member not in borrowed_members(state)
-            return bool(state.holders or given_back)
+            async with asyncio.timeout(_HAND_OFF_QUERY_SECONDS):
+                state = await query_state(self._client, self._lock_id) or State()
+            # A pool returns a member's mutex when somebody waits for that mutex directly.
+            mutex_returned = state.pool and self.grant.member not in borrowed_members(state)
+            return bool(state.holders or mutex_returned)
         return True
 
-    async def _follow(self, update: Any, argument: float) -> None:
-        try:
-            self._note(await self._update(update, argument))
-        except RPCError as error:
-            self._note(Standing(reason=f"the server refuses to tell of it: {error}"))
-
-    def _note(self, standing: Standing) -> None:
-        if standing.phase != Standing.HELD:
-            self._lose(standing.reason or "its proxy workflow has ended")
+    def _record(self, answer: Standing) -> None:
+        """Take in an answer of the proxy. Answers can cross, so an earlier deadline is ignored."""
+        if answer.phase != Standing.HELD:
+            self._record_loss(answer.reason or "its proxy workflow has ended")
             self._on_loss()
-        elif standing.deadline_ms >= (known := self.standing.deadline_ms):
-            # Only the time left is taken from the server, as this machine's clock may differ.
+        elif answer.deadline_ms >= (known := self.grant.deadline_ms):
+            # Only durations are taken from the server, as this machine's clock may differ.
             if known:
-                self.expires += (standing.deadline_ms - known) / 1000
-            elif standing.deadline_ms:
-                self.expires = time.monotonic() + (standing.deadline_ms - standing.now_ms) / 1000
-            self.standing = standing
-            self._report(self.valid_until)
+                self._expires_at += (answer.deadline_ms - known) / 1000
+            elif answer.deadline_ms:
+                self._expires_at = time.monotonic() + (answer.deadline_ms - answer.now_ms) / 1000
+            self.grant = answer
+            self._on_validity(self.valid_until)
 
-    def _lose(self, reason: str) -> None:
-        self.lost = self.lost or reason
+    def _record_loss(self, reason: str) -> None:
+        self.loss_reason = self.loss_reason or reason
         self._lost_at = min(self._lost_at, time.monotonic())
-        self._report(self.valid_until)
+        self._on_validity(self.valid_until)
 
     async def _warn_if_unserved(self, task_queue: str) -> None:
-        await asyncio.sleep(HEARTBEAT_TIMEOUT / 4)
+        await asyncio.sleep(self._heartbeat_timeout / 4)
         with suppress(RPCError):
-            if not self.standing.token and not await is_served(self._client, task_queue):
+            if not self.grant.token and not await has_pollers(self._client, task_queue):
                 logger.warning(
                     "No worker serves the lock task queue %r, so no lock can be granted: leave "
                     "ThreadsPlugin's host_locks on, or run `temporal-threads worker`",
                     task_queue,
                 )
 
-    async def _heartbeat(self) -> None:
+    async def _keep_heartbeating(self) -> None:
         while True:
-            # One that failed is soon tried again, to use all the time that an outage leaves.
-            due = self.confirmed + HEARTBEAT_TIMEOUT / 4 - time.monotonic()
-            await asyncio.sleep(max(due, HEARTBEAT_TIMEOUT / 20))
-            await self._beat()
+            # A failed heartbeat is retried soon, so the lease survives as long an outage as it can.
+            due_in = self._confirmed_at + self._heartbeat_timeout / 4 - time.monotonic()
+            await asyncio.sleep(max(due_in, self._heartbeat_timeout / 20))
+            await self._heartbeat()
 
-    async def _beat(self) -> None:
+    async def _heartbeat(self) -> None:
         sent = time.monotonic()
-        alive = self._client.get_async_activity_handle(
+        activity = self._client.get_async_activity_handle(
             workflow_id=self._handle.id, run_id=None, activity_id=HEARTBEAT_ACTIVITY_ID
         )
         with suppress(RPCError, AsyncActivityCancelledError):
-            await alive.heartbeat(rpc_timeout=timedelta(seconds=HEARTBEAT_TIMEOUT / 4))
-            self.confirmed = max(self.confirmed, sent)
-            self._report(self.valid_until)
+            await activity.heartbeat(rpc_timeout=timedelta(seconds=self._heartbeat_timeout / 4))
+            self._confirmed_at = max(self._confirmed_at, sent)
+            self._on_validity(self.valid_until)
 
-    async def _update(self, update: Any, argument: float) -> Standing:
-        """Ask the proxy, through any outage of the server. A closed proxy has lost the lease."""
+    async def _update_and_record(self, update: _Update, argument: float) -> None:
+        try:
+            self._record(await self._update(update, argument))
+        except RPCError as error:
+            self._record(Standing(reason=f"the server refuses to tell of it: {error}"))
+
+    async def _update(self, update: _Update, argument: float) -> Standing:
+        """Send an update to the proxy, retrying through any outage of the server.
+
+        If the proxy has closed, the answer is that the lease is lost.
+        """
         update_id, task = str(uuid.uuid4()), asyncio.current_task()
         while True:
             try:
@@ -289,13 +318,13 @@ class Proxy:
                     raise refusal from None
                 break
             except WorkflowUpdateRPCTimeoutOrCancelledError:
-                # temporalio raises this for a cancel too.
+                # temporalio also raises this error when the calling task is cancelled.
                 if task is not None and task.cancelling():
                     raise asyncio.CancelledError from None
             except RPCError as error:
                 if error.status == RPCStatusCode.NOT_FOUND:
                     break
-                if error.status in _FINAL:
+                if error.status in _PERMANENT_UPDATE_ERRORS:
                     raise
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(_UPDATE_RETRY_SECONDS)
         return Standing(phase=Standing.LOST, reason="its proxy workflow has closed")

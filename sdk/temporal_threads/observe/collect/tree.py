@@ -1,4 +1,4 @@
-"""Gathering one thread tree from its workflows and from the locks that it waits for."""
+"""Collecting one thread tree, from its workflows and from the locks that its threads wait for."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from temporalio.converter import AdvancedJSONEncoder, PayloadConverter
 from temporalio.service import RPCError
 
 from temporal_threads.client.lookup import describe, is_running, plain_client
-from temporal_threads.locks import delivery
+from temporal_threads.locks.status.holders import LockHolder, query_member_holders, query_occupancy
 from temporal_threads.observe.code import clip
 from temporal_threads.observe.collect.asking import (
     CONCURRENT_CALLS,
@@ -25,7 +25,6 @@ from temporal_threads.observe.collect.asking import (
 )
 from temporal_threads.observe.likeness import generic, groups, order, urgency
 from temporal_threads.proto import observe_pb2 as pb
-from temporal_threads.proto.locks_pb2 import State
 
 _LIVE = ("running", "pending", "paused")
 _MAX_HOLDERS = 5
@@ -38,40 +37,56 @@ class UnknownThreadError(LookupError):
 
 @dataclass(frozen=True)
 class ThreadTree:
+    """The threads of one run at one moment, including those in its child workflows."""
+
     run: WorkflowExecutionDescription
     root: pb.Thread
     census: Counter[str]
-    """How many threads have each status, in the workflows that were asked."""
+    """How many threads have each status, in the workflows that were queried."""
 
 
 async def thread_tree(
     asker: Asker, run: WorkflowExecutionDescription, *, path: str = "", max_workflows: int = 100
 ) -> ThreadTree:
-    """The thread at ``path``, by default the run method's, and its descendants.
+    """Return the thread at ``path`` with its descendants. By default it is the run method's thread.
 
-    Raises ``NoAnswerError`` if ``run`` does not answer, and ``UnknownThreadError``.
-    A child workflow or a lock that does not answer gets a note.
+    Raises ``NoAnswerError`` if ``run`` does not answer, and ``UnknownThreadError`` if no thread has
+    that path. If a child workflow or a lock does not answer, its thread gets a note instead.
     """
-    gatherer = _Gatherer(asker, max_workflows)
-    root = await gatherer.find(run, path)
-    await gatherer.name_holders(root)
+    collector = _TreeCollector(asker, max_workflows)
+    root = await collector.find(run, path)
+    await collector.name_holders(root)
     _regroup(root)
-    return ThreadTree(run, root, +gatherer.census)
+    return ThreadTree(run, root, +collector.census)
 
 
 def walk(thread: pb.Thread) -> Iterator[pb.Thread]:
+    """Yield ``thread`` and all its descendants, each parent before its children."""
     yield thread
     for child in thread.children:
         yield from walk(child)
 
 
 def not_shown(thread: pb.Thread) -> int:
-    """How many of its own children are in no entry."""
+    """Count the threads that ``thread`` spawned which the tree shows neither alone nor grouped."""
     own = (child for child in thread.children if child.path.rpartition(".")[0] == thread.path)
     return thread.spawned - sum(child.group.count or 1 for child in own)
 
 
-class _Gatherer:
+@dataclass(frozen=True)
+class _AwaitedLock:
+    """What the tree shows of a lock that one of its threads waits for."""
+
+    waiters: int
+    holders: list[LockHolder]
+
+
+class _TreeCollector:
+    """Queries a run and its child workflows, and joins their answers into one tree.
+
+    It descends into at most ``workflows`` child workflows, and takes the most urgent threads first.
+    """
+
     def __init__(self, asker: Asker, workflows: int) -> None:
         self._asker = asker
         self._workflows_left = workflows
@@ -79,6 +94,7 @@ class _Gatherer:
         self.census: Counter[str] = Counter()
 
     async def find(self, run: WorkflowExecutionDescription, path: str) -> pb.Thread:
+        """Return the whole subtree at ``path``, following child workflows down to that thread."""
         root = await self._ask(run, path)
         while path and root.path != path:
             if not root.path or not (child := await self._child_of(run, root.workflow_id)):
@@ -90,25 +106,30 @@ class _Gatherer:
         return root
 
     async def _ask(self, run: WorkflowExecutionDescription, path: str = "") -> pb.Thread:
+        """Query one run for its threads, and correct the answer by what the server knows."""
         request = pb.TreeRequest(path=path, workflows=self._workflows_left)
         answer = await self._asker.tree(run, request)
         census, root = Counter(dict(answer.census)), answer.root
         converter = self._asker.converter(answer.root_workflow_id).payload_converter
         for thread in walk(root):
             for variable in thread.variables:
-                _decode(variable, converter)
+                _decode_variable(variable, converter)
             if thread.status in _LIVE and not is_running(run):
-                # It was stopped from outside, or never used the library.
+                # The run was closed from outside or never used the library, so it recorded no end.
                 thread.status = status_of(run)
         if not is_running(run):
             census[status_of(run)] += sum(census.pop(status, 0) for status in _LIVE)
         elif not path:
-            root.notes.extend(await self._retries(run))
+            root.notes.extend(await self._retry_notes(run))
         self.census += census
         return root
 
-    async def _retries(self, run: WorkflowExecutionDescription) -> list[str]:
-        """Only the server knows of attempts, and it does not know whose they are."""
+    async def _retry_notes(self, run: WorkflowExecutionDescription) -> list[str]:
+        """Return a note for each activity that is being retried.
+
+        Only the server knows of attempts, and it does not know which thread started an activity,
+        so the notes go on the run's root thread.
+        """
         retried = [each for each in run.raw_description.pending_activities if each.attempt > 1]
         notes = []
         for activity in sorted(retried, key=lambda each: -each.attempt)[:_MAX_RETRIES]:
@@ -119,7 +140,7 @@ class _Gatherer:
         return notes
 
     async def _descend(self, run: WorkflowExecutionDescription, root: pb.Thread) -> None:
-        """Look into the child workflows of ``root`` and of its descendants in ``run``."""
+        """Add the threads in the child workflows of ``root`` and of its descendants in ``run``."""
         threads = sorted(walk(root), key=lambda thread: urgency(thread.status))
         visits = []
         for thread in threads:
@@ -136,6 +157,7 @@ class _Gatherer:
     async def _visit(
         self, parent: WorkflowExecutionDescription, thread: pb.Thread, workflow_id: str
     ) -> None:
+        """Query one child workflow, and attach its threads to ``thread``."""
         try:
             run = await self._child_of(parent, workflow_id)
             if run is None:
@@ -149,7 +171,7 @@ class _Gatherer:
         if workflow_id == thread.workflow_id:
             _merge(thread, inner)
         else:
-            # An ordinary child workflow has a tree of its own.
+            # A child workflow that is not a thread is shown as a subtree of the thread that waits.
             inner.workflow_id, inner.name = workflow_id, run.workflow_type
             thread.children.append(inner)
 
@@ -158,26 +180,30 @@ class _Gatherer:
     ) -> WorkflowExecutionDescription | None:
         async with self._slots:
             run = await describe(self._asker.client, workflow_id)
-        # Its ID may have been used again by another.
+        # An unrelated workflow may since have reused the child's ID.
         return run if run and run.parent_id == parent.id else None
 
     async def name_holders(self, root: pb.Thread) -> None:
+        """Add to each wait for a lock the length of the lock's queue, and who holds the lock."""
         threads = list(walk(root))
         waits = [
             (t, wait) for t in threads if t.status in _LIVE for wait in t.waits if wait.lock_id
         ]
         lock_ids = list(dict.fromkeys(wait.lock_id for _, wait in waits))
-        states = dict(zip(lock_ids, await asyncio.gather(*map(self._lock, lock_ids)), strict=True))
+        answers = await asyncio.gather(*map(self._query_lock, lock_ids))
+        locks = dict(zip(lock_ids, answers, strict=True))
         ours = {(hold.lock_id, hold.token): hold for thread in threads for hold in thread.holds}
         for thread, wait in waits:
-            if isinstance(state := states[wait.lock_id], str):
-                thread.notes.append(state)
+            if (lock := locks[wait.lock_id]) is None:
+                thread.notes.append(
+                    f"no worker answered for lock {wait.lock_id}: is its task queue served?"
+                )
                 continue
-            wait.waiters = len(state.waiters)
-            mutex_ids = {loan.member: loan.mutex_id for loan in state.loans}
-            for ticket in state.holders[:_MAX_HOLDERS]:
-                locked_id = mutex_ids.get(ticket.member, wait.lock_id)
-                hold = ours.get((locked_id, ticket.token), pb.Spell())
+            wait.waiters = lock.waiters
+            for holder in lock.holders[:_MAX_HOLDERS]:
+                ticket = holder.ticket
+                # A holder's thread can be named only if that thread is in this tree.
+                hold = ours.get((holder.locked_id, ticket.token), pb.Spell())
                 wait.holders.add(
                     workflow_id=ticket.workflow_id,
                     token=ticket.token,
@@ -186,24 +212,22 @@ class _Gatherer:
                     process=ticket.request.holder,
                 )
 
-    async def _lock(self, lock_id: str) -> State | str:
+    async def _query_lock(self, lock_id: str) -> _AwaitedLock | None:
+        """Return None if no worker answers in time."""
         try:
             async with asyncio.timeout(self._asker.timeout), self._slots:
                 client = plain_client(self._asker.client)
-                state = await delivery.status_through_loan(client, lock_id) or State()
-                # A pool also waits for those who have its members' mutexes.
-                taken = [loan for loan in state.loans if loan.queued and not loan.ends_ms]
-                for loan in taken[:_MAX_HOLDERS]:
-                    mutex = await delivery.status_through_loan(client, loan.mutex_id) or State()
-                    for ticket in mutex.holders:
-                        ticket.member = loan.member
-                        state.holders.append(ticket)
-                return state
+                lock = await query_occupancy(client, lock_id)
+                if lock is None:
+                    return _AwaitedLock(waiters=0, holders=[])
+                direct = await query_member_holders(client, lock.state, _MAX_HOLDERS)
+                return _AwaitedLock(len(lock.state.waiters), [*lock.holders, *direct])
         except (TimeoutError, RPCError, WorkflowQueryFailedError):
-            return f"no worker answered for lock {lock_id}: is its task queue served?"
+            return None
 
 
-def _decode(variable: pb.Variable, converter: PayloadConverter) -> None:
+def _decode_variable(variable: pb.Variable, converter: PayloadConverter) -> None:
+    """Replace the variable's payload with its value as JSON."""
     if not variable.payload:
         return
     payload = Payload.FromString(variable.payload)
@@ -211,7 +235,7 @@ def _decode(variable: pb.Variable, converter: PayloadConverter) -> None:
     try:
         value = converter.from_payload(payload)
     except Exception:
-        # The user's own encoding, which this client was not given.
+        # The payload has a custom encoding that this client has no converter for.
         value = f"<{payload.metadata.get('encoding', b'').decode(errors='replace')}>"
     try:
         variable.json = json.dumps(value, cls=AdvancedJSONEncoder, allow_nan=False)
@@ -220,7 +244,10 @@ def _decode(variable: pb.Variable, converter: PayloadConverter) -> None:
 
 
 def _merge(outer: pb.Thread, inner: pb.Thread) -> None:
-    """Join the two ends of a child-workflow thread. Its parent has the last word on its status."""
+    """Merge a child workflow's own view of its thread, ``inner``, into its parent's, ``outer``.
+
+    The status stays as the parent sees it.
+    """
     if outer.status in _LIVE and inner.status in _LIVE:
         waits = [wait for wait in outer.waits if wait.kind != "child_workflow"]
         outer.ClearField("waits")
@@ -236,7 +263,10 @@ def _merge(outer: pb.Thread, inner: pb.Thread) -> None:
 
 
 def _regroup(thread: pb.Thread) -> Hashable:
-    """Group the children that have turned out alike. Gives what ``thread`` is like."""
+    """Fold similar sibling threads into groups, now that their child workflows are known.
+
+    Return a key that is equal for threads which may be shown as one group.
+    """
     thread.children.sort(key=lambda child: order(child.path))
     keyed = [(_regroup(child), child) for child in thread.children]
     kept = []

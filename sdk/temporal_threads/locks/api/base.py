@@ -11,17 +11,17 @@ from temporalio import workflow
 from temporalio.client import Client
 
 from temporal_threads.locks.in_process import lease as process_lease
+from temporal_threads.locks.in_process.hosting import plugin_of
 from temporal_threads.locks.in_workflow import lease as workflow_lease
 from temporal_threads.locks.lease import Acquisition, Lease, timed_out
 from temporal_threads.locks.protocol import Address
 from temporal_threads.proto.locks_pb2 import Request
 from temporal_threads.runtime.durations import Duration, seconds
-
-ANSWER_SECONDS = 30.0
-"""How long a caller that will not queue waits for a lock that nobody may be serving."""
+from temporal_threads.runtime.run import find_run
 
 
 def terms_of(unlock_timeout: Duration | None, grace: Duration) -> Request:
+    """Check the durations that every kind of lock takes, and return a request that has them."""
     terms = Request(grace_ms=math.ceil(seconds(grace, "grace") * 1000))
     if unlock_timeout is not None:
         terms.timeout_ms = math.ceil(
@@ -30,10 +30,18 @@ def terms_of(unlock_timeout: Duration | None, grace: Duration) -> Request:
     return terms
 
 
-class LockKind:
+class BaseLock:
+    """The base of ``Mutex``, ``Semaphore`` and ``ResourcePool``.
+
+    A subclass checks its arguments and turns them into an address and terms. This class passes
+    those on to ``in_workflow`` or to ``in_process``, depending on where the caller runs. Workflow
+    code must not pass ``client``, and all other code must.
+    """
+
     def __init__(self, namespace: str, *, client: Client | None = None) -> None:
         if client is not None and not isinstance(client, Client):
             raise TypeError(f"client must be a connected temporalio Client, not {client!r}")
+        # Making an address checks the namespace.
         self.namespace = Address("mutex", namespace, "").namespace
         self._client = client
 
@@ -41,9 +49,10 @@ class LockKind:
         return f"{type(self).__name__}({self.namespace!r})"
 
     def _wait(self, address: Address, terms: Request, wait_timeout: Duration | None) -> Acquisition:
+        """Return a request that queues for the lock, and raises if it is not granted in time."""
         wait = None if wait_timeout is None else seconds(wait_timeout, "wait_timeout")
         terms.only_if_free = wait == 0
-        owner = _current_task()
+        owner = _calling_task()
 
         async def acquire() -> Lease:
             lease = await self._acquire(address, terms, wait, owner)
@@ -54,21 +63,28 @@ class LockKind:
         return Acquisition(acquire)
 
     def _try(self, address: Address, terms: Request) -> Coroutine[Any, Any, Lease | None]:
+        """Return a request that does not queue, and gives None if the lock is taken."""
         terms.only_if_free = True
-        return self._acquire(address, terms, None, _current_task())
+        return self._acquire(address, terms, None, _calling_task())
 
     async def _acquire(
-        self, address: Address, terms: Request, wait: float | None, owner: asyncio.Task[Any] | None
+        self,
+        address: Address,
+        terms: Request,
+        wait: float | None,
+        owner: asyncio.Task[object] | None,
     ) -> Lease | None:
-        client = self._client_here()
+        client = self._checked_client()
         if terms.only_if_free:
-            wait = ANSWER_SECONDS
+            # Even a caller that will not queue needs an answer, and no worker may serve the lock.
+            tuning = find_run().settings.tuning if client is None else plugin_of(client).tuning
+            wait = tuning.try_answer_seconds
         if client is None:
             return await workflow_lease.acquire(address, terms, wait)
         return await process_lease.acquire(client, address, terms, wait, owner)
 
-    def _client_here(self) -> Client | None:
-        """None in a workflow."""
+    def _checked_client(self) -> Client | None:
+        """Return the client, or None in a workflow. Raise if that does not suit the caller."""
         name = type(self).__name__
         if workflow.in_workflow() and self._client is not None:
             raise RuntimeError(f"workflow code cannot use a client: make the {name} without one")
@@ -80,8 +96,12 @@ class LockKind:
         return self._client
 
 
-def _current_task() -> asyncio.Task[Any] | None:
-    """Taken at the call: ``wait_for`` and ``gather`` would await it in a short-lived task."""
+def _calling_task() -> asyncio.Task[object] | None:
+    """Return the task that will own the lease, if an event loop is running.
+
+    It is noted when the lock is asked for, and not when the request is awaited, because
+    ``wait_for`` and ``gather`` await the request in a short-lived task of their own.
+    """
     try:
         return asyncio.current_task()
     except RuntimeError:

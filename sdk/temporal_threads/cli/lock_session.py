@@ -1,0 +1,70 @@
+"""What the ``lock`` and ``pool`` commands share: connecting, and picking the lock to act on."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import asdict
+
+from temporalio.client import Client
+
+from temporal_threads.cli import output
+from temporal_threads.cli.connection import Connection, Session
+from temporal_threads.cli.errors import CommandError, UsageError
+from temporal_threads.cli.lock_report import report_of
+from temporal_threads.cli.lock_text import report_text, title
+from temporal_threads.cli.logs import show_logs
+from temporal_threads.errors import ThreadsError
+from temporal_threads.locks.in_process.hosting import serving_locks
+from temporal_threads.locks.protocol import Address
+from temporal_threads.locks.status.reader import LockReader, LockStatus
+
+
+@asynccontextmanager
+async def connected(connection: Connection) -> AsyncIterator[Session]:
+    """Connect, say to which server, and report the library's errors as the command's own."""
+    show_logs(brief=True)
+    async with connection.open() as session:
+        output.note(f"Using {session}", "dim")
+        try:
+            yield session
+        except ThreadsError as error:
+            raise CommandError(str(error)) from error
+
+
+@asynccontextmanager
+async def connected_and_serving(connection: Connection) -> AsyncIterator[tuple[Client, LockReader]]:
+    """Connect and serve locks, so that a change to a lock takes effect with no other worker."""
+    async with connected(connection) as session, serving_locks(session.client):
+        yield session.client, reader_for(session, serving=True)
+
+
+def reader_for(session: Session, *, serving: bool = False) -> LockReader:
+    """Make a reader with the session's settings. Set ``serving`` inside ``serving_locks``."""
+    plugin = session.plugin
+    return LockReader(
+        session.client,
+        plugin.lock_task_queue,
+        answer_seconds=plugin.tuning.status_answer_seconds,
+        hosted=serving and plugin.host_locks,
+    )
+
+
+async def choose_lock(reader: LockReader, candidates: list[Address]) -> LockStatus:
+    """Of locks of different kinds that share a name, return the one in use, or else the first."""
+    statuses = await asyncio.gather(*map(reader.read, candidates))
+    in_use = [status for status in statuses if status.in_use]
+    if len(in_use) > 1 and in_use[0].address.kind != "mutex":
+        raise UsageError("a semaphore and a pool have this name: add --semaphore or --pool")
+    for other in in_use[1:]:
+        output.note(f"There is also {title(other.address)}: add --{other.address.kind} for that")
+    return (in_use or statuses)[0]
+
+
+async def show_status(connection: Connection, candidates: list[Address], as_json: bool) -> None:
+    """Carry out ``lock status`` or ``pool status``."""
+    async with connected(connection) as session:
+        report = report_of(await choose_lock(reader_for(session), candidates))
+    if as_json:
+        output.answer_json(asdict(report))
+    else:
+        output.answer(report_text(report))

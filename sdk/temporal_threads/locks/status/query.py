@@ -1,0 +1,53 @@
+"""Asking a lock's workflow for its table, and asking the server whether anybody could answer."""
+
+from __future__ import annotations
+
+import asyncio
+
+from temporalio.api.enums.v1 import TaskQueueType
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+from temporalio.client import Client
+from temporalio.common import RawValue
+from temporalio.service import RPCError, RPCStatusCode
+
+from temporal_threads.locks import protocol
+from temporal_threads.proto.locks_pb2 import State
+from temporal_threads.runtime import wire
+
+# The server's answer to a query of a run that closed before its first workflow task.
+_NEVER_RAN = "closed before WorkflowTaskStarted"
+_RECOVERY_POLL_SECONDS = 0.05
+
+
+async def query_state(client: Client, lock_id: str) -> State | None:
+    """Return the lock's table, or None if the lock has never run a workflow task.
+
+    A worker has to serve the lock's task queue, so callers set their own timeout.
+    """
+    while True:
+        try:
+            answer = await client.get_workflow_handle(lock_id).query(
+                protocol.STATUS_QUERY, result_type=RawValue
+            )
+        except RPCError as error:
+            if error.status == RPCStatusCode.NOT_FOUND or _NEVER_RAN in error.message:
+                return None
+            raise
+        state = wire.decode(answer, State)
+        if state.next_token:
+            return state
+        # A lock has no next token while it is still recovering its previous run's table.
+        await asyncio.sleep(_RECOVERY_POLL_SECONDS)
+
+
+async def has_pollers(client: Client, task_queue: str) -> bool:
+    """Return whether a worker has polled ``task_queue`` for workflow tasks in the last minutes."""
+    answer = await client.workflow_service.describe_task_queue(
+        DescribeTaskQueueRequest(
+            namespace=client.namespace,
+            task_queue=TaskQueue(name=task_queue),
+            task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
+        )
+    )
+    return bool(answer.pollers)
