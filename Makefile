@@ -14,7 +14,7 @@ PROTO := temporal_threads/proto
 protoc = .tools/protoc/bin/python -m grpc_tools.protoc \
 	-Isdk --python_out=$(1) --pyi_out=$(1) sdk/$(PROTO)/*.proto
 
-.PHONY: help setup demo test test-full-size test-packaging lint proto proto-check bench faults
+.PHONY: help setup demo test test-quick test-full-size test-packaging lint proto proto-check bench faults
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -30,6 +30,9 @@ demo: setup ## Run the samples
 # The tests mostly wait for the server, so they gain from more processes than cores.
 test: setup ## Run the tests; ARGS go to pytest
 	$(BIN)/python -m pytest -n 4 --ignore=tests/test_packaging.py $(ARGS)
+
+test-quick: $(INSTALLED) ## Run only the tests that need no server; ARGS go to pytest
+	$(BIN)/python -m pytest -n 2 -p tests.no_server --ignore=tests/test_packaging.py $(ARGS)
 
 test-full-size: setup ## Run the fan-outs and budgets at a real server's limits; slow
 	$(BIN)/python -m pytest -m full_size $(ARGS)

@@ -17,6 +17,14 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 gc.set_threshold(20_000, 20, 20)
 
 
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers",
+        "starts_server(starts=True): tells `make test-quick` whether a test starts a server, "
+        "where its fixtures and its body do not show that",
+    )
+
+
 def pytest_collection_finish():
     gc.freeze()
 

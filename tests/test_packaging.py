@@ -41,6 +41,7 @@ def last_commit(folder):
     return f"git+{ROOT.as_uri()}"
 
 
+@pytest.mark.starts_server
 @pytest.mark.parametrize("source", [wheel, last_commit])
 def test_an_install_runs_threads_and_a_lock(source, tmp_path):
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")

@@ -14,6 +14,7 @@ async def status_of(client, command):
     return (await handle.describe()).status
 
 
+@pytest.mark.starts_server
 async def test_with_no_server_it_uses_a_throwaway_one_and_leaves_no_process(cli):
     command = await cli("run", "greeting-flow.py", json.dumps({"name": "[red]\x1b[2JAda"}), "-5")
     await command.wait_for("Using a throwaway server at 127.0.0.1:")
@@ -87,6 +88,7 @@ async def test_ctrl_c_cancels_then_terminates(cli, local_server, cli_client, pre
     assert await status_of(cli_client, command) == status
 
 
+@pytest.mark.starts_server
 async def test_repeated_ctrl_c_gets_past_a_blocked_activity(cli):
     command = await cli("run", "blocking.py")
     await command.wait_for("blocking")

@@ -36,6 +36,7 @@ def test_a_wrong_temporal_cli_is_not_passed_over(script, monkeypatch):
         find_program()
 
 
+@pytest.mark.starts_server(False)
 async def test_a_failed_download_names_the_cause_and_the_way_out():
     with pytest.raises(ProgramNotFoundError, match=r"\(no network\).*TEMPORAL_CLI"):
         await DevServer().start()

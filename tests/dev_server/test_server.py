@@ -79,6 +79,7 @@ async def test_the_web_ui_and_every_other_listener_are_on_loopback():
 
 
 @pytest.mark.parametrize("option", ["port", "ui_port"])
+@pytest.mark.starts_server(False)
 async def test_a_taken_port_is_named(option):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -92,6 +93,7 @@ async def test_a_server_that_cannot_start_says_why(tmp_path):
         await DevServer(db_file=tmp_path / "data.db").start()
 
 
+@pytest.mark.starts_server(False)
 async def test_a_cancelled_start_leaves_no_process(script, tmp_path, monkeypatch):
     pid_file = tmp_path / "pid"
     program = script(
@@ -128,6 +130,7 @@ asyncio.run(main())
 """
 
 
+@pytest.mark.starts_server
 async def test_the_server_dies_with_a_killed_launcher():
     with subprocess.Popen([sys.executable, "-c", LAUNCHER], stdout=subprocess.PIPE) as launcher:
         try:

@@ -28,3 +28,8 @@ def run_pytest(folder, files, *words):
         text=True,
     )
     return done.stdout + done.stderr
+
+
+def outcomes(report):
+    """Return the outcome and name of each test in a report of ``run_pytest``, sorted."""
+    return sorted(re.findall(r"^(PASSED|FAILED|ERROR) \S+::(\w+)", report, re.MULTILINE))

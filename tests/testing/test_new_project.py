@@ -2,7 +2,9 @@
 
 import re
 
-from tests.testing.project import DOCS, examples, run_pytest
+import pytest
+
+from tests.testing.project import DOCS, examples, outcomes, run_pytest
 
 FICKLE = """
 import pytest
@@ -29,10 +31,7 @@ async def test_on_another_loop(temporal, temporal_worker):
 """
 
 
-def outcomes(report):
-    return sorted(re.findall(r"^(PASSED|FAILED|ERROR) \S+::(\w+)", report, re.MULTILINE))
-
-
+@pytest.mark.starts_server
 def test_the_manuals_examples_in_strict_mode(tmp_path):
     report = run_pytest(tmp_path, examples("testing.md"), "-p", "asyncio")
     assert outcomes(report) == [
@@ -45,6 +44,7 @@ def test_the_manuals_examples_in_strict_mode(tmp_path):
         assert line in report
 
 
+@pytest.mark.starts_server
 def test_a_nondeterministic_workflow_fails_its_test_in_auto_mode(tmp_path):
     report = run_pytest(tmp_path, {"test_it.py": FICKLE}, "-p", "asyncio", "--asyncio-mode=auto")
     assert outcomes(report) == [
