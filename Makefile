@@ -6,7 +6,8 @@ INSTALLED := .venv/.installed
 SERVER := $(BIN)/temporal
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 
-# Old on purpose: generated code needs a protobuf runtime as new as its compiler, and we allow 4.25.
+# This version is old on purpose. Generated code needs a protobuf runtime that is as new as its
+# compiler, and the library supports runtimes from 4.25.
 GRPCIO_TOOLS := 1.62.3
 PROTOC_PYTHON ?= $(PYTHON)
 PROTOC_INSTALLED := .tools/protoc/.installed-$(GRPCIO_TOOLS)

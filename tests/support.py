@@ -1,4 +1,7 @@
-"""What test workflows call to be watched and steered. The sandbox passes this module through."""
+"""Helpers with which a test observes and steers its workflows.
+
+The sandbox passes this module through.
+"""
 
 import asyncio
 import inspect
@@ -24,26 +27,29 @@ _RESTRICTIONS = SandboxRestrictions.default.with_passthrough_modules(
 )
 RUNNER = SandboxedWorkflowRunner(restrictions=_RESTRICTIONS)
 LIGHT_RUNNER = SandboxedWorkflowRunner(restrictions=_RESTRICTIONS.with_passthrough_modules("tests"))
-"""Does not import the test's module anew for each run: for tests that make very many."""
+"""A sandbox that does not import the test's module for each run, for tests that make many runs."""
 
 
 def where(placement):
-    """The placement that the ``placement`` fixture names."""
+    """Return the placement that a value of the ``placement`` fixture stands for."""
     return ChildWorkflow() if placement == "child" else None
 
 
 def own_name():
-    """This test's task queue, which starts its workflow IDs. A replayer has another task queue."""
+    """Return this test's task queue, from inside a workflow.
+
+    It is read from the start of the workflow ID, because a replayer has another task queue.
+    """
     return workflow.info().workflow_id[:17]
 
 
 def mutex():
-    """In a lock namespace of this test's own."""
+    """Return a ``Mutex`` in a lock namespace of this test's own."""
     return Mutex(own_name())
 
 
 async def note(text):
-    """Add to the test's ``trace``."""
+    """Append ``text`` to the runner's ``trace``, through an activity."""
     await workflow.execute_activity("note", text, start_to_close_timeout=MINUTE)
 
 
@@ -64,16 +70,17 @@ async def forever():
 
 
 async def until(condition):
-    """Poll an async ``condition`` until it gives something true, and give that."""
+    """Poll the async ``condition`` until its result is true, and return that result."""
     while not (found := await condition()):
         await asyncio.sleep(0.02)
     return found
 
 
 def workflows_of(*roots):
-    """The workflows that ``roots`` can reach by name.
+    """Return the workflows that the code of ``roots`` refers to, directly or indirectly.
 
-    Registering a whole test module would import it once for each of its workflows.
+    Registering every workflow of a test module would be slow, because the sandbox imports the
+    module again for each one.
     """
     seen, found, stack = set(), {}, list(roots)
     while stack:
@@ -97,7 +104,11 @@ def workflows_of(*roots):
 
 
 class ProgramRunner:
-    """Runs ``@thread`` functions and workflow classes as top-level workflows, and watches them."""
+    """Runs ``@thread`` functions and workflow classes as top-level workflows.
+
+    Its workers serve the activities behind ``note``, ``gate`` and ``fail``, and ``trace`` lists
+    what has been noted. With ``cache`` off, they replay a workflow before each of its tasks.
+    """
 
     def __init__(self, temporal, cache=True):
         self.temporal = temporal
@@ -113,6 +124,8 @@ class ProgramRunner:
             self._changed.notify_all()
 
     async def seen(self, *texts):
+        """Wait until each of ``texts`` is in ``trace``."""
+
         async def wait():
             async with self._changed:
                 await self._changed.wait_for(lambda: all(t in self.trace for t in texts))
@@ -120,6 +133,7 @@ class ProgramRunner:
         await self.temporal.unless_task_fails(wait())
 
     def open(self, *names):
+        """Let the workflows that wait in ``gate(name)`` go on, now and later."""
         for name in names:
             self._gates[name].set()
 
@@ -166,17 +180,18 @@ class ProgramRunner:
             return await self.result(handle)
 
     async def error(self, handle):
-        """What the workflow fails with."""
+        """Wait for the workflow to fail, and return the cause."""
         with pytest.raises(WorkflowFailureError) as failure:
             await self.result(handle)
         return failure.value.cause
 
     async def failure(self, root, *args, **worker_options):
+        """Run a workflow that must fail, and return the cause."""
         async with self.running(root, *args, **worker_options) as handle:
             return await self.error(handle)
 
     async def bug(self, root, *args, **worker_options):
-        """What the workflow's task fails with."""
+        """Run a workflow whose task must fail, and return the exception that fails it."""
         async with self.running(root, *args, **worker_options) as handle:
             ended = asyncio.ensure_future(handle.result())
             failed = asyncio.ensure_future(self.temporal.task_failure())
@@ -187,6 +202,6 @@ class ProgramRunner:
 
 
 async def events(handle, kind):
-    """The attributes of the history's events of one kind, such as ``"timer_started"``."""
+    """Return the attributes of the history's events of one kind, such as ``timer_started``."""
     field = f"{kind}_event_attributes"
     return [getattr(e, field) for e in (await handle.fetch_history()).events if e.HasField(field)]

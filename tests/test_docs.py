@@ -15,7 +15,7 @@ from temporal_threads.cli.modules import load_module
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# Their examples are scripts and tests, which the tests of those features run.
+# The examples on these pages are scripts and tests, and the tests of those features run them.
 RUN_ELSEWHERE = {"README.md", "benchmark-jobs.md", "testing.md"}
 
 EXAMPLES = {

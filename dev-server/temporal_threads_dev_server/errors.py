@@ -1,4 +1,4 @@
-"""Why a dev server did not start, or stopped by itself."""
+"""The errors of a dev server that did not start, or that stopped by itself."""
 
 
 class DevServerError(Exception):

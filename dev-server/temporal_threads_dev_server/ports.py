@@ -1,4 +1,4 @@
-"""Loopback ports for a server that is about to start."""
+"""Choosing and checking loopback ports for a server that is about to start."""
 
 import errno
 import socket

@@ -1,4 +1,4 @@
-"""A child process that cannot outlive this one."""
+"""Running a child process that cannot outlive this one."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ from typing import IO
 
 
 @contextlib.asynccontextmanager
-async def tethered(
+async def child_process(
     command: Sequence[str], *, env: Mapping[str, str], output: IO[bytes]
 ) -> AsyncIterator[asyncio.subprocess.Process]:
     """Run ``command``, and kill it when the block or this process ends, SIGKILL included.
@@ -39,7 +39,7 @@ async def tethered(
         )
         yield process
     finally:
-        # A line rather than a close: a forked child may hold a copy of the pipe.
+        # Closing the pipe would not be enough, because a forked child may hold a copy of it.
         await guard.communicate(b"\n")
         if process is not None:
             await process.wait()

@@ -1,4 +1,4 @@
-"""Where the ``temporal`` program comes from."""
+"""Finding or downloading the ``temporal`` program."""
 
 import os
 import shutil
@@ -52,4 +52,5 @@ async def download_program() -> Path:
 
 
 def _downloaded(folder: Path) -> Path | None:
+    """Return the program in ``folder``, ignoring a download that temporalio has not finished."""
     return next((path for path in folder.glob("temporal*") if path.suffix != ".downloading"), None)

@@ -1,4 +1,4 @@
-"""The launcher."""
+"""Starting, watching and stopping Temporal's development server."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from temporalio.service import ConnectConfig, RPCError, ServiceClient
 
 from temporal_threads_dev_server.errors import DatabaseInUseError, DevServerError
 from temporal_threads_dev_server.ports import HOST, require_free, reserve_port
-from temporal_threads_dev_server.process import tethered
+from temporal_threads_dev_server.process import child_process
 from temporal_threads_dev_server.program import download_program, find_program
 from temporal_threads_dev_server.settings import TUNED, TUNED_ENVIRONMENT
 
@@ -67,12 +67,12 @@ class DevServer:
 
     @property
     def address(self) -> str:
-        """What to pass to ``Client.connect``."""
+        """The address to pass to ``Client.connect``."""
         return f"{HOST}:{self.port}"
 
     @property
     def ui_url(self) -> str | None:
-        """Where the Web UI is, if it is served."""
+        """The URL of the Web UI, or None if it is not served."""
         return None if self.ui_port is None else f"http://{HOST}:{self.ui_port}"
 
     @property
@@ -102,12 +102,14 @@ class DevServer:
         try:
             process = self._process = await self._launch(program)
             async with asyncio.timeout(_START_SECONDS):
-                while not await self._answers():
+                while not await self._is_ready():
                     if process.returncode is not None:
                         raise self._exit_error(process.returncode)
                     await asyncio.sleep(_POLL_SECONDS)
         except TimeoutError:
-            message = f"the dev server did not answer in {_START_SECONDS} s: {self._last_words()}"
+            message = (
+                f"the dev server did not answer in {_START_SECONDS} s: {self._cause_from_log()}"
+            )
             await self.kill()
             raise DevServerError(message) from None
         except BaseException:
@@ -140,15 +142,16 @@ class DevServer:
         raise self._exit_error(await self._process.wait())
 
     async def _launch(self, program: Path) -> asyncio.subprocess.Process:
-        # TEMPORAL_* variables configure clients; they must not redirect the server's own.
+        # The user's TEMPORAL_* variables are meant for clients. The server has a client of its own,
+        # which they must not point elsewhere.
         env = {key: value for key, value in os.environ.items() if not key.startswith("TEMPORAL_")}
         env = {**self._environment, **env, "TEMPORAL_VERSION_CHECK_DISABLED": "1"}
         try:
             if self.db_file is not None:
-                self._resources.enter_context(_claimed(self.db_file))
+                self._resources.enter_context(_exclusive_use(self.db_file))
             self._log = self._resources.enter_context(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
             return await self._resources.enter_async_context(
-                tethered([str(program), *self._arguments()], env=env, output=self._log)
+                child_process([str(program), *self._arguments()], env=env, output=self._log)
             )
         except OSError as error:
             raise DevServerError(f"cannot start the dev server: {error}") from error
@@ -159,7 +162,8 @@ class DevServer:
         if self.db_file is not None:
             arguments.append(f"--db-filename={self.db_file}")
             # By default each of the server's many small transactions waits for the disk twice.
-            # This way only a power cut can lose the last few, and none can corrupt the file.
+            # With these pragmas only a power cut can lose the last few transactions, and even that
+            # cannot corrupt the file.
             arguments += ["--sqlite-pragma=journal_mode=wal", "--sqlite-pragma=synchronous=normal"]
         arguments += [f"--namespace={name}" for name in self._namespaces]
         arguments += [
@@ -168,7 +172,7 @@ class DevServer:
         ]
         return arguments
 
-    async def _answers(self) -> bool:
+    async def _is_ready(self) -> bool:
         try:
             for port in (self.port, self.ui_port):
                 if port is not None:
@@ -186,19 +190,21 @@ class DevServer:
     def _exit_error(self, status: int) -> DevServerError:
         if status < 0:
             return DevServerError(f"the dev server was ended by signal {-status}")
-        return DevServerError(f"the dev server exited with status {status}: {self._last_words()}")
+        return DevServerError(
+            f"the dev server exited with status {status}: {self._cause_from_log()}"
+        )
 
-    def _last_words(self) -> str:
+    def _cause_from_log(self) -> str:
         self._log.seek(0)
         lines = self._log.read().decode(errors="replace").strip().splitlines()
-        # The cause is followed by a usage text or a stack trace.
+        # The cause may not be the last line, because a usage text or a stack trace can follow it.
         causes = [line for line in lines if line.startswith(("Error:", "panic:"))]
         return (causes or lines or ["it printed nothing"])[-1].removeprefix("Error: ")
 
 
 @contextlib.contextmanager
-def _claimed(db_file: Path) -> Iterator[None]:
-    """Keep other launchers off ``db_file``: two servers would take each other's shards."""
+def _exclusive_use(db_file: Path) -> Iterator[None]:
+    """Lock ``db_file`` during the block, because two servers would take each other's shards."""
     db_file.parent.mkdir(parents=True, exist_ok=True)
     with open(f"{db_file}.lock", "w") as lock:
         try:

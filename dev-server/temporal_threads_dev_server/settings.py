@@ -14,7 +14,10 @@ TUNED: Mapping[str, object] = MappingProxyType(
         "history.timerProcessorMaxPollRPS": 10_000,
     }
 )
-"""Lifts the pacing that protects a shared cluster. It changes no limit and no outcome."""
+"""Settings that lift the pacing that protects a shared cluster. They change no limit or outcome."""
 
 TUNED_ENVIRONMENT: Mapping[str, str] = MappingProxyType({"GOGC": "400", "GOMEMLIMIT": "1GiB"})
-"""Has Go collect garbage less often while the heap is small. The user's own values come first."""
+"""Variables that make Go collect garbage less often while the heap is small.
+
+If the user has set one of them, the user's value is kept.
+"""

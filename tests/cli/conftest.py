@@ -37,7 +37,7 @@ class Command:
 
 @pytest.fixture
 def dead_address():
-    """A port that is ours, and refuses connections."""
+    """A loopback address that refuses connections, and that nothing else can bind meanwhile."""
     with socket.socket() as holder:
         holder.bind(("127.0.0.1", 0))
         yield f"127.0.0.1:{holder.getsockname()[1]}"
@@ -45,7 +45,7 @@ def dead_address():
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch, dead_address):
-    """Keep commands from the developer's servers and files, and imports from other tests."""
+    """Keep commands away from the developer's servers and files, and undo the test's imports."""
     for name in list(os.environ):
         if name.startswith("TEMPORAL_") and name != "TEMPORAL_CLI":
             monkeypatch.delenv(name)
@@ -84,7 +84,7 @@ def local_server(isolated, cli_server, monkeypatch):
 
 @pytest.fixture
 async def cli():
-    """Start the installed command in the folder of test programs."""
+    """A function that starts the installed command, in the folder of the test programs."""
     started = []
 
     async def start(*words: str) -> Command:

@@ -1,4 +1,4 @@
-"""Errors that come before any user's code runs, in this process for speed."""
+"""Errors that come before the user's code runs. For speed, commands run in this process."""
 
 import asyncio
 import socket

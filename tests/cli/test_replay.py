@@ -1,4 +1,7 @@
-"""In this process, for speed. No server is within the command's reach unless a test names it."""
+"""The ``replay`` command.
+
+For speed it runs in this process. It can reach no server unless a test passes an address.
+"""
 
 import asyncio
 import base64
@@ -26,6 +29,8 @@ CODE = str(PROGRAMS / "shipping.py")
 
 @dataclass
 class Saved:
+    """The history of a finished run, as the SDK's ``to_json`` saves it."""
+
     workflow_id: str
     task_queue: str
     text: str
@@ -67,7 +72,8 @@ def invoke(monkeypatch, capfd):
         # This process's runtime, unlike the command's own, lets the native core log to stdout.
         return exit.value.code or 0, re.sub(r"(?m)^\x1b.*\n", "", out), err
 
-    # Both would outlast the test: asyncio.run clears the loop that the async tests share.
+    # Both have effects that would outlast the test: asyncio.run clears the event loop that the
+    # async tests share, and show_logs adds a log handler.
     monkeypatch.setattr(asyncio, "set_event_loop", lambda loop: None)
     monkeypatch.setattr(replay, "show_logs", lambda brief: None)
     return call
@@ -115,7 +121,7 @@ def test_other_spellings_give_the_same_history(saved, save):
 
 
 def human_readable(events):
-    """As the Web UI's third choice saves it."""
+    """Rewrite the input payload as the Web UI's "Human Readable" download does."""
     [payload] = events[0]["workflowExecutionStartedEventAttributes"]["input"]["payloads"]
     payload["metadata"]["encoding"] = "json/plain"
     payload["data"] = json.loads(base64.b64decode(payload["data"]))

@@ -1,4 +1,4 @@
-"""The benchmark_jobs sample, with its bots as real processes, and the page that tells of it."""
+"""The benchmark_jobs sample, with its bots as real processes, and the examples in its docs."""
 
 import asyncio
 import json
@@ -31,7 +31,7 @@ SAMPLE = ["-m", "samples.benchmark_jobs"]
 
 @pytest.fixture
 async def server():
-    """Of its own, as the sample's task queues and lock namespace are fixed."""
+    """A server for one test, because the sample's task queues and lock namespace are fixed."""
     async with DevServer() as server:
         yield server
 
@@ -63,7 +63,7 @@ def entries(journal):
 
 
 def interleavings(journal):
-    """In one bot's journal: every run that is not followed by its own end, or by its other half."""
+    """Return the runs in a bot's journal that their own end, or other half, does not follow."""
     steps = [(e["job"], e["pair"], e["side"], e["event"]) for e in sorted(journal, key=time_of)]
     found = []
     for (job, pair, side, event), after in pairwise(steps):
@@ -84,7 +84,7 @@ def time_of(entry):
 
 
 def hangs_once(marker):
-    """A command that, the first time, writes its process ID and never ends."""
+    """Return a command that, on its first run only, writes its process ID and never ends."""
     return ["sh", "-c", 'if mkdir "$0.d"; then echo $$ >"$0"; exec sleep 600; fi', str(marker)]
 
 

@@ -8,7 +8,7 @@ SAMPLE = Path(__file__).parents[2] / "samples" / "tracing.py"
 
 
 async def test_it_prints_one_trace_and_the_metrics(temporal_server, temporal):
-    # In a process of its own, since it sets the global providers.
+    # The sample gets a process of its own, because it sets OpenTelemetry's global providers.
     command = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "temporal_threads.cli", "run", SAMPLE),
         *("--client", f"{SAMPLE}:connect", "--address", temporal_server.address),

@@ -1,4 +1,4 @@
-"""A user's project in a temporary folder, with a pytest of its own."""
+"""Running pytest on a user's project in a temporary folder."""
 
 import os
 import re
@@ -10,13 +10,13 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 
 def examples(page):
-    """Every Python block of a page, by the file name in its first line."""
+    """Return every Python block of a page of the docs, by the file name in its first line."""
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
     return {re.match(r"# (\w+\.py)\n", block)[1]: block for block in blocks}
 
 
 def run_pytest(folder, files, *words):
-    """With the library's plugin, and only those others that ``words`` name."""
+    """Write ``files`` and run pytest, with no plugins but ours and those that ``words`` name."""
     for name, text in files.items():
         (folder / name).write_text(text)
     env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}

@@ -157,7 +157,7 @@ async def test_a_fan_outs_items_are_steered(temporal):
 
 
 async def test_patience_counts_from_an_activitys_turn(temporal, monkeypatch):
-    """Each step takes most of it, so the last activity has waited at the gate for longer."""
+    """Each step takes most of the patience, so the last activity waits longer at the gate."""
     clock, running, most = [0.0], set(), []
     monkeypatch.setattr(scheduler, "time", SimpleNamespace(monotonic=lambda: clock[0]))
 

@@ -6,24 +6,28 @@ import logging
 import pytest
 from temporalio import workflow
 from temporalio.client import Client, WorkflowExecutionStatus
-from temporalio.worker import Interceptor, Worker, WorkflowInboundInterceptor
+from temporalio.worker import (
+    Interceptor,
+    Worker,
+    WorkflowInboundInterceptor,
+    WorkflowOutboundInterceptor,
+)
 
 from temporal_threads import ChildWorkflow, Mutex, ResourcePool, ThreadsPlugin, spawn, thread
 from temporal_threads.client import events
-from temporal_threads.locks.server import lock_workflow
 from temporal_threads.testing import Harness, ReplayFailed, WorkflowTaskFailed
-from temporal_threads.testing.ledger import Ledger
+from temporal_threads.testing.run_registry import RunRegistry
 from tests.support import LIGHT_RUNNER, ProgramRunner, forever, mutex, note, until
 
 
 @pytest.fixture
 def unlisted(monkeypatch):
-    """A server whose list of workflows lags for ever."""
+    """Make it seem that the server's list of workflows lags for ever."""
 
     async def nothing(*args):
         pass
 
-    monkeypatch.setattr(Ledger, "add_listed", nothing)
+    monkeypatch.setattr(RunRegistry, "add_listed", nothing)
 
 
 @thread
@@ -83,9 +87,13 @@ async def test_every_run_is_found_without_the_servers_list(runner, unlisted):
 
 
 async def test_a_locks_own_history_is_replayed(runner, unlisted, monkeypatch):
+    async def drop_grants(self, input):
+        if input.signal != "acquire-lock-event":
+            await self.next.signal_external_workflow(input)
+
     await runner.run(locks)
     with monkeypatch.context() as patch:
-        patch.setattr(lock_workflow._Lock, "_send_notices", lambda *args: None)
+        patch.setattr(WorkflowOutboundInterceptor, "signal_external_workflow", drop_grants)
         with pytest.raises(ReplayFailed, match=r"\(MutexWorkflow\) .* \(acquire-lock-event\)"):
             await runner.temporal.replay()
 

@@ -1,4 +1,4 @@
-"""The fixtures and the manual's examples, as a project with no configuration meets them."""
+"""The fixtures and the examples in the docs, used from a project with no configuration."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""The ``temporal-threads`` command. Each subcommand is a module, listed in ``app``."""
+"""The ``temporal-threads`` command. ``app`` lists the subcommands, which are in ``commands``."""
 
 from temporal_threads.cli.app import main
 

@@ -1,4 +1,4 @@
-"""The list of commands, and the one place where an error becomes a line and an exit status."""
+"""The list of subcommands, and the one place where an error becomes an exit status."""
 
 import sys
 from importlib import metadata
@@ -15,7 +15,7 @@ from temporal_threads_dev_server import DevServerError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(dev.dev)
-# Unknown options pass as arguments, so that a negative number is one.
+# Unknown options are passed on as arguments, so that a workflow can be given a negative number.
 app.command(context_settings={"ignore_unknown_options": True})(run.run)
 app.command()(worker.worker)
 app.command()(replay.replay)

@@ -1,11 +1,10 @@
-"""Which server a command talks to, and the client for it."""
+"""Choosing the server that a command talks to, and making the client for it."""
 
 import asyncio
 import contextlib
 import dataclasses
 import inspect
 import os
-import re
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -18,19 +17,23 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporal_threads import ThreadsPlugin
 from temporal_threads.cli.errors import CommandError, UsageError, local_error
 from temporal_threads.cli.modules import load_module, split_target
+from temporal_threads.compat import error_texts
 from temporal_threads_dev_server import DevServer
 
 Origin = Literal["configured", "local", "throwaway"]
 
 
 def local_address() -> str:
-    """Where ``dev`` listens, and where the other commands look if no server is configured."""
+    """Return the address at which ``dev`` listens, and which other commands try by default."""
     return os.environ.get("TEMPORAL_THREADS_LOCAL_ADDRESS") or "127.0.0.1:7233"
 
 
 @dataclass(frozen=True)
 class Session:
-    """A connected client, which has ``plugin`` exactly once."""
+    """A command's connected client, which has ``plugin`` exactly once.
+
+    ``origin`` says how the server was chosen, and ``server`` is set if it is a throwaway one.
+    """
 
     client: Client
     plugin: ThreadsPlugin
@@ -45,7 +48,10 @@ class Session:
 
 @dataclass(frozen=True)
 class Connection:
-    """The connection options as typed. The root command leaves its own in ``context.obj``."""
+    """The connection options as the user typed them. ``open`` turns them into a ``Session``.
+
+    The root command leaves the options typed before the subcommand in typer's ``context.obj``.
+    """
 
     address: str | None = None
     namespace: str | None = None
@@ -53,8 +59,8 @@ class Connection:
     client: str | None = None
     lock_task_queue: str | None = None
 
-    def over(self, earlier: Self) -> Self:
-        """These options, completed by those typed before the subcommand."""
+    def with_defaults(self, earlier: Self) -> Self:
+        """Return these options, with the missing ones taken from ``earlier``."""
         given = {key: value for key, value in vars(self).items() if value is not None}
         return dataclasses.replace(earlier, **given)
 
@@ -90,7 +96,7 @@ class Connection:
             )
 
     async def offline(self) -> Client:
-        """A client that is never connected, for its converter, plugins and interceptors."""
+        """Return a client that never connects, for its converter, plugins and interceptors."""
         factory = self._factory()
         settings = {"target_host": local_address(), **self._settings(), "lazy": True}
         if factory is not None and not inspect.signature(factory).parameters:
@@ -98,6 +104,7 @@ class Connection:
         return (await self._connect(factory, settings, "configured")).client
 
     def _settings(self) -> dict[str, Any]:
+        """Merge the options with Temporal's profile and environment, for ``Client.connect``."""
         try:
             profile = ClientConfigProfile.load(self.profile)
             profile = dataclasses.replace(
@@ -109,43 +116,44 @@ class Connection:
         except (RuntimeError, OSError) as error:
             raise CommandError(f"cannot load Temporal's client configuration: {error}") from error
 
-    def _factory(self) -> Callable[..., Any] | None:
+    def _factory(self) -> Callable[..., object] | None:
+        """Import the function that ``--client`` names, if that option was given."""
         if self.client is None:
             return None
         source, name = split_target(self.client)
         if name is None:
             raise UsageError(f"--client takes MODULE:FACTORY, not {self.client}")
-        factory: Callable[..., Any] | None = getattr(load_module(source), name, None)
+        factory: Callable[..., object] | None = getattr(load_module(source), name, None)
         if not callable(factory):
             raise UsageError(f"{source} has no function {name}")
         return factory
 
     async def _connect(
-        self, factory: Callable[..., Any] | None, settings: dict[str, Any], origin: Origin
+        self, factory: Callable[..., object] | None, settings: dict[str, Any], origin: Origin
     ) -> Session:
         if factory is None:
             try:
                 client = await Client.connect(**settings)
             except (RuntimeError, ValueError) as error:
-                # The operating system's words sit inside a dump of nested Rust structures.
-                words = re.search(r'message: "([^"]+)"', str(error))
-                reason = words[1] if words else error
+                reason = error_texts.connection_failure_reason(error)
                 raise CommandError(
                     f"cannot connect to {settings['target_host']}: {reason}"
                 ) from error
         else:
             try:
                 made = factory(**settings)
-                client = await made if inspect.isawaitable(made) else made
+                made = await made if inspect.isawaitable(made) else made
             except Exception as error:
                 raise local_error(f"{self.client} failed", error) from error
-            if not isinstance(client, Client):
-                raise CommandError(f"{self.client} returned {type(client).__name__}, not a Client")
+            if not isinstance(made, Client):
+                raise CommandError(f"{self.client} returned {type(made).__name__}, not a Client")
+            client = made
         if not settings.get("lazy"):
             await _require_namespace(client)
         return Session(*self._with_plugin(client), origin)
 
     def _with_plugin(self, client: Client) -> tuple[Client, ThreadsPlugin]:
+        """Return the client and its ``ThreadsPlugin``, after adding one if it has none."""
         config = client.config()
         for plugin in config["plugins"]:
             if isinstance(plugin, ThreadsPlugin):
@@ -181,6 +189,7 @@ async def _require_namespace(client: Client) -> None:
         if error.status == RPCStatusCode.NOT_FOUND:
             address = client.service_client.config.target_host
             raise CommandError(f"{address} has no namespace {client.namespace}") from error
-        # Credentials that may poll and start workflows need not be allowed to describe.
+        # Credentials that may poll and start workflows may still lack the right to describe a
+        # namespace, so a refusal proves nothing.
         if error.status != RPCStatusCode.PERMISSION_DENIED:
             raise

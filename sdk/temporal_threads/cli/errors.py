@@ -1,13 +1,18 @@
-"""How a command fails."""
+"""The errors that end a command, and how other exceptions become them."""
 
 import traceback
 from pathlib import Path
 
 from temporalio.exceptions import ApplicationError, FailureError
 
+from temporal_threads.compat import error_texts
+
 
 class CommandError(Exception):
-    """Ends the command with one line, after the traceback if the user's own code is at fault."""
+    """An error that ends the command with a one-line message and the exit status ``status``.
+
+    If the user's own code is at fault, ``traceback`` is printed before the message.
+    """
 
     def __init__(self, message: str, *, traceback: str = "", status: int = 1) -> None:
         super().__init__(message)
@@ -16,22 +21,22 @@ class CommandError(Exception):
 
 
 class UsageError(CommandError):
-    """The command was typed wrongly."""
+    """The command line is wrong. The exit status is 2."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message, status=2)
 
 
 def local_error(what: str, error: BaseException) -> CommandError:
-    """Report an exception that the user's code raised in this process."""
+    """Wrap an exception that the user's code raised in this process, without the CLI's frames."""
     report = traceback.TracebackException.from_exception(error)
-    machinery = ("<frozen importlib", str(Path(__file__).parent))
-    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(machinery)]
+    loaders = ("<frozen importlib", str(Path(__file__).parent))
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(loaders)]
     return CommandError(f"{what}: {_headline(error)}", traceback="".join(report.format()))
 
 
 def remote_error(what: str, error: BaseException) -> CommandError:
-    """Report a Temporal failure by its root cause, with each traceback that it carries."""
+    """Wrap a Temporal failure under the name of its root cause, with each traceback that it has."""
     chain = [error]
     while chain[0].__cause__ is not None:
         chain.insert(0, chain[0].__cause__)
@@ -40,8 +45,7 @@ def remote_error(what: str, error: BaseException) -> CommandError:
         for link in chain
         if isinstance(link, FailureError) and link.failure and (stack := link.failure.stack_trace)
     ]
-    # temporalio leaves a blank line after each frame.
-    text = "\n\nwhich caused:\n\n".join(each.replace("\n\n", "\n") for each in tracebacks)
+    text = "\n\nwhich caused:\n\n".join(map(error_texts.without_blank_lines, tracebacks))
     return CommandError(f"{what}: {_headline(chain[0])}", traceback=text)
 
 

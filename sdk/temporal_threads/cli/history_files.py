@@ -1,27 +1,30 @@
-"""Reading a history as Temporal's CLI, Web UI and SDKs save it."""
+"""Reading a history file, as Temporal's CLI, Web UI and SDKs save it."""
 
 import json
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
 from google.protobuf.json_format import ParseError
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import WorkflowHistory
 
 from temporal_threads.client import events
+from temporal_threads.compat import error_texts
 
-# Proper JSON has these in base64.
+# In protobuf's JSON a payload's encoding is in base64, so it never looks like this.
 _SPELLED_OUT_ENCODING = re.compile(r"(json|binary)/.*")
 
 
 class BadHistory(Exception):
-    """Says what is wrong with a file, and how to get a good one."""
+    """A file is not a usable history. The message says why, and how to get a good one."""
 
 
 def read_history(source: str, workflow_id: str | None) -> WorkflowHistory:
-    """``-`` is stdin. ``workflow_id`` is for a history that lacks its own; else that is empty."""
+    """Read and validate the history in the file ``source``, or on stdin if that is ``-``.
+
+    ``workflow_id`` is used if the history does not have its own. With neither, the ID is empty.
+    """
     try:
         data = sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()
     except OSError as error:
@@ -42,7 +45,7 @@ def _parse(data: bytes) -> list[HistoryEvent]:
         raise BadHistory(
             f"it is {problem}: save it with `temporal workflow show --output json`"
         ) from None
-    # The server's own answer has the history one level down, and older tools saved a bare list.
+    # The server's HTTP API nests the events under "history", and older tools saved a bare list.
     if isinstance(document, dict):
         document = document.get("history", document)
     listed = document.get("events") if isinstance(document, dict) else document
@@ -53,13 +56,16 @@ def _parse(data: bytes) -> list[HistoryEvent]:
         try:
             parsed += WorkflowHistory.from_json("", {"events": [event]}).events
         except (ParseError, ValueError, TypeError) as error:
-            reason = str(error).removeprefix("Failed to parse events field: ").rstrip(".")
+            reason = error_texts.history_parse_reason(error)
             raise BadHistory(f"entry {number} is not a history event: {reason}") from None
     return parsed
 
 
-def _refuse_readable_payload(value: dict[str, Any]) -> dict[str, Any]:
-    """protobuf would take it for base64, and hand the workflow other bytes."""
+def _refuse_readable_payload(value: dict[str, object]) -> dict[str, object]:
+    """Refuse a payload in the Web UI's "Human Readable" form.
+
+    protobuf would take its text for base64, and the workflow would get the wrong bytes.
+    """
     metadata = value.get("metadata")
     encoding = metadata.get("encoding") if isinstance(metadata, dict) else None
     if isinstance(encoding, str) and _SPELLED_OUT_ENCODING.fullmatch(encoding):
@@ -71,7 +77,7 @@ def _refuse_readable_payload(value: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check(found: list[HistoryEvent]) -> None:
-    """On any of these the replayer would blame the code, or never answer."""
+    """Refuse a damaged history, for which the replayer would blame the code or never answer."""
     for number, event in enumerate(found, 1):
         if event.event_id != number:
             if event.event_id < 1:
@@ -81,8 +87,8 @@ def _check(found: list[HistoryEvent]) -> None:
             raise BadHistory(f"event {number} is missing: save the whole history, unfiltered")
         if event.worker_may_ignore:
             continue
-        kind, _ = events.read(event)
-        if not kind or not event.event_type or kind.replace("_", "") != _spelling(event):
+        kind = events.kind_of(event)
+        if not kind or not event.event_type or not _is_type_of(event, kind):
             raise BadHistory(
                 f"event {number} lacks its type or its attributes, or is newer than this temporalio"
             )
@@ -93,5 +99,6 @@ def _check(found: list[HistoryEvent]) -> None:
         raise BadHistory("event 1 is not the start of a workflow, with its type and run ID")
 
 
-def _spelling(event: HistoryEvent) -> str:
-    return events.type_name(event).lower()
+def _is_type_of(event: HistoryEvent, kind: str) -> bool:
+    """Return whether the event's type is the one that goes with attributes of this kind."""
+    return events.type_name(event).lower() == kind.replace("_", "")

@@ -15,13 +15,18 @@ from temporalio.runtime import (
 from temporal_threads.cli import output
 
 
-class _Formatter(logging.Formatter):
+class _PrintableFormatter(logging.Formatter):
+    """A formatter that escapes the characters that a terminal would act on."""
+
     def format(self, record: logging.LogRecord) -> str:
         return output.printable(super().format(record))
 
 
-class _Handler(logging.Handler):
-    """Looks ``sys.stderr`` up each time, as progress bars replace it to keep lines above them."""
+class _StderrHandler(logging.Handler):
+    """A handler that looks up ``sys.stderr`` for each record.
+
+    Progress bars replace that stream while they show, in order to keep log lines above them.
+    """
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
@@ -35,9 +40,9 @@ def show_logs(*, brief: bool) -> None:
 
     Brief logs are bare messages. Otherwise each has its time, level, workflow and activity.
     """
-    handler = _Handler()
+    handler = _StderrHandler()
     handler.setFormatter(
-        _Formatter("%(message)s" if brief else "%(asctime)s %(levelname)s %(message)s")
+        _PrintableFormatter("%(message)s" if brief else "%(asctime)s %(levelname)s %(message)s")
     )
     logging.getLogger().addHandler(handler)
     workflow.logger.base_logger.setLevel(logging.INFO)
@@ -45,7 +50,7 @@ def show_logs(*, brief: bool) -> None:
     workflow.logger.workflow_info_on_message = not brief
     activity.logger.activity_info_on_message = not brief
 
-    # Left alone, temporalio's native core writes coloured text to the terminal by itself.
+    # Unless its logs are forwarded, temporalio's native core prints them itself, in colour.
     core = LoggingConfig(
         filter=TelemetryFilter(core_level="ERROR" if brief else "WARN", other_level="ERROR"),
         forwarding=LogForwardingConfig(logger=logging.getLogger("temporalio.core")),

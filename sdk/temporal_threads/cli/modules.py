@@ -1,4 +1,4 @@
-"""Import a user's file or module under a name by which the workflow sandbox can import it again."""
+"""Importing a user's file or module, under a name that the workflow sandbox can import again."""
 
 import importlib
 import importlib.util
@@ -15,13 +15,17 @@ from temporal_threads.cli.errors import CommandError, UsageError, local_error
 
 
 def split_target(target: str) -> tuple[str, str | None]:
-    """Split ``FILE_OR_MODULE[:NAME]``."""
+    """Split ``FILE_OR_MODULE[:NAME]``. The path of a file that exists is never split."""
     source, colon, name = target.rpartition(":")
     return (source, name or None) if colon and not os.path.exists(target) else (target, None)
 
 
 def load_module(source: str) -> ModuleType:
-    """Import a path as ``python FILE`` would find it, or a dotted name as ``python -m`` would."""
+    """Import a path as ``python FILE`` would find it, or a dotted name as ``python -m`` would.
+
+    This runs the module's code, so ``source`` must come from the command line and never from a
+    history or a message.
+    """
     if source.endswith(".py") or os.sep in source:
         name = _make_importable(source)
     elif all(part.isidentifier() for part in source.split(".")):
@@ -38,6 +42,7 @@ def load_module(source: str) -> ModuleType:
 
 
 def _make_importable(source: str) -> str:
+    """Return a module name for the file or package at ``source``, and make that name lead to it."""
     file = Path(source).resolve()
     if file.is_dir():
         file /= "__init__.py"
@@ -61,7 +66,7 @@ def _make_importable(source: str) -> str:
                 f"{other or 'another module'}; rename one of them"
             )
     _search_first(root)
-    # For a file that imports its neighbours through the project's root.
+    # The file may import its neighbours by names that start at the project's root.
     sys.path.append(os.getcwd())
     sys.meta_path.insert(0, _FileFinder(name, file))
     return name
@@ -80,6 +85,8 @@ def _search_first(folder: Path) -> None:
 
 @dataclass(frozen=True)
 class _FileFinder:
+    """An import finder that maps one module name to one file, whatever that file is called."""
+
     name: str
     file: Path
 

@@ -46,9 +46,10 @@ _CONNECTION = {
 
 
 def connects(**changed: object) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command the connection options, which it gets as its first argument.
+    """Add the connection options to a command, which gets them as a ``Connection``.
 
-    ``changed`` replaces an option, or with None leaves it out.
+    That is the command's first argument. Each keyword in ``changed`` replaces one option's
+    annotation, or leaves the option out if it is None.
     """
     shared = {name: kind for name, kind in (_CONNECTION | changed).items() if kind is not None}
 
@@ -56,7 +57,7 @@ def connects(**changed: object) -> Callable[[Callable[..., None]], Callable[...,
         @wraps(command)
         def run(context: Context, **given: Any) -> None:
             typed = Connection(**{name: given.pop(name) for name in shared})
-            command(typed.over(context.obj), **given)
+            command(typed.with_defaults(context.obj), **given)
 
         first, *own = signature(command, eval_str=True).parameters.values()
         added = [
@@ -64,7 +65,7 @@ def connects(**changed: object) -> Callable[[Callable[..., None]], Callable[...,
             for name, kind in shared.items()
         ]
         parameters = [first.replace(name="context", annotation=Context), *own, *added]
-        # Typer reads both.
+        # Typer reads both the signature and the annotations.
         run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {each.name: each.annotation for each in parameters}
         return run

@@ -1,4 +1,4 @@
-"""Everything that commands print. Text is shown as it is: never as markup or terminal escapes."""
+"""Everything that commands print. Text is never interpreted as markup or as terminal escapes."""
 
 import base64
 import io
@@ -11,24 +11,25 @@ from google.protobuf.message import Message
 from rich.console import Console
 from rich.text import Text
 
-# Control characters but tab and newline, bidirectional overrides, and lone surrogates.
+# This matches control characters other than tab and newline, bidirectional overrides, and lone
+# surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 _stderr = Console(stderr=True, soft_wrap=True)
 
 
 def stderr() -> Console:
-    """For a live display, which has to share its console with the notes above it."""
+    """Return the console of ``note``. A live display has to use it, to keep notes above itself."""
     return _stderr
 
 
 def printable(text: str) -> str:
-    """Spell out the characters that a terminal would act on, in a way that JSON also reads."""
+    """Replace each character that a terminal would act on with an escape that is valid in JSON."""
     return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def answer(text: str) -> None:
-    """Print what was asked for. It reaches the real stdout even while ``print`` is redirected."""
+    """Print a command's result. It goes to the real stdout even while ``print`` is redirected."""
     if isinstance(sys.__stdout__, io.TextIOWrapper):
         # The locale's encoding may lack a user's characters, and JSON is UTF-8 by definition.
         sys.__stdout__.reconfigure(encoding="utf-8")

@@ -15,34 +15,34 @@ from temporalio.service import RPCError
 from temporal_threads.cli import output
 from temporal_threads.fanout.progress import Progress, fan_out_progress
 
-_SECONDS_BETWEEN_LOOKS = 0.5
-# A look asks the server about every descendant, so a wide tree is looked at less often.
-_REST_PER_SECOND_OF_LOOKING = 4
+_MIN_POLL_SECONDS = 0.5
+# A poll asks the server about every descendant, so the pause grows with the time that a poll took.
+_PAUSE_PER_QUERY_SECOND = 4
 
 
 @contextlib.asynccontextmanager
 async def showing_progress(client: Client, workflow_id: str) -> AsyncIterator[None]:
-    """Keep the bars at the foot of stderr during the block, if that is a terminal."""
+    """Show the bars at the bottom of stderr during the block, if stderr is a terminal."""
     console = output.stderr()
     if not console.is_interactive:
         yield
         return
-    watching = asyncio.create_task(_watch(client, workflow_id, console))
+    polling = asyncio.create_task(_poll(client, workflow_id, console))
     try:
         yield
     finally:
-        watching.cancel()
-        await asyncio.wait([watching])
+        polling.cancel()
+        await asyncio.wait([polling])
 
 
-async def _watch(client: Client, workflow_id: str, console: Console) -> NoReturn:
+async def _poll(client: Client, workflow_id: str, console: Console) -> NoReturn:
     bars = Bars(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         TextColumn("{task.fields[figures]}", markup=False),
         console=console,
         transient=True,
-        # Printing through the bars' console would take piped output away from its pipe.
+        # The bars' console writes to stderr, so a stdout that is piped must not go through it.
         redirect_stdout=sys.stdout.isatty(),
     )
     shown: dict[str, TaskID] = {}
@@ -52,8 +52,8 @@ async def _watch(client: Client, workflow_id: str, console: Console) -> NoReturn
             began = clock()
             with contextlib.suppress(RPCError, WorkflowQueryFailedError):
                 _show(bars, shown, await fan_out_progress(client, workflow_id))
-            rest = (clock() - began) * _REST_PER_SECOND_OF_LOOKING
-            await asyncio.sleep(max(rest, _SECONDS_BETWEEN_LOOKS))
+            pause = (clock() - began) * _PAUSE_PER_QUERY_SECOND
+            await asyncio.sleep(max(pause, _MIN_POLL_SECONDS))
     finally:
         if shown:
             bars.stop()

@@ -1,4 +1,4 @@
-"""The worker behind ``run`` and ``worker``."""
+"""Running the worker of the ``run`` and ``worker`` commands."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,8 @@ from temporal_threads.cli import output
 from temporal_threads.cli.definitions import Definitions
 from temporal_threads.cli.errors import CommandError, local_error
 
-# temporalio's default slots: 100 for activities and 100 for local ones. Threads start on demand.
+# By default temporalio has 100 slots for activities and 100 for local activities. The executor
+# starts its threads only as they are needed.
 _ACTIVITY_THREADS = 200
 _QUIET_SHUTDOWN_SECONDS = 3
 

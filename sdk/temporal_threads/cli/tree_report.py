@@ -1,10 +1,10 @@
-"""A thread tree as text and as JSON."""
+"""Formatting a thread tree as text and as JSON."""
 
 import json
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import Any
 
+from google.protobuf.message import Message
 from rich.text import Text
 
 from temporal_threads.cli.output import printable
@@ -27,6 +27,7 @@ _VALUE_WIDTH = 100
 
 
 def as_text(tree: ThreadTree, now: float) -> Text:
+    """Format the tree for a terminal. Durations in an open run are measured up to ``now``."""
     run, status = tree.run, status_of(tree.run)
     total = tree.census.total()
     counts = sorted(tree.census.items(), key=lambda pair: urgency(pair[0]))
@@ -42,18 +43,19 @@ def as_text(tree: ThreadTree, now: float) -> Text:
     return Text("\n").join([head, *_lines(tree.root, "", "", now)])
 
 
-def _lines(thread: pb.Thread, first: str, rest: str, now: float) -> Iterator[Text]:
+def _lines(thread: pb.Thread, title_prefix: str, indent: str, now: float) -> Iterator[Text]:
+    """Yield the lines of a thread and its descendants. Only the root has no ``title_prefix``."""
     hidden = not_shown(thread)
-    yield Text.assemble((first, "dim"), _title(thread, now))
-    rail = rest + ("│  " if thread.children or hidden else "   ")
-    for detail in _details(thread, now, whole=not first):
-        yield Text.assemble((rail, "dim"), detail)
+    yield Text.assemble((title_prefix, "dim"), _title(thread, now))
+    detail_prefix = indent + ("│  " if thread.children or hidden else "   ")
+    for detail in _details(thread, now, whole=not title_prefix):
+        yield Text.assemble((detail_prefix, "dim"), detail)
     for number, child in enumerate(thread.children, 1):
         last = number == len(thread.children) and not hidden
         branch, below = ("└─ ", "   ") if last else ("├─ ", "│  ")
-        yield from _lines(child, rest + branch, rest + below, now)
+        yield from _lines(child, indent + branch, indent + below, now)
     if hidden:
-        yield Text(f"{rest}└─ {hidden:,} more not shown", "dim")
+        yield Text(f"{indent}└─ {hidden:,} more not shown", "dim")
 
 
 def _title(thread: pb.Thread, now: float) -> Text:
@@ -77,6 +79,7 @@ def _title(thread: pb.Thread, now: float) -> Text:
 
 
 def _details(thread: pb.Thread, now: float, *, whole: bool) -> Iterator[Text]:
+    """Yield the lines below a thread's title. Unless ``whole`` is set, long values are clipped."""
     verb = "waits for" if thread.status in ("running", "pending", "paused") else "waited for"
     for wait in thread.waits:
         yield _line((f"{verb} ", "dim"), (_wait(wait, now), "yellow" if wait.lock_id else ""))
@@ -113,7 +116,7 @@ def _holder(holder: pb.Holder) -> str:
 
 
 def _line(*parts: tuple[str, str]) -> Text:
-    """One line, whatever the parts hold: a name must not be able to draw a thread of its own."""
+    """Join styled parts into one line. Newlines are escaped, so a name cannot forge a thread."""
     flat = ((printable(t).replace("\n", "\\n").replace("\t", "\\t"), style) for t, style in parts)
     return Text.assemble(*flat)
 
@@ -133,7 +136,7 @@ def _duration(seconds: float) -> str:
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s"
 
 
-def as_json(tree: ThreadTree) -> dict[str, Any]:
+def as_json(tree: ThreadTree) -> dict[str, object]:
     return {
         "workflow_id": tree.run.id,
         "run_id": tree.run.run_id,
@@ -144,19 +147,19 @@ def as_json(tree: ThreadTree) -> dict[str, Any]:
     }
 
 
-def _thread_json(thread: pb.Thread) -> dict[str, Any]:
+def _thread_json(thread: pb.Thread) -> dict[str, object]:
     return {
         "path": thread.path,
         "name": thread.name,
         "status": thread.status,
-        "began": _moment(thread.began),
-        "ended": _moment(thread.ended),
+        "began": _timestamp(thread.began),
+        "ended": _timestamp(thread.ended),
         "workflow_id": thread.workflow_id or None,
         "group": _fields(thread.group) or None,
         "stack": [_fields(at) for at in thread.stack],
         "waits": [_wait_json(wait) for wait in thread.waits],
         "holds": [
-            {"lock_id": hold.lock_id, "token": hold.token, "since": _moment(hold.began)}
+            {"lock_id": hold.lock_id, "token": hold.token, "since": _timestamp(hold.began)}
             for hold in thread.holds
         ],
         "variables": {v.name: json.loads(v.json) for v in thread.variables if v.json},
@@ -168,21 +171,21 @@ def _thread_json(thread: pb.Thread) -> dict[str, Any]:
     }
 
 
-def _wait_json(wait: pb.Wait) -> dict[str, Any]:
+def _wait_json(wait: pb.Wait) -> dict[str, object]:
     fields = _fields(wait)
     if wait.until:
-        fields["until"] = _moment(wait.until)
+        fields["until"] = _timestamp(wait.until)
     if wait.lock_id:
         fields["holders"] = [_fields(holder) for holder in wait.holders]
     return fields
 
 
-def _fields(message: Any) -> dict[str, Any]:
-    """Unlike protobuf's own JSON, this keeps 64-bit integers as numbers."""
+def _fields(message: Message) -> dict[str, object]:
+    """Return the fields that are set. Unlike in protobuf's JSON, 64-bit integers stay numbers."""
     return {field.name: value for field, value in message.ListFields()}
 
 
-def _moment(seconds: float) -> str | None:
+def _timestamp(seconds: float) -> str | None:
     if not seconds:
         return None
     return datetime.fromtimestamp(min(seconds, LAST_SECOND), UTC).isoformat(timespec="milliseconds")

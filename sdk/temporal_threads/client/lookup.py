@@ -1,18 +1,21 @@
-"""Asking the server about a workflow."""
+"""Looking up a workflow on the server."""
 
 from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus
 from temporalio.service import RPCError, RPCStatusCode
 
 
 def plain_client(client: Client) -> Client:
-    """The same connection without the user's converter, codec, interceptors and plugins."""
+    """Return a client on the same connection, without the user's converter, codec or plugins.
+
+    It has none of the user's interceptors either.
+    """
     return Client(client.service_client, namespace=client.namespace)
 
 
 async def describe(
     client: Client, workflow_id: str, run_id: str = ""
 ) -> WorkflowExecutionDescription | None:
-    """That run, or the latest; None if the server has none."""
+    """Describe that run, or by default the latest. Return None if the server has no such run."""
     try:
         return await client.get_workflow_handle(workflow_id, run_id=run_id or None).describe()
     except RPCError as error:
@@ -26,11 +29,11 @@ def is_running(description: WorkflowExecutionDescription | None) -> bool:
 
 
 def quoted(text: str) -> str:
-    """``text`` as a string literal in a visibility query."""
+    """Return ``text`` as a string literal for a visibility query."""
     return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
 
 
-# Listed, since a newer server may know more ways to be open, such as paused.
+# The closed statuses are the ones listed, because a newer server may add open ones, such as paused.
 _CLOSED = (
     WorkflowExecutionStatus.COMPLETED,
     WorkflowExecutionStatus.FAILED,

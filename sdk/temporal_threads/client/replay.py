@@ -1,40 +1,74 @@
-"""Replaying histories, and finding the event at which code and history part."""
+"""Replaying histories, and finding the first event at which the code diverges from one."""
 
 from __future__ import annotations
 
-import json
-import re
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self, Unpack
 
 from temporalio.api.enums.v1 import EventType
 from temporalio.api.history.v1 import HistoryEvent
-from temporalio.client import WorkflowHistory
-from temporalio.worker import Replayer, WorkflowReplayResult
-from temporalio.workflow import NondeterminismError
+from temporalio.client import Client, WorkflowHistory
+from temporalio.worker import (
+    Interceptor,
+    Plugin,
+    Replayer,
+    ReplayerConfig,
+    WorkerConfig,
+    WorkflowReplayResult,
+)
 
 from temporal_threads import compat
 from temporal_threads.client import events
-from temporal_threads.compat import task_logs
+from temporal_threads.compat import error_texts, task_logs
 
-# The core reports a failure as a dump of nested Rust structures.
-_CORE_MESSAGE = re.compile(r'message: ("(?:[^"\\]|\\.)*")')
-_MACHINERY = ("temporalio", "temporal_threads")
-_CORE_PREFIX = re.compile(r"^\[TMPRL1100\] Nondeterminism error: ")
+_LIBRARY_PACKAGES = ("temporalio", "temporal_threads")
+
+
+class ReplayerOptions(ReplayerConfig, total=False):
+    """The keyword arguments of temporalio's ``Replayer``."""
+
+    plugins: Sequence[Plugin]
+
+
+def replayer_options(client: Client, worker: WorkerConfig) -> ReplayerOptions:
+    """Return the options for a replayer that runs workflows as this worker on ``client`` would.
+
+    The client's options are those from before its plugins changed them, because the replayer gets
+    the same plugins and they will change its options too.
+    """
+    config = client.config()
+    plugins = [*config["plugins"], *worker.get("plugins", ())]
+    interceptors = [*config["interceptors"], *worker.get("interceptors", ())]
+    options = ReplayerOptions(
+        workflows=worker.get("workflows", ()),
+        namespace=config["namespace"],
+        data_converter=config["data_converter"],
+        header_codec_behavior=config["header_codec_behavior"],
+        plugins=[each for each in plugins if isinstance(each, Plugin)],
+        interceptors=[each for each in interceptors if isinstance(each, Interceptor)],
+    )
+    for runner in ("workflow_runner", "unsandboxed_workflow_runner"):
+        if runner in worker:
+            options[runner] = worker[runner]
+    if "workflow_failure_exception_types" in worker:
+        options["workflow_failure_exception_types"] = worker["workflow_failure_exception_types"]
+    if "debug_mode" in worker:
+        options["debug_mode"] = worker["debug_mode"]
+    return options
 
 
 @dataclass(frozen=True)
 class Divergence:
-    """The first event of a history that the code cannot account for."""
+    """The first event of a history that the code does not reproduce, and the reason."""
 
     history: WorkflowHistory
     event: HistoryEvent
     reason: str
     error: BaseException | None
-    """What the code raised, if it did not merely send other commands."""
+    """The exception that the code raised. It is None if the code only sent other commands."""
 
     def __str__(self) -> str:
         return f"at event {self.event.event_id}, {events.describe(self.event)}: {self.reason}"
@@ -55,15 +89,22 @@ class ReplayFailed(AssertionError):
 
 
 def has_progress(history: WorkflowHistory) -> bool:
-    """Whether a workflow task has completed. If not, there is nothing to replay."""
-    return bool(_committed(history))
+    """Return whether a workflow task has completed. If none has, there is nothing to replay."""
+    return bool(events.through_last_completed_task(history))
 
 
 class Replay:
-    """One replayer, for any number of histories in turn."""
+    """A running replayer, which checks any number of histories, one at a time.
+
+    Make one with ``Replay.open``. A history's workflow type selects only among the classes that
+    the replayer was given and those that its plugins add.
+    """
 
     def __init__(
-        self, workflows: Sequence[type], feed: _Feed, results: AsyncIterator[WorkflowReplayResult]
+        self,
+        workflows: Sequence[type],
+        feed: _HistoryFeed,
+        results: AsyncIterator[WorkflowReplayResult],
     ) -> None:
         self._types = set(map(compat.workflow_type, workflows))
         self._feed = feed
@@ -71,87 +112,76 @@ class Replay:
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, **options: Any) -> AsyncIterator[Self]:
-        """Takes a ``Replayer``'s options."""
-        feed = _Feed()
+    async def open(cls, **options: Unpack[ReplayerOptions]) -> AsyncIterator[Self]:
+        """Run a ``Replayer`` with these options during the block."""
+        feed = _HistoryFeed()
         with ThreadPoolExecutor(2) as executor, task_logs.owned_by(feed):
-            replayer = Replayer(workflow_task_executor=executor, **options)
+            options.setdefault("workflow_task_executor", executor)
+            replayer = Replayer(**options)
             async with replayer.workflow_replay_iterator(feed) as results:
                 yield cls(replayer.config(active_config=True)["workflows"], feed, results)
 
     def knows(self, workflow_type: str) -> bool:
+        """Return whether the replayer has a class for this type, or a dynamic workflow."""
         return workflow_type in self._types or None in self._types
 
     async def divergence(self, history: WorkflowHistory) -> Divergence | None:
-        """None if the code reproduces every workflow task that completed."""
-        committed = _committed(history)
-        if not committed or not (error := await self._failure(history.workflow_id, committed)):
+        """Replay ``history``. Return None if the code reproduces every completed workflow task."""
+        completed = events.through_last_completed_task(history)
+        if not completed or not (error := await self._failure(history.workflow_id, completed)):
             return None
-        # Few of the core's messages name an event. The shortest prefix that fails does.
-        good, bad = _first_completed(committed), len(committed)
+        # Few of the core's messages name an event, so bisect for the shortest prefix that fails.
+        good, bad = _events_before_first_completed_task(completed), len(completed)
         while bad - good > 1:
             middle = (good + bad) // 2
-            if found := await self._failure(history.workflow_id, committed[:middle]):
+            if found := await self._failure(history.workflow_id, completed[:middle]):
                 bad, error = middle, found
             else:
                 good = middle
-        return _divergence(history, committed[bad - 1], error)
+        return _divergence(history, completed[bad - 1], error)
 
     async def _failure(
         self, workflow_id: str, prefix: Sequence[HistoryEvent]
     ) -> BaseException | None:
+        """Replay ``prefix``. If it fails, return the code's own exception, or else the core's."""
         history = self._feed.next = WorkflowHistory(workflow_id, prefix)
+        run_id = history.run_id
         raised: list[BaseException] = []
-        with task_logs.listening(self._feed, _is_replay(history), raised.append, mute=True):
+        with task_logs.listening(
+            self._feed,
+            lambda run: run.run_id == run_id and run.in_replayer,
+            raised.append,
+            mute=True,
+        ):
             result = await anext(self._results)
         return result.replay_failure and next(iter(raised), result.replay_failure)
 
 
 def _divergence(history: WorkflowHistory, event: HistoryEvent, error: BaseException) -> Divergence:
-    dump = _CORE_MESSAGE.search(str(error))
-    if not isinstance(error, NondeterminismError) and not (dump and type(error) is RuntimeError):
-        return Divergence(history, event, f"{type(error).__name__}: {error}", _trimmed(error))
-    reason = str(error)
-    if dump:
-        reason = dump[1]
-        with suppress(ValueError):
-            reason = json.loads(reason)
-    return Divergence(history, event, _CORE_PREFIX.sub("", reason), None)
+    if (reason := error_texts.replay_mismatch_reason(error)) is not None:
+        return Divergence(history, event, reason, None)
+    return Divergence(history, event, f"{type(error).__name__}: {error}", _from_user_frame(error))
 
 
-def _trimmed(error: BaseException) -> BaseException:
-    """Without the score of interceptors' frames that lead to the user's first."""
+def _from_user_frame(error: BaseException) -> BaseException:
+    """Drop the many interceptor frames that come before the user's first frame in the traceback."""
     at = error.__traceback__
-    while at and str(at.tb_frame.f_globals.get("__name__")).partition(".")[0] in _MACHINERY:
+    while at and str(at.tb_frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARY_PACKAGES:
         at = at.tb_next
     return error.with_traceback(at) if at else error
 
 
-def _is_replay(history: WorkflowHistory) -> task_logs.Matcher:
-    run_id = history.run_id
-    return lambda run: run["run_id"] == run_id and run["task_queue"].startswith("replay-")
+def _events_before_first_completed_task(prefix: Sequence[HistoryEvent]) -> int:
+    """Count them. A replayer that is given no more events runs no code, and may never answer."""
+    types = [event.event_type for event in prefix]
+    return types.index(EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED)
 
 
-def _committed(history: WorkflowHistory) -> Sequence[HistoryEvent]:
-    """Up to the commands of the last completed task. No code has yet answered for the rest."""
-    end = len(history.events)
-    for index in reversed(range(end)):
-        kind = history.events[index].event_type
-        if kind == EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED:
-            return history.events[:end]
-        if kind == EventType.EVENT_TYPE_WORKFLOW_TASK_SCHEDULED:
-            end = index
-    return ()
+class _HistoryFeed(AsyncIterator[WorkflowHistory]):
+    """The endless input of a replayer, which yields whichever history ``next`` was last set to.
 
-
-def _first_completed(committed: Sequence[HistoryEvent]) -> int:
-    """A replayer given no more than this many events runs no code, and may never answer."""
-    kinds = [event.event_type for event in committed]
-    return kinds.index(EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED)
-
-
-class _Feed(AsyncIterator[WorkflowHistory]):
-    """Lets each result decide which history the same replayer gets next."""
+    It lets the result of one replay decide which history the same replayer gets next.
+    """
 
     next: WorkflowHistory
 

@@ -1,4 +1,7 @@
-"""What a timeline is made of. Times are seconds since 1970, and an end of 0 has not come yet."""
+"""The data of a timeline: sections, which have lanes, which have bars.
+
+Times are seconds since 1970. An ``ended`` of 0 means that the item has not ended.
+"""
 
 from __future__ import annotations
 
@@ -7,17 +10,19 @@ from typing import Literal
 
 from temporal_threads.errors import ThreadInfo
 
-Kind = Literal["activity", "timer", "child", "wait", "hold"]
+BarKind = Literal["activity", "timer", "child", "wait", "hold"]
 
 
 @dataclass
 class Bar:
-    kind: Kind
+    """An activity, timer, child workflow, lock wait or lock hold, drawn on a lane."""
+
+    kind: BarKind
     label: str
     began: float
     ended: float = 0
     started: float | None = None
-    """When an activity's last attempt began; 0 while it is queued."""
+    """When an activity's last attempt began, or 0 while it is queued. Other bars have None."""
     outcome: str = ""
     failure: str = ""
     details: list[str] = field(default_factory=list)
@@ -27,6 +32,8 @@ class Bar:
 
 @dataclass
 class Lane:
+    """One row of the timeline. It stands for a thread or, if ``path`` is empty, for a lock."""
+
     path: str
     name: str
     status: str = ""
@@ -35,19 +42,20 @@ class Lane:
     failure: str = ""
     details: list[str] = field(default_factory=list)
     waits: list[str] = field(default_factory=list)
-    """What it waits for at the end, where no bar shows that."""
+    """What the thread is waiting for at the end of the timeline, unless a bar shows that."""
     bars: list[Bar] = field(default_factory=list)
 
 
 @dataclass
 class Section:
-    """One thread tree, or the locks."""
+    """A titled group of lanes: those of one thread tree, or those of all the locks."""
 
     title: str
     subtitle: str = ""
     lanes: dict[str, Lane] = field(default_factory=dict)
 
     def lane(self, thread: ThreadInfo) -> Lane:
+        """Return the thread's lane, after adding it if it is new."""
         if thread.path not in self.lanes:
             self.lanes[thread.path] = Lane(thread.path, thread.name)
         return self.lanes[thread.path]
@@ -55,8 +63,10 @@ class Section:
 
 @dataclass
 class Timeline:
+    """Everything that one page shows. Items that have not ended are drawn up to ``now``."""
+
     title: str
     now: float
     sections: list[Section] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    """What it lacks, and why."""
+    """What is missing from the timeline, and why."""

@@ -1,4 +1,4 @@
-"""When sibling threads are shown as one."""
+"""Grouping similar sibling threads into one entry of a tree, and ordering the entries."""
 
 from __future__ import annotations
 
@@ -15,23 +15,27 @@ _URGENCY = {"failed": 0, "running": 1, "paused": 1, "pending": 2, "cancelled": 3
 
 
 def generic(text: str) -> str:
-    """The same for ``worker-1`` and ``worker-27``."""
+    """Replace each number in ``text``, so that ``worker-1`` and ``worker-27`` compare equal."""
     return _NUMBER.sub("#", text)
 
 
 def order(path: str) -> tuple[int, ...]:
+    """Return the sort key of a thread's path, by which ``0.2`` comes before ``0.10``."""
     return tuple(map(int, path.split(".")))
 
 
 def urgency(status: str) -> int:
-    """Where not all can be shown, the lowest go first."""
+    """Return the sort key of a status. If not all threads can be shown, the lowest keys are."""
     return _URGENCY.get(status, 4)
 
 
 def groups(
     items: Iterable[T], key: Callable[[T], Hashable], weight: Callable[[T], int] = lambda _: 1
 ) -> list[list[T]]:
-    """Gather the items that have the same key, unless they are few."""
+    """Group the items that have the same key, if their weights add up to ``GROUP_FROM`` or more.
+
+    Every other item is returned as a group of one.
+    """
     alike: dict[Hashable, list[T]] = {}
     for item in items:
         alike.setdefault(key(item), []).append(item)

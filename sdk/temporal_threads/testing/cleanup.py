@@ -1,4 +1,4 @@
-"""Leaving a shared server so that the next test cannot tell that this one ran."""
+"""Cleaning up after a test, so that it does not affect the next test on the same server."""
 
 import asyncio
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ _LOCK_TYPES = frozenset(map(compat.workflow_type, LOCK_WORKFLOWS))
 
 
 async def terminate(client: Client, histories: Mapping[RunKey, WorkflowHistory]) -> None:
-    """Those that are still open."""
+    """Terminate the runs among ``histories`` that are still open."""
 
     async def end(workflow_id: str, run_id: str) -> None:
         with suppress(RPCError):
@@ -37,9 +37,11 @@ async def terminate(client: Client, histories: Mapping[RunKey, WorkflowHistory])
 async def reset_locks(
     client: Client, histories: Mapping[RunKey, WorkflowHistory], own_name: str
 ) -> None:
-    """A lock inherits a terminated run's holders and members, but nothing from a completed one.
+    """Make each lock among ``histories`` forget its holders and members.
 
-    So each gets a last run that only completes, unless its name is this test's alone.
+    A new run of a lock recovers that state from a terminated run, but not from a completed one. So
+    each lock gets one last run that completes at once. A lock whose ID contains ``own_name`` is
+    skipped, because no other test can use it.
     """
     lock_ids = {h.workflow_id for h in histories.values() if events.workflow_type(h) in _LOCK_TYPES}
     task_queue = f"{own_name}-cleanup"
@@ -50,11 +52,14 @@ async def reset_locks(
             task_queue=task_queue,
             id_conflict_policy=WorkflowIDConflictPolicy.TERMINATE_EXISTING,
         )
-        await _complete_next(client, task_queue)
+        await _complete_next_workflow(client, task_queue)
 
 
-async def _complete_next(client: Client, task_queue: str) -> None:
-    """Two calls, where a worker would take many times as long to start and stop."""
+async def _complete_next_workflow(client: Client, task_queue: str) -> None:
+    """Take the next workflow task on ``task_queue``, and complete its workflow.
+
+    These two calls are many times faster than starting and stopping a worker.
+    """
     service, namespace = client.workflow_service, client.namespace
     poll = PollWorkflowTaskQueueRequest(namespace=namespace, task_queue=TaskQueue(name=task_queue))
     while not (task := await service.poll_workflow_task_queue(poll, retry=True)).task_token:

@@ -14,7 +14,8 @@ from temporal_threads.testing.harness import Harness
 from temporal_threads.testing.server import running_server
 from temporal_threads_dev_server import DevServer
 
-# pytest loads this module in every project that has the library, with either plugin or neither.
+# pytest loads this module in every project that has the library installed, whether that project
+# has pytest-asyncio, anyio or neither.
 async_fixture: Any = pytest.fixture
 if find_spec("pytest_asyncio"):
     import pytest_asyncio
@@ -31,7 +32,7 @@ def temporal_server() -> Iterator[DevServer]:
 
 @pytest.fixture
 def temporal_options() -> dict[str, Any]:
-    """Override it to give ``Harness.connect`` options, such as a ``data_converter``."""
+    """Options for ``Harness.connect``. Override this to pass a ``data_converter``, for example."""
     return {}
 
 
@@ -39,20 +40,23 @@ def temporal_options() -> dict[str, Any]:
 async def temporal(
     temporal_server: DevServer, temporal_options: dict[str, Any]
 ) -> AsyncIterator[Harness]:
-    """Makes workers and runs workflows. After the test, it replays every history."""
+    """A ``Harness``, which makes workers and runs workflows. It replays them after the test."""
     async with Harness.connect(temporal_server.address, **temporal_options) as harness:
         yield harness
 
 
 @pytest.fixture
 def temporal_client(temporal: Harness) -> Client:
-    """A client with the plugin."""
+    """The harness's client, which has ``ThreadsPlugin``."""
     return temporal.client
 
 
 @async_fixture  # type: ignore[untyped-decorator]
 async def temporal_worker(temporal: Harness) -> AsyncIterator[Callable[..., Awaitable[Worker]]]:
-    """``await temporal_worker(workflows, activities, **options)`` serves until the test ends."""
+    """A function that starts a worker, which then runs until the test ends.
+
+    Call it as ``await temporal_worker(workflows, activities, **options)``.
+    """
     loop = asyncio.get_running_loop()
     async with AsyncExitStack() as workers:
 

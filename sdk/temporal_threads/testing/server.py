@@ -1,18 +1,17 @@
-"""A dev server that belongs to no test's event loop."""
+"""A dev server that does not depend on any test's event loop."""
 
 import asyncio
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
 
 from temporal_threads_dev_server import DevServer
 
 
 @contextmanager
-def running_server(**options: Any) -> Iterator[DevServer]:
+def running_server() -> Iterator[DevServer]:
     """Start a ``DevServer`` on a thread of its own, so that tests on any loop can share it."""
-    server = DevServer(**options)
+    server = DevServer()
     with ThreadPoolExecutor(1) as thread:
         runner = asyncio.Runner()
         try:

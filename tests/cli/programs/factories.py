@@ -1,4 +1,4 @@
-"""Values for --client."""
+"""Client factories to pass to ``--client``."""
 
 import dataclasses
 import os

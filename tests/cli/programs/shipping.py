@@ -1,4 +1,4 @@
-"""For replay, whose tests change a line of it."""
+"""A workflow for the tests of ``replay``, which change one of its lines to make it diverge."""
 
 from datetime import timedelta
 

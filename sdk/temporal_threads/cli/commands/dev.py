@@ -1,4 +1,4 @@
-"""``temporal-threads dev``: Temporal's dev server, until stopped."""
+"""``temporal-threads dev``: run Temporal's dev server until stopped."""
 
 import os
 from pathlib import Path
@@ -43,7 +43,7 @@ def dev(
     as_json: options.Json = False,
 ) -> None:
     """Run Temporal's dev server and Web UI on loopback, until stopped."""
-    connection = Connection(namespace=namespace).over(context.obj)
+    connection = Connection(namespace=namespace).with_defaults(context.obj)
     if connection.address:
         raise UsageError("dev listens only on loopback: pass --port in place of --address")
     if in_memory and db_file:

@@ -2,10 +2,9 @@
 
 import contextlib
 import sys
-from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from temporalio.client import Client, WorkflowHistory
@@ -14,14 +13,15 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporal_threads.cli import options, output
 from temporal_threads.cli.connection import Connection
 from temporal_threads.cli.definitions import find_definitions
-from temporal_threads.cli.errors import CommandError, UsageError, local_error
+from temporal_threads.cli.errors import UsageError, local_error
 from temporal_threads.cli.history_files import BadHistory, read_history
 from temporal_threads.cli.logs import show_logs
 from temporal_threads.cli.modules import load_module
 from temporal_threads.cli.process.signals import run_until_signal
+from temporal_threads.cli.replay_report import ReplayReport, ReplayVerdict
 from temporal_threads.client import events
-from temporal_threads.client.replay import Divergence, Replay, has_progress
-from temporal_threads.testing.watching import replayer_options
+from temporal_threads.client.replay import Divergence, Replay, has_progress, replayer_options
+from temporal_threads.compat import error_texts
 
 _NO_ID = "unknown-workflow-id"
 
@@ -56,7 +56,7 @@ def replay(
     if workflow_id and not files:
         raise UsageError("--workflow-id goes with history files")
     show_logs(brief=True)
-    report = _Report(as_json)
+    report = ReplayReport(as_json)
 
     async def check(workflows: list[type]) -> None:
         if files:
@@ -87,18 +87,18 @@ async def _replaying(client: Client, source: str, workflows: list[type]) -> Asyn
 
 
 async def _check_files(
-    replayer: Replay, files: list[str], workflow_id: str | None, report: "_Report"
+    replayer: Replay, files: list[str], workflow_id: str | None, report: ReplayReport
 ) -> None:
-    for file in _expanded(files):
+    for file in _with_folders_expanded(files):
         try:
             history = read_history(file, workflow_id)
         except BadHistory as error:
             report.add(file, {"file": file, "status": "unreadable", "reason": str(error)})
         else:
-            report.add(file, {"file": file, **await _outcome(replayer, history, history.run_id)})
+            report.add(file, {"file": file, **await _verdict(replayer, history, history.run_id)})
 
 
-def _expanded(files: list[str]) -> Iterator[str]:
+def _with_folders_expanded(files: list[str]) -> Iterator[str]:
     for file in files:
         if not Path(file).is_dir():
             yield file
@@ -109,7 +109,7 @@ def _expanded(files: list[str]) -> Iterator[str]:
 
 
 async def _check_query(
-    replayer: Replay, client: Client, query: str, limit: int | None, report: "_Report"
+    replayer: Replay, client: Client, query: str, limit: int | None, report: ReplayReport
 ) -> None:
     async for run in client.list_workflows(query, limit=limit):
         try:
@@ -117,89 +117,44 @@ async def _check_query(
         except RPCError as error:
             if error.status != RPCStatusCode.NOT_FOUND:
                 raise
-            outcome = _about(run.id, run.run_id, run.workflow_type)
-            outcome |= {"status": "skipped", "reason": "its history has been deleted"}
+            verdict = _identify(run.id, run.run_id, run.workflow_type)
+            verdict |= {"status": "skipped", "reason": "its history has been deleted"}
         else:
-            outcome = await _outcome(replayer, history, run.run_id)
-        report.add(f"{run.id} (run {run.run_id})", outcome)
+            verdict = await _verdict(replayer, history, run.run_id)
+        report.add(f"{run.id} (run {run.run_id})", verdict)
 
 
-def _about(workflow_id: str, run_id: str, workflow_type: str) -> dict[str, Any]:
+def _identify(workflow_id: str, run_id: str, workflow_type: str) -> ReplayVerdict:
     return {"workflow_id": workflow_id or None, "run_id": run_id, "workflow_type": workflow_type}
 
 
-async def _outcome(replayer: Replay, history: WorkflowHistory, run_id: str) -> dict[str, Any]:
+async def _verdict(replayer: Replay, history: WorkflowHistory, run_id: str) -> ReplayVerdict:
     kind = events.workflow_type(history)
-    about = _about(history.workflow_id, run_id, kind)
+    run = _identify(history.workflow_id, run_id, kind)
     if not replayer.knows(kind):
-        return {**about, "status": "unknown", "reason": f"the code has no workflow type {kind!r}"}
+        return {**run, "status": "unknown", "reason": f"the code has no workflow type {kind!r}"}
     if not has_progress(history):
-        return {**about, "status": "skipped", "reason": "no workflow task has completed"}
+        return {**run, "status": "skipped", "reason": "no workflow task has completed"}
     named = WorkflowHistory(history.workflow_id or _NO_ID, history.events)
     found = await replayer.divergence(named)
     if found is None:
-        return {**about, "status": "ok"}
-    outcome = {
-        **about,
+        return {**run, "status": "ok"}
+    verdict: ReplayVerdict = {
+        **run,
         "status": "diverged",
         "event_id": found.event.event_id,
         "event": events.describe(found.event),
         "reason": found.reason + _hint(found),
     }
-    if found.error is not None and not _lacks_converter(found.error):
-        outcome["traceback"] = local_error("", found.error).traceback
-    return outcome
+    if found.error is not None and not error_texts.is_unknown_encoding(found.error):
+        verdict["traceback"] = local_error("", found.error).traceback
+    return verdict
 
 
 def _hint(found: Divergence) -> str:
-    if _lacks_converter(found.error):
+    """Suggest an option if leaving it out, and not the code, may have caused the divergence."""
+    if error_texts.is_unknown_encoding(found.error):
         return " (pass --client for the converter or codec that wrote it)"
     if found.history.workflow_id == _NO_ID:
         return " (the file has no workflow ID: if the code uses it, pass --workflow-id)"
     return ""
-
-
-def _lacks_converter(error: BaseException | None) -> bool:
-    return error is not None and (
-        "Unknown payload encoding" in str(error) or _lacks_converter(error.__cause__)
-    )
-
-
-class _Report:
-    """Text is printed as it comes, as a query may take long."""
-
-    def __init__(self, as_json: bool) -> None:
-        self._as_json = as_json
-        self._outcomes: list[dict[str, Any]] = []
-
-    def add(self, name: str, outcome: dict[str, Any]) -> None:
-        self._outcomes.append(outcome)
-        status, reason = outcome["status"], " ".join(outcome.get("reason", "").splitlines())
-        if self._as_json:
-            return
-        if status == "unreadable":
-            output.error(f"cannot read {name}: {reason}")
-            return
-        if "traceback" in outcome:
-            output.note(outcome["traceback"].rstrip())
-        if status == "diverged":
-            reason = f"at event {outcome['event_id']}, {outcome['event']}: {reason}"
-        # A workflow's ID must not be able to add a verdict of its own.
-        output.answer(f"{status:<8} {name}{reason and ': '}{reason}".replace("\n", "\\n"))
-
-    def finish(self) -> None:
-        counts = Counter(outcome["status"] for outcome in self._outcomes)
-        total = counts.total()
-        failed = total - counts["ok"] - counts["skipped"]
-        if self._as_json:
-            output.answer_json(
-                {"ok": bool(counts["ok"] and not failed), "histories": self._outcomes}
-            )
-        if not total:
-            raise CommandError("no run matches the query, so nothing was checked")
-        if not failed and not counts["ok"]:
-            raise CommandError("no history has a completed workflow task, so nothing was checked")
-        if total > 1:
-            output.note(", ".join(f"{count:,} {status}" for status, count in counts.items()))
-        if failed:
-            raise typer.Exit(1)

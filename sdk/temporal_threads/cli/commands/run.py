@@ -15,6 +15,7 @@ from temporalio.client import WorkflowFailureError, WorkflowHandle
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
+from temporal_threads import compat
 from temporal_threads.cli import options, output
 from temporal_threads.cli.connection import Connection, Session
 from temporal_threads.cli.definitions import (
@@ -22,7 +23,6 @@ from temporal_threads.cli.definitions import (
     choose_workflow,
     find_definitions,
     run_signature,
-    workflow_name,
 )
 from temporal_threads.cli.errors import CommandError, UsageError, remote_error
 from temporal_threads.cli.logs import show_logs
@@ -30,7 +30,7 @@ from temporal_threads.cli.modules import load_module, split_target
 from temporal_threads.cli.process.signals import run_until_signal
 from temporal_threads.cli.progress import showing_progress
 from temporal_threads.cli.serving import serving
-from temporal_threads.cli.stalls import StallWatch
+from temporal_threads.cli.stuck_workflows import StuckWorkflowDetector
 
 
 @options.connects()
@@ -63,16 +63,16 @@ def run(
         module = load_module(source)
         workflow = choose_workflow(module, name)
         unique = uuid.uuid4().hex[:12]
-        job = _Job(
+        invocation = _RunInvocation(
             definitions=find_definitions([module]),
-            workflow_type=str(workflow_name(workflow)),
+            workflow_type=str(compat.workflow_type(workflow)),
             arguments=parse_arguments(workflow, arguments or []),
             workflow_id=workflow_id or f"{workflow.__name__}-{unique}",
             task_queue=task_queue or f"temporal-threads-run-{unique}",
             queue_is_shared=bool(task_queue),
             as_json=as_json,
         )
-        raise typer.Exit(run_until_signal(job.run(connection), patience=2))
+        raise typer.Exit(run_until_signal(invocation.run(connection), patience=2))
 
 
 def parse_arguments(workflow: type, texts: list[str]) -> list[object]:
@@ -96,12 +96,14 @@ def parse_arguments(workflow: type, texts: list[str]) -> list[object]:
         )
         raise UsageError(f"{workflow.__name__} takes ({names}): {error}") from None
     if values:
-        # Given fewer arguments than parameters, temporalio decodes them all without their types.
+        # If a workflow gets fewer arguments than it has parameters, temporalio ignores the type
+        # hints of all of them, so the defaults are sent too.
         bound.apply_defaults()
     return list(bound.args)
 
 
 def _refuse_options(words: list[str]) -> None:
+    """Refuse unknown options, which typer lets through for the sake of negative numbers."""
     for word in words:
         if word.startswith("-") and not word[1:2].isdigit():
             raise UsageError(f"No such option: {word}")
@@ -109,11 +111,13 @@ def _refuse_options(words: list[str]) -> None:
 
 @activity.defn(name="temporal-threads-run-placeholder")
 async def _placeholder() -> None:
-    """Makes a worker with no activities poll, so that a call to a missing one is noticed."""
+    """Make a worker with no activities poll for them, so that a call to a missing one fails."""
 
 
 @dataclasses.dataclass(frozen=True)
-class _Job:
+class _RunInvocation:
+    """One use of ``run``, with its options resolved: what to serve, and which workflow to start."""
+
     definitions: Definitions
     workflow_type: str
     arguments: list[object]
@@ -124,17 +128,18 @@ class _Job:
 
     async def run(self, connection: Connection) -> None:
         definitions = self.definitions
-        # On a shared queue, other workers may have the activities: polling would take their tasks.
+        # On a shared queue, other workers may have the activities, and this worker would take
+        # their tasks if it polled for activities.
         if not definitions.activities and not self.queue_is_shared:
             definitions = dataclasses.replace(definitions, activities=[_placeholder])
         async with connection.open(throwaway=True) as session:
             output.note(f"Using {session}", "dim")
-            stalls = StallWatch(session.client, self.workflow_id, self.task_queue)
-            with stalls.counting_logged_failures():
+            detector = StuckWorkflowDetector(session.client, self.workflow_id, self.task_queue)
+            with detector.counting_logged_failures():
                 async with serving(session.client, definitions, self.task_queue):
                     handle = await self._start(session)
                     output.note(f"Running {self.workflow_type} as {self.workflow_id}", "dim")
-                    await self._follow(session, handle, stalls)
+                    await self._await_and_report(session, handle, detector)
 
     async def _start(self, session: Session) -> WorkflowHandle[Any, Any]:
         try:
@@ -149,18 +154,18 @@ class _Job:
                 f"workflow {self.workflow_id} is already running: choose another --id"
             ) from None
 
-    async def _follow(
-        self, session: Session, handle: WorkflowHandle[Any, Any], stalls: StallWatch
+    async def _await_and_report(
+        self, session: Session, handle: WorkflowHandle[Any, Any], detector: StuckWorkflowDetector
     ) -> None:
         try:
             async with showing_progress(session.client, handle.id):
-                result = await _outcome(session, handle, stalls)
+                result = await _result(session, handle, detector)
         except WorkflowFailureError as failure:
             error = remote_error(f"{self.workflow_type} failed", failure.cause)
             self._report(handle, "failed", error=str(error))
             raise error from failure
-        except CommandError as stall:
-            self._report(handle, "stuck", error=str(stall))
+        except CommandError as stuck:
+            self._report(handle, "stuck", error=str(stuck))
             if self.queue_is_shared:
                 output.note(f"{handle.id} stays open: a fixed worker on its queue resumes it.")
             else:
@@ -168,7 +173,7 @@ class _Job:
             raise
         except asyncio.CancelledError:
             self._report(handle, "interrupted")
-            await _cancel(session, handle, stalls)
+            await _cancel(session, handle, detector)
             raise
         if self.as_json:
             self._report(handle, "completed", result=result)
@@ -183,11 +188,11 @@ class _Job:
             output.answer_json({**ids, "status": status, **details})
 
 
-async def _outcome(
-    session: Session, handle: WorkflowHandle[Any, Any], stalls: StallWatch
+async def _result(
+    session: Session, handle: WorkflowHandle[Any, Any], detector: StuckWorkflowDetector
 ) -> object:
-    """The workflow's result, or an error as soon as none can come."""
-    tasks = [asyncio.create_task(handle.result()), asyncio.create_task(stalls.watch())]
+    """Return the workflow's result. Raise as soon as it is stuck or its throwaway server exits."""
+    tasks = [asyncio.create_task(handle.result()), asyncio.create_task(detector.watch())]
     if session.server is not None:
         tasks.append(asyncio.create_task(session.server.watch()))
     try:
@@ -198,11 +203,14 @@ async def _outcome(
             task.cancel()
 
 
-async def _cancel(session: Session, handle: WorkflowHandle[Any, Any], stalls: StallWatch) -> None:
+async def _cancel(
+    session: Session, handle: WorkflowHandle[Any, Any], detector: StuckWorkflowDetector
+) -> None:
+    """Cancel the workflow and wait for it. Terminate it if it is stuck, or on another Ctrl-C."""
     output.note(f"Cancelling {handle.id}. Repeat Ctrl-C to terminate it.")
     try:
         await handle.cancel()
-        await _outcome(session, handle, stalls)
+        await _result(session, handle, detector)
     except WorkflowFailureError:
         pass
     except (asyncio.CancelledError, CommandError):

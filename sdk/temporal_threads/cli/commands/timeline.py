@@ -1,4 +1,4 @@
-"""``temporal-threads timeline``: workflows on a time axis, as one HTML page."""
+"""``temporal-threads timeline``: draw workflows on a time axis, as one HTML page."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +8,14 @@ import typer
 from temporal_threads.cli import options, output
 from temporal_threads.cli.connection import Connection
 from temporal_threads.cli.errors import CommandError, UsageError
-from temporal_threads.cli.looking import MaxWorkflows, Replay, RunId, Timeout, asker_for, find_run
+from temporal_threads.cli.observe_options import (
+    MaxWorkflows,
+    ReplaySources,
+    RunId,
+    Timeout,
+    asker_for,
+    find_run,
+)
 from temporal_threads.cli.process.signals import run_until_signal
 from temporal_threads.observe.collect.timeline import gather_timeline
 from temporal_threads.observe.render.page import render_page
@@ -22,7 +29,7 @@ def timeline(
         Path, typer.Option("--output", "-o", metavar="FILE", help="The page to write.")
     ] = Path("timeline.html"),
     run_id: RunId = None,
-    replay: Replay = None,
+    replay: ReplaySources = None,
     max_workflows: MaxWorkflows = 100,
     timeout: Timeout = 10,
 ) -> None:
@@ -31,7 +38,7 @@ def timeline(
         raise UsageError("--run-id goes with one workflow ID")
     new_asker = asker_for(replay, timeout)
 
-    async def job() -> None:
+    async def write_page() -> None:
         async with connection.open() as session:
             runs = [
                 await find_run(session.client, id, run_id) for id in dict.fromkeys(workflow_ids)
@@ -46,4 +53,4 @@ def timeline(
             output.note(note, "yellow")
         output.answer(str(file))
 
-    raise typer.Exit(run_until_signal(job()))
+    raise typer.Exit(run_until_signal(write_page()))

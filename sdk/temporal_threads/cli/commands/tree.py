@@ -1,4 +1,4 @@
-"""``temporal-threads tree``: what each thread of a workflow is doing."""
+"""``temporal-threads tree``: show what each thread of a workflow is doing."""
 
 import asyncio
 import re
@@ -14,15 +14,22 @@ from rich.text import Text
 from temporal_threads.cli import options, output, tree_report
 from temporal_threads.cli.connection import Connection
 from temporal_threads.cli.errors import CommandError, UsageError
-from temporal_threads.cli.looking import MaxWorkflows, Replay, RunId, Timeout, asker_for, find_run
+from temporal_threads.cli.observe_options import (
+    MaxWorkflows,
+    ReplaySources,
+    RunId,
+    Timeout,
+    asker_for,
+    find_run,
+)
 from temporal_threads.cli.process.signals import run_until_signal
 from temporal_threads.client.lookup import is_running
 from temporal_threads.observe.collect.asking import NoAnswerError
 from temporal_threads.observe.collect.tree import ThreadTree, UnknownThreadError, thread_tree
 
-_SECONDS_BETWEEN_LOOKS = 1.0
-# A look at a large tree keeps its worker busy, so it is repeated less often.
-_REST_PER_SECOND_OF_LOOKING = 4
+_MIN_POLL_SECONDS = 1.0
+# Querying a large tree keeps its worker busy, so the pause grows with the time that a query took.
+_PAUSE_PER_QUERY_SECOND = 4
 
 
 @options.connects(lock_task_queue=None)
@@ -35,7 +42,7 @@ def tree(
     ] = "",
     watch: Annotated[bool, typer.Option("--watch", help="Follow it until it closes.")] = False,
     as_json: options.Json = False,
-    replay: Replay = None,
+    replay: ReplaySources = None,
     max_workflows: MaxWorkflows = 100,
     timeout: Timeout = 10,
 ) -> None:
@@ -44,10 +51,10 @@ def tree(
         raise UsageError(f"--thread takes a path such as 0.2.1, not {thread}")
     new_asker = asker_for(replay, timeout)
 
-    async def job() -> None:
+    async def show() -> None:
         async with connection.open() as session:
 
-            async def look() -> ThreadTree:
+            async def fetch() -> ThreadTree:
                 run = await find_run(session.client, workflow_id, run_id)
                 asker = new_asker(session.client)
                 try:
@@ -55,17 +62,18 @@ def tree(
                 except UnknownThreadError as error:
                     raise CommandError(str(error)) from None
                 except NoAnswerError as error:
-                    # A worker may yet come for an open run. A closed one has nothing to follow.
+                    # --watch keeps trying for an open run, because a worker may still start. A
+                    # closed run has nothing to watch.
                     if watch and is_running(run):
                         raise
                     raise CommandError(str(error)) from None
 
             if watch:
-                await _watch(look, as_json)
+                await _watch(fetch, as_json)
             else:
-                _print(await look(), as_json)
+                _print(await fetch(), as_json)
 
-    raise typer.Exit(run_until_signal(job()))
+    raise typer.Exit(run_until_signal(show()))
 
 
 def _print(found: ThreadTree, as_json: bool) -> None:
@@ -75,21 +83,24 @@ def _print(found: ThreadTree, as_json: bool) -> None:
         Console(soft_wrap=True).print(tree_report.as_text(found, time.time()))
 
 
-async def _watch(look: Callable[[], Awaitable[ThreadTree]], as_json: bool) -> None:
-    """On a terminal, redraw. Elsewhere, print each tree that differs from the one before."""
+async def _watch(fetch: Callable[[], Awaitable[ThreadTree]], as_json: bool) -> None:
+    """Show the tree until its run closes.
+
+    On a terminal the tree is redrawn in place. Elsewhere it is printed whenever it has changed.
+    """
     console = Console()
     redraw = console.is_interactive and not as_json
     live = Live(Text(), console=console, auto_refresh=False, transient=True)
-    before: object = None
+    last_shown: object = None
     try:
         while True:
             began = time.monotonic()
             try:
-                found = await look()
+                found = await fetch()
             except NoAnswerError as error:
-                if before != str(error):
+                if last_shown != str(error):
                     output.note(str(error), "yellow")
-                before, rest = str(error), 0.0
+                last_shown, pause = str(error), 0.0
             else:
                 if not is_running(found.run):
                     break
@@ -97,10 +108,10 @@ async def _watch(look: Callable[[], Awaitable[ThreadTree]], as_json: bool) -> No
                     live.update(tree_report.as_text(found, time.time()))
                     live.start()
                     live.refresh()
-                elif found.root != before:
+                elif found.root != last_shown:
                     _print(found, as_json)
-                before, rest = found.root, (time.monotonic() - began) * _REST_PER_SECOND_OF_LOOKING
-            await asyncio.sleep(max(rest, _SECONDS_BETWEEN_LOOKS))
+                last_shown, pause = found.root, (time.monotonic() - began) * _PAUSE_PER_QUERY_SECOND
+            await asyncio.sleep(max(pause, _MIN_POLL_SECONDS))
     finally:
         live.stop()
     _print(found, as_json)

@@ -1,18 +1,21 @@
-"""Drawing one run's history on its threads' lanes. This needs no worker."""
+"""Turning one run's history into bars on the lanes of its threads. This needs no worker."""
 
 from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from google.protobuf.message import Message
+from temporalio.api.common.v1 import Header
 from temporalio.api.enums.v1 import PendingActivityState
-from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.history.v1 import ActivityTaskStartedEventAttributes, HistoryEvent
+from temporalio.api.workflow.v1 import PendingActivityInfo
 from temporalio.client import WorkflowExecutionDescription
 from temporalio.converter import SerializationContext
 
 from temporal_threads import compat
+from temporal_threads.client import events
 from temporal_threads.errors import ThreadInfo
 from temporal_threads.locks import protocol
 from temporal_threads.locks.in_workflow.holds import LEASES_HEADER
@@ -27,113 +30,132 @@ from temporal_threads.threads.tree import ENTRYPOINT, THREAD_HEADER
 
 M = TypeVar("M", bound=Message)
 
-_ENDS = ("completed", "failed", "timed_out", "canceled", "terminated")
+_START_EVENT_ID = 1
+_OUTCOMES = ("completed", "failed", "timed_out", "canceled", "terminated")
 
 
 @dataclass(frozen=True)
-class Child:
+class LinkedRun:
+    """A run that a history leads to. ``is_thread`` says whether it runs a child-workflow thread."""
+
     workflow_id: str
     run_id: str
     is_thread: bool
 
 
 class HistoryReader:
+    """Reads one run's history, and adds its activities, timers and children to ``section``.
+
+    Call ``read`` once. The public attributes then hold what else the history showed.
+    """
+
     def __init__(self, asker: Asker, run: WorkflowExecutionDescription, section: Section) -> None:
         self._asker = asker
         self._run = run
         self._section = section
-        self.top = ENTRYPOINT
-        self.children: list[Child] = []
+        self.run_thread = ENTRYPOINT
+        """The thread that the run method is, which gets each bar that names no other thread."""
+        self.children: list[LinkedRun] = []
         self.next_run_id = ""
-        """The run that it continued as, or was retried as."""
+        """The run that this one continued as or was retried as, if there is one."""
         self.holds: list[tuple[ThreadInfo, Bar]] = []
-        """As far as the history tells, which does not name a lease's thread."""
+        """The run's lock holds. A grant names no thread, so each goes to the first that used it."""
+        # These two are keyed by the ID of the event that began the bar or lane.
         self._open: dict[int, Bar | Lane] = {}
         self._contexts: dict[int, str | SerializationContext] = {}
-        self._activities: dict[str, int] = {}
-        self._leases: dict[str, Bar] = {}
-        self._users: dict[tuple[str, int], ThreadInfo] = {}
+        self._scheduled_event_ids: dict[str, int] = {}
+        self._holds_by_request: dict[str, Bar] = {}
+        self._lease_users: dict[tuple[str, int], ThreadInfo] = {}
 
     async def read(self) -> None:
         run = self._run
         handle = self._asker.client.get_workflow_handle(run.id, run_id=run.run_id)
         async for event in handle.fetch_history_events():
-            if field := event.WhichOneof("attributes"):
-                await self._read(
-                    event, field.removesuffix("_event_attributes"), getattr(event, field)
-                )
-        await self._read_pending()
-        for bar in self._leases.values():
-            self.holds.append((self._users.get((bar.lock_id, bar.token), self.top), bar))
+            await self._read_event(event)
+        await self._read_pending_activities()
+        for bar in self._holds_by_request.values():
+            holder = self._lease_users.get((bar.lock_id, bar.token), self.run_thread)
+            self.holds.append((holder, bar))
         if run.close_time is not None:
-            for each in (*self._open.values(), *self._leases.values()):
+            for each in (*self._open.values(), *self._holds_by_request.values()):
                 if not each.ended:
                     _close(each, run.close_time.timestamp(), "left open")
 
-    async def _read(self, event: HistoryEvent, kind: str, about: Any) -> None:
-        at = event.event_time.ToMicroseconds() / 1e6
-        match kind:
+    async def _read_event(self, event: HistoryEvent) -> None:
+        match kind := events.kind_of(event):
             case "workflow_execution_started":
-                self._begin(about, at)
+                self._read_run_start(event)
             case "activity_task_scheduled":
-                await self._schedule(event, about, at)
+                await self._read_scheduled_activity(event)
             case "activity_task_started":
-                await self._start(about.scheduled_event_id, at, about)
+                started = event.activity_task_started_event_attributes
+                await self._note_attempt(started.scheduled_event_id, _time_of(event), started)
             case "marker_recorded":
-                await self._mark(event, about, at)
+                await self._read_local_activity(event)
             case "timer_started":
-                await self._set_timer(event, about, at)
-            case "timer_fired" | "timer_canceled" if about.started_event_id in self._open:
-                _close(self._open.pop(about.started_event_id), at, kind.removeprefix("timer_"))
+                await self._read_timer(event)
+            case "timer_fired" | "timer_canceled":
+                if timer := self._open.pop(events.started_event_id(event), None):
+                    _close(timer, _time_of(event), kind.removeprefix("timer_"))
             case "start_child_workflow_execution_initiated":
-                await self._initiate(event, about, at)
+                await self._read_initiated_child(event)
             case "child_workflow_execution_started":
-                child = about.workflow_execution
-                is_thread = isinstance(self._open[about.initiated_event_id], Lane)
-                self.children.append(Child(child.workflow_id, child.run_id, is_thread))
+                child = event.child_workflow_execution_started_event_attributes.workflow_execution
+                is_thread = isinstance(self._open[events.initiated_event_id(event)], Lane)
+                self.children.append(LinkedRun(child.workflow_id, child.run_id, is_thread))
             case "start_child_workflow_execution_failed":
-                await self._end(about.initiated_event_id, at, "failed", about)
+                await self._end(events.initiated_event_id(event), event, "failed")
             case "workflow_execution_signaled" | "signal_external_workflow_execution_initiated":
-                # A workflow may use these names for a lock of its own.
+                # A signal may have the name of a lock message and other contents, because a
+                # workflow may use those names for a lock of its own.
                 with suppress(ValueError, IndexError, protocol.NewerProtocolError):
-                    self._read_signal(about, at)
+                    self._read_lock_signal(event)
             case _:
-                await self._read_end(kind, about, at)
+                await self._read_outcome(event, kind)
 
-    async def _read_end(self, kind: str, about: Any, at: float) -> None:
-        if (end := kind.removeprefix("activity_task_")) in _ENDS:
-            await self._end(about.scheduled_event_id, at, end, about)
-        elif (end := kind.removeprefix("child_workflow_execution_")) in _ENDS:
-            await self._end(about.initiated_event_id, at, end, about)
-        elif kind.removeprefix("workflow_execution_") in (*_ENDS, "continued_as_new"):
-            self.next_run_id = getattr(about, "new_execution_run_id", "")
-            if 1 in self._open:
-                await self._end(1, at, status_of(self._run), about)
+    async def _read_outcome(self, event: HistoryEvent, kind: str) -> None:
+        """Read the end of an activity, of a child or of the run. Other events are ignored."""
+        if (outcome := kind.removeprefix("activity_task_")) in _OUTCOMES:
+            await self._end(events.scheduled_event_id(event), event, outcome)
+        elif (outcome := kind.removeprefix("child_workflow_execution_")) in _OUTCOMES:
+            await self._end(events.initiated_event_id(event), event, outcome)
+        elif kind in events.CLOSING_KINDS:
+            self.next_run_id = events.next_run_id(event)
+            if _START_EVENT_ID in self._open:
+                await self._end(_START_EVENT_ID, event, status_of(self._run))
 
-    def _begin(self, about: Any, at: float) -> None:
-        if self._run.parent_id and (start := _header(about, THREAD_HEADER, ThreadStart)):
-            self.top = ThreadInfo.at(start.path, start.name)
-        lane = self._section.lane(self.top)
-        # A child-workflow thread's life is its parent's to tell.
+    def _read_run_start(self, event: HistoryEvent) -> None:
+        header = event.workflow_execution_started_event_attributes.header
+        if self._run.parent_id and (start := _header(header, THREAD_HEADER, ThreadStart)):
+            self.run_thread = ThreadInfo.at(start.path, start.name)
+        lane = self._section.lane(self.run_thread)
+        # The lane of a child-workflow thread already has its times from the parent's history.
         if not lane.began:
-            lane.began, lane.status = at, "running"
-            self._open[1], self._contexts[1] = lane, self._run.id
+            lane.began, lane.status = _time_of(event), "running"
+            self._open[_START_EVENT_ID], self._contexts[_START_EVENT_ID] = lane, self._run.id
 
-    async def _schedule(self, event: HistoryEvent, about: Any, at: float) -> None:
-        name = about.activity_type.name
-        context = activity_context(self._run, about.activity_id, name, about.task_queue.name)
+    async def _read_scheduled_activity(self, event: HistoryEvent) -> None:
+        activity = event.activity_task_scheduled_event_attributes
+        name = activity.activity_type.name
+        context = activity_context(self._run, activity.activity_id, name, activity.task_queue.name)
         thread, own = await self._summary(event, context)
-        if thread is None and (caller := _header(about, THREAD_HEADER, Caller)):
+        if thread is None and (caller := _header(activity.header, THREAD_HEADER, Caller)):
             thread = ThreadInfo.at(caller.path, caller.name)
-        bar = Bar("activity", clip(name), at, started=0, details=[own] * bool(own))
+        bar = Bar("activity", clip(name), _time_of(event), started=0, details=[own] if own else [])
         self._add(event, thread, bar, context)
-        self._activities[about.activity_id] = event.event_id
-        for lease in (_header(about, LEASES_HEADER, Leases) or Leases()).leases:
-            self._users.setdefault(
-                (lease.mutex_id or lease.lock_id, lease.token), thread or self.top
+        self._scheduled_event_ids[activity.activity_id] = event.event_id
+        for lease in (_header(activity.header, LEASES_HEADER, Leases) or Leases()).leases:
+            self._lease_users.setdefault(
+                (lease.mutex_id or lease.lock_id, lease.token), thread or self.run_thread
             )
 
-    async def _start(self, event_id: int, at: float, attempt: Any) -> None:
+    async def _note_attempt(
+        self,
+        event_id: int,
+        at: float,
+        attempt: ActivityTaskStartedEventAttributes | PendingActivityInfo,
+    ) -> None:
+        """Record when an activity's last attempt started, and why the one before it failed."""
         bar = self._open[event_id]
         assert isinstance(bar, Bar)
         bar.started = at
@@ -141,61 +163,71 @@ class HistoryReader:
             failure = await self._asker.failure(self._contexts[event_id], attempt.last_failure)
             bar.details.append(f"Attempt {attempt.attempt}, after {failure}")
 
-    async def _read_pending(self) -> None:
-        """An activity's start enters the history only with its end."""
+    async def _read_pending_activities(self) -> None:
+        """Read the starts of open activities, which the history gets only when they end."""
         for pending in self._run.raw_description.pending_activities:
-            if (event_id := self._activities.get(pending.activity_id, 0)) in self._open:
+            if (event_id := self._scheduled_event_ids.get(pending.activity_id, 0)) in self._open:
                 queued = pending.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED
                 at = 0 if queued else pending.last_started_time.ToMicroseconds() / 1e6
-                await self._start(event_id, at, pending)
+                await self._note_attempt(event_id, at, pending)
 
-    async def _mark(self, event: HistoryEvent, about: Any, at: float) -> None:
+    async def _read_local_activity(self, event: HistoryEvent) -> None:
+        """Draw the marker of one of the user's local activities. Other markers are ignored."""
         name = compat.local_activity_type(event)
         if name is None or name.startswith("temporal-threads."):
             return
         context = replace(activity_context(self._run, "", name, ""), is_local=True)
         thread, own = await self._summary(event, context)
-        details = [*[own] * bool(own), "A local activity, of which only the end is recorded"]
-        self._add(event, thread, Bar("activity", clip(name), at, details=details), context)
-        await self._end(
-            event.event_id, at, "failed" if about.HasField("failure") else "completed", about
-        )
+        details = [own] if own else []
+        details.append("A local activity, of which only the end is recorded")
+        bar = Bar("activity", clip(name), _time_of(event), details=details)
+        self._add(event, thread, bar, context)
+        outcome = "completed" if events.failure_of(event) is None else "failed"
+        await self._end(event.event_id, event, outcome)
 
-    async def _set_timer(self, event: HistoryEvent, about: Any, at: float) -> None:
+    async def _read_timer(self, event: HistoryEvent) -> None:
         thread, own = await self._summary(event, self._run.id)
         if thread is not None or own != labels.HOUSEKEEPING:
-            seconds = about.start_to_fire_timeout.ToMilliseconds() / 1000
-            self._add(event, thread, Bar("timer", own or labels.timer(seconds), at), "")
+            length = event.timer_started_event_attributes.start_to_fire_timeout
+            label = own or labels.timer(length.ToMilliseconds() / 1000)
+            self._add(event, thread, Bar("timer", label, _time_of(event)), "")
 
-    async def _initiate(self, event: HistoryEvent, about: Any, at: float) -> None:
-        where = f"Child workflow {about.workflow_id}"
-        if start := _header(about, THREAD_HEADER, ThreadStart):
+    async def _read_initiated_child(self, event: HistoryEvent) -> None:
+        """Open a lane for a child-workflow thread, or a bar for an ordinary child workflow."""
+        child = event.start_child_workflow_execution_initiated_event_attributes
+        where = f"Child workflow {child.workflow_id}"
+        if start := _header(child.header, THREAD_HEADER, ThreadStart):
             lane = self._section.lane(ThreadInfo.at(start.path, start.name))
-            lane.began, lane.status = at, "running"
+            lane.began, lane.status = _time_of(event), "running"
             lane.details.append(where)
-            self._open[event.event_id], self._contexts[event.event_id] = lane, about.workflow_id
+            self._open[event.event_id], self._contexts[event.event_id] = lane, child.workflow_id
         else:
-            thread, own = await self._summary(event, about.workflow_id)
-            bar = Bar(
-                "child", clip(about.workflow_type.name), at, details=[where, *[own] * bool(own)]
-            )
-            self._add(event, thread, bar, about.workflow_id)
+            thread, own = await self._summary(event, child.workflow_id)
+            details = [where, own] if own else [where]
+            bar = Bar("child", clip(child.workflow_type.name), _time_of(event), details=details)
+            self._add(event, thread, bar, child.workflow_id)
 
-    def _read_signal(self, about: Any, at: float) -> None:
-        name, args = about.signal_name, about.input.payloads
+    def _read_lock_signal(self, event: HistoryEvent) -> None:
+        """Open a hold at a grant, and end it at a revocation or a release."""
+        signal = (
+            event.workflow_execution_signaled_event_attributes
+            if event.HasField("workflow_execution_signaled_event_attributes")
+            else event.signal_external_workflow_execution_initiated_event_attributes
+        )
+        name, args, at = signal.signal_name, signal.input.payloads, _time_of(event)
         if name in (protocol.ACQUIRE_LOCK_SIGNAL_NAME, protocol.NOTICE_SIGNAL):
             notice = protocol.decode(args[-1], Notice)
             if notice.kind == Notice.GRANTED:
                 lock_id = notice.mutex_id or notice.lock_id
                 bar = Bar("hold", "", at, lock_id=lock_id, token=notice.token)
-                self._leases.setdefault(notice.id, bar)
+                self._holds_by_request.setdefault(notice.id, bar)
             elif notice.kind == Notice.REVOKED:
-                self._end_lease(notice.id, at, "lost")
+                self._end_hold(notice.id, at, "lost")
         elif name == protocol.RELEASE_SIGNAL:
-            self._end_lease(protocol.decode(args[0], Release).id, at, "released")
+            self._end_hold(protocol.decode(args[0], Release).id, at, "released")
 
-    def _end_lease(self, request_id: str, at: float, outcome: str) -> None:
-        if (bar := self._leases.get(request_id)) and not bar.ended:
+    def _end_hold(self, request_id: str, at: float, outcome: str) -> None:
+        if (bar := self._holds_by_request.get(request_id)) and not bar.ended:
             _close(bar, at, outcome)
 
     def _add(
@@ -205,32 +237,39 @@ class HistoryReader:
         bar: Bar,
         context: str | SerializationContext,
     ) -> None:
-        self._section.lane(thread or self.top).bars.append(bar)
+        """Open ``bar`` on the thread's lane. ``context`` is for decoding its failure later."""
+        self._section.lane(thread or self.run_thread).bars.append(bar)
         self._open[event.event_id], self._contexts[event.event_id] = bar, context
 
-    async def _end(self, event_id: int, at: float, outcome: str, about: Any) -> None:
-        ended = self._open.pop(event_id)
-        _close(ended, at, outcome)
-        if hasattr(about, "failure") and about.HasField("failure"):
-            ended.failure = await self._asker.failure(self._contexts[event_id], about.failure)
+    async def _end(self, began_event_id: int, event: HistoryEvent, outcome: str) -> None:
+        """End an open bar or lane at ``event``, with the failure that the event records."""
+        ended = self._open.pop(began_event_id)
+        _close(ended, _time_of(event), outcome)
+        if (failure := events.failure_of(event)) is not None:
+            ended.failure = await self._asker.failure(self._contexts[began_event_id], failure)
 
     async def _summary(
         self, event: HistoryEvent, context: str | SerializationContext
     ) -> tuple[ThreadInfo | None, str]:
+        """Return the thread that the event's summary names, and the user's part of the summary."""
         if not event.user_metadata.HasField("summary"):
             return None, ""
         try:
             (text,) = await self._asker.converter(context).decode([event.user_metadata.summary])
             return labels.read_summary(clip(text, 400))
         except Exception:
-            # It needs a codec that this client lacks, and the bar can do without.
+            # The summary needs a codec that this client lacks. The bar can be drawn without it.
             return None, ""
 
 
-def _header(about: Any, name: str, kind: type[M]) -> M | None:
-    """None too if a codec that the client applies to headers has made it unreadable."""
+def _time_of(event: HistoryEvent) -> float:
+    return event.event_time.ToMicroseconds() / 1e6
+
+
+def _header(header: Header, name: str, kind: type[M]) -> M | None:
+    """Decode one field of a header. Return None if it is absent, or if a codec has encoded it."""
     with suppress(ValueError):
-        return wire.header(about.header.fields, name, kind)
+        return wire.header(header.fields, name, kind)
     return None
 
 

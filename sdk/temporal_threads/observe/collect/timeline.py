@@ -1,4 +1,4 @@
-"""Gathering a timeline: from histories, and from the journals of the runs that can be asked."""
+"""Collecting a timeline from the histories of runs, and from the journals of those that answer."""
 
 from __future__ import annotations
 
@@ -18,55 +18,62 @@ from temporal_threads.observe.collect.asking import (
     NoAnswerError,
     status_of,
 )
-from temporal_threads.observe.collect.history import Child, HistoryReader
+from temporal_threads.observe.collect.history import HistoryReader, LinkedRun
 from temporal_threads.observe.lanes import Bar, Lane, Section, Timeline
 from temporal_threads.observe.likeness import order
 from temporal_threads.proto import observe_pb2 as pb
 from temporal_threads.threads.tree import ENTRYPOINT
 
 _DRAWN_AS_BARS = ("lock", "activity", "timer", "child_workflow", "more")
-_LACKING = "Lock waits and the lives of in-workflow threads are missing"
+_MISSING_WITHOUT_JOURNAL = "Lock waits and the lives of in-workflow threads are missing"
 
 
 async def gather_timeline(
     asker: Asker, runs: Sequence[WorkflowExecutionDescription], *, max_workflows: int = 100
 ) -> Timeline:
-    """Of ``runs`` and their descendants. What cannot be read becomes one of its notes."""
-    gatherer = _Gatherer(asker, max_workflows, {run.run_id for run in runs})
-    trees = await asyncio.gather(*map(gatherer.tree, runs))
+    """Return the timeline of ``runs`` and of up to ``max_workflows`` of their descendants.
+
+    Whatever cannot be read is mentioned in the timeline's notes.
+    """
+    collector = _TimelineCollector(asker, max_workflows, {run.run_id for run in runs})
+    trees = await asyncio.gather(*map(collector.tree, runs))
     sections = [section for tree in trees for section in tree]
     for section in sections:
         section.lanes = dict(sorted(section.lanes.items(), key=lambda item: order(item[0])))
-    if (locks := _locks(sections)).lanes:
+    if (locks := _lock_section(sections)).lanes:
         sections.insert(0, locks)
-    return Timeline(", ".join(run.id for run in runs), time.time(), sections, gatherer.notes())
+    return Timeline(", ".join(run.id for run in runs), time.time(), sections, collector.notes())
 
 
-class _Gatherer:
-    def __init__(self, asker: Asker, workflows: int, named: set[str]) -> None:
+class _TimelineCollector:
+    """Walks down from the requested runs, and counts what it has to leave out."""
+
+    def __init__(self, asker: Asker, workflows: int, requested_run_ids: set[str]) -> None:
         self._asker = asker
         self._workflows_left = workflows
-        self._named = named
+        self._requested_run_ids = requested_run_ids
         self._slots = asyncio.Semaphore(CONCURRENT_CALLS)
-        self._silences: dict[str, None] = {}
-        self._unread = self._gone = self._threads_left_out = self._spells_left_out = 0
+        self._unanswered: dict[str, None] = {}
+        self._unread = self._gone = self._threads_left_out = self._lock_bars_left_out = 0
 
     def notes(self) -> list[str]:
         counted = (
             (self._unread, "runs of child workflows were not read: raise --max-workflows"),
             (self._gone, "runs of child workflows are no longer on the server"),
             (self._threads_left_out, "threads are past what a run remembers or can report"),
-            (self._spells_left_out, "lock waits and holds are past what a run remembers"),
+            (self._lock_bars_left_out, "lock waits and holds are past what a run remembers"),
         )
-        silences = [f"{_LACKING}, as {reason}" for reason in list(self._silences)[:3]]
-        return silences + [f"{count:,} {text}" for count, text in counted if count]
+        unanswered = [
+            f"{_MISSING_WITHOUT_JOURNAL}, as {reason}" for reason in list(self._unanswered)[:3]
+        ]
+        return unanswered + [f"{count:,} {text}" for count, text in counted if count]
 
     async def tree(
         self, run: WorkflowExecutionDescription, *, follow: bool = False
     ) -> list[Section]:
-        """Its own section, then those of the ordinary child workflows below it.
+        """Return the run's section, followed by those of the ordinary child workflows below it.
 
-        With ``follow``, also the runs that come after it.
+        With ``follow``, the runs that continue or retry this one are included too.
         """
         section = Section(run.id, f"{run.workflow_type}, {status_of(run).replace('_', ' ')}")
         return [section, *await self._read(run, section, follow=follow)]
@@ -74,25 +81,30 @@ class _Gatherer:
     async def _read(
         self, run: WorkflowExecutionDescription, section: Section, *, follow: bool
     ) -> list[Section]:
+        """Draw one run on ``section``, and return the new sections of the runs that it leads to."""
         reader = HistoryReader(self._asker, run, section)
         async with self._slots:
             await reader.read()
         try:
             journal = await self._asker.journal(run)
         except NoAnswerError as error:
-            self._silences[str(error)] = None
+            self._unanswered[str(error)] = None
             journal = pb.Journal()
         self._threads_left_out += journal.threads_left_out
-        self._spells_left_out += journal.spells_left_out
-        _draw(journal, reader, run, section)
+        self._lock_bars_left_out += journal.spells_left_out
+        _draw_journal(journal, reader, run, section)
         children = reader.children
         if follow and reader.next_run_id:
-            children = [Child(run.id, reader.next_run_id, reader.top != ENTRYPOINT), *children]
+            children = [
+                LinkedRun(run.id, reader.next_run_id, reader.run_thread != ENTRYPOINT),
+                *children,
+            ]
         below = await asyncio.gather(*(self._visit(child, section) for child in children))
         return [each for sections in below for each in sections]
 
-    async def _visit(self, child: Child, section: Section) -> list[Section]:
-        if child.run_id in self._named and not child.is_thread:
+    async def _visit(self, child: LinkedRun, section: Section) -> list[Section]:
+        """Read a linked run. A thread is drawn on ``section``, and any other gets its own."""
+        if child.run_id in self._requested_run_ids and not child.is_thread:
             return []
         if not self._workflows_left:
             self._unread += 1
@@ -108,29 +120,34 @@ class _Gatherer:
         return await self.tree(run, follow=True)
 
 
-def _draw(
+def _draw_journal(
     journal: pb.Journal, history: HistoryReader, run: WorkflowExecutionDescription, section: Section
 ) -> None:
+    """Add what only the workflow knows: when its threads ran, and their lock waits and holds."""
     closed = run.close_time.timestamp() if run.close_time else 0
     for thread in journal.threads:
         lane = section.lane(ThreadInfo.at(thread.path, thread.name))
         lane.name = thread.name
-        # The history knows better how a run ended, and a parent how its child did.
-        if thread.path != history.top.path:
+        # The lane of the run's own thread keeps its times and status. They came from this run's
+        # history or from its parent's, which know better how the run ended.
+        if thread.path != history.run_thread.path:
             lane.began, lane.ended = thread.began, thread.ended or closed
             lane.status = thread.status if thread.ended or not closed else status_of(run)
             lane.failure = ""
         _annotate(lane, thread)
-    for spell in journal.spells:
-        bar = Bar("hold" if spell.token else "wait", "", spell.began, spell.ended or closed)
-        bar.outcome = spell.outcome or "left open" * bool(closed)
-        bar.lock_id, bar.token = spell.lock_id, spell.token
-        _add_spell(section, ThreadInfo.at(spell.path, spell.name), bar)
+    for interval in journal.spells:
+        bar = Bar(
+            "hold" if interval.token else "wait", "", interval.began, interval.ended or closed
+        )
+        bar.outcome = interval.outcome or "left open" * bool(closed)
+        bar.lock_id, bar.token = interval.lock_id, interval.token
+        _add_lock_bar(section, ThreadInfo.at(interval.path, interval.name), bar)
+    # The history shows holds too, but less exactly, so it only fills the gaps in the journal.
     if journal.spells_left_out or not journal.threads:
-        known = {(spell.lock_id, spell.token) for spell in journal.spells}
+        known = {(interval.lock_id, interval.token) for interval in journal.spells}
         for holder, bar in history.holds:
             if (bar.lock_id, bar.token) not in known:
-                _add_spell(section, holder, bar)
+                _add_lock_bar(section, holder, bar)
 
 
 def _annotate(lane: Lane, thread: pb.Thread) -> None:
@@ -141,7 +158,7 @@ def _annotate(lane: Lane, thread: pb.Thread) -> None:
     lane.details += [f"At {location(at)}" for at in thread.stack[:1]]
 
 
-def _add_spell(section: Section, thread: ThreadInfo, bar: Bar) -> None:
+def _add_lock_bar(section: Section, thread: ThreadInfo, bar: Bar) -> None:
     bar.label = bar.lock_id.split(":", 2)[-1]
     bar.details = [f"Lock {bar.lock_id}", *[f"Token {bar.token}"] * bool(bar.token)]
     if bar.outcome in ("lost", "timed_out"):
@@ -149,14 +166,14 @@ def _add_spell(section: Section, thread: ThreadInfo, bar: Bar) -> None:
     section.lane(thread).bars.append(bar)
 
 
-def _locks(sections: Sequence[Section]) -> Section:
-    """The same waits and holds again, by resource."""
+def _lock_section(sections: Sequence[Section]) -> Section:
+    """Return a section that shows the same waits and holds again, with one lane for each lock."""
     lanes: dict[str, Lane] = {}
-    lockers = [s for s in sections if any(b.lock_id for x in s.lanes.values() for b in x.bars)]
-    for section in lockers:
+    with_locks = [s for s in sections if any(b.lock_id for x in s.lanes.values() for b in x.bars)]
+    for section in with_locks:
         for thread in section.lanes.values():
             who = f"{thread.path} {thread.name}"
-            who = who if len(lockers) == 1 else f"{section.title}, {who}"
+            who = who if len(with_locks) == 1 else f"{section.title}, {who}"
             details = [f"Thread {thread.path} ({thread.name}) of {section.title}"]
             for bar in thread.bars:
                 if bar.lock_id:

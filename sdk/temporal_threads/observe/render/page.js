@@ -8,7 +8,7 @@ const KINDS = {
   activity: "Activity", timer: "Timer", child: "Child workflow", wait: "Lock wait", hold: "Lock hold",
 };
 const BAD = new Set(["failed", "timed_out", "terminated"]);
-// Browsers stop laying out at a few million pixels.
+// Browsers cannot lay out an element that is wider than a few million pixels.
 const MAX_ZOOM = 2000;
 
 const lanes = data.sections.flatMap((section) => section.lanes);
@@ -49,7 +49,8 @@ function place(element, item) {
   itemOf.set(element, item);
 }
 
-// Holds go on top, since the rest happens under them; on a lock's lane the waits go below.
+// Packs a lane's bars into rows. Lock holds and waits go in the top rows, because the thread's other
+// work happens during them. On a lock's own lane, the waits go below the holds.
 function rowsOf(lane) {
   const onTop = (bar) => bar.kind === "hold" || (bar.kind === "wait" && lane.path !== "");
   return [lane.bars.filter(onTop), lane.bars.filter((bar) => !onTop(bar))].flatMap((bars) => {
@@ -63,7 +64,8 @@ function rowsOf(lane) {
   });
 }
 
-// Two instants at the same time would hide each other.
+// A bar of zero length would be hidden by another of its kind that begins at the same time, so the
+// two must not share a row.
 const slack = (a, b) => (a.ended === a.began && a.kind === b.kind ? -1e-6 : 0);
 
 function drawBar(track, bar, top, height) {
@@ -124,7 +126,7 @@ function drawSection(section) {
   }
 }
 
-// Only the ticks in view, as there may be thousands.
+// Draws only the ticks that are in view, because there may be thousands.
 function drawTicks() {
   const ticks = byId("ticks");
   const perPixel = length / ticks.clientWidth;

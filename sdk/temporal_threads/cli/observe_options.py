@@ -1,4 +1,4 @@
-"""What ``tree`` and ``timeline`` share: finding a run, and choosing who tells about it."""
+"""The options that ``tree`` and ``timeline`` share, and what the two commands make of them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,7 +17,7 @@ from temporal_threads.observe.collect.replaying import ReplayingAsker
 RunId = Annotated[
     str | None, Option("--run-id", metavar="ID", help="The run. By default the latest.")
 ]
-Replay = Annotated[
+ReplaySources = Annotated[
     list[str] | None,
     Option(
         "--replay",
@@ -37,6 +37,11 @@ MaxWorkflows = Annotated[
 
 
 def asker_for(sources: list[str] | None, timeout: float) -> Callable[[Client], Asker]:
+    """Return a factory for what answers the queries: the run's workers, or a local replay.
+
+    A replay is used if ``--replay`` gave any ``sources``. They are imported here, so that a wrong
+    one is reported before the command connects.
+    """
     if not sources:
         return partial(Asker, timeout=timeout)
     workflows = find_definitions([load_module(source) for source in sources]).workflows
@@ -48,6 +53,7 @@ def asker_for(sources: list[str] | None, timeout: float) -> Callable[[Client], A
 async def find_run(
     client: Client, workflow_id: str, run_id: str | None
 ) -> WorkflowExecutionDescription:
+    """Describe that run, or by default the latest. Raise ``CommandError`` if there is none."""
     run = await describe(client, workflow_id, run_id or "")
     if run is None:
         which = f"run {run_id} of workflow" if run_id else "workflow"

@@ -1,11 +1,9 @@
-"""Notice a workflow that Temporal would retry for ever, and never report to its caller."""
+"""Detecting a workflow that Temporal would retry for ever without telling its caller."""
 
 import asyncio
 import contextlib
 import logging
-import re
 from collections import Counter
-from collections.abc import Iterator
 from typing import NoReturn
 
 from temporalio.api.enums.v1 import EventType, WorkflowTaskFailedCause
@@ -19,16 +17,17 @@ from temporalio.service import RPCError
 
 from temporal_threads.cli import output
 from temporal_threads.cli.errors import CommandError, remote_error
+from temporal_threads.compat import error_texts, says_unregistered, task_logs
 
 _SECONDS_BETWEEN_ROUNDS = 0.25
 _SECONDS_BETWEEN_WORKFLOWS = 0.05
-_WORKER_LOGGERS = ("temporalio.worker._workflow", "temporalio.worker._workflow_instance")
 
 
-class StallWatch:
-    """Watches a workflow and its descendants through the server.
+class StuckWorkflowDetector:
+    """Polls a workflow and its descendants for a failing task or an unregistered activity.
 
-    The server also knows of the tasks that it refused, which a worker takes for successes.
+    It asks the server instead of relying on the worker, because only the server knows of the tasks
+    whose commands it refused. The worker takes those for successes.
     """
 
     def __init__(self, client: Client, workflow_id: str, task_queue: str) -> None:
@@ -37,20 +36,13 @@ class StallWatch:
         self._known_queues = {task_queue, ""}
         self._logged_failures: Counter[str] = Counter()
 
-    @contextlib.contextmanager
-    def counting_logged_failures(self) -> Iterator[None]:
-        """Count the worker's failed tasks in place of logging each one's traceback.
+    def counting_logged_failures(self) -> contextlib.AbstractContextManager[None]:
+        """During the block, count the worker's failed tasks instead of logging each traceback.
 
-        A worker reports only a task's first failure, and lets later attempts time out. Its log
-        tells of the second one ten seconds before the server can.
+        A worker reports only a task's first failure to the server, and lets later attempts time
+        out. Its log therefore shows the second failure ten seconds before the server knows of it.
         """
-        for name in _WORKER_LOGGERS:
-            logging.getLogger(name).addFilter(self._count)
-        try:
-            yield
-        finally:
-            for name in _WORKER_LOGGERS:
-                logging.getLogger(name).removeFilter(self._count)
+        return task_logs.filtering(self._count_and_shorten)
 
     async def watch(self) -> NoReturn:
         """Raise :class:`CommandError` once one of the workflows is stuck."""
@@ -58,7 +50,7 @@ class StallWatch:
             await asyncio.sleep(_SECONDS_BETWEEN_ROUNDS)
             workflow_ids = [self._workflow_id]
             while workflow_ids:
-                # A child may not have started yet, or be gone; the next round asks again.
+                # A child may not have started yet, or may be gone. The next round asks again.
                 with contextlib.suppress(RPCError):
                     run = await self._client.get_workflow_handle(workflow_ids.pop()).describe()
                     if run.close_time is None:
@@ -69,16 +61,18 @@ class StallWatch:
                         workflow_ids += [child.workflow_id for child in children]
                 await asyncio.sleep(_SECONDS_BETWEEN_WORKFLOWS)
 
-    def _count(self, record: logging.LogRecord) -> bool:
-        found = re.match(r"Failed (?:handling )?activation .*run ID (\S+)$", record.getMessage())
-        if found is None or not record.exc_info:
+    def _count_and_shorten(self, record: logging.LogRecord) -> bool:
+        """Count a failed task. Log only the first failure of each run, and that as one line."""
+        run_id = task_logs.failed_run_id(record)
+        if run_id is None or not record.exc_info:
             return True
-        self._logged_failures[found[1]] += 1
+        self._logged_failures[run_id] += 1
         record.msg, record.args = "A workflow task failed: %r", (record.exc_info[1],)
         record.exc_info = None
-        return self._logged_failures[found[1]] == 1
+        return self._logged_failures[run_id] == 1
 
     async def _check_task(self, run: WorkflowExecutionDescription) -> None:
+        """Raise if the run's current workflow task has failed at least twice."""
         attempt = run.raw_description.pending_workflow_task.attempt
         if attempt < 2 or (attempt == 2 and self._logged_failures[run.run_id] < 2):
             return
@@ -100,16 +94,18 @@ class StallWatch:
                 raise remote_error(f"a task of {_name(run)} keeps failing", error)
 
     async def _check_activities(self, run: WorkflowExecutionDescription) -> None:
+        """Raise if one of the run's activities has failed because the worker does not have it."""
         for pending in run.raw_description.pending_activities:
-            if pending.last_failure.application_failure_info.type == "NotFoundError":
+            if error_texts.may_be_unregistered_activity(pending.last_failure):
                 error = await self._client.data_converter.decode_failure(pending.last_failure)
-                if "is not registered on this worker" in str(error):
+                if says_unregistered(error):
                     raise CommandError(
                         f"{_name(run)} calls the activity {pending.activity_type.name}, which is "
                         "not registered: define it in the module, or import it there"
                     )
 
     def _mention_other_queues(self, run: WorkflowExecutionDescription) -> None:
+        """Tell the user, once, of each task queue in use that this command does not serve."""
         activities = run.raw_description.pending_activities
         queues = {run.task_queue, *(each.activity_options.task_queue.name for each in activities)}
         for queue in sorted(queues - self._known_queues):

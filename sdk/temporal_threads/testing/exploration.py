@@ -6,6 +6,7 @@ import asyncio
 import uuid
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any
 
 from temporalio.client import WorkflowHandle
@@ -13,22 +14,26 @@ from temporalio.client import WorkflowHandle
 from temporal_threads.client import events
 from temporal_threads.runtime.durations import Duration, seconds
 from temporal_threads.testing import cleanup
-from temporal_threads.testing.harness import Harness
-from temporal_threads.testing.scheduler import Gate, Scheduler, Step
+from temporal_threads.testing.gate import Gate, Step
+from temporal_threads.testing.harness import Harness, recorded_histories
+from temporal_threads.testing.scheduler import Scheduler
 
-# A held activity takes a slot, and one that gets none cannot be chosen.
+# An activity occupies a slot while it waits at the gate, and one without a slot cannot be chosen.
 _ACTIVITY_SLOTS = 1000
 
 
 class Trial:
-    """One run of a scenario. Workflows that it starts have their activities steered."""
+    """One run of a scenario, with one seed and with the worker's cache on or off.
+
+    The seed decides the order of the activities of the workflows that the trial starts.
+    """
 
     def __init__(
         self, harness: Harness, task_queue: str, scheduler: Scheduler, seed: int, cache: bool
     ) -> None:
         self.seed = seed
         self.cache = cache
-        """If off, the worker replays a workflow before each of its tasks."""
+        """Whether the worker caches workflows. If not, it replays one before each of its tasks."""
         self.task_queue = task_queue
         self.order: Sequence[Step] = scheduler.order
         """The activities that have been let through so far."""
@@ -39,20 +44,20 @@ class Trial:
         return f"seed {self.seed} with the cache {'on' if self.cache else 'off'}"
 
     async def start(self, run: Any, *args: Any, **options: Any) -> WorkflowHandle[Any, Any]:
-        """As ``Harness.start``. Workflows started one straight after another race each other."""
-        self._scheduler.starting += 1
-        try:
+        """Start a workflow, as ``Harness.start`` does, on the trial's task queue.
+
+        Workflows that are started one straight after another race each other.
+        """
+        with self._scheduler.starting_workflow():
             return await self._harness.start(run, *args, task_queue=self.task_queue, **options)
-        finally:
-            self._scheduler.starting -= 1
 
     async def run(self, run: Any, *args: Any, **options: Any) -> Any:
-        """Start a workflow, and give its result."""
+        """Start a workflow, and return its result."""
         return await (await self.start(run, *args, **options)).result()
 
 
 class ExplorationFailed(AssertionError):
-    """The scenario failed in ``trial``. What it raised is the ``__cause__``."""
+    """The scenario failed in ``trial``. The exception that it raised is the ``__cause__``."""
 
     def __init__(self, trial: Trial, error: BaseException) -> None:
         super().__init__(f"{type(error).__name__}: {error}\n{_report(trial)}")
@@ -74,12 +79,12 @@ async def explore(
     """Run ``scenario`` for each seed, with the worker's cache on and then off.
 
     Activities run one at a time, and the seed decides which goes next. The first trial that
-    raises, fails a workflow task or outlasts ``timeout`` ends it with ``ExplorationFailed``.
+    raises, fails a workflow task or takes longer than ``timeout`` raises ``ExplorationFailed``.
 
     Args:
-        seeds: How many, counted from 0; or which.
-        cache: Try only with the cache on, or off.
-        patience: How long an activity may run alone. After that others go on beside it, and the
+        seeds: The number of seeds, counted from 0, or the seeds themselves.
+        cache: True or False to try only with the cache on, or only with it off.
+        patience: How long an activity may run alone. After that, others run beside it, and the
             order may depend on timing.
     """
     chosen = list(range(seeds) if isinstance(seeds, int) else seeds)
@@ -87,8 +92,8 @@ async def explore(
         raise ValueError("explore needs at least one seed; for seed 0 alone, pass seeds=[0]")
     if taken := {"task_queue", "max_cached_workflows"} & worker_options.keys():
         raise TypeError(f"explore sets {' and '.join(sorted(taken))} itself")
-    limit = seconds(timeout, "timeout", positive=True)
-    alone = seconds(patience, "patience", positive=True)
+    timeout_seconds = seconds(timeout, "timeout", positive=True)
+    patience_seconds = seconds(patience, "patience", positive=True)
     if not {"tuner", "activity_executor"} & worker_options.keys():
         worker_options.setdefault("max_concurrent_activities", _ACTIVITY_SLOTS)
     interceptors = worker_options.pop("interceptors", ())
@@ -108,44 +113,53 @@ async def explore(
             await workers.enter_async_context(worker)
         for seed in chosen:
             for on, task_queue in queues.items():
-                scheduler = Scheduler(harness.client, harness._ledger, gate, seed, alone)
+                scheduler = Scheduler(
+                    partial(recorded_histories, harness), gate, seed, patience_seconds
+                )
                 trials.append(Trial(harness, task_queue, scheduler, seed, on))
-                await _try(harness, scenario, trials[-1], scheduler, limit)
+                await _run_trial(harness, scenario, trials[-1], scheduler, timeout_seconds)
     return trials
 
 
-async def _try(
+async def _run_trial(
     harness: Harness,
     scenario: Callable[[Trial], Awaitable[object]],
     trial: Trial,
     scheduler: Scheduler,
-    limit: float,
+    timeout_seconds: float,
 ) -> None:
-    playing = asyncio.ensure_future(harness.unless_task_fails(scenario(trial)))
-    steering = asyncio.ensure_future(scheduler.run())
+    """Run the scenario beside its scheduler, and then terminate the workflows that it left open."""
+    scenario_task = asyncio.ensure_future(harness.unless_task_fails(scenario(trial)))
+    scheduler_task = asyncio.ensure_future(scheduler.run())
     try:
         done, _ = await asyncio.wait(
-            [playing, steering], timeout=limit, return_when=asyncio.FIRST_COMPLETED
+            [scenario_task, scheduler_task],
+            timeout=timeout_seconds,
+            return_when=asyncio.FIRST_COMPLETED,
         )
     finally:
-        playing.cancel()
-        steering.cancel()
-        await asyncio.wait([playing, steering])
-        histories = await harness._ledger.histories(harness.client)
-        left = {
+        scenario_task.cancel()
+        scheduler_task.cancel()
+        await asyncio.wait([scenario_task, scheduler_task])
+        histories = await recorded_histories(harness)
+        own = {
             run: history
             for run, history in histories.items()
             if events.start_of(history).task_queue.name == trial.task_queue
         }
-        await cleanup.terminate(harness.client, left)
+        await cleanup.terminate(harness.client, own)
         scheduler.close()
-    if steering in done:
-        steering.result()
-    error = playing.exception() if done else TimeoutError(f"it had not ended after {limit:g} s")
+    if scheduler_task in done:
+        scheduler_task.result()
+    error = (
+        scenario_task.exception()
+        if done
+        else TimeoutError(f"it had not ended after {timeout_seconds:g} s")
+    )
     if isinstance(error, Exception):
         raise ExplorationFailed(trial, error) from error
     if error is not None:
-        # Such as pytest's own outcomes, which must keep their class.
+        # This is a BaseException such as pytest's skip or fail, which has to keep its class.
         error.add_note(_report(trial))
         raise error
 

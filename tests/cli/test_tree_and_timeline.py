@@ -1,4 +1,4 @@
-"""``tree`` and ``timeline``."""
+"""The ``tree`` and ``timeline`` commands."""
 
 import json
 import re
