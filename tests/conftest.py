@@ -8,12 +8,14 @@ import sys
 import pytest
 
 from temporal_threads.runtime.tuning import Tuning
+from tests.planted import planted  # noqa: F401
 from tests.support import ProgramRunner
 
 # The sandbox imports a test module for every run. Compiling it each time triples the suite's cost.
 sys.dont_write_bytecode = False
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-# The suite is bound by CPU, and the collector runs more often than short tests need.
+# The suite is bound by the CPU, and by default the garbage collector runs more often than short
+# tests need.
 gc.set_threshold(20_000, 20, 20)
 
 
@@ -32,7 +34,7 @@ def pytest_collection_finish():
 def pytest_collection_modifyitems(config, items):
     """Cancel a hung test just before pytest-timeout would interrupt the event loop.
 
-    The traceback then shows what it waited for, and it does not go on running under later tests.
+    The traceback then shows what the test waited for, and it does not keep running in later tests.
     """
     for item in items:
         if inspect.iscoroutinefunction(getattr(item, "obj", None)):
@@ -52,18 +54,19 @@ def _within(seconds, test):
 
 @pytest.fixture(autouse=True)
 def patches_outlast_the_replay(monkeypatch):
-    """Set up first, so that ``monkeypatch`` is undone last."""
+    """Set ``monkeypatch`` up first, so that its patches still apply during the automatic replay."""
 
 
 @pytest.fixture
 def temporal_options(request):
-    """Gives the plugin the timings of a ``tuning`` mark, such as ``tuning(max_waiters=1)``."""
+    """Give the plugin the values of a ``tuning`` mark, such as ``tuning(max_waiters=1)``."""
     marks = reversed(list(request.node.iter_markers("tuning")))
     return {"tuning": Tuning(**{name: value for m in marks for name, value in m.kwargs.items()})}
 
 
 @pytest.fixture
 async def runner(temporal):
+    """A ``ProgramRunner`` whose workers cache workflows, as usual."""
     return ProgramRunner(temporal)
 
 
@@ -75,4 +78,5 @@ async def replaying_runner(temporal, request):
 
 @pytest.fixture(params=["task", "child"])
 def placement(request):
+    """Runs the test twice: with threads in the workflow, and as child workflows. See ``where``."""
     return request.param

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -31,6 +32,7 @@ from temporal_threads.threads.tree import ENTRYPOINT, THREAD_HEADER
 M = TypeVar("M", bound=Message)
 
 _START_EVENT_ID = 1
+_THREAD_PATH = re.compile(r"\d+(\.\d+)*")
 _OUTCOMES = ("completed", "failed", "timed_out", "canceled", "terminated")
 
 
@@ -126,8 +128,8 @@ class HistoryReader:
 
     def _read_run_start(self, event: HistoryEvent) -> None:
         header = event.workflow_execution_started_event_attributes.header
-        if self._run.parent_id and (start := _header(header, THREAD_HEADER, ThreadStart)):
-            self.run_thread = ThreadInfo.at(start.path, start.name)
+        if self._run.parent_id and (thread := _thread_in(header, ThreadStart)):
+            self.run_thread = thread
         lane = self._section.lane(self.run_thread)
         # The lane of a child-workflow thread already has its times from the parent's history.
         if not lane.began:
@@ -139,8 +141,7 @@ class HistoryReader:
         name = activity.activity_type.name
         context = activity_context(self._run, activity.activity_id, name, activity.task_queue.name)
         thread, own = await self._summary(event, context)
-        if thread is None and (caller := _header(activity.header, THREAD_HEADER, Caller)):
-            thread = ThreadInfo.at(caller.path, caller.name)
+        thread = thread or _thread_in(activity.header, Caller)
         bar = Bar("activity", clip(name), _time_of(event), started=0, details=[own] if own else [])
         self._add(event, thread, bar, context)
         self._scheduled_event_ids[activity.activity_id] = event.event_id
@@ -196,8 +197,8 @@ class HistoryReader:
         """Open a lane for a child-workflow thread, or a bar for an ordinary child workflow."""
         child = event.start_child_workflow_execution_initiated_event_attributes
         where = f"Child workflow {child.workflow_id}"
-        if start := _header(child.header, THREAD_HEADER, ThreadStart):
-            lane = self._section.lane(ThreadInfo.at(start.path, start.name))
+        if thread := _thread_in(child.header, ThreadStart):
+            lane = self._section.lane(thread)
             lane.began, lane.status = _time_of(event), "running"
             lane.details.append(where)
             self._open[event.event_id], self._contexts[event.event_id] = lane, child.workflow_id
@@ -271,6 +272,14 @@ def _header(header: Header, name: str, kind: type[M]) -> M | None:
     with suppress(ValueError):
         return wire.header(header.fields, name, kind)
     return None
+
+
+def _thread_in(header: Header, kind: type[Caller | ThreadStart]) -> ThreadInfo | None:
+    """Return the thread that a header names, unless it names none or its path is malformed."""
+    found = _header(header, THREAD_HEADER, kind)
+    if found is None or not _THREAD_PATH.fullmatch(found.path):
+        return None
+    return ThreadInfo.at(found.path, found.name)
 
 
 def _close(ended: Bar | Lane, at: float, outcome: str) -> None:
