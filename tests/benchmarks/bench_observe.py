@@ -14,15 +14,15 @@ from temporal_threads.observe.record.lock_table import lock_details
 from temporal_threads.proto.locks_pb2 import Request, State, Ticket
 from temporal_threads.proto.observe_pb2 import TreeRequest
 from temporal_threads.runtime import wire
-from temporal_threads.runtime.observer import Observer
 from temporal_threads.runtime.run import current_run
+from temporal_threads.threads.tree import LocalTree, ThreadObserver
 from temporal_threads_dev_server import DevServer
 from tests.benchmarks.bench_channels import THREADS, join_threads, medians
 from tests.support import LIGHT_RUNNER, MINUTE
 
 
 async def join_under(observer):
-    current_run().observer = observer
+    current_run().part(LocalTree).observe_with(observer)
     await join_threads(THREADS)
 
 
@@ -36,7 +36,9 @@ class MeasureObserving:
     async def run(self) -> list[str]:
         run = current_run()
         bare, observed = await medians(
-            partial(join_under, Observer()), partial(join_under, run.observer), rounds=21
+            partial(join_under, ThreadObserver()),
+            partial(join_under, run.part(LocalTree).observer),
+            rounds=21,
         )
         jobs, sizes = Channel(name="jobs"), []
         for n in range(THREADS):

@@ -9,7 +9,6 @@ from temporalio.common import RetryPolicy
 from temporalio.worker import Worker
 
 from temporal_threads import for_each, paged, parallel_map, per_item, thread
-from temporal_threads.fanout.workflow import pump
 from tests.fanout.support import COMMON, QUICKLY, double, double_one, fan_out_runs, numbers
 from tests.support import until
 
@@ -87,13 +86,11 @@ async def test_an_unregistered_function_ends_the_job_whatever_is_tolerated(runne
     assert f"is not registered on the worker that took it: add {which} to" in error.message
 
 
-async def test_with_no_activity_worker_at_all_the_log_says_what_is_missing(
-    runner, caplog, monkeypatch
-):
+@pytest.mark.tuning(fan_out_silence_seconds=0.05)
+async def test_with_no_activity_worker_at_all_the_log_says_what_is_missing(runner, caplog):
     async def hinted():
         return "add double.activity to the worker's activities" in caplog.text
 
-    monkeypatch.setattr(pump, "_SILENCE_SECONDS", 0.05)
     with caplog.at_level(logging.WARNING):
         async with runner.running(call, "double", activities=None) as handle:
             await until(hinted)

@@ -26,7 +26,6 @@ from temporal_threads import (
     run_sharded,
     thread,
 )
-from temporal_threads.fanout.workflow import pump
 from tests.fanout.support import CALLS, COMMON, QUICKLY, double, double_one, numbers, scheduled
 from tests.support import MINUTE, where
 
@@ -231,8 +230,8 @@ async def test_activity_options_reach_the_server(runner):
         assert (each.priority.priority_key, each.retry_policy.maximum_attempts) == (2, 3)
 
 
-async def test_slots_fill_over_several_workflow_tasks_though_no_item_ends(runner, monkeypatch):
-    monkeypatch.setattr(pump, "_STARTS_PER_TASK", 5)
+@pytest.mark.tuning(fan_out_starts_per_task=5)
+async def test_slots_fill_over_several_workflow_tasks_though_no_item_ends(runner):
     MEETING[:] = [asyncio.Barrier(20)]
     assert await runner.run(slow, 20, 20, activities=[meet.activity]) == [*range(20)]
     assert len({each.workflow_task_completed_event_id for each in await scheduled(runner)}) == 4

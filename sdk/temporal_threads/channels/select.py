@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar, overload
 
-from temporal_threads.channels.channel import BLOCKED, CLOSED, Channel, Selectable, Sending
+from temporal_threads.channels.channel import Channel, Selectable, Sending, queue_of
+from temporal_threads.channels.queue import BLOCKED, CLOSED, CaseWaiters
 from temporal_threads.errors import WouldBlockError
-from temporal_threads.runtime.driver import checkpoint
+from temporal_threads.runtime.driver import WaitReason, checkpoint, waiting_for
 from temporal_threads.runtime.durations import Duration
-from temporal_threads.runtime.run import PLACE, current_run
-from temporal_threads.runtime.waiting import (
-    RETRY,
-    TIMED_OUT,
-    WaitQueue,
-    deadline_after,
-    park,
-    unpaused,
-)
+from temporal_threads.runtime.run import current_run
+from temporal_threads.runtime.timers import deadline_after
+from temporal_threads.runtime.waiting import RETRY, TIMED_OUT, WaitQueue, park, wait_until_resumed
 from temporal_threads.threads.thread import Thread
-from temporal_threads.threads.tree import ThreadNode, refuse_deadlock, refuse_paused
+from temporal_threads.threads.tree import (
+    AnyThread,
+    ThreadNode,
+    refuse_wait_for_ancestor,
+    refuse_wait_for_paused,
+)
+from temporal_threads.threads.wording import listed, named
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -79,17 +80,16 @@ async def select(*cases: Case[Any], timeout: Duration | None = None) -> Selected
     run = current_run()
     deadline = deadline_after(timeout)
     while True:
-        if run.pauses:
-            await unpaused(run, PLACE.get())
+        await wait_until_resumed(run)
         checkpoint(run)
         if picked := _poll(cases):
             return picked
         live = {index: case for index, case in enumerate(cases) if case is not None}
         threads = [case for case in live.values() if isinstance(case, ThreadNode)]
-        refuse_deadlock(threads)
+        refuse_wait_for_ancestor(threads)
         if deadline is None and len(threads) == len(live):
-            refuse_paused(threads, all)
-        with ExitStack() as stack:
+            refuse_wait_for_paused(threads, all)
+        with ExitStack() as stack, waiting_for(run, partial(_wait_reason, live.values())):
             spots = [_spot(index, case, stack) for index, case in live.items()]
             woken = await park(run, spots, deadline)
         if woken is TIMED_OUT:
@@ -134,11 +134,12 @@ def _check(cases: Sequence[object]) -> None:
 
 
 def _poll(cases: Sequence[Any]) -> Selected[int, Any] | None:
+    """Carry out the first case that is ready, if there is one."""
     for index, case in enumerate(cases):
         if isinstance(case, Channel):
-            outcome = case._take()
+            outcome = queue_of(case).get()
         elif isinstance(case, Sending):
-            outcome = case.channel._give(case.value)
+            outcome = queue_of(case.channel).put(case.value)
         else:
             outcome = None if case is not None and case.done() else BLOCKED
         if outcome is not BLOCKED:
@@ -146,14 +147,15 @@ def _poll(cases: Sequence[Any]) -> Selected[int, Any] | None:
     return None
 
 
-def _spot(index: int, case: Any, stack: ExitStack) -> tuple[WaitQueue, object]:
+def _spot(index: int, case: Any, stack: ExitStack) -> tuple[WaitQueue[Any, Any], object]:
+    """Give the queue in which to wait for ``case``, and the data to bring to it."""
     if isinstance(case, Channel):
-        return case._receivers, (index, None)
+        return queue_of(case).receivers, (index, None)
     if isinstance(case, Sending):
-        return case.channel._senders, (index, case.value)
+        return queue_of(case.channel).senders, (index, case.value)
     if isinstance(case, ThreadNode):
-        return case.queue(), partial(_thread_ended, index)
-    queue = WaitQueue()
+        return case.end_waiters(), partial(_thread_ended, index)
+    queue: CaseWaiters = WaitQueue()
 
     def ended(_: object) -> None:
         queue.wake_all((index, None))
@@ -163,8 +165,20 @@ def _spot(index: int, case: Any, stack: ExitStack) -> tuple[WaitQueue, object]:
     return queue, None
 
 
-def _thread_ended(index: int, future: asyncio.Future[Any], _: ThreadNode[Any]) -> None:
+def _thread_ended(index: int, future: asyncio.Future[Any], _: AnyThread) -> None:
     future.set_result((index, None))
+
+
+def _wait_reason(cases: Collection[object]) -> WaitReason:
+    return WaitReason("select", f"the first of: {listed(map(_describe, cases), len(cases))}")
+
+
+def _describe(case: object) -> str:
+    if isinstance(case, Channel):
+        return queue_of(case).describe_receive()
+    if isinstance(case, Sending):
+        return queue_of(case.channel).describe_send()
+    return named(case.info) if isinstance(case, ThreadNode) else "a future"
 
 
 def _selected(cases: Sequence[Any], index: int, outcome: object) -> Selected[int, Any]:
@@ -176,5 +190,5 @@ def _selected(cases: Sequence[Any], index: int, outcome: object) -> Selected[int
     if outcome is not CLOSED:
         return Selected(index, outcome)
     if isinstance(case, Sending):
-        raise case.channel._closed_error("send on")
+        raise queue_of(case.channel).closed_error("send on")
     return Selected(index, None, closed=True)

@@ -2,10 +2,12 @@
 
 from typing import NoReturn
 
-from temporal_threads.runtime.driver import checkpoint
+from temporal_threads.runtime.driver import WaitReason, checkpoint, waiting_for
 from temporal_threads.runtime.durations import Duration
-from temporal_threads.runtime.run import PLACE, current_run
-from temporal_threads.runtime.waiting import TIMED_OUT, WaitQueue, deadline_after, park
+from temporal_threads.runtime.run import current_run
+from temporal_threads.runtime.timers import deadline_after
+from temporal_threads.runtime.waiting import TIMED_OUT, Notifier, WaitQueue, park
+from temporal_threads.threads.tree import make_caller_a_thread
 
 
 class WaitGroup:
@@ -14,13 +16,14 @@ class WaitGroup:
     def __init__(self) -> None:
         self._run = current_run()
         self._count = 0
-        self._waiters = WaitQueue()
+        self._waiters: Notifier = WaitQueue()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a wait group belongs to one workflow run, and cannot be copied")
 
     @property
     def count(self) -> int:
+        """How much work is unfinished."""
         return self._count
 
     def add(self, delta: int = 1) -> None:
@@ -34,10 +37,10 @@ class WaitGroup:
             )
         self._count += delta
         if not self._count:
-            self._waiters.wake_all()
+            self._waiters.wake_all(None)
 
     def done(self) -> None:
-        """``add(-1)``."""
+        """Take one from the count."""
         self.add(-1)
 
     async def wait(self, *, timeout: Duration | None = None) -> None:
@@ -45,6 +48,11 @@ class WaitGroup:
         deadline = deadline_after(timeout)
         checkpoint(self._run)
         if self._count:
-            PLACE.get().occupy()
-            if await park(self._run, [(self._waiters, None)], deadline) is TIMED_OUT:
+            make_caller_a_thread()
+            with waiting_for(self._run, self._wait_reason):
+                woken = await park(self._run, [(self._waiters, None)], deadline)
+            if woken is TIMED_OUT:
                 raise TimeoutError(f"the wait group's count is still {self._count} at the timeout")
+
+    def _wait_reason(self) -> WaitReason:
+        return WaitReason("wait_group", f"a wait group at {self._count:,}")

@@ -21,18 +21,21 @@ from temporal_threads.compat.definitions import (
     workflow_type,
 )
 from temporal_threads.compat.event_loop import (
+    amend_continue_as_new,
     evicting,
     fail_workflow_task,
     intercept_timers,
     loop_idle,
     on_reset,
     task_brings_cancel,
+    workflow_loop,
 )
 
 __all__ = [
     "ACTIVITY_MARK",
     "WORKFLOW_MARK",
     "activity_definition",
+    "amend_continue_as_new",
     "cancel_activity",
     "evicting",
     "fail_workflow_task",
@@ -49,5 +52,6 @@ __all__ = [
     "suspended_at",
     "swallowed_by_wait_for",
     "task_brings_cancel",
+    "workflow_loop",
     "workflow_type",
 ]

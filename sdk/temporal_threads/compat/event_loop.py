@@ -5,10 +5,29 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from temporalio import workflow
 from temporalio.api.sdk.v1 import UserMetadata
+from temporalio.worker import ContinueAsNewInput
+
+
+def workflow_loop() -> asyncio.AbstractEventLoop | None:
+    """Give the event loop of the workflow that the caller is in, or None outside workflows.
+
+    Unlike ``asyncio.get_running_loop``, this also works in an interceptor's ``init``, which runs
+    on the worker's loop. temporalio's object for a workflow run is that run's loop.
+    """
+    return cast("asyncio.AbstractEventLoop | None", workflow._Runtime.maybe_current())
+
+
+def amend_continue_as_new(
+    exception: workflow.ContinueAsNewError,
+    amend: Callable[[ContinueAsNewInput], ContinueAsNewInput],
+) -> None:
+    """Change the request in ``exception``. temporalio reads it only when the run ends with it."""
+    holder: Any = exception
+    holder._input = amend(holder._input)
 
 
 def evicting() -> bool:
@@ -85,7 +104,7 @@ def _jobs() -> Sequence[Any]:
 
 
 def intercept_timers(loop: Any, intercept: Callable[..., asyncio.TimerHandle]) -> None:
-    """Have each timer started by ``intercept(start, its summary, delay, callback)``, where
+    """Have each timer started by ``intercept(start, its summary, delay)``, where
     ``start(summary)`` starts it. Interceptors see no timers, and ``asyncio.sleep`` has no summary.
 
     On a temporalio that starts them some other way this does nothing.
@@ -104,6 +123,6 @@ def intercept_timers(loop: Any, intercept: Callable[..., asyncio.TimerHandle]) -
             metadata = UserMetadata(summary=converter.to_payload(summary))
             return inner(delay, replace(options, user_metadata=metadata), callback, *args, **more)
 
-        return intercept(start, own and converter.from_payload(own.summary, str), delay, callback)
+        return intercept(start, own and converter.from_payload(own.summary, str), delay)
 
     loop._timer_impl = timer_impl

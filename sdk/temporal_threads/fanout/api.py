@@ -11,7 +11,7 @@ from temporalio.converter import ActivitySerializationContext
 from temporal_threads import compat
 from temporal_threads.fanout.activity import per_item
 from temporal_threads.fanout.caller import Caller
-from temporal_threads.fanout.interceptor import WORKFLOW_TYPE
+from temporal_threads.fanout.names import WORKFLOW_TYPE
 from temporal_threads.fanout.options import (
     HEARTBEAT_SECONDS,
     ActivityOptions,

@@ -8,26 +8,23 @@ from typing import Any, cast
 from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError, TerminatedError
 
-from temporal_threads import compat
 from temporal_threads.errors import LimitError, ThreadFailedError, ThreadsError
 from temporal_threads.fanout import values
 from temporal_threads.fanout.report import LISTED_FAILURES, ItemFailure, Report
-from temporal_threads.fanout.workflow.outbox import DELIVERY_SIGNAL, SUPPLY_SIGNAL
+from temporal_threads.fanout.workflow.outbox import DELIVERY, SUPPLY
 from temporal_threads.fanout.workflow.pump import fan_out
 from temporal_threads.proto.fanout_pb2 import Delivery, Job, Piece, State, Supply
-from temporal_threads.runtime import wire
+from temporal_threads.runtime import shares, signals, wire
 from temporal_threads.runtime.budget import CHILD_EVENTS, Budget
-from temporal_threads.runtime.driver import checkpoint
+from temporal_threads.runtime.driver import WaitReason, checkpoint, waiting_for
 from temporal_threads.runtime.run import Run
-from temporal_threads.runtime.waiting import Alarm, WaitQueue, park
+from temporal_threads.runtime.timers import Alarm
+from temporal_threads.runtime.waiting import Notifier, WaitQueue, park
 from temporal_threads.threads.block import scope
 from temporal_threads.threads.child.placement import ChildWorkflow
 from temporal_threads.threads.spawn import spawn
 from temporal_threads.threads.thread import Thread
 from temporal_threads.threads.tree import ThreadNode
-
-# Past this share of the history, maps take turns rather than each keep room for an answer.
-_SIDE_BY_SIDE_SHARE = 0.75
 
 
 class _Callers:
@@ -37,20 +34,14 @@ class _Callers:
         self._run = run
         self.by_workflow_id: dict[str, Caller] = {}
         self.promised = 0
-        self.room = WaitQueue()
+        self.room: Notifier = WaitQueue()
         """The maps that wait for another to end."""
         self._task = self._effort = 0
-        self._waiting = WaitQueue()
-        self._alarm = Alarm(run, self._waiting.wake_all)
-        workflow.set_signal_handler(DELIVERY_SIGNAL, compat.raw_signal_handler(self._route, 1))
+        self._waiting: Notifier = WaitQueue()
+        self._alarm = Alarm(run, lambda: self._waiting.wake_all(None))
+        DELIVERY.listen(self._route)
 
-    def _route(self, args: Sequence[Any]) -> None:
-        try:
-            (sent,) = args
-            delivery = wire.decode(sent, Delivery)
-        except ValueError as error:
-            workflow.logger.warning("Ignored a malformed %r signal: %s", DELIVERY_SIGNAL, error)
-            return
+    def _route(self, delivery: Delivery) -> None:
         if caller := self.by_workflow_id.get(delivery.workflow_id):
             caller.receive(delivery)
 
@@ -69,8 +60,8 @@ class _Callers:
         self._effort += effort
 
     def offer_room(self) -> None:
-        if self._run.alive() and (waiter := self.room.claim()):
-            waiter[0].set_result(None)
+        if self._run.alive():
+            self.room.wake_one(None)
 
 
 class Caller:
@@ -84,12 +75,16 @@ class Caller:
         self._sizes = values.Sizes(self._budget.max_payload)
         self._converter = workflow.payload_converter()
         self._deliveries: list[Delivery] = []
-        self._changed = WaitQueue()
+        self._changed: Notifier = WaitQueue()
         self._failures: dict[int, bytes] = {}
-        self._promised = 0
+        self._reservation = self._budget.reserve()
         self.results: dict[int, Any] = {}
 
     async def run(self) -> Report:
+        with waiting_for(self._run, lambda: WaitReason("fan_out", "a fan-out")):
+            return await self._run_to_end()
+
+    async def _run_to_end(self) -> Report:
         checkpoint(self._run)
         if self._items is not None and not self._items:
             return Report(0, 0, ())
@@ -134,11 +129,10 @@ class Caller:
 
     def receive(self, delivery: Delivery) -> None:
         self._deliveries.append(delivery)
-        self._changed.wake_all()
+        self._changed.wake_all(None)
 
     async def _serve(self, child: Thread[Any]) -> None:
-        cast("ThreadNode[Any]", child).on_end[self._changed.wake_all] = None
-        handle = workflow.get_external_workflow_handle(child.workflow_id)
+        cast("ThreadNode[Any]", child).when_ended(lambda: self._changed.wake_all(None))
         while self._deliveries or not child.done():
             if not self._deliveries:
                 await park(self._run, [(self._changed, None)])
@@ -147,10 +141,10 @@ class Caller:
             if delivery.HasField("wants_from"):
                 supply, _ = await self._supply(delivery.wants_from)
             supply.answers = delivery.number
-            sent = wire.encode(supply)
-            await self._make_room(sent.payload.ByteSize())
+            envelope = SUPPLY.of(supply)
+            await self._make_room(envelope.size)
             try:
-                await handle.signal(SUPPLY_SIGNAL, sent)
+                await signals.send(child.workflow_id, envelope)
             except LimitError:
                 raise
             except ApplicationError:
@@ -197,7 +191,7 @@ class Caller:
         while answer and self._callers.promised and not self._fits_beside_others(sending + answer):
             await park(self._run, [(self._callers.room, None)])
         try:
-            self._budget.check_history("a fan-out", CHILD_EVENTS, sending + answer)
+            self._budget.admit("a fan-out", events=CHILD_EVENTS, size=sending + answer)
         except LimitError as full:
             what, fix = "items", "read them with paged()"
             if self._job.keep_results:
@@ -213,16 +207,11 @@ class Caller:
         self._callers.offer_room()
 
     def _fits_beside_others(self, size: int) -> bool:
-        try:
-            self._budget.check_history("a fan-out", CHILD_EVENTS, size, share=_SIDE_BY_SIDE_SHARE)
-        except LimitError:
-            return False
-        return True
+        return self._budget.has_room(shares.CONCURRENT_MAPS, events=CHILD_EVENTS, size=size)
 
     def _promise(self, size: int) -> None:
-        self._budget.promised_bytes += size - self._promised
-        self._callers.promised += size - self._promised
-        self._promised = size
+        self._callers.promised += size - self._reservation.size
+        self._reservation.resize(size=size)
 
     def _explain(self, wrapper: ThreadFailedError) -> BaseException:
         """What to raise: that a fan-out is a thread is no business of its caller's."""

@@ -9,27 +9,23 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
 
 from temporalio import activity, workflow
 from temporalio.client import Client, WorkflowQueryFailedError
 from temporalio.common import RawValue
 from temporalio.service import RPCError
 
-from temporal_threads import compat
 from temporal_threads.errors import LimitError
 from temporal_threads.proto.fanout_pb2 import Claim
-from temporal_threads.runtime import wire
+from temporal_threads.runtime import shares, wire
 from temporal_threads.runtime.budget import Budget
+from temporal_threads.runtime.signals import Signal
 
-CLAIM_SIGNAL = "temporal-threads.claim"
+CLAIM = Signal("temporal-threads.claim", Claim, clear=True)
 GRANTED_QUERY = "temporal-threads.granted"
 
-# Of the history, shared by the activities that may run at once.
-_ALLOWANCE_SHARE = 0.3
 _PATIENCE_SECONDS = 30.0
 
 
@@ -46,12 +42,12 @@ class Claims:
 
     def __init__(self, budget: Budget, concurrency: int) -> None:
         self._budget = budget
-        share = int(budget.limits.history_bytes * _ALLOWANCE_SHARE)
+        share = int(budget.limits.history_bytes * shares.FAN_OUT_RESULT_BYTES)
         self.allowance = max(min(share // concurrency, budget.max_payload), 1)
         self._held: dict[str, int] = {}
         self._total = 0
         self._refused = False
-        workflow.set_signal_handler(CLAIM_SIGNAL, compat.raw_signal_handler(self._on_claim, 1))
+        CLAIM.listen(self._on_claim)
         workflow.set_query_handler(GRANTED_QUERY, self._granted)
 
     def open(self, activity_id: str) -> None:
@@ -63,19 +59,12 @@ class Claims:
 
     def fits(self, size: int) -> bool:
         """Whether the history can take ``size`` bytes besides every result that may yet come."""
-        try:
-            self._budget.check_history("a fan-out", size=self._total + size)
-        except LimitError:
-            return False
-        return True
+        fits = self._budget.has_room(shares.NEW_WORK, size=self._total + size)
+        if not fits:
+            self._budget.begin_clean_up()
+        return fits
 
-    def _on_claim(self, args: Sequence[Any]) -> None:
-        try:
-            (sent,) = args
-            claim = wire.decode(sent, Claim)
-        except ValueError as error:
-            workflow.logger.warning("Ignored a malformed %r signal: %s", CLAIM_SIGNAL, error)
-            return
+    def _on_claim(self, claim: Claim) -> None:
         # One that is not held comes from an activity that has timed out.
         more = claim.size - self._held.get(claim.activity_id, claim.size)
         if more > 0:
@@ -112,8 +101,8 @@ async def _ask(client: Client, info: activity.Info, size: int) -> bool:
     assert info.workflow_id is not None
     handle = client.get_workflow_handle(info.workflow_id, run_id=info.workflow_run_id)
     with suppress(RPCError, WorkflowQueryFailedError):
-        sent = wire.encode(Claim(activity_id=info.activity_id, size=size), clear=True)
-        await handle.signal(CLAIM_SIGNAL, sent)
+        envelope = CLAIM.of(Claim(activity_id=info.activity_id, size=size))
+        await handle.signal(envelope.name, args=envelope.args)
         # A query is answered only after the signals that came before it.
         return bool(await handle.query(GRANTED_QUERY))
     return True

@@ -10,7 +10,7 @@ from temporalio.client import Client, WorkflowQueryFailedError
 from temporalio.common import RawValue
 from temporalio.service import RPCError, RPCStatusCode
 
-from temporal_threads.fanout.interceptor import WORKFLOW_TYPE
+from temporal_threads.fanout.names import WORKFLOW_TYPE
 from temporal_threads.proto import fanout_pb2
 from temporal_threads.runtime import wire
 

@@ -28,7 +28,7 @@ class ThreadStart(_message.Message):
     failure_types: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, path: _Optional[str] = ..., name: _Optional[str] = ..., root_workflow_id: _Optional[str] = ..., wants_estate: bool = ..., failure_types: _Optional[_Iterable[str]] = ...) -> None: ...
 
-class Estate(_message.Message):
+class FailedThreadState(_message.Message):
     __slots__ = ("variables", "spawned", "too_large", "cancelled")
     class VariablesEntry(_message.Message):
         __slots__ = ("key", "value")
@@ -47,24 +47,24 @@ class Estate(_message.Message):
     cancelled: bool
     def __init__(self, variables: _Optional[_Mapping[str, bytes]] = ..., spawned: _Optional[int] = ..., too_large: bool = ..., cancelled: bool = ...) -> None: ...
 
-class VariableRequest(_message.Message):
+class AncestorRequest(_message.Message):
     __slots__ = ("id", "operation", "variable", "version", "caller", "via")
     class Operation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
-        OPERATION_UNSPECIFIED: _ClassVar[VariableRequest.Operation]
-        GET: _ClassVar[VariableRequest.Operation]
-        SET: _ClassVar[VariableRequest.Operation]
-        ADD: _ClassVar[VariableRequest.Operation]
-        SWAP: _ClassVar[VariableRequest.Operation]
-        WATCH: _ClassVar[VariableRequest.Operation]
-        PASS: _ClassVar[VariableRequest.Operation]
-    OPERATION_UNSPECIFIED: VariableRequest.Operation
-    GET: VariableRequest.Operation
-    SET: VariableRequest.Operation
-    ADD: VariableRequest.Operation
-    SWAP: VariableRequest.Operation
-    WATCH: VariableRequest.Operation
-    PASS: VariableRequest.Operation
+        OPERATION_UNSPECIFIED: _ClassVar[AncestorRequest.Operation]
+        GET: _ClassVar[AncestorRequest.Operation]
+        SET: _ClassVar[AncestorRequest.Operation]
+        ADD: _ClassVar[AncestorRequest.Operation]
+        SWAP: _ClassVar[AncestorRequest.Operation]
+        WATCH: _ClassVar[AncestorRequest.Operation]
+        PASS: _ClassVar[AncestorRequest.Operation]
+    OPERATION_UNSPECIFIED: AncestorRequest.Operation
+    GET: AncestorRequest.Operation
+    SET: AncestorRequest.Operation
+    ADD: AncestorRequest.Operation
+    SWAP: AncestorRequest.Operation
+    WATCH: AncestorRequest.Operation
+    PASS: AncestorRequest.Operation
     ID_FIELD_NUMBER: _ClassVar[int]
     OPERATION_FIELD_NUMBER: _ClassVar[int]
     VARIABLE_FIELD_NUMBER: _ClassVar[int]
@@ -72,40 +72,40 @@ class VariableRequest(_message.Message):
     CALLER_FIELD_NUMBER: _ClassVar[int]
     VIA_FIELD_NUMBER: _ClassVar[int]
     id: str
-    operation: VariableRequest.Operation
+    operation: AncestorRequest.Operation
     variable: str
     version: str
     caller: str
     via: str
-    def __init__(self, id: _Optional[str] = ..., operation: _Optional[_Union[VariableRequest.Operation, str]] = ..., variable: _Optional[str] = ..., version: _Optional[str] = ..., caller: _Optional[str] = ..., via: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., operation: _Optional[_Union[AncestorRequest.Operation, str]] = ..., variable: _Optional[str] = ..., version: _Optional[str] = ..., caller: _Optional[str] = ..., via: _Optional[str] = ...) -> None: ...
 
-class VariableReply(_message.Message):
+class AncestorReply(_message.Message):
     __slots__ = ("id", "outcome", "version", "limit", "message")
     class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
-        OUTCOME_UNSPECIFIED: _ClassVar[VariableReply.Outcome]
-        DONE: _ClassVar[VariableReply.Outcome]
-        CONFLICT: _ClassVar[VariableReply.Outcome]
-        UNDECLARED: _ClassVar[VariableReply.Outcome]
-        OVER_LIMIT: _ClassVar[VariableReply.Outcome]
-        RAISED: _ClassVar[VariableReply.Outcome]
-    OUTCOME_UNSPECIFIED: VariableReply.Outcome
-    DONE: VariableReply.Outcome
-    CONFLICT: VariableReply.Outcome
-    UNDECLARED: VariableReply.Outcome
-    OVER_LIMIT: VariableReply.Outcome
-    RAISED: VariableReply.Outcome
+        OUTCOME_UNSPECIFIED: _ClassVar[AncestorReply.Outcome]
+        DONE: _ClassVar[AncestorReply.Outcome]
+        CONFLICT: _ClassVar[AncestorReply.Outcome]
+        UNDECLARED: _ClassVar[AncestorReply.Outcome]
+        OVER_LIMIT: _ClassVar[AncestorReply.Outcome]
+        RAISED: _ClassVar[AncestorReply.Outcome]
+    OUTCOME_UNSPECIFIED: AncestorReply.Outcome
+    DONE: AncestorReply.Outcome
+    CONFLICT: AncestorReply.Outcome
+    UNDECLARED: AncestorReply.Outcome
+    OVER_LIMIT: AncestorReply.Outcome
+    RAISED: AncestorReply.Outcome
     ID_FIELD_NUMBER: _ClassVar[int]
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     id: str
-    outcome: VariableReply.Outcome
+    outcome: AncestorReply.Outcome
     version: str
     limit: str
     message: str
-    def __init__(self, id: _Optional[str] = ..., outcome: _Optional[_Union[VariableReply.Outcome, str]] = ..., version: _Optional[str] = ..., limit: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., outcome: _Optional[_Union[AncestorReply.Outcome, str]] = ..., version: _Optional[str] = ..., limit: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Pause(_message.Message):
     __slots__ = ("sequence", "paused")
@@ -117,7 +117,7 @@ class Pause(_message.Message):
 
 class UnreadSignals(_message.Message):
     __slots__ = ("channels",)
-    class Channel(_message.Message):
+    class OpenChannel(_message.Message):
         __slots__ = ("name", "payloads")
         NAME_FIELD_NUMBER: _ClassVar[int]
         PAYLOADS_FIELD_NUMBER: _ClassVar[int]
@@ -125,5 +125,5 @@ class UnreadSignals(_message.Message):
         payloads: _containers.RepeatedScalarFieldContainer[bytes]
         def __init__(self, name: _Optional[str] = ..., payloads: _Optional[_Iterable[bytes]] = ...) -> None: ...
     CHANNELS_FIELD_NUMBER: _ClassVar[int]
-    channels: _containers.RepeatedCompositeFieldContainer[UnreadSignals.Channel]
-    def __init__(self, channels: _Optional[_Iterable[_Union[UnreadSignals.Channel, _Mapping]]] = ...) -> None: ...
+    channels: _containers.RepeatedCompositeFieldContainer[UnreadSignals.OpenChannel]
+    def __init__(self, channels: _Optional[_Iterable[_Union[UnreadSignals.OpenChannel, _Mapping]]] = ...) -> None: ...

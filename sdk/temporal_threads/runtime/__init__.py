@@ -1,1 +1,4 @@
-"""What every feature stands on: per-run state, cancellation, waiting and budgets."""
+"""What every feature is built on: a run's state, cancellation, waiting, budgets and signals.
+
+This package knows of no feature. Its code runs in workflows, so it must be deterministic.
+"""

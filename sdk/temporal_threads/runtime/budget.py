@@ -1,152 +1,102 @@
-"""Keeping one run under the server's limits.
+"""Keeping one run's history, signals and payloads under the server's limits.
 
-Past most of them the server refuses the workflow task for ever, or terminates the run, and
-workflow code sees nothing. So commands wait their turn here, and what can never fit is refused.
+Past these limits the server terminates the run, or refuses its workflow task for ever, and the
+workflow's code sees nothing. So the library refuses work that might not fit, with ``LimitError``.
 """
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterable
 
 from temporalio import workflow
-from temporalio.common import RawValue
 
 from temporal_threads.errors import LimitError
+from temporal_threads.runtime import shares
+from temporal_threads.runtime.pacing import Pacing
 from temporal_threads.runtime.run import Run
-from temporal_threads.runtime.waiting import WaitQueue, park
-
-# Keeps an activation far inside the two seconds that temporalio allows.
-_COMMANDS_PER_TASK = 500
-# What a command adds to its arguments.
-_COMMAND_BYTES = 500
-# A codec may grow a payload, by a third if it uses base64.
-_PAYLOAD_SHARE = 0.74
-# New work stops at the first share of the history, and the clean-up that follows at the second.
-# The rest is for failing in good order.
-_HISTORY_SHARE = 0.95
-_CLEAN_UP_SHARE = 0.98
 
 CHILD_EVENTS = 9
 """The most events that a child workflow adds to its parent: three, and two workflow tasks."""
+CHILD_END_EVENTS = 4
+"""What a child workflow that has started has yet to add: its end, and one workflow task."""
 ACTIVITY_EVENTS = 6
-"""The same for an activity: three, and one workflow task."""
+"""The most events that an activity adds: three, and one workflow task."""
 SIGNAL_EVENTS = 5
-"""The same for a signal: two, and one workflow task."""
-END_EVENTS = 4
-"""What is still to come of a child workflow that has started: its end, and a workflow task."""
+"""The most events that sending a signal adds: two, and one workflow task."""
 
 
-def size_of(values: Iterable[RawValue]) -> int:
-    return sum(value.payload.ByteSize() for value in values)
+class Reservation:
+    """Room in the history for events that accepted work has yet to add.
+
+    Every check of the history counts it as used, until it is released.
+    """
+
+    def __init__(self, total: _Reserved) -> None:
+        self._total = total
+        self._events = self._size = 0
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    def resize(self, *, events: int = 0, size: int = 0) -> None:
+        """Reserve this many events and bytes, instead of what was reserved before."""
+        self._total.events += events - self._events
+        self._total.size += size - self._size
+        self._events, self._size = events, size
+
+    def release(self) -> None:
+        self.resize()
 
 
-class Lane:
-    """The commands of one kind that are open, and those that wait, in order."""
+class _Reserved:
+    """The sum of one run's reservations."""
 
-    def __init__(self, budget: Budget) -> None:
-        self._budget = budget
-        self._waiting = WaitQueue()
-        self._admitting_soon = False
-        self.open = 0
-
-    def try_enter(self, size: int) -> bool:
-        if self._waiting or self.open >= self._budget.limits.pending:
-            return False
-        if not self._budget.spend(size):
-            return False
-        self.open += 1
-        return True
-
-    async def enter(self, size: int) -> None:
-        """Wait until a command with ``size`` bytes of arguments may be sent."""
-        if not self.try_enter(size):
-            run = self._budget.run
-            # Whoever is ahead may have been cancelled, and then nothing else would admit us.
-            if not self._admitting_soon:
-                self._admitting_soon = True
-                run.loop.call_soon(self._admit_now)
-            await park(run, [(self._waiting, size)])
-
-    def _admit_now(self) -> None:
-        self._admitting_soon = False
-        self.admit()
-
-    def leave(self, _: object = None) -> None:
-        self.open -= 1
-        if self._waiting and self._budget.run.alive():
-            self.admit()
-
-    @contextmanager
-    def leaving_on_error(self) -> Iterator[None]:
-        """Goes round what follows ``enter``, until the command is out."""
-        try:
-            yield
-        except BaseException:
-            self.leave()
-            raise
-
-    def admit(self) -> None:
-        while self._waiting and self.open < self._budget.limits.pending:
-            future, (_, size) = next(iter(self._waiting.items()))
-            if not future.done():
-                if not self._budget.spend(size):
-                    self._budget.retry_in_next_task()
-                    return
-                self.open += 1
-                future.set_result(None)
-            del self._waiting[future]
+    events = 0
+    size = 0
 
 
 class Budget:
-    """One run's share of each limit."""
+    """Says whether one run has room for more.
+
+    The ``has_`` and ``check_`` methods change nothing, so they are safe to call from anywhere.
+    A ``share`` is one of those in ``shares``.
+    """
 
     def __init__(self, run: Run) -> None:
-        self.run = run
+        self._run = run
+        self._pacing = run.part(Pacing)
+        self._reserved = _Reserved()
+        self._cleaning_up = False
         self.limits = run.settings.limits
-        self.activities = Lane(self)
-        self.children = Lane(self)
-        self.signals = Lane(self)
-        self.promised_events = 0
-        """History that work already accepted may still need."""
-        self.promised_bytes = 0
-        self.max_payload = int(self.limits.payload_bytes * _PAYLOAD_SHARE)
-        self.work_share = _HISTORY_SHARE
-        """How much of the history an activity that is asked for now may reach into."""
-        self._task = -1
-        self._task_bytes = 0
-        self._task_commands = 0
-        self._timer: asyncio.TimerHandle | None = None
+        self.max_payload = int(self.limits.payload_bytes * shares.PAYLOAD_BEFORE_CODEC)
+        """The largest payload that the library makes of users' values."""
 
-    def spend(self, size: int) -> bool:
-        """Count a command against this workflow task, unless it has to wait for the next."""
-        # Not the time, which a local activity moves within a task. A replay sees another length
-        # only in a task that sent no command, and so spent nothing.
-        task = self.run.info.get_current_history_length()
-        if task != self._task:
-            self._task, self._task_bytes, self._task_commands = task, 0, 0
-        size += _COMMAND_BYTES
-        if self._task_commands and (
-            self._task_commands >= _COMMANDS_PER_TASK
-            or self._task_bytes + size > self.limits.task_bytes // 2
-        ):
-            return False
-        self._task_bytes += size
-        self._task_commands += 1
-        return True
+    def reserve(self, *, events: int = 0, size: int = 0) -> Reservation:
+        """Set room aside, without checking that there is any."""
+        reservation = Reservation(self._reserved)
+        reservation.resize(events=events, size=size)
+        return reservation
 
-    def retry_in_next_task(self) -> None:
-        if self._timer is None:
-            self._timer = self.run.loop.call_later(0.001, self._next_task)
+    def has_room(self, share: float, *, events: int = 0, size: int = 0) -> bool:
+        """Whether this much more, on top of the reservations, fits in ``share`` of the history."""
+        reserved = self._reserved
+        return self._limit_passed(share, events + reserved.events, size + reserved.size) is None
 
-    def _next_task(self) -> None:
-        self._timer = None
-        for lane in (self.signals, self.children, self.activities):
-            lane.admit()
+    def check_room(self, what: str, share: float, *, events: int = 0, size: int = 0) -> None:
+        """Raise ``LimitError`` for the action ``what``, unless ``has_room``."""
+        self._check(what, share, events + self._reserved.events, size + self._reserved.size)
+
+    def check_last_resort(self, what: str, events: int) -> None:
+        """Check a command that may have a reservation of its own, or be part of a clean-up."""
+        self._check(what, shares.CLEAN_UP, events, 0)
+
+    def has_room_for_signals(self, share: float) -> bool:
+        """Whether the run has received at most ``share`` of the signals that it may."""
+        return self._run.signals_received <= self.limits.signals * share
 
     def check_payload(self, size: int, what: str) -> None:
+        """Raise ``LimitError`` if the library could not send a payload of ``size`` bytes."""
         if size > self.max_payload:
             raise LimitError(
                 f"{what} would take {size:,} bytes, and a payload may have {self.max_payload:,} "
@@ -155,7 +105,7 @@ class Budget:
             )
 
     def check_arguments(self, size: int, what: str) -> None:
-        """For temporalio's own calls, which are refused only where the server would refuse."""
+        """Check one of temporalio's own calls, which is refused only where the server would."""
         if size > self.limits.payload_bytes:
             raise LimitError(
                 f"the arguments of {what} take {size:,} bytes, and the server accepts "
@@ -164,37 +114,46 @@ class Budget:
                 limit="payload_bytes",
             )
 
-    def check_history(
-        self, what: str, events: int = 0, size: int = 0, *, share: float = _HISTORY_SHARE
+    @property
+    def activity_share(self) -> float:
+        """The share of the history that an activity may reach into, if it is asked for now."""
+        return shares.CLEAN_UP if self._cleaning_up else shares.NEW_WORK
+
+    def admit(
+        self, what: str, *, events: int = 0, size: int = 0, share: float = shares.NEW_WORK
     ) -> None:
-        """Raise ``LimitError`` unless the history can take this on top of what is promised."""
-        self._check_room(what, events + self.promised_events, size + self.promised_bytes, share)
+        """Accept new work, or refuse it with ``LimitError`` and call ``begin_clean_up``."""
+        if not self.has_room(share, events=events, size=size):
+            self.begin_clean_up()
+            self.check_room(what, share, events=events, size=size)
 
-    def check_last_resort(self, what: str, events: int, size: int) -> None:
-        """The same for a command that may itself be promised, or be part of a clean-up."""
-        self._check_room(what, events, size, _CLEAN_UP_SHARE)
+    def begin_clean_up(self) -> None:
+        """Let activities use the room that is kept for the clean-up after a refusal."""
+        if not workflow.unsafe.is_read_only():
+            self._cleaning_up = True
 
-    def _check_room(self, what: str, events: int, size: int, share: float) -> None:
-        info = self.run.info
-        events += info.get_current_history_length()
-        size += info.get_current_history_size()
-        if info.get_current_history_length() == self._task:
-            size += self._task_bytes
-        for limit, needed, most in (
-            ("history_events", events, self.limits.history_events),
-            ("history_bytes", size, self.limits.history_bytes),
-        ):
-            if needed > most * share:
-                if share == _HISTORY_SHARE and not workflow.unsafe.is_read_only():
-                    self.work_share = _CLEAN_UP_SHARE
-                raise LimitError(
-                    f"{what} could take the history of workflow {info.workflow_id!r} past its "
-                    f"limit of {most:,} {limit.removeprefix('history_')}: spread the work over "
-                    "child workflows, use for_each, or continue as new",
-                    limit=limit,
-                )
+    def _check(self, what: str, share: float, events: int, size: int) -> None:
+        if limit := self._limit_passed(share, events, size):
+            name, most = limit
+            raise LimitError(
+                f"{what} could take the history of workflow {self._run.info.workflow_id!r} past "
+                f"its limit of {most:,} {name.removeprefix('history_')}: spread the work over "
+                "child workflows, use for_each, or continue as new",
+                limit=name,
+            )
+
+    def _limit_passed(self, share: float, events: int, size: int) -> tuple[str, int] | None:
+        """Give the name and value of the limit whose ``share`` this much more would pass."""
+        info, limits = self._run.info, self.limits
+        if info.get_current_history_length() + events > limits.history_events * share:
+            return "history_events", limits.history_events
+        size += info.get_current_history_size() + self._pacing.bytes_in_this_task
+        if size > limits.history_bytes * share:
+            return "history_bytes", limits.history_bytes
+        return None
 
 
-def measure(args: Iterable[Any]) -> int:
-    """The size that arguments will have as payloads."""
-    return sum(payload.ByteSize() for payload in workflow.payload_converter().to_payloads([*args]))
+def payload_size(values: Iterable[object]) -> int:
+    """Give the size that ``values`` will have as payloads of the current workflow."""
+    payloads = workflow.payload_converter().to_payloads([*values])
+    return sum(payload.ByteSize() for payload in payloads)

@@ -1,9 +1,12 @@
 """Cancelling and pausing one asyncio task.
 
-temporalio may absorb a task's cancel or turn it into ``ActivityError``. A strand remembers
-each request until the code has seen it as ``CancelledError``. It does so by standing between the
-task and its coroutine, which also lets it hold the coroutine still. A bare task has nothing in
-between, so its strand can only call ``Task.cancel``.
+``Task.cancel`` is not enough in a workflow: temporalio may absorb the cancel, or turn it into an
+``ActivityError``. A ``TaskDriver`` remembers each request until the task's code has seen it as
+``CancelledError``. To do so it stands between the task and its coroutine, which also lets it hold
+the coroutine still during a pause.
+
+A *bare task* is one that the user made with asyncio. Nothing stands between it and its coroutine,
+so its driver can only call ``Task.cancel``.
 """
 
 from __future__ import annotations
@@ -11,158 +14,193 @@ from __future__ import annotations
 import asyncio
 import types
 from collections.abc import Callable, Coroutine, Generator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from temporalio import workflow
 from temporalio.exceptions import ActivityError, is_cancelled_exception
 
 from temporal_threads import compat
-from temporal_threads.runtime.run import Place, Run
+from temporal_threads.runtime.place import Place
+from temporal_threads.runtime.run import Run
 
 T = TypeVar("T")
 
 
+class CancelMark(NamedTuple):
+    """How many cancels a task had been given at some moment, to compare a later moment with."""
+
+    raised: int = 0
+    """Those requested through the driver."""
+    foreign: int = 0
+    """Those that came straight from ``Task.cancel``, as ``asyncio.timeout``'s do."""
+
+
+class WaitReason(NamedTuple):
+    """What a suspended thread is waiting for, as ``temporal-threads tree`` shows it."""
+
+    kind: str
+    """One of the kinds that docs/observing.md lists."""
+    what: str
+    """The words that follow "waits for"."""
+
+
 class TaskDriver:
-    """A request to cancel is named by its source, and is first ``owed``, then ``raised``."""
+    """Delivers cancels to one task, and keeps it from running while its place is paused.
 
-    __slots__ = (
-        "_awaited",
-        "_counted",
-        "_forwarded",
-        "_last_mark",
-        "_urgent",
-        "in_handler",
-        "on_workflow_cancel",
-        "owed",
-        "pausable",
-        "place",
-        "raised",
-        "run",
-        "task",
-    )
-
-    task: asyncio.Task[Any]
+    Each request to cancel has a *source*, which is any object, such as the thread or the scope
+    that asks. The request is first *pending*, and then *raised* once the code has been given its
+    ``CancelledError``. A source cancels a task at most once, unless it withdraws its request.
+    """
 
     def __init__(self, run: Run, place: Place | None) -> None:
-        self.run = run
-        self.place = place
-        """None for a bare task."""
-        self.in_handler = False
-        """It runs a signal or update handler, whose place may not be a thread yet."""
-        self.pausable = True
-        self.owed: tuple[object, ...] = ()
-        self.raised: tuple[object, ...] = ()
-        self.on_workflow_cancel: Callable[[], None] | None = None
-        """Set on the workflow's main task, the one that temporalio cancels."""
-        # The sources that each add one to Task.cancelling(), which asyncio.timeout relies on.
+        """``place`` is None for a bare task."""
+        self._run = run
+        self._drivers = run.part(_Drivers)
+        self._place = place
+        self._task: asyncio.Task[Any] | None = None
+        self._pausable = True
+        self._pending: tuple[object, ...] = ()
+        self._raised: tuple[object, ...] = ()
+        # Each of these sources adds one to Task.cancelling(), which asyncio.timeout relies on.
         self._counted: tuple[object, ...] = ()
         self._awaited: asyncio.Future[Any] | None = None
         self._forwarded = False
         self._urgent = False
-        self._last_mark = 0
+        self._raised_before_resume = 0
+        self._on_workflow_cancel: Callable[[], None] | None = None
+        self.coroutine: Coroutine[Any, Any, object] | None = None
+        """The coroutine that is being driven, for those who read its stack."""
+        self.wait_reason: Callable[[], WaitReason] | None = None
+        """What ``waiting_for`` has recorded, while the task is in such a block."""
 
     @staticmethod
     def current(run: Run) -> TaskDriver:
-        if run.running is not None:
-            return run.running
+        """Give the driver of the current task. A bare task gets one when it first needs it."""
+        drivers = run.part(_Drivers)
+        if drivers.running is not None:
+            return drivers.running
         task = asyncio.current_task()
         assert task is not None
-        if task not in run.strands:
-            run.strands[task] = TaskDriver(run, None)
-            run.strands[task].task = task
-            task.add_done_callback(run.strands.pop)
-        return run.strands[task]
+        if task not in drivers.of_bare_tasks:
+            driver = drivers.of_bare_tasks[task] = TaskDriver(run, None)
+            driver._task = task
+            task.add_done_callback(drivers.of_bare_tasks.pop)
+        return drivers.of_bare_tasks[task]
+
+    @property
+    def task(self) -> asyncio.Task[Any]:
+        """The task, which a thread's driver has only during ``drive``."""
+        assert self._task is not None
+        return self._task
+
+    def set_pausable(self, pausable: bool) -> None:
+        """Say whether a pause of the task's place holds the task still."""
+        self._pausable = pausable
+
+    def adopt_workflow_cancel(self, callback: Callable[[], None]) -> None:
+        """Treat temporalio's cancel of this task, the workflow's main one, as a request.
+
+        ``callback`` is called when that cancel comes, if the run has used the library by then.
+        """
+        self._on_workflow_cancel = callback
 
     def cancel(self, source: object, *, urgent: bool = False) -> None:
-        """Ask once for ``CancelledError``. An urgent one overtakes a result that is ready."""
-        self._urgent |= urgent
-        if source in self.owed or source in self.raised:
-            return
-        self.owed += (source,)
-        if self.place is None:
-            if asyncio.current_task() is self.task:
-                # Task.cancel could not be taken back if the source's block ended first.
-                self.run.loop.call_soon(self._cancel_bare)
-            else:
-                self._cancel_bare()
-        elif self._awaited is not None and not self._awaited.done():
-            self._forward()
+        """Have ``CancelledError`` raised at the task's current or next await.
 
-    def withdraw(self, source: object) -> bool:
-        """Forget a request; says whether it had been raised. Only the task itself may call it."""
-        was_raised = source in self.raised
+        If what the task awaits has its result already, the code gets that result first, unless
+        the cancel is ``urgent``.
+        """
+        self._urgent |= urgent
+        if source in self._pending or source in self._raised:
+            return
+        self._pending += (source,)
+        if self._place is None:
+            if asyncio.current_task() is self._task:
+                # Task.cancel could not be taken back if the source withdrew before the next await.
+                self._run.loop.call_soon(self._cancel_bare_task)
+            else:
+                self._cancel_bare_task()
+        elif self._awaited is not None and not self._awaited.done():
+            self._forward_pending()
+
+    def withdraw_cancel(self, source: object) -> bool:
+        """Forget a request, and say whether it had been raised. Only the task may call this."""
+        was_raised = source in self._raised
         if source in self._counted:
             self.task.uncancel()
-        self.owed, self.raised, self._counted = (
-            tuple(other for other in sources if other is not source)
-            for sources in (self.owed, self.raised, self._counted)
-        )
-        self._urgent &= bool(self.owed)
+        if was_raised or source in self._pending:
+            self._pending, self._raised, self._counted = (
+                tuple(other for other in sources if other is not source)
+                for sources in (self._pending, self._raised, self._counted)
+            )
+        self._urgent &= bool(self._pending)
         return was_raised
 
-    def deliver(self) -> asyncio.CancelledError:
-        """Settle what is owed, giving the exception to raise."""
-        if self.place is not None and not self.raised:
-            self.place.cancel_landed()
-        self.raised += self.owed
-        self.owed = ()
+    @property
+    def has_pending_cancel(self) -> bool:
+        return bool(self._pending)
+
+    def take_pending_cancels(self) -> asyncio.CancelledError:
+        """Count every pending request as raised, and give the exception to raise for them."""
+        if self._place is not None and not self._raised:
+            self._place.note_first_cancel()
+        self._raised += self._pending
+        self._pending = ()
         self._urgent = False
         return asyncio.CancelledError()
 
-    def foreign_cancels(self) -> int:
-        """How many cancels came straight from ``Task.cancel``, as ``asyncio.timeout``'s do."""
-        return self.task.cancelling() - len(self._counted)
+    def has_raised(self, source: object) -> bool:
+        """Whether the code has been given the cancel that ``source`` asked for."""
+        return source in self._raised
 
-    def postpone(self, mark: int | None = None) -> None:
-        """Have a caught cancel land again at the next await.
+    def mark(self) -> CancelMark:
+        return CancelMark(len(self._raised), self._foreign_cancels())
 
-        ``mark`` is ``len(raised)`` from before it came; the default suits the latest one.
+    def raised_since(self, mark: CancelMark) -> bool:
+        """Whether the code has been given a requested cancel since ``mark``."""
+        return len(self._raised) > mark.raised
+
+    def cancelled_since(self, mark: CancelMark) -> bool:
+        """Whether any cancel has come since ``mark``, by request or from ``Task.cancel``."""
+        return self.raised_since(mark) or self._foreign_cancels() > mark.foreign
+
+    def postpone_cancel(self, since: CancelMark | None = None) -> None:
+        """Have a cancel that the library has caught be raised again at the task's next await.
+
+        ``since`` is a mark from before the cancel came. It may be left out if the task has not
+        awaited anything after that cancel.
         """
-        mark = self._last_mark if mark is None else mark
-        if self.place is not None and len(self.raised) > mark:
-            self.owed = self.raised[mark:] + self.owed
-            self.raised = self.raised[:mark]
+        kept = self._raised_before_resume if since is None else since.raised
+        if self._place is not None and len(self._raised) > kept:
+            self._pending = self._raised[kept:] + self._pending
+            self._raised = self._raised[:kept]
         else:
-            self.run.loop.call_soon(_cancel_again, self.task, self.task.cancelling())
-
-    def _cancel_bare(self) -> None:
-        self._forward()
-        self.deliver()
-
-    def _forward(self) -> None:
-        self._forwarded = True
-        for source in self.owed:
-            if source in self._counted:
-                self.task.uncancel()
-            else:
-                self._counted += (source,)
-            self.task.cancel()
+            self._run.loop.call_soon(_cancel_again, self.task, self.task.cancelling())
 
     @types.coroutine
     def drive(self, coroutine: Coroutine[Any, Any, T]) -> Generator[Any, None, T]:
-        """Run ``coroutine`` in ``task``, the current one, adding no trips round the event loop."""
-        run = self.run
-        send = coroutine.send
+        """Await ``coroutine`` in the current task, adding no trip round the event loop."""
+        run, drivers = self._run, self._drivers
+        self._task, self.coroutine = asyncio.current_task(), coroutine
         error: BaseException | None = None
         try:
             while True:
-                if error or self.owed or run.watchers or run.pauses or self.on_workflow_cancel:
-                    error = yield from self._before_resume(error)
+                error = yield from self._before_resume(error)
                 self._awaited = None
-                run.running = self
+                drivers.running = self
                 try:
-                    awaited = send(None) if error is None else coroutine.throw(error)
+                    awaited = coroutine.send(None) if error is None else coroutine.throw(error)
                 except StopIteration as stop:
                     return stop.value  # type: ignore[no-any-return]
                 finally:
-                    run.running = None
+                    drivers.running = None
                 if error is not None and run.used and compat.swallowed_by_wait_for(error):
-                    self.postpone()
+                    self.postpone_cancel()
                 self._awaited = awaited
-                if self.owed:
-                    self._forward()
-                elif run.dead and run.used:
-                    # Nothing would ever wake a wait that began during eviction.
+                if self._pending:
+                    self._forward_pending()
+                elif run.evicted and run.used:
+                    # Nothing would ever end a wait that began during eviction.
                     self.task.cancel()
                 try:
                     yield awaited
@@ -174,49 +212,113 @@ class TaskDriver:
         except GeneratorExit:
             coroutine.close()
             raise
+        finally:
+            # The task and its context would otherwise last for as long as anyone holds the thread.
+            self._task = self.coroutine = None
 
     def _before_resume(
         self, error: BaseException | None
     ) -> Generator[Any, None, BaseException | None]:
-        run = self.run
+        """Check deadlines and wait out any pause. Give what to throw into the coroutine, if any.
+
+        ``error`` is what the task has just been woken with.
+        """
+        run = self._run
         if error is not None and not run.alive():
             return error
-        self._forwarded |= self._adopt_workflow_cancel()
+        self._forwarded |= self._took_workflow_cancel()
         cancelled_while_paused = False
-        while True:
-            if run.watchers:
-                run.tick()
-            if not (run.pauses and self.pausable and self.place is not None and self.place.paused):
-                break
+        run.check_clock()
+        while self._pausable and run.pauses.holds(self._place):
             try:
-                yield from run.gate()
+                yield from run.pauses.next_change()
             except asyncio.CancelledError as cancel:
                 if not run.alive():
                     return cancel
-                cancelled_while_paused |= not self._adopt_workflow_cancel()
-        self._last_mark = len(self.raised)
+                cancelled_while_paused |= not self._took_workflow_cancel()
+            run.check_clock()
+        self._raised_before_resume = len(self._raised)
         if cancelled_while_paused:
-            self.postpone()
+            self.postpone_cancel()
         answered = self._forwarded and error is not None and _answers_cancel(error)
         self._forwarded = False
-        if not answered and not (self._urgent and self.owed and self._awaited is not None):
-            return error
-        return self.deliver()
+        if answered or (self._urgent and self._pending and self._awaited is not None):
+            return self.take_pending_cancels()
+        return error
 
-    def _adopt_workflow_cancel(self) -> bool:
-        """Take over the cancel that temporalio has sent straight to the main task, if it has."""
-        notify = self.on_workflow_cancel
-        if notify is None or workflow.cancellation_reason() is None:
+    def _took_workflow_cancel(self) -> bool:
+        """If temporalio has just cancelled the main task, make that a pending request."""
+        callback = self._on_workflow_cancel
+        if callback is None or workflow.cancellation_reason() is None:
             return False
-        if self.run.used and self.foreign_cancels() <= 0:
+        if self._run.used and self._foreign_cancels() <= 0:
             return False
-        self.on_workflow_cancel = None
-        if not self.run.used:
+        self._on_workflow_cancel = None
+        if not self._run.used:
             return False
-        self.owed += (notify,)
-        self._counted += (notify,)
-        notify()
+        self._pending += (callback,)
+        self._counted += (callback,)
+        callback()
         return True
+
+    def _foreign_cancels(self) -> int:
+        return self._task.cancelling() - len(self._counted) if self._task else 0
+
+    def _cancel_bare_task(self) -> None:
+        self._forward_pending()
+        self.take_pending_cancels()
+
+    def _forward_pending(self) -> None:
+        """Cancel what the task awaits, while adding only one to its count for each source."""
+        self._forwarded = True
+        for source in self._pending:
+            if source in self._counted:
+                self.task.uncancel()
+            else:
+                self._counted += (source,)
+            self.task.cancel()
+
+
+class _Drivers:
+    """The drivers of one run."""
+
+    def __init__(self, run: Run) -> None:
+        self.running: TaskDriver | None = None
+        self.of_bare_tasks: dict[asyncio.Task[Any], TaskDriver] = {}
+
+
+def running_driver(run: Run) -> TaskDriver | None:
+    """Give the driver of the thread whose code is running now, or None in any other code."""
+    return run.part(_Drivers).running
+
+
+def checkpoint(run: Run) -> None:
+    """Raise a pending cancel. A call that need not wait uses this to be a place to stop anyway."""
+    driver = run.part(_Drivers).running
+    if driver is not None and driver.has_pending_cancel:
+        raise driver.take_pending_cancels()
+
+
+class waiting_for:
+    """A block that records why the current thread waits. The outermost such block counts.
+
+    Only a query calls ``reason``, so it costs a wait nothing, and it must change nothing.
+    """
+
+    __slots__ = ("_driver",)
+
+    def __init__(self, run: Run, reason: Callable[[], WaitReason]) -> None:
+        driver = run.part(_Drivers).running
+        self._driver = None
+        if driver is not None and driver.wait_reason is None:
+            self._driver, driver.wait_reason = driver, reason
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        if self._driver is not None:
+            self._driver.wait_reason = None
 
 
 def _cancel_again(task: asyncio.Task[Any], count: int) -> None:
@@ -229,9 +331,3 @@ def _cancel_again(task: asyncio.Task[Any], count: int) -> None:
 def _answers_cancel(error: BaseException) -> bool:
     # An activity that was asked to stop may also time out or fail on its way.
     return isinstance(error, ActivityError) or is_cancelled_exception(error)
-
-
-def checkpoint(run: Run) -> None:
-    """Raise a cancel that is owed, so that even a wait which need not block is a place to stop."""
-    if run.running is not None and run.running.owed:
-        raise run.running.deliver()

@@ -5,8 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from contextvars import ContextVar, copy_context
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from temporalio import workflow
 from temporalio.converter import (
@@ -17,89 +16,77 @@ from temporalio.converter import (
 )
 
 from temporal_threads import compat
-from temporal_threads.runtime.observer import Observer
+from temporal_threads.runtime.pauses import Pauses
+from temporal_threads.runtime.place import outside_threads
 from temporal_threads.runtime.settings import Settings
-from temporal_threads.runtime.waker import WAKE_SIGNAL
 
-if TYPE_CHECKING:
-    from temporal_threads.runtime.driver import TaskDriver
-
-P = TypeVar("P")
+T = TypeVar("T")
 
 _LOOP_ATTRIBUTE = "_temporal_threads_run"
 
 
-class Place(Protocol):
-    """Where in the thread tree some code runs."""
-
-    @property
-    def paused(self) -> bool: ...
-
-    def occupy(self) -> None:
-        """Note that the code here uses the library, which makes a handler a thread."""
-
-    def cancel_landed(self) -> None:
-        """Note that the code here has just been given a cancel, and had none before."""
-
-
-class _Nowhere:
-    paused = False
-
-    def occupy(self) -> None:
-        pass
-
-    def cancel_landed(self) -> None:
-        pass
-
-
-NOWHERE: Place = _Nowhere()
-"""The place of the library's own chores, of queries and of a workflow's ``__init__``."""
-
-PLACE: ContextVar[Place] = ContextVar("temporal_threads_place", default=NOWHERE)
-
-
 class Run:
-    """Made for every workflow on a worker with the plugin; inert until ``used``."""
+    """One workflow run on a worker that has the plugin.
 
-    loop: asyncio.AbstractEventLoop
-    """Set by ``attach``, as the workflow's loop does not exist yet when a Run is made."""
+    Every such run has one, but the library changes none of its commands until it is ``used``.
+    Each feature keeps its own state in a *part*, which ``part`` makes on demand.
+    """
 
     def __init__(self, settings: Settings, info: workflow.Info) -> None:
+        """Must be called while the workflow's interceptors are being set up."""
+        loop = compat.workflow_loop()
+        assert loop is not None
+        setattr(loop, _LOOP_ATTRIBUTE, self)
+        self.loop = loop
         self.settings = settings
         self.info = info
+        self.pauses = Pauses(loop)
         self.used = False
-        self.dead = False
+        """Whether the workflow's code has called the library."""
+        self.evicted = False
+        """Whether the run is known to have left the worker's cache. ``alive`` finds out."""
         self.signals_received = 0
-        self.running: TaskDriver | None = None
-        """The driven strand whose code is running now."""
-        self.strands: dict[asyncio.Task[Any], TaskDriver] = {}
-        self.watchers: list[Callable[[], None]] = []
-        """Called once time has moved, before any driven code resumes."""
-        self.pauses = 0
-        self.observer = Observer()
-        self._time = 0
-        self._gates: list[asyncio.Future[None]] = []
+        self._on_first_use: list[Callable[[], object]] = []
+        self._clock_watchers: list[Callable[[], None]] = []
+        self._watched_time = 0
         self._parts: dict[object, Any] = {}
 
-    def attach(self) -> None:
-        self.loop = asyncio.get_running_loop()
-        setattr(self.loop, _LOOP_ATTRIBUTE, self)
+    @property
+    def dead(self) -> bool:
+        return self.evicted
 
-    def part(self, kind: Callable[[Run], P]) -> P:
-        """This run's one instance of ``kind``, made on first use."""
-        if kind not in self._parts:
-            self._parts[kind] = kind(self)
-        return cast(P, self._parts[kind])
+    def part(self, kind: Callable[[Run], T]) -> T:
+        """Give this run's one instance of ``kind``, which is made as ``kind(run)`` if need be."""
+        part: T | None = self._parts.get(kind)
+        if part is None:
+            part = self._parts[kind] = kind(self)
+        return part
 
-    def replace_part(self, kind: type[P], part: P) -> None:
+    def replace_part(self, kind: type[T], part: T) -> None:
         """Have ``part(kind)`` give this instance of a subclass."""
         self._parts[kind] = part
 
-    def spawn_system_task(self, work: Coroutine[Any, Any, P]) -> asyncio.Task[P]:
-        """Run the library's own work outside any thread, where no pause or lease touches it."""
-        context = copy_context()
-        context.run(PLACE.set, NOWHERE)
-        task = self.loop.create_task(work, context=context)
+    def when_first_used(self, callback: Callable[[], object]) -> None:
+        self._on_first_use.append(callback)
+
+    def mark_used(self) -> None:
+        """Note that the workflow's code has called the library."""
+        # A query leaves no trace in the history, so it must not change what the run does next.
+        if not self.used and not workflow.unsafe.is_read_only():
+            self.used = True
+            for callback in self._on_first_use:
+                callback()
+
+    def count_signal(self) -> None:
+        self.signals_received += 1
+
+    def spawn_system_task(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Run the library's own work outside any thread, where no pause or lease affects it.
+
+        A bug in it fails the workflow task, instead of being logged and lost.
+        """
+        with outside_threads():
+            task = self.loop.create_task(work)
         task.add_done_callback(self._after_system_task)
         return task
 
@@ -109,44 +96,43 @@ class Run:
             compat.fail_workflow_task(error)
 
     def alive(self) -> bool:
-        """False while the run is evicted or collected, when clean-up must send nothing."""
-        if self.dead or not workflow.in_workflow() or asyncio.get_running_loop() is not self.loop:
+        """Whether the run may send commands.
+
+        It may not while it is being evicted from the cache, or collected as garbage. Both unwind
+        its coroutines, but the workflow is not over, so clean-up code must then do nothing.
+        """
+        if self.evicted or compat.workflow_loop() is not self.loop:
             return False
-        self.dead = compat.evicting()
-        return not self.dead
+        self.evicted = compat.evicting()
+        return not self.evicted
 
     def unwind(self) -> None:
-        """Unwind the run's coroutines, from outside any workflow.
+        """Close the run's coroutines. Call this outside any workflow, once the worker has stopped.
 
-        A worker's shutdown evicts nothing. Left to the garbage collector, a ``finally`` could
-        run inside another workflow and send its commands there.
+        A worker's shutdown evicts nothing. If the coroutines were left to the garbage collector,
+        a ``finally`` block could run inside another workflow and send its commands there.
         """
-        self.dead = True
+        self.evicted = True
         for task in asyncio.all_tasks(self.loop):
             with suppress(BaseException):
-                cast(Any, task.get_coro()).close()
+                cast("Coroutine[Any, Any, Any]", task.get_coro()).close()
 
-    def tick(self) -> None:
-        now = workflow.time_ns()
-        if now != self._time:
-            self._time = now
-            for watcher in tuple(self.watchers):
+    def watch_clock(self, watcher: Callable[[], None]) -> None:
+        """Call ``watcher`` whenever workflow time has moved, before any thread's code resumes."""
+        self._clock_watchers.append(watcher)
+
+    def unwatch_clock(self, watcher: Callable[[], None]) -> None:
+        self._clock_watchers.remove(watcher)
+
+    def check_clock(self) -> None:
+        """Call the clock's watchers, if time has moved since they were last called."""
+        if self._clock_watchers and (now := workflow.time_ns()) != self._watched_time:
+            self._watched_time = now
+            for watcher in tuple(self._clock_watchers):
                 watcher()
 
-    def gate(self) -> asyncio.Future[None]:
-        """A future that resolves when some pause may have ended."""
-        gate = self.loop.create_future()
-        self._gates.append(gate)
-        return gate
-
-    def open_gates(self) -> None:
-        gates, self._gates = self._gates, []
-        for gate in gates:
-            if not gate.done():
-                gate.set_result(None)
-
     def converter(self, target: str | SerializationContext) -> PayloadConverter:
-        """The user's payload converter, as temporalio would set it up for a workflow ID."""
+        """Give the user's payload converter, set up for a workflow ID or another context."""
         if isinstance(target, str):
             target = WorkflowSerializationContext(self.info.namespace, target)
         converter = workflow.payload_converter()
@@ -156,30 +142,24 @@ class Run:
 
 
 def find_run() -> Run:
-    if not workflow.in_workflow():
+    """Give the run that the caller is in, without counting that as a use of the library."""
+    loop = compat.workflow_loop()
+    if loop is None:
         raise RuntimeError(
             "this part of temporal-threads works only in workflow code: "
             "call it from a workflow's __init__, run method, handlers or threads"
         )
-    run: Run | None = getattr(asyncio.get_running_loop(), _LOOP_ATTRIBUTE, None)
+    run: Run | None = getattr(loop, _LOOP_ATTRIBUTE, None)
     if run is None:
-        # A workflow's __init__ runs before any interceptor can see the loop.
-        run = getattr(workflow.get_signal_handler(WAKE_SIGNAL), "run", None)
-        if run is None:
-            raise RuntimeError(
-                "temporal-threads needs its plugin: "
-                "pass plugins=[ThreadsPlugin()] to Client.connect() or Replayer()"
-            )
-        run.attach()
+        raise RuntimeError(
+            "temporal-threads needs its plugin: "
+            "pass plugins=[ThreadsPlugin()] to Client.connect() or Replayer()"
+        )
     return run
 
 
 def current_run() -> Run:
-    """The run that the caller is in, which from now on counts as using the library."""
+    """Give the run that the caller is in, which from now on counts as using the library."""
     run = find_run()
-    # A query leaves no trace in history, so it must not change what the run does next.
-    if not run.used and not workflow.unsafe.is_read_only():
-        run.used = True
-        run.settings.runs.add(run)
-        run.observer.first_use()
+    run.mark_used()
     return run

@@ -3,14 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING
-from weakref import WeakSet
 
 from temporal_threads.runtime.tuning import Tuning
 from temporal_threads.runtime.waker import Waker
-
-if TYPE_CHECKING:
-    from temporal_threads.runtime.run import Run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,17 +35,15 @@ class Limits:
 
 @dataclass
 class Settings:
-    """One worker's or replayer's view, shared by its runs."""
+    """What all the runs of one worker or replayer share."""
 
     limits: Limits
     tuning: Tuning
     workflow_types: frozenset[str] | None = None
-    """What the worker has registered; None where any type may run."""
+    """The types that the worker has registered, or None if it may run any type."""
     activity_types: frozenset[str] = frozenset()
-    """Only for hints in the log, as other workers may serve other activities."""
+    """The worker's activities. Other workers may serve more, so this is only for log hints."""
     waker: Waker = field(init=False)
-    runs: WeakSet[Run] = field(default_factory=WeakSet)
-    """The cached runs that have used the library."""
 
     def __post_init__(self) -> None:
         self.waker = Waker(self.tuning.paced_round_trip_seconds)

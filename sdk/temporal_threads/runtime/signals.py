@@ -26,6 +26,11 @@ class Envelope(NamedTuple):
     name: str
     args: Sequence[RawValue]
 
+    @property
+    def size(self) -> int:
+        """The bytes that its arguments take."""
+        return sum(arg.payload.ByteSize() for arg in self.args)
+
 
 @dataclass(frozen=True)
 class Signal(Generic[M]):

@@ -1,138 +1,144 @@
-"""The one wait queue under threads, variables, channels, locks and budgets."""
+"""The wait queue under threads, variables, channels, locks and budgets, and ways to wait in it."""
 
 from __future__ import annotations
 
 import asyncio
-import math
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any, Final, TypeVar
+from enum import Enum
+from typing import Any, Final, Generic, Literal, TypeVar
 
 from temporalio import workflow
 
-from temporal_threads.runtime.driver import TaskDriver
-from temporal_threads.runtime.durations import Duration, seconds
-from temporal_threads.runtime.run import PLACE, Place, Run
+from temporal_threads.runtime.driver import TaskDriver, running_driver
+from temporal_threads.runtime.place import Place, current_place
+from temporal_threads.runtime.run import Run
+from temporal_threads.runtime.timers import Alarm as Alarm
+from temporal_threads.runtime.timers import call_at
 
 T = TypeVar("T")
-
-RETRY: Final = object()
-"""What ``park`` gives a waiter that was passed over while paused: look again."""
-
-TIMED_OUT: Final = object()
+Data = TypeVar("Data")
+Value = TypeVar("Value")
 
 
-class WaitQueue(OrderedDict[asyncio.Future[Any], tuple[Place, Any]]):
-    """Waiters in arrival order, each with data of its own. Joining and leaving cost O(1).
+class Unserved(Enum):
+    """Why ``park`` returned without a value."""
 
-    A waiter is its future, and whoever resolves that future first has the waiter. So a value is
-    handed over in one step, and never to a waiter that timed out, was cancelled or was served
-    by another queue.
+    RETRY = "the waiter was passed over, and should look again"
+    TIMED_OUT = "the deadline passed"
+
+
+RETRY: Final = Unserved.RETRY
+TIMED_OUT: Final = Unserved.TIMED_OUT
+
+
+class WaitQueue(Generic[Data, Value]):
+    """Waiters in arrival order. Each brings some ``Data``, and is woken with a ``Value``.
+
+    A waiter is a future, which may be in several queues at once. Whoever resolves it first has
+    served it. A value is therefore handed over in one step, and never to a waiter that has timed
+    out, has been cancelled or has been served by another queue. Joining and leaving cost O(1).
     """
 
-    __slots__ = ()
+    __slots__ = ("_waiters",)
 
-    def claim(self, pass_over_paused: bool = False) -> tuple[asyncio.Future[Any], Any] | None:
-        """Remove the first live waiter. The caller must resolve its future at once."""
-        while self:
-            future, (place, data) = self.popitem(False)
+    def __init__(self) -> None:
+        self._waiters: OrderedDict[asyncio.Future[Any], tuple[Place | None, Data]] = OrderedDict()
+
+    def __bool__(self) -> bool:
+        """Whether anyone is listed. A waiter stays listed until its task has run again."""
+        return bool(self._waiters)
+
+    def first(self) -> tuple[asyncio.Future[Value], Data] | None:
+        """Give the first waiter that can still be served, and leave it in the queue."""
+        while self._waiters:
+            future, (_, data) = next(iter(self._waiters.items()))
+            if not future.done():
+                return future, data
+            del self._waiters[future]
+        return None
+
+    def take(self, pass_over_paused: bool = False) -> tuple[asyncio.Future[Value], Data] | None:
+        """Remove the first waiter that can be served. The caller must resolve its future at once.
+
+        A paused waiter that is passed over gets ``RETRY``, so that it does not sit on a value
+        which another could use.
+        """
+        while self._waiters:
+            future, (place, data) = self._waiters.popitem(False)
             if future.done():
                 continue
-            if pass_over_paused and place.paused:
+            if pass_over_paused and place is not None and place.paused:
                 future.set_result(RETRY)
                 continue
             return future, data
         return None
 
-    def leave(self, run: Run, future: asyncio.Future[Any], cancel: asyncio.CancelledError) -> Any:
-        """For a waiter that joined without ``park``: raise ``cancel``, unless its value came."""
-        self.pop(future, None)
-        return _value_despite(cancel, run, future)
+    def data_of(self, future: asyncio.Future[Value]) -> Data | None:
+        """Give what the waiter ``future`` brought, or None if it is not in this queue."""
+        return self._waiters[future][1] if future in self._waiters else None
 
-    def wake_all(self, value: object = None) -> None:
-        while waiter := self.claim():
+    def wake_one(self, value: Value, *, pass_over_paused: bool = False) -> bool:
+        """Give ``value`` to the first waiter, and say whether there was one."""
+        if waiter := self.take(pass_over_paused):
             waiter[0].set_result(value)
+        return waiter is not None
+
+    def wake_all(self, value: Value | Literal[Unserved.RETRY]) -> None:
+        while self._waiters:
+            resolve(self._waiters.popitem(False)[0], value)
 
 
-def deadline_after(timeout: Duration | None, name: str = "timeout") -> float | None:
-    return None if timeout is None else workflow.time() + seconds(timeout, name)
-
-
-def call_at(run: Run, deadline: float, callback: Callable[[], object]) -> asyncio.TimerHandle:
-    """A durable timer. The server refuses one of no length."""
-    return run.loop.call_later(max(round(deadline - workflow.time(), 3), 0.001), callback)
-
-
-class Alarm:
-    """One timer for many deadlines. It is only ever moved earlier, since cancelling and starting
-    timers costs events; so it may ring when nothing is due."""
-
-    def __init__(self, run: Run, ring: Callable[[], object]) -> None:
-        self._run = run
-        self._ring = ring
-        self._timer: asyncio.TimerHandle | None = None
-        self._at = math.inf
-
-    def ring_by(self, at: float) -> None:
-        if at < self._at:
-            if self._timer is not None:
-                self._timer.cancel()
-            self._at, self._timer = at, call_at(self._run, at, self._fire)
-
-    def _fire(self) -> None:
-        self._at, self._timer = math.inf, None
-        self._ring()
+Notifier = WaitQueue[None, None]
+"""A queue whose waiters bring nothing, and learn only that something has changed."""
 
 
 async def park(
-    run: Run, spots: Sequence[tuple[WaitQueue, Any]], deadline: float | None = None
-) -> Any:
-    """Wait in all of ``spots`` (queue, data) until one hands over a value, or ``TIMED_OUT``.
+    run: Run, spots: Sequence[tuple[WaitQueue[Data, Value], Data]], deadline: float | None = None
+) -> Value | Unserved:
+    """Join every queue of ``spots`` with its data, and wait until one of them gives a value.
 
-    If a cancel comes after the value, the value is returned and the cancel lands at the next
-    await.
+    If a cancel comes after the value, the value is returned all the same, and the cancel is
+    raised at the caller's next await. ``RETRY`` is returned only once the caller's pause is over.
     """
-    if run.running is None and not run.alive():
+    if running_driver(run) is None and not run.alive():
         raise asyncio.CancelledError
-    place = PLACE.get()
-    future = run.loop.create_future()
+    place = current_place()
+    future: asyncio.Future[Value | Unserved] = run.loop.create_future()
     timer = None
     if deadline is not None:
         if deadline <= workflow.time():
             return TIMED_OUT
         timer = call_at(run, deadline, lambda: resolve(future, TIMED_OUT))
     for queue, data in spots:
-        queue.setdefault(future, (place, data))
+        queue._waiters.setdefault(future, (place, data))
     try:
         value = await future
-    except asyncio.CancelledError as cancel:
-        value = _value_despite(cancel, run, future)
+    except asyncio.CancelledError:
+        if future.cancelled() or future.result() is RETRY or not run.alive():
+            raise
+        TaskDriver.current(run).postpone_cancel()
+        value = future.result()
     finally:
         for queue, _ in spots:
-            queue.pop(future, None)
+            queue._waiters.pop(future, None)
         if timer is not None and run.alive():
             timer.cancel()
     if value is RETRY:
-        await unpaused(run, place)
+        await wait_until_resumed(run)
     return value
 
 
-def _value_despite(cancel: asyncio.CancelledError, run: Run, future: asyncio.Future[Any]) -> Any:
-    if future.cancelled() or future.result() is RETRY or not run.alive():
-        raise cancel
-    TaskDriver.current(run).postpone()
-    return future.result()
-
-
-async def unpaused(run: Run, place: Place) -> None:
-    """Wait out a pause. Driven code never runs during one, but a bare task does."""
-    while run.pauses and place.paused:
+async def wait_until_resumed(run: Run) -> None:
+    """Wait while the caller's thread is paused. Only a bare task can be running during a pause."""
+    while run.pauses.holds(current_place()):
         if not run.alive():
             raise asyncio.CancelledError
-        await run.gate()
+        await run.pauses.next_change()
 
 
 def resolve(future: asyncio.Future[Any], value: object = None) -> None:
+    """Give ``future`` a result, unless it is done already."""
     if not future.done():
         future.set_result(value)
 
@@ -140,7 +146,10 @@ def resolve(future: asyncio.Future[Any], value: object = None) -> None:
 async def wait_ignoring_cancel(
     run: Run, future: asyncio.Future[Any], on_cancel: Callable[[], object] | None = None
 ) -> bool:
-    """Wait until ``future`` is done, whatever cancels come. Says whether any did."""
+    """Wait until ``future`` is done, whatever cancels come, and say whether any came.
+
+    ``on_cancel`` is called at the first. The caller has to pass the cancel on in its own way.
+    """
     cancelled = False
     while not future.done():
         try:
@@ -155,9 +164,9 @@ async def wait_ignoring_cancel(
 
 
 async def wait_deferring_cancel(run: Run, future: asyncio.Future[T]) -> T:
-    """Await ``future``. A cancel that comes meanwhile lands at the next await."""
-    strand = TaskDriver.current(run)
-    mark = len(strand.raised)
+    """Await ``future``. A cancel that comes meanwhile is raised at the caller's next await."""
+    driver = TaskDriver.current(run)
+    mark = driver.mark()
     if await wait_ignoring_cancel(run, future):
-        strand.postpone(mark)
+        driver.postpone_cancel(mark)
     return future.result()

@@ -16,9 +16,9 @@ from temporalio.common import RawValue
 M = TypeVar("M", bound=Message)
 
 CLEAR = "temporal-threads-clear"
-"""Payload metadata that asks the plugin to let the payload pass the codec by."""
+"""A payload with this metadata key bypasses the user's codec."""
 
-# Made once: every activity that a thread starts has a header, and these would be much of its cost.
+# These are made once, because every activity that a thread starts needs a header encoded.
 _to_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 _METADATA = {
     False: Payload(metadata={"encoding": b"json/plain"}),
@@ -27,6 +27,7 @@ _METADATA = {
 
 
 def encode(value: Message | str | int, *, clear: bool = False) -> RawValue:
+    """Make a payload of ``value``. One that is ``clear`` bypasses the user's codec."""
     plain = (
         value
         if isinstance(value, str | int)
@@ -56,4 +57,5 @@ def decode(value: object, kind: type[M]) -> M:
 
 
 def header(headers: Mapping[str, Payload], name: str, kind: type[M]) -> M | None:
+    """Read the message in the header called ``name``, if there is such a header."""
     return decode(headers[name], kind) if name in headers else None

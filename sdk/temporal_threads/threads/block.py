@@ -7,31 +7,43 @@ from contextlib import AbstractAsyncContextManager
 from types import TracebackType
 
 from temporal_threads.runtime.durations import Duration, seconds
-from temporal_threads.runtime.run import PLACE
-from temporal_threads.threads.scope import Scope
-from temporal_threads.threads.tree import open_scope
+from temporal_threads.runtime.place import current_place, set_place
+from temporal_threads.runtime.timers import SHORTEST_TIMER_SECONDS
+from temporal_threads.threads.failures import find_bug
+from temporal_threads.threads.tree import ThreadScope, owning_scope
 
 
 class Block:
-    """Makes a new scope the current task's place, from ``enter`` to ``exit``."""
+    """A scope inside the caller's, which is the current task's place from ``enter`` to ``exit``.
+
+    ``scope()`` and lock blocks are built on it.
+    """
 
     def __init__(self, action: str) -> None:
-        self.scope: Scope = open_scope(action).open_block()
-        self._outside = PLACE.get()
+        """``action`` says what the caller is doing, for the error if its thread has ended."""
+        self.scope: ThreadScope = owning_scope(action).open_block()
+        self._outside = current_place()
 
     def enter(self) -> None:
-        PLACE.set(self.scope)
+        set_place(self.scope)
 
     async def exit(self, error: BaseException | None) -> None:
-        if not self.scope.thread.run.alive():
+        """Close the scope, which ``error`` is leaving. Raises if another exception replaces it."""
+        thread = self.scope.thread
+        if not thread.run.alive():
             return
-        # An abandoned async generator is closed by whichever task drops it.
-        if PLACE.get() is self.scope:
-            PLACE.set(self._outside)
-        await self.scope.close_block(error)
+        # An abandoned async generator is closed by whichever task drops it, so this may be another.
+        if current_place() is self.scope:
+            set_place(self._outside)
+        if error is not None and find_bug(error, thread.tree.failure_types):
+            await self.scope.close_block_after_bug(error)
+        else:
+            await self.scope.close_block(error)
 
 
 class _TimedBlock:
+    """The context manager that ``scope()`` gives: a block, and the timer for its timeout."""
+
     def __init__(self, timeout: float | None) -> None:
         self._timeout = timeout
         self._timer: asyncio.TimerHandle | None = None
@@ -44,7 +56,7 @@ class _TimedBlock:
         block.enter()
         if self._timeout is not None:
             self._timer = block.scope.thread.run.loop.call_later(
-                max(self._timeout, 0.001), block.scope.time_out
+                max(self._timeout, SHORTEST_TIMER_SECONDS), block.scope.time_out
             )
 
     async def __aexit__(

@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 from temporalio import activity
-from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput
+from temporalio.api.common.v1 import Payload
+from temporalio.worker import ExecuteActivityInput
 
 from temporal_threads.errors import ThreadInfo
 from temporal_threads.proto.threads_pb2 import Caller
 from temporal_threads.runtime import wire
-from temporal_threads.threads.tree import ENTRYPOINT, THREAD_HEADER, here
+from temporal_threads.runtime.run import Run
+from temporal_threads.threads.tree import ENTRYPOINT, THREAD_HEADER, current_scope, scope_of_caller
+
+T = TypeVar("T")
 
 _CALLER: ContextVar[ThreadInfo] = ContextVar("temporal_threads_caller")
 
 
 def current_thread() -> ThreadInfo:
-    """The calling thread; inside an activity, the thread that called the activity."""
+    """Give the calling thread. Inside an activity, give the thread that called the activity."""
     if not activity.in_activity():
-        return here().thread.info
+        return current_scope().thread.info
     caller = _CALLER.get(None)
     if caller is None:
         raise RuntimeError(
@@ -33,17 +37,36 @@ def current_thread() -> ThreadInfo:
     return caller
 
 
-class CallerInbound(ActivityInboundInterceptor):
-    async def execute_activity(self, input: ExecuteActivityInput) -> Any:
-        sent = wire.header(input.headers, THREAD_HEADER, Caller)
-        caller = ThreadInfo.at(sent.path, sent.name) if sent else ENTRYPOINT
-        _CALLER.set(caller)
-        if input.executor is not None and not isinstance(input.executor, ThreadPoolExecutor):
-            # Context variables do not reach another process.
-            input = replace(input, fn=partial(_call_as, caller, input.fn))
-        return await super().execute_activity(input)
+def caller_headers(run: Run) -> dict[str, Payload]:
+    """Give the headers that tell an activity which thread is starting it.
+
+    The entrypoint sends none, so a workflow that never uses the library keeps its commands.
+    """
+    caller = scope_of_caller(run).thread.info
+    return {} if caller == ENTRYPOINT else headers_naming(caller.path, caller.name)
 
 
-def _call_as(caller: ThreadInfo, fn: Callable[..., Any], *args: Any) -> Any:
+def headers_naming(path: str, name: str) -> dict[str, Payload]:
+    """Give the headers that make the thread at ``path`` an activity's ``current_thread()``."""
+    return {THREAD_HEADER: wire.encode(Caller(path=path, name=name)).payload}
+
+
+def caller_named_in(headers: Mapping[str, Payload]) -> ThreadInfo:
+    """Give the thread that started the activity which has these headers."""
+    sent = wire.header(headers, THREAD_HEADER, Caller)
+    return ThreadInfo.at(sent.path, sent.name) if sent else ENTRYPOINT
+
+
+def with_current_thread(input: ExecuteActivityInput) -> ExecuteActivityInput:
+    """Make ``current_thread()`` work in the activity that is about to run with ``input``."""
+    caller = caller_named_in(input.headers)
+    _CALLER.set(caller)
+    if input.executor is None or isinstance(input.executor, ThreadPoolExecutor):
+        return input
+    # The activity runs in another process, which context variables do not reach.
+    return replace(input, fn=partial(_call_as, caller, input.fn))
+
+
+def _call_as(caller: ThreadInfo, fn: Callable[..., T], *args: object) -> T:
     _CALLER.set(caller)
     return fn(*args)

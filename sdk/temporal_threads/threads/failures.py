@@ -61,6 +61,7 @@ def qualified_name(cls: type) -> str:
 
 
 def leaves(error: BaseException) -> Iterator[BaseException]:
+    """Give the exceptions in a group, however deeply nested, or else ``error`` itself."""
     if isinstance(error, BaseExceptionGroup):
         for member in error.exceptions:
             yield from leaves(member)
@@ -69,7 +70,11 @@ def leaves(error: BaseException) -> Iterator[BaseException]:
 
 
 def find_bug(error: BaseException, failure_types: Collection[str]) -> Exception | None:
-    """The exception in ``error`` that should fail the workflow task, if there is one."""
+    """Give the exception in ``error`` that should fail the workflow task, if there is one.
+
+    Such a *bug* is any exception but a cancel, a continue-as-new, a Temporal failure, or one of
+    the workflow's ``failure_exception_types``, whose qualified names are ``failure_types``.
+    """
     for leaf in leaves(error):
         if not (
             isinstance(leaf, asyncio.CancelledError | workflow.ContinueAsNewError)
@@ -78,7 +83,7 @@ def find_bug(error: BaseException, failure_types: Collection[str]) -> Exception 
         ):
             if isinstance(leaf, Exception):
                 return leaf
-            # temporalio would drop it, and leave the workflow waiting.
+            # temporalio would drop a BaseException, and leave the workflow waiting.
             wrapped = RuntimeError(f"a thread raised {leaf!r}")
             wrapped.__cause__ = leaf
             return wrapped
@@ -107,7 +112,7 @@ def ungroup(error: BaseException, thread: ThreadInfo) -> BaseException:
 
 
 def portable(error: BaseException) -> BaseException:
-    """``error`` as it would be after leaving a child workflow."""
+    """Give ``error`` as it would be after leaving a child workflow, so that placement is hidden."""
     cls = type(error)
     if cls in (TimeoutError, ThreadFailedError) or cls in _LIBRARY_ERRORS.values():
         return error
@@ -128,7 +133,7 @@ def portable(error: BaseException) -> BaseException:
 
 
 def pack(error: BaseException) -> BaseException:
-    """A portable error in a form that ``unpack`` can restore once it has been a Failure."""
+    """Put a portable error in a form that ``unpack`` can restore after a trip as a Failure."""
     packed: BaseException
     if isinstance(error, ThreadFailedError):
         packed = ThreadFailedError(error.threads, [pack(f) for f in error.failures])
@@ -146,7 +151,7 @@ def pack(error: BaseException) -> BaseException:
 
 
 def own_fields(error: BaseException) -> dict[str, Any] | None:
-    """The fields that the library put in a failure's details."""
+    """Give the fields that the library put in a failure's details, if it has any."""
     details = error.details if type(error) is ApplicationError else ()
     fields = details[0].get(FIELDS_KEY) if details and isinstance(details[0], dict) else None
     return fields if isinstance(fields, dict) else None

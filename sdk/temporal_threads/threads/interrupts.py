@@ -13,8 +13,9 @@ from temporalio import workflow
 from temporalio.api.common.v1 import Payload
 
 from temporal_threads.runtime.run import Run
-from temporal_threads.threads.signals import UNREADABLE, listen, read
-from temporal_threads.threads.tree import ThreadNode, name_of, open_scope
+from temporal_threads.threads.lifecycle import name_of, start_thread
+from temporal_threads.threads.tree import AnyThread, ThreadNode, owning_scope
+from temporal_threads.threads.user_signals import UNREADABLE, listen, read
 
 Handler = Callable[..., Awaitable[object]]
 
@@ -35,15 +36,17 @@ def on_interrupt(
     """
     if not callable(handler):
         raise TypeError(f"an interrupt's handler must be an async function, not {handler!r}")
-    thread = open_scope("listen for an interrupt").thread
+    thread = owning_scope("listen for an interrupt").thread
     thread.run.part(_Interrupts).add(signal, thread, _Listener(thread, handler))
 
 
 class _Listener:
-    def __init__(self, thread: ThreadNode[Any], handler: Handler) -> None:
+    """One thread's handler for one signal, and the context in which it was registered."""
+
+    def __init__(self, thread: AnyThread, handler: Handler) -> None:
         self._handler = handler
         self._context = copy_context()
-        # Not the thread's scope of the moment: a failure handler gets a new one.
+        # A thread that fails gets a new scope for its failure handler, which is not interrupted.
         self._scope = thread.scope
         signature = inspect.signature(handler, eval_str=True)
         first = next(iter(signature.parameters.values()), None)
@@ -62,7 +65,7 @@ class _Listener:
         return not self._scope.thread.stopping and not self._scope.winding_down
 
     def arguments(self, signal: str, payload: Payload) -> tuple[Any, ...] | None:
-        """None if the payload is not what the handler takes."""
+        """Give the handler's arguments, or None if the payload is not what it takes."""
         if not self._takes_payload:
             return ()
         value = read(signal, payload, self._hint)
@@ -70,30 +73,31 @@ class _Listener:
 
     def start(self, args: tuple[Any, ...]) -> ThreadNode[object]:
         thread = self._scope.thread
-        holds = self._scope.holds + thread.holds
-        child: ThreadNode[object] = ThreadNode(thread.tree, name_of(self._handler), holds)
-        child.critical = True
-        child.enter(self._scope)
-        self._context.run(child.start, self._handler, args)
+        child: ThreadNode[object] = ThreadNode(
+            thread.tree, name_of(self._handler), self._scope.attachments, critical=True
+        )
+        child.join_tree(self._scope)
+        self._context.run(start_thread, child, self._handler, args)
         return child
 
 
 class _Interrupts:
+    """Routes one run's interrupt signals, and has each thread handle its own one at a time."""
+
     def __init__(self, run: Run) -> None:
-        self._run = run
-        self._listeners: dict[str, dict[ThreadNode[Any], _Listener]] = {}
+        self._listeners: dict[str, dict[AnyThread, _Listener]] = {}
         self._early: dict[str, list[Payload]] = {}
         """Signals that came while no thread listened."""
-        self._queues: dict[ThreadNode[Any], deque[tuple[str, _Listener, tuple[Any, ...]]]] = {}
+        self._queues: dict[AnyThread, deque[tuple[str, _Listener, tuple[Any, ...]]]] = {}
         """For each paused thread, the interrupts still to handle."""
 
-    def add(self, signal: str, thread: ThreadNode[Any], listener: _Listener) -> None:
+    def add(self, signal: str, thread: AnyThread, listener: _Listener) -> None:
         if signal not in self._listeners:
             listen(signal, partial(self._receive, signal))
             self._listeners[signal] = {}
         listeners = self._listeners[signal]
         if thread not in listeners:
-            thread.on_end[lambda: listeners.pop(thread)] = None
+            thread.when_ended(lambda: listeners.pop(thread))
         listeners[thread] = listener
         for payload in self._early.pop(signal, ()):
             self._receive(signal, payload)
@@ -111,18 +115,16 @@ class _Interrupts:
                 continue
             self._queues.setdefault(thread, deque()).append((signal, listener, args))
             if thread.interrupter is None:
-                self._run.pauses += 1
                 self._handle_next(thread)
 
-    def _handle_next(self, thread: ThreadNode[Any]) -> None:
+    def _handle_next(self, thread: AnyThread) -> None:
         queue = self._queues[thread]
         if queue and not thread.stopping:
             _, listener, args = queue.popleft()
-            thread.interrupter = listener.start(args)
-            thread.interrupter.on_end[partial(self._handle_next, thread)] = None
+            handler = listener.start(args)
+            handler.when_ended(partial(self._handle_next, thread))
+            thread.set_interrupter(handler)
         else:
             for signal, _, _ in self._queues.pop(thread):
                 workflow.logger.warning("%s stopped before interrupt %r", thread.info, signal)
-            thread.interrupter = None
-            self._run.pauses -= 1
-        thread.tree.pauses_changed()
+            thread.set_interrupter(None)

@@ -1,272 +1,394 @@
 """A stretch of one task's code that owns the threads spawned in it.
 
-Every thread has a scope round its whole body; ``scope()`` and lock blocks nest inside.
+Every thread has a scope round its whole body. ``scope()`` blocks and lock blocks nest inside it.
 """
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from enum import Enum, auto
 from functools import partial
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from temporalio import workflow
 
 from temporal_threads import compat
-from temporal_threads.errors import ThreadFailedError
-from temporal_threads.runtime.driver import TaskDriver
+from temporal_threads.errors import ThreadFailedError, ThreadInfo
+from temporal_threads.runtime.driver import CancelMark, TaskDriver, WaitReason, waiting_for
+from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import resolve, wait_deferring_cancel, wait_ignoring_cancel
-from temporal_threads.threads.failures import find_bug, is_cancel
-
-if TYPE_CHECKING:
-    from temporal_threads.threads.tree import ThreadNode
-
-Finalizer = Callable[[bool], Awaitable[bool]]
-"""Runs once a scope's threads have ended. Is told whether the scope is being cut short, outlasts
-any cancel, and says whether one came."""
-
-NONE_YET: Any = MappingProxyType({})
-"""Stands for a dict until its first entry. Most threads never need theirs, and each allocation
-brings the garbage collector's next pass nearer."""
+from temporal_threads.threads.failures import is_cancel
+from temporal_threads.threads.outcome import Abort, Body, Outcome, ScopeEnd, outcome_of
+from temporal_threads.threads.wording import listed, named
 
 
-class Scope:
-    __slots__ = (
-        "_cancelling",
-        "_changed",
-        "_failing",
-        "_foreground",
-        "_foreign_mark",
-        "_mark",
-        "aborted",
-        "closed",
-        "error",
-        "failed",
-        "finalizers",
-        "holds",
-        "members",
-        "outer",
-        "strand",
-        "thread",
-    )
+class Ending(Enum):
+    """Why a scope is ending, as its finalizers are told."""
 
-    strand: TaskDriver
+    RETURNED = auto()
+    CONTINUES_AS_NEW = auto()
+    CUT_SHORT = auto()
+    """It failed, was cancelled or timed out, so work in flight should be cancelled."""
+
+
+Finalizer = Callable[[Ending], Awaitable[bool]]
+"""Clean-up that runs once a scope's threads have ended.
+
+It must finish whatever cancels come, and return whether any came.
+"""
+
+
+class Attachment:
+    """Something that a feature attaches to a scope or a thread, such as a lease.
+
+    The threads that are spawned there inherit it.
+    """
+
+
+class ScopeThread(Protocol):
+    """What a scope needs of the thread that it is in, and of those it owns. It is a ThreadNode."""
+
+    run: Run
+    number: int
+    background: bool
+    critical: bool
+    error: BaseException | None
+    spawned_before_cancel: int
+
+    @property
+    def info(self) -> ThreadInfo: ...
+    @property
+    def paused(self) -> bool: ...
+    @property
+    def attachments(self) -> tuple[Attachment, ...]: ...
+    def become_thread(self) -> None: ...
+    def note_first_cancel(self) -> None: ...
+    def cancel(self) -> None: ...
+    def begin_stopping(self) -> None: ...
+    def when_ended(self, callback: Callable[[], object]) -> None: ...
+    def mark_waited_for(self) -> None: ...
+
+
+ThreadT = TypeVar("ThreadT", bound=ScopeThread)
+
+
+class _Drained(NamedTuple):
+    """What happened while a scope waited for its threads and ran its finalizers."""
+
+    cancel_came: bool
+    threads_cut_short: bool
+    """The cancel stopped a thread that the scope would otherwise have waited for."""
+
+
+class Scope(Generic[ThreadT]):
+    """Owns the threads spawned in a stretch of code, and does not end before them.
+
+    Those threads are its *members*. A member in the *background*, started by ``go``, is cancelled
+    once the others have ended. The failure of a *critical* member aborts the scope at once. Any
+    other failure waits to be collected, and fails the scope at its end if nobody has done so.
+    """
 
     def __init__(
-        self, thread: ThreadNode[Any], outer: Scope | None, holds: tuple[Any, ...]
+        self, thread: ThreadT, attachments: tuple[Attachment, ...], driver: TaskDriver | None = None
     ) -> None:
+        """Make the scope round the whole body of ``thread``. ``open_block`` makes the others."""
         self.thread = thread
-        self.outer = outer
-        """The scope round this one in the same thread."""
-        self.holds = holds
-        """The leases that code here runs under, apart from ``thread.holds``."""
-        self.members: dict[ThreadNode[Any], None] = NONE_YET
-        self.failed: dict[ThreadNode[Any], None] = NONE_YET
-        """Members whose failure nobody has waited for."""
-        self.finalizers: dict[object, Finalizer] = {}
-        self.aborted = False
-        self.error: BaseException | None = None
-        """What the scope ends with, whatever its code does."""
+        self.driver = driver or TaskDriver(thread.run, self)
+        """The driver of the task whose code this is."""
         self.closed = False
-        self._foreground = 0
-        self._cancelling = self._failing = False
-        self._changed: asyncio.Future[None] | None = None
-        self._mark = 0
-        self._foreign_mark = 0
+        self._outer: Scope[ThreadT] | None = None
+        self._attachments = attachments
+        self._members: dict[ThreadT, None] = {}
+        self._foreground_members = 0
+        self._uncollected_failures: dict[ThreadT, None] = {}
+        self._finalizers: dict[object, Finalizer] = {}
+        self._aborted = False
+        self._abort_error: BaseException | None = None
+        self._cancelling_background = self._cancelling_all = False
+        self._members_changed: asyncio.Future[None] | None = None
+        self._opened = CancelMark()
 
-    def open_block(self) -> Scope:
-        """A scope inside this one, for code of the current task."""
-        block = Scope(self.thread, self, self.holds)
-        block.strand = TaskDriver.current(self.thread.run)
-        block._mark = len(block.strand.raised)
-        block._foreign_mark = block.strand.foreign_cancels()
-        if block.strand is not self.strand:
-            self.finalizers[block] = block._see_out
+    def open_block(self) -> Scope[ThreadT]:
+        """Make a scope inside this one, for code of the current task."""
+        block = Scope(self.thread, self._attachments, TaskDriver.current(self.thread.run))
+        block._outer, block._opened = self, block.driver.mark()
+        if block.driver is not self.driver:
+            self.add_finalizer(block, block._end_from_outside)
         return block
 
-    async def _see_out(self, failing: bool) -> bool:
-        """End a bare task's block from outside: nobody waits for the task, but its threads and
-        leases must not outlive the scope round it."""
-        run, cancel_came = self.thread.run, False
-        while self._foreground and not (failing or cancel_came):
-            ended = run.loop.create_future()
-            member = next(member for member in self.members if not member.background)
-            member.on_end[partial(resolve, ended)] = None
-            cancel_came = await wait_ignoring_cancel(run, ended, partial(resolve, ended))
-        if not self.closed:
-            closed = run.loop.create_future()
-            self.finalizers = {closed: partial(_resolving, closed), **self.finalizers}
-            self.strand.task.add_done_callback(lambda _: resolve(closed))
-            self.strand.cancel(closed)
-            cancel_came |= await wait_ignoring_cancel(run, closed)
-        return cancel_came
+    def nearest_open(self) -> Scope[ThreadT]:
+        """Give the scope for new work. A bare task may outlive the block that it was made in."""
+        scope = self
+        while scope.closed and scope._outer is not None:
+            scope = scope._outer
+        return scope
+
+    def successor(self) -> Scope[ThreadT]:
+        """Make a new scope for a thread whose own has closed, to run its failure handler in."""
+        return Scope(self.thread, self._attachments, self.driver)
+
+    @property
+    def winding_down(self) -> bool:
+        """Whether it has been aborted, has begun to cancel its members, or has closed."""
+        return self._cancelling_background or self._aborted or self.closed
+
+    # A scope is the runtime's Place.
 
     @property
     def paused(self) -> bool:
         return self.thread.paused
 
+    def become_thread(self) -> None:
+        self.thread.become_thread()
+
+    def note_first_cancel(self) -> None:
+        self.thread.note_first_cancel()
+
+    # What features keep on a scope.
+
     @property
-    def winding_down(self) -> bool:
-        return self._cancelling or self.aborted or self.closed
+    def attachments(self) -> tuple[Attachment, ...]:
+        """All that code here runs under, and that a thread spawned here inherits."""
+        return self._attachments + self.thread.attachments
 
-    def occupy(self) -> None:
-        if self.thread.known_path is None:
-            self.thread.attach()
+    @property
+    def block_attachments(self) -> tuple[Attachment, ...]:
+        """Those that were inherited, or attached to a block. The thread's own are left out."""
+        return self._attachments
 
-    def cancel_landed(self) -> None:
-        self.thread.spawned_at_cancel = self.thread.spawned
+    def attach(self, attachment: Attachment) -> None:
+        self._attachments += (attachment,)
 
-    def nearest_open(self) -> Scope:
-        """Where new work goes: a bare task may outlive the block that it was created in."""
-        scope = self
-        while scope.closed and scope.outer is not None:
-            scope = scope.outer
-        return scope
+    def add_finalizer(self, key: object, finalizer: Finalizer) -> None:
+        """Run ``finalizer`` when the scope ends, before those that were added earlier."""
+        self._finalizers[key] = finalizer
 
-    def add(self, member: ThreadNode[Any]) -> None:
-        if self.members is NONE_YET:
-            self.members, self.failed = {}, {}
-        self.members[member] = None
-        self._foreground += not member.background
-        if self._failing or (self._cancelling and member.background):
+    def remove_finalizer(self, key: object) -> None:
+        self._finalizers.pop(key, None)
+
+    def has_finalizer(self, key: object) -> bool:
+        """Whether the finalizer has been added, and has not begun to run or been removed."""
+        return key in self._finalizers
+
+    def keep_open_until(self, future: asyncio.Future[None]) -> None:
+        """Have the scope's end wait for ``future``, whatever cancels come."""
+        self.add_finalizer(future, lambda _: wait_ignoring_cancel(self.thread.run, future))
+        future.add_done_callback(self.remove_finalizer)
+
+    # Its members.
+
+    def add_member(self, member: ThreadT) -> None:
+        self._members[member] = None
+        self._foreground_members += not member.background
+        if self._cancelling_all or (self._cancelling_background and member.background):
             member.cancel()
 
-    def remove(self, member: ThreadNode[Any], *, failed: bool) -> None:
-        del self.members[member]
-        self._foreground -= not member.background
+    def remove_member(self, member: ThreadT, *, failed: bool) -> None:
+        """Note that ``member`` has ended."""
+        del self._members[member]
+        self._foreground_members -= not member.background
         if failed:
-            self.failed[member] = None
-            if member.critical and not self._cancelling:
+            self._uncollected_failures[member] = None
+            if member.critical and not self._cancelling_background:
                 self.abort()
-        last_in_foreground = not member.background and not self._foreground
-        if self._changed is not None and (last_in_foreground or not self.members):
-            resolve(self._changed)
+        last_in_foreground = not member.background and not self._foreground_members
+        if self._members_changed is not None and (last_in_foreground or not self._members):
+            resolve(self._members_changed)
+
+    def collect_failure(self, member: ThreadT) -> None:
+        """Note that somebody has dealt with the failure of ``member``."""
+        self._uncollected_failures.pop(member, None)
+
+    # Its end.
 
     def abort(self, error: BaseException | None = None, *, urgent: bool = False) -> None:
-        """Cancel the scope's code, and end it with ``error`` or with its members' failures."""
+        """Cancel the scope's code, and end it with ``error``, or else its members' failures."""
         if self.closed:
             return
-        self.aborted = True
-        self.error = self.error or error
-        self.strand.cancel(self, urgent=urgent)
-        if self.outer is None:
-            self.thread.stop()
+        self._aborted = True
+        self._abort_error = self._abort_error or error
+        self.driver.cancel(self, urgent=urgent)
+        if self._outer is None:
+            self.thread.begin_stopping()
 
     def time_out(self) -> None:
+        """Cancel the scope's code, and end it with ``TimeoutError``."""
         if not self.closed:
-            self.strand.cancel(self)
+            self.driver.cancel(self)
+
+    def abandon(self) -> None:
+        """Close the scope without waiting for anything. It takes no more threads."""
+        self.closed = True
 
     async def close(self, error: BaseException | None) -> BaseException | None:
-        """End the scope, whose code raised ``error`` or returned. Gives what to raise instead."""
-        strand = self.strand
-        returned = error is None or isinstance(error, workflow.ContinueAsNewError)
-        mark = len(strand.raised)
-        timed_out = self in strand.raised
-        if returned and mark > self._mark:
-            # The code caught a cancel, which still goes down to the threads that it had then.
-            for member in list(self.members):
-                if member.number <= self.thread.spawned_at_cancel:
-                    member.cancel()
-        cancel_came, cut_short = await self._drain(timed_out or not returned)
-        own_cancel = strand.withdraw(self)
-        outer_cancel = (
-            len(strand.raised) > self._mark or strand.foreign_cancels() > self._foreign_mark
-        )
-        if returned and cut_short:
-            error, returned, cancel_came = asyncio.CancelledError(), False, False
-        cancelled = error is not None and is_cancel(error, requested=own_cancel or outer_cancel)
+        """End the scope, whose code has raised ``error``, or has returned if that is None.
 
-        if cancelled and outer_cancel and own_cancel and self.aborted and self.error is None:
-            # A go thread's failure cut the clean-up short, so this is no clean cancel.
-            if self.outer is not None:
-                strand.postpone(self._mark)
-            return failure_of(list(self.failed))
-        if cancelled and (outer_cancel or not own_cancel):
-            assert error is not None
-            self._log_failures()
-            return error if is_cancel(error, requested=False) else asyncio.CancelledError()
-        if cancel_came and outer_cancel:
-            strand.postpone(mark)
-        if self.error is not None:
-            error = self.error
-        elif self.failed and (returned or (cancelled and self.aborted)):
-            return failure_of(list(self.failed))
-        elif cancelled or (returned and timed_out):
-            # The one cancel that brings no error of its own is a block's timeout.
-            error = TimeoutError("the scope did not end within its timeout")
-        self._log_failures()
-        return error
+        There are three steps: wait for the members and run the finalizers, gather the facts, and
+        act on what ``outcome_of`` makes of them. Gives the exception to raise, if any.
+        """
+        driver = self.driver
+        closing, cancelled_own_code = driver.mark(), driver.has_raised(self)
+        ending = _ending_of(error)
+        returned = ending is not Ending.CUT_SHORT
+        if returned and driver.raised_since(self._opened):
+            self._pass_on_caught_cancel()
+        with waiting_for(self.thread.run, self._wait_reason):
+            drained = await self._drain(Ending.CUT_SHORT if cancelled_own_code else ending)
+
+        cancel_to_keep = drained.cancel_came
+        if returned and drained.threads_cut_short:
+            # The code's result cannot stand, as threads that it counted on did not finish.
+            error, returned, cancel_to_keep = asyncio.CancelledError(), False, False
+        own_cancel = driver.withdraw_cancel(self)
+        outer_cancel = driver.cancelled_since(self._opened)
+        if returned:
+            # A timeout that came only during the clean-up took nothing from the code.
+            body, own_cancel = Body.RETURNED, cancelled_own_code
+        elif error is not None and is_cancel(error, requested=own_cancel or outer_cancel):
+            body = Body.CANCELLED
+        else:
+            body = Body.FAILED
+        failures = bool(self._uncollected_failures)
+        outcome = outcome_of(ScopeEnd(body, self._abort(), own_cancel, outer_cancel, failures))
+
+        # A cancel from outside that does not leave the scope is raised at the next await.
+        if outcome is Outcome.THREAD_FAILURES_THEN_CANCEL:
+            if self._outer is not None:
+                driver.postpone_cancel(self._opened)
+        elif outcome is not Outcome.CANCELLED and cancel_to_keep and outer_cancel:
+            driver.postpone_cancel(closing)
+        return self._exception_for(outcome, error)
 
     async def close_block(self, error: BaseException | None) -> None:
-        """``close``, as an ``__aexit__`` does it."""
+        """Call ``close`` for an ``__aexit__``, and raise what has to replace ``error``."""
+        assert self._outer is not None
+        replacement = await self.close(error)
+        self._outer.remove_finalizer(self)
+        if replacement is not None and replacement is not error:
+            raise replacement
+
+    async def close_block_after_bug(self, error: BaseException) -> None:
+        """End a block that an exception other than a Temporal failure is leaving.
+
+        If nobody catches that bug, it must fail the very workflow task that raised it. Were a
+        clean-up committed first, no corrected code could replay the history. So the clean-up
+        gets as far as it can within this task, and the enclosing scope waits for the rest.
+        """
         run = self.thread.run
-        assert self.outer is not None
-        if error is None or find_bug(error, self.thread.tree.failure_types) is None:
-            outcome = await self.close(error)
-            self.outer.finalizers.pop(self, None)
-            if outcome is not None and outcome is not error:
-                raise outcome
-            return
-        # If nobody catches this bug it must fail the workflow task that raised it: were a
-        # clean-up committed first, no fixed code could replay the history. So the clean-up
-        # gets as far as it can in this task, and the scope outside waits for the rest.
-        outer = self.outer.nearest_open()
-        clean_up = run.spawn_system_task(self._drain(True))
-        outer.finalizers[self] = lambda _: wait_ignoring_cancel(run, clean_up)
-        clean_up.add_done_callback(lambda _: outer.finalizers.pop(self, None))
+        assert self._outer is not None
+        outer = self._outer.nearest_open()
+        clean_up = run.spawn_system_task(self._drain(Ending.CUT_SHORT))
+        outer.add_finalizer(self, lambda _: wait_ignoring_cancel(run, clean_up))
+        clean_up.add_done_callback(lambda _: outer.remove_finalizer(self))
         # A generator that is being dropped cannot wait at all.
         if not isinstance(error, GeneratorExit):
             await wait_deferring_cancel(run, run.spawn_system_task(compat.loop_idle()))
         self.closed = True
-        self.strand.withdraw(self)
-        self._log_failures()
+        self.driver.withdraw_cancel(self)
+        self._log_uncollected_failures()
 
-    async def _drain(self, failing: bool) -> tuple[bool, bool]:
-        """Wait for the members, then run the finalizers, latest first.
+    def _pass_on_caught_cancel(self) -> None:
+        """The code caught a cancel and went on. Cancel the threads that it had at that time."""
+        for member in list(self._members):
+            if member.number <= self.thread.spawned_before_cancel:
+                member.cancel()
 
-        Says whether a cancel came meanwhile, and whether it cut short a thread that the scope
-        would have waited for.
-        """
+    async def _drain(self, ending: Ending) -> _Drained:
+        """Wait for the members, and then run the finalizers, the latest first."""
         run = self.thread.run
-        cancel_came = cut_short = False
-        while self.members or self.finalizers:
-            failing = failing or cancel_came or self.aborted
-            if not self.members:
-                _, finalize = self.finalizers.popitem()
-                cancel_came |= await finalize(failing)
+        cancel_came = threads_cut_short = False
+        while self._members or self._finalizers:
+            if cancel_came or self._aborted:
+                ending = Ending.CUT_SHORT
+            if not self._members:
+                _, finalize = self._finalizers.popitem()
+                cancel_came |= await finalize(ending)
                 continue
-            if failing or not self._foreground:
-                self._cancelling, self._failing = True, failing
-                for member in list(self.members):
+            if ending is Ending.CUT_SHORT or not self._foreground_members:
+                self._cancelling_background = True
+                self._cancelling_all = ending is Ending.CUT_SHORT
+                for member in list(self._members):
                     member.cancel()
-            self._changed = run.loop.create_future()
+            self._members_changed = run.loop.create_future()
             try:
-                await self._changed
+                await self._members_changed
             except asyncio.CancelledError:
                 if not run.alive():
                     raise
                 cancel_came = True
-                cut_short |= self._foreground > 0
+                threads_cut_short |= self._foreground_members > 0
         self.closed = True
-        return cancel_came, cut_short
+        return _Drained(cancel_came, threads_cut_short)
 
-    def _log_failures(self) -> None:
-        for member in self.failed:
+    async def _end_from_outside(self, ending: Ending) -> bool:
+        """End a block of a bare task. This is a finalizer of the enclosing scope.
+
+        Nobody waits for a bare task, but the threads and leases of its block must not outlive the
+        enclosing scope. So wait for those threads, then cancel the task out of the block.
+        """
+        run, cancel_came = self.thread.run, False
+        while self._foreground_members and ending is not Ending.CUT_SHORT and not cancel_came:
+            ended = run.loop.create_future()
+            member = next(member for member in self._members if not member.background)
+            member.when_ended(partial(resolve, ended))
+            cancel_came = await wait_ignoring_cancel(run, ended, partial(resolve, ended))
+        if not self.closed:
+            closed = run.loop.create_future()
+
+            async def report_closed(_: Ending) -> bool:
+                resolve(closed)
+                return False
+
+            # It goes first in the dict, so that it runs last.
+            self._finalizers = {closed: report_closed, **self._finalizers}
+            self.driver.task.add_done_callback(lambda _: resolve(closed))
+            self.driver.cancel(closed)
+            cancel_came |= await wait_ignoring_cancel(run, closed)
+        return cancel_came
+
+    def _abort(self) -> Abort:
+        if self._abort_error is not None:
+            return Abort.WITH_ERROR
+        return Abort.THREAD_FAILED if self._aborted else Abort.NONE
+
+    def _exception_for(self, outcome: Outcome, error: BaseException | None) -> BaseException | None:
+        if outcome in (Outcome.THREAD_FAILURES, Outcome.THREAD_FAILURES_THEN_CANCEL):
+            return collect_failures(list(self._uncollected_failures))
+        self._log_uncollected_failures()
+        if outcome is Outcome.ABORT_ERROR:
+            return self._abort_error
+        if outcome is Outcome.TIMEOUT:
+            return TimeoutError("the scope did not end within its timeout")
+        if outcome is Outcome.CANCELLED and error and not is_cancel(error, requested=False):
+            # The error only reports cancelled work, such as an activity.
+            return asyncio.CancelledError()
+        return error
+
+    def _log_uncollected_failures(self) -> None:
+        for member in self._uncollected_failures:
             workflow.logger.warning(
                 "%s failed, but its parent ended for another reason",
                 member.info,
                 exc_info=member.error,
             )
 
+    def _wait_reason(self) -> WaitReason:
+        if not self._members:
+            return WaitReason("clean_up", "the end of its clean-up")
+        names = listed((named(member.info) for member in self._members), len(self._members))
+        return WaitReason("children", f"its children: {names}")
 
-async def _resolving(future: asyncio.Future[None], _: bool) -> bool:
-    resolve(future)
-    return False
+
+def _ending_of(error: BaseException | None) -> Ending:
+    if error is None:
+        return Ending.RETURNED
+    continues = isinstance(error, workflow.ContinueAsNewError)
+    return Ending.CONTINUES_AS_NEW if continues else Ending.CUT_SHORT
 
 
-def failure_of(threads: list[ThreadNode[Any]]) -> ThreadFailedError:
-    """The error for whoever waited for ``threads``, whose failures now count as waited for."""
+def collect_failures(threads: Sequence[ScopeThread]) -> ThreadFailedError:
+    """Make the error for whoever waited for ``threads``, whose failures now count as collected."""
     for thread in threads:
         thread.mark_waited_for()
     return ThreadFailedError([t.info for t in threads], [t.error for t in threads if t.error])

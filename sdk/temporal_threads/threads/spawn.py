@@ -5,16 +5,17 @@ from __future__ import annotations
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar, TypeVarTuple
+from typing import TypeVar, TypeVarTuple
 
 from temporal_threads.runtime.budget import CHILD_EVENTS, Budget
 from temporal_threads.runtime.driver import checkpoint
-from temporal_threads.runtime.waiting import WaitQueue, park
-from temporal_threads.threads.child.link import Link
+from temporal_threads.runtime.run import Run
+from temporal_threads.runtime.waiting import Notifier, WaitQueue, park
+from temporal_threads.threads.child.parent_side import ChildLink
 from temporal_threads.threads.child.placement import ChildWorkflow
-from temporal_threads.threads.scope import Scope
+from temporal_threads.threads.lifecycle import FailureHandler, name_of, start_thread
 from temporal_threads.threads.thread import Thread, ThreadStatus
-from temporal_threads.threads.tree import FailureHandler, ThreadNode, name_of, open_scope
+from temporal_threads.threads.tree import ThreadNode, owning_scope
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -37,16 +38,7 @@ def spawn(
     replaces the thread's. Raises ``LimitError`` for a child workflow that the history could not
     hold, or whose arguments are too large.
     """
-    if placement is None and on_failure is None and name is None and callable(fn):
-        # The usual case, without the cost of the general one.
-        home = open_scope("start a thread")
-        thread: ThreadNode[T] = ThreadNode(
-            home.thread.tree, name_of(fn), home.holds + home.thread.holds
-        )
-        thread.enter(home)
-        thread.start(fn, args)
-        return thread
-    return spawn_calls(fn, [args], name, placement, on_failure)[0]
+    return _spawn_calls(fn, [args], name, placement, on_failure)[0]
 
 
 def go(
@@ -62,7 +54,7 @@ def go(
     and waits for its clean-up. If it fails, the parent (or the enclosing ``scope``) is cancelled
     at once and fails with ``ThreadFailedError``.
     """
-    return spawn_calls(fn, [args], name, placement, on_failure, background=True)[0]
+    return _spawn_calls(fn, [args], name, placement, on_failure, background=True)[0]
 
 
 def spawn_each(
@@ -83,20 +75,21 @@ def spawn_each(
     if isinstance(items, set | frozenset):
         raise TypeError("a set's order can differ on replay: pass sorted(items)")
     calls = [(item, *args) for item in items]
-    return spawn_calls(fn, calls, name, placement, on_failure, limit=limit, numbered=True)
+    return _spawn_calls(fn, calls, name, placement, on_failure, limit=limit, numbered=True)
 
 
-def spawn_calls(
+def _spawn_calls(
     fn: Callable[..., Awaitable[T]],
-    calls: Sequence[Sequence[Any]],
+    calls: Sequence[Sequence[object]],
     name: str | None,
     placement: ChildWorkflow | None,
-    on_failure: FailureHandler | None,
+    on_failure: FailureHandler[T] | None,
     *,
     background: bool = False,
     limit: int | None = None,
     numbered: bool = False,
 ) -> list[Thread[T]]:
+    """Start a thread for each list of arguments in ``calls``. Every thread starts this way."""
     if not callable(fn):
         if inspect.iscoroutine(fn):
             fn.close()
@@ -105,53 +98,55 @@ def spawn_calls(
         )
     if on_failure is not None and not callable(on_failure):
         raise TypeError(f"on_failure must be an async function, not {on_failure!r}")
-    home = open_scope("start a thread")
+    owner = owning_scope("start a thread")
+    tree = owner.thread.tree
     name = name_of(fn) if name is None else str(name)
-    links = None if placement is None else _links(home, fn, calls, name, placement, numbered)
+    links = None if placement is None else _links(tree.run, fn, calls, name, placement, numbered)
     turns = None if limit is None else _Turns(limit)
-    holds = home.holds + home.thread.holds
     threads: list[Thread[T]] = []
     for index, args in enumerate(calls):
-        thread: ThreadNode[T] = ThreadNode(home.thread.tree, name, holds)
-        thread.background = thread.critical = background
-        thread.enter(home)
+        link = links[index] if links else None
+        thread: ThreadNode[T] = ThreadNode(
+            tree,
+            name,
+            owner.attachments,
+            background=background,
+            critical=background,
+            child_workflow_id=link.workflow_id if link else None,
+        )
+        thread.join_tree(owner)
         body = fn
-        if links is not None:
-            links[index].bind(thread, wants_estate=on_failure is not None)
-            body, args = links[index].execute, ()
+        if link is not None:
+            link.bind(thread, has_failure_handler=on_failure is not None)
+            body, args = link.execute, ()
         if turns is not None:
             thread.set_pending(index >= turns.free)
-            body, args = turns.take, (thread, body, args)
-        thread.start(body, args, on_failure)
+            body, args = turns.run_in_turn, (thread, body, args)
+        start_thread(thread, body, args, on_failure)
         threads.append(thread)
     return threads
 
 
 def _links(
-    home: Scope,
-    fn: Callable[..., Any],
-    calls: Sequence[Sequence[Any]],
+    run: Run,
+    fn: Callable[..., object],
+    calls: Sequence[Sequence[object]],
     name: str,
     placement: ChildWorkflow,
     numbered: bool,
-) -> list[Link]:
-    run = home.thread.run
+) -> list[ChildLink]:
+    """Make a link for each call, or raise ``LimitError`` if the history cannot take them all."""
     budget = run.part(Budget)
     what = f"{len(calls):,} more child workflow{'s' * (len(calls) != 1)}"
     events = len(calls) * CHILD_EVENTS
-    budget.check_history(what, events)
+    # This first check spares the work of converting the arguments of far too many calls.
+    budget.admit(what, events=events)
     numbered = numbered and getattr(placement, "id", None) is not None
-    links = [
-        Link(
-            run,
-            fn,
-            args,
-            replace(placement, id=f"{placement.id}-{n}") if numbered else placement,
-            name,
-        )
-        for n, args in enumerate(calls, 1)
-    ]
-    budget.check_history(what, events, sum(link.size for link in links))
+    links = []
+    for number, args in enumerate(calls, 1):
+        own = replace(placement, id=f"{placement.id}-{number}") if numbered else placement
+        links.append(ChildLink(run, fn, args, own, name))
+    budget.admit(what, events=events, size=sum(link.argument_bytes for link in links))
     return links
 
 
@@ -160,23 +155,22 @@ class _Turns:
 
     def __init__(self, limit: int) -> None:
         self.free = limit
-        self._waiting = WaitQueue()
+        self._waiting: Notifier = WaitQueue()
 
-    async def take(
-        self, thread: ThreadNode[T], body: Callable[..., Awaitable[T]], args: Sequence[Any]
+    async def run_in_turn(
+        self, thread: ThreadNode[T], body: Callable[..., Awaitable[T]], args: Sequence[object]
     ) -> T:
         if not self.free:
             await park(thread.run, [(self._waiting, None)])
         else:
             self.free -= 1
-        thread.on_end[self._pass_on] = None
+        thread.when_ended(self._pass_turn_on)
         if thread.status is ThreadStatus.PENDING:
+            # A thread that is cancelled before its turn never runs.
             checkpoint(thread.run)
         thread.set_pending(False)
         return await body(*args)
 
-    def _pass_on(self) -> None:
-        if waiter := self._waiting.claim():
-            waiter[0].set_result(None)
-        else:
+    def _pass_turn_on(self) -> None:
+        if not self._waiting.wake_one(None):
             self.free += 1

@@ -11,10 +11,12 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class ThreadStatus(StrEnum):
+    """Where a thread is in its life. The last three are final."""
+
     PENDING = "pending"
     """Waiting for its turn under ``spawn_each(limit=...)``."""
     RUNNING = "running"
-    """Also while it waits for its children at exit."""
+    """A thread is also running while it waits for its children at exit."""
     PAUSED = "paused"
     COMPLETED = "completed"
     FAILED = "failed"
@@ -24,10 +26,8 @@ class ThreadStatus(StrEnum):
 class Thread(ABC, Generic[T_co]):
     """What ``spawn`` returns. ``await thread`` is ``await thread.join()``."""
 
-    __slots__ = ()
-
     number: int
-    """1, 2, ... in its parent's spawn order."""
+    """Its position in its parent's spawn order, counted from 1."""
     name: str
 
     @property
@@ -42,7 +42,8 @@ class Thread(ABC, Generic[T_co]):
 
     @property
     @abstractmethod
-    def status(self) -> ThreadStatus: ...
+    def status(self) -> ThreadStatus:
+        """Whether it is pending, running or paused, or how it has ended."""
 
     @abstractmethod
     def done(self) -> bool:

@@ -1,200 +1,249 @@
-"""The threads of one workflow run, and each one's life from start to end."""
+"""The threads of one workflow run: their state, their relations, and finding the caller's."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar, cast
 
 from temporalio import workflow
+from temporalio.api.common.v1 import Payload
 from temporalio.exceptions import CancelledError
 
-from temporal_threads import compat
 from temporal_threads.errors import ThreadInfo
 from temporal_threads.proto.threads_pb2 import ThreadStart
 from temporal_threads.runtime import wire
-from temporal_threads.runtime.driver import TaskDriver, checkpoint
-from temporal_threads.runtime.run import NOWHERE, PLACE, Run, current_run
+from temporal_threads.runtime.driver import TaskDriver, WaitReason, checkpoint, waiting_for
+from temporal_threads.runtime.place import current_place
+from temporal_threads.runtime.run import Run, current_run
 from temporal_threads.runtime.waiting import WaitQueue, park
-from temporal_threads.threads.failures import find_bug, is_cancel, portable, ungroup
-from temporal_threads.threads.scope import NONE_YET, Scope, failure_of
+from temporal_threads.threads.cells import Cell
+from temporal_threads.threads.failures import is_cancel, portable
+from temporal_threads.threads.scope import Attachment, Scope, collect_failures
 from temporal_threads.threads.thread import Thread, ThreadStatus
-
-if TYPE_CHECKING:
-    from temporal_threads.threads.cell import Cell
-    from temporal_threads.threads.child.link import Link
+from temporal_threads.threads.wording import named
 
 T = TypeVar("T")
 
 THREAD_HEADER = "temporal-threads-thread"
+"""On an activity this names the calling thread, and on a child workflow the thread that it is."""
 ENTRYPOINT = ThreadInfo(0, "0", "entrypoint")
 
-# Python 3.11 looks an enum's members up through a slow descriptor.
-_RUNNING, _COMPLETED = ThreadStatus.RUNNING, ThreadStatus.COMPLETED
 
-FailureHandler = Callable[[BaseException], Awaitable[Any]]
+class LocalTree:
+    """The part of a thread tree that is in one workflow run.
 
-
-class Tree:
-    """The part of a thread tree that is in this run."""
+    Its ``top`` is the thread of the run method. That is the entrypoint, unless this workflow is
+    itself a thread of its parent workflow.
+    """
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.start = wire.header(run.info.headers, THREAD_HEADER, ThreadStart)
-        """Set if this workflow is itself a thread of its parent."""
-        if run.info.parent is None:
-            self.start = None
-        start = self.start
+        start = wire.header(run.info.headers, THREAD_HEADER, ThreadStart)
+        self.start = start = start if run.info.parent else None
+        """What the parent said of this workflow, if it is a child-workflow thread."""
         self.root_workflow_id = start.root_workflow_id if start else run.info.workflow_id
-        self.failure_types = list(start.failure_types) if start else []
-        self.links: dict[str, Link] = {}
-        """The running child-workflow threads, by path."""
-        self.paused_from_above = False
-        self.may_continue = start is None
-        """Whether the run method may continue as new. A user's thread would lose its variables."""
-        self._telling_links = False
-        info = ThreadInfo.at(start.path, start.name) if start else ENTRYPOINT
-        self.top: ThreadNode[Any] = ThreadNode(self, info.name, ())
-        """The thread of the run method."""
-        self.top.number, self.top.known_path = info.number, info.path
-
-    def pauses_changed(self) -> None:
-        self.run.open_gates()
-        # Once for all the changes of this step: cancelling n threads makes n of them.
-        if self.links and not self._telling_links:
-            self._telling_links = True
-            self.run.loop.call_soon(self._tell_links)
-
-    def _tell_links(self) -> None:
-        self._telling_links = False
-        for link in self.links.values():
-            link.send_pause()
-
-
-def here() -> Scope:
-    """The caller's scope. A handler that calls this becomes a thread."""
-    scope: Any = PLACE.get()
-    if scope is not NOWHERE:
-        thread = scope.thread
-        if thread.run.running is not None and thread.run.used and thread.known_path is not None:
-            return scope  # type: ignore[no-any-return]
-    return _settle_here()
-
-
-def _settle_here() -> Scope:
-    scope = look_here(current_run())
-    if scope.thread.known_path is None and not workflow.unsafe.is_read_only():
-        scope.occupy()
-    return scope
-
-
-def look_here(run: Run) -> Scope:
-    place = PLACE.get()
-    return run.part(Tree).top.scope if place is NOWHERE else cast(Scope, place)
-
-
-def open_scope(action: str) -> Scope:
-    """The scope that will own something new."""
-    scope = here().nearest_open()
-    if scope.closed:
-        raise RuntimeError(
-            f"cannot {action}: {scope.thread.info} has ended. A bare asyncio task is not waited "
-            "for; start it with spawn() or go() instead"
+        self.failure_types: Sequence[str] = list(start.failure_types) if start else []
+        """The qualified names of the entrypoint's ``failure_exception_types``."""
+        self.observer = ThreadObserver()
+        self._paused_by_parent = False
+        self._pause_listeners: list[Callable[[], None]] = []
+        self.top: AnyThread = ThreadNode.top_of(
+            self, ThreadInfo.at(start.path, start.name) if start else ENTRYPOINT
         )
-    return scope
+
+    def observe_with(self, observer: ThreadObserver) -> None:
+        self.observer = observer
+
+    @property
+    def paused_by_parent(self) -> bool:
+        """Whether an interrupt in a workflow further up has paused this whole run."""
+        return self._paused_by_parent
+
+    def set_paused_by_parent(self, paused: bool) -> None:
+        was_paused, self._paused_by_parent = self._paused_by_parent, paused
+        self.note_pause(was_paused, paused)
+
+    def when_pauses_change(self, callback: Callable[[], None]) -> None:
+        self._pause_listeners.append(callback)
+
+    def note_pause(self, was_paused: bool, paused: bool) -> None:
+        """Count a pause that has begun or ended, and announce it."""
+        if paused and not was_paused:
+            self.run.pauses.begin()
+        elif was_paused and not paused:
+            self.run.pauses.end()
+        self.announce_pauses()
+
+    def announce_pauses(self) -> None:
+        """Have every thread that may have been paused or resumed find out which."""
+        self.run.pauses.announce_change()
+        for callback in self._pause_listeners:
+            callback()
 
 
 class ThreadNode(Thread[T]):
-    __slots__ = (
-        "_status",
-        "background",
-        "began",
-        "cancel_requested",
-        "children",
-        "critical",
-        "ended_at",
-        "error",
-        "holds",
-        "home",
-        "interrupter",
-        "known_path",
-        "link",
-        "name",
-        "number",
-        "on_end",
-        "on_stop",
-        "parent",
-        "result",
-        "run",
-        "scope",
-        "spawned",
-        "spawned_at_cancel",
-        "stopping",
-        "tree",
-        "variables",
-        "waiters",
-    )
+    """A thread as the library sees it. ``lifecycle`` runs its code.
+
+    A signal or update handler has a node from its start, but joins the tree only when it first
+    uses the library. Until then it has no number, nobody waits for it, and it goes by the name
+    of the top thread.
+
+    A thread that runs as a child workflow has two nodes. In the parent's run it is an ordinary
+    thread that awaits the child. In the child's run it is the top.
+    """
 
     result: T
+    """Set once the thread's code has returned."""
 
-    def __init__(self, tree: Tree, name: str, holds: tuple[Any, ...]) -> None:
+    def __init__(
+        self,
+        tree: LocalTree,
+        name: str,
+        inherited: tuple[Attachment, ...] = (),
+        *,
+        background: bool = False,
+        critical: bool = False,
+        is_handler: bool = False,
+        child_workflow_id: str | None = None,
+    ) -> None:
         self.tree = tree
         self.run = tree.run
         self.name = name
         self.number = 0
-        self.known_path: str | None = None
-        """None for a handler that is not a thread yet."""
-        self.parent: ThreadNode[Any] | None = None
-        self.home: Scope | None = None
-        """The parent's scope that owns it."""
-        self.children: dict[ThreadNode[Any], None] = NONE_YET
-        """Those that have not ended."""
-        self.spawned = self.spawned_at_cancel = 0
-        self.background = False
-        """Cancelled at its owner's exit, not waited for."""
-        self.critical = False
-        """Its failure fails its owner at once."""
+        self.background = background
+        """Whether its owner cancels it at exit, instead of waiting for it."""
+        self.critical = critical
+        """Whether its failure aborts its owner at once."""
+        self.is_handler = is_handler
+        self.parent: AnyThread | None = None
+        self.scope: ThreadScope = Scope(self, inherited)
+        """The scope round its whole body."""
+        self.child_workflow_id = child_workflow_id
+        """Set in the parent's run, if the thread runs as a child workflow."""
+        self.spawned = 0
+        """How many children it has had."""
+        self.spawned_before_cancel = 0
         self.cancel_requested = False
         self.stopping = False
-        """It is unwinding, so no pause holds it or its descendants."""
-        self.interrupter: ThreadNode[Any] | None = None
+        """Whether it is unwinding, so that no pause holds it or its descendants."""
+        self.interrupter: AnyThread | None = None
         """The interrupt handler that it is paused for."""
-        self.link: Link | None = None
-        self.holds: tuple[Any, ...] = ()
-        """Leases that it took without a block."""
-        self.variables: Mapping[str, Cell] = NONE_YET
+        self.cells: dict[str, Cell] = {}
         self.error: BaseException | None = None
-        self.waiters: WaitQueue | None = None
-        self.on_end: dict[Callable[[], object], None] = {}
-        self.on_stop: dict[Callable[[], object], None] = NONE_YET
-        self.began = 0.0
-        """When, for the observer."""
-        self.ended_at = 0.0
-        """In workflow time. The history's length can differ on replay, round a local activity."""
-        self._status = _RUNNING
-        self.scope = Scope(self, None, holds)
-        self.scope.strand = TaskDriver(self.run, self.scope)
+        self.began_at = self.ended_at = 0.0
+        """Workflow times, or 0. The history's length would not do, as it can differ on replay."""
+        self._path: str | None = None
+        self._status = ThreadStatus.RUNNING
+        self._owner: ThreadScope | None = None
+        self._running_children: dict[AnyThread, None] = {}
+        self._attachments: tuple[Attachment, ...] = ()
+        self._end_waiters: EndWaiters | None = None
+        self._on_end: list[Callable[[], object]] = []
+        self._on_stop: dict[Callable[[], object], None] = {}
+
+    @staticmethod
+    def top_of(tree: LocalTree, info: ThreadInfo) -> AnyThread:
+        top: AnyThread = ThreadNode(tree, info.name)
+        top.number, top._path = info.number, info.path
+        top.began_at = tree.run.info.start_time.timestamp()
+        return top
 
     def __repr__(self) -> str:
         return f"<Thread {self.path} {self.name!r} {self.status}>"
 
+    # Who and where it is.
+
+    @property
+    def in_tree(self) -> bool:
+        """False only for a handler that has not used the library."""
+        return self._path is not None
+
     @property
     def path(self) -> str:
-        return self.known_path or self.tree.top.path
+        return self._path or self.tree.top.path
 
     @property
     def info(self) -> ThreadInfo:
-        if self.known_path is None:
+        if self._path is None:
             return self.tree.top.info
-        return ThreadInfo(self.number, self.known_path, self.name)
+        return ThreadInfo(self.number, self._path, self.name)
 
     @property
     def workflow_id(self) -> str:
-        return self.link.workflow_id if self.link else self.run.info.workflow_id
+        return self.child_workflow_id or self.run.info.workflow_id
+
+    @property
+    def driver(self) -> TaskDriver:
+        return self.scope.driver
+
+    def lineage(self) -> Iterator[AnyThread]:
+        """Give this thread and its ancestors in this run, the nearest first."""
+        thread: AnyThread | None = self
+        while thread is not None:
+            yield thread
+            thread = thread.parent
+
+    def descendants(self) -> Iterator[AnyThread]:
+        """Give its descendants in this run that have not ended, each before its children."""
+        stack = list(self._running_children)[::-1]
+        while stack:
+            thread = stack.pop()
+            yield thread
+            stack.extend(reversed(thread._running_children))
+
+    def join_tree(self, owner: ThreadScope) -> None:
+        """Become a member of ``owner``, and so a child of the thread that it is in."""
+        parent = self.parent = owner.thread
+        parent.spawned += 1
+        self.number = parent.spawned
+        self._path = f"{parent._path}.{self.number}"
+        if owner.closed:
+            # This is a handler that has woken after the workflow's last command.
+            self.cancel()
+            return
+        self._owner = owner
+        parent._running_children[self] = None
+        owner.add_member(self)
+
+    def become_thread(self) -> None:
+        """Make a handler a child of the top thread, unless it is one already or has ended."""
+        if self._path is None and not self.scope.closed:
+            self.join_tree(self.tree.top.scope)
+            self.begin()
+
+    def continue_numbering(self, spawned: int) -> None:
+        """Number its next children after those that it had in a failed child workflow."""
+        self.spawned = spawned
+
+    # What features keep on it.
+
+    @property
+    def attachments(self) -> tuple[Attachment, ...]:
+        """What is attached to the thread itself, and so applies in all of its scopes."""
+        return self._attachments
+
+    def attach(self, attachment: Attachment) -> None:
+        self._attachments += (attachment,)
+
+    def detach(self, attachment: Attachment) -> None:
+        self._attachments = tuple(each for each in self._attachments if each is not attachment)
+
+    def declare(self, name: str, payload: Payload, hint: object = None) -> None:
+        self.cells[name] = Cell(self.path, payload, hint)
+
+    def find_cell(self, name: str) -> Cell | None:
+        """Give the nearest declaration of ``name`` in this run."""
+        for owner in (self if self.in_tree else self.tree.top).lineage():
+            if name in owner.cells:
+                return owner.cells[name]
+        return None
+
+    # Its status.
 
     @property
     def status(self) -> ThreadStatus:
-        if self._status is ThreadStatus.RUNNING and self.run.pauses and self.paused:
+        if self._status is ThreadStatus.RUNNING and self.run.pauses.holds(self.scope):
             return ThreadStatus.PAUSED
         return self._status
 
@@ -204,8 +253,48 @@ class ThreadNode(Thread[T]):
     def done(self) -> bool:
         return self.ended_at > 0
 
+    def begin(self) -> None:
+        """Note that the thread's code is about to run. Call this in the thread's own task."""
+        self.began_at = self.run.loop.time()
+        self.tree.observer.thread_began(self)
+
+    def reopen(self) -> None:
+        """Give a thread that has failed a new scope, for its failure handler to run in."""
+        self.scope = self.scope.successor()
+        self.stopping = self.cancel_requested
+
+    def end(self, error: BaseException | None, *, reported: bool = False) -> None:
+        """Publish the outcome. A ``reported`` failure goes to temporalio, and not to the parent."""
+        self.scope.abandon()
+        failed = False
+        if error is None:
+            self._status = ThreadStatus.COMPLETED
+        elif is_cancel(error, requested=False):
+            self._status = ThreadStatus.CANCELLED
+            self.error = CancelledError("the thread was cancelled")
+        else:
+            self._status, self.error, failed = ThreadStatus.FAILED, portable(error), True
+        self.ended_at = self.run.loop.time()
+        self.tree.observer.thread_ended(self)
+        if self._owner is not None:
+            del self._owner.thread._running_children[self]
+            self._owner.remove_member(self, failed=failed and not reported)
+        for callback in self._on_end:
+            callback()
+        self._on_end.clear()
+        while self._end_waiters and (waiter := self._end_waiters.take()):
+            future, on_end = waiter
+            on_end(future, self)
+
+    def when_ended(self, callback: Callable[[], object]) -> None:
+        """Call ``callback`` at the thread's end, before anyone who waits for it is woken."""
+        self._on_end.append(callback)
+
+    # Pausing.
+
     @property
     def paused(self) -> bool:
+        """Whether it or an ancestor is interrupted. The handler and its descendants run on."""
         below = None
         for thread in self.lineage():
             if thread.stopping:
@@ -213,11 +302,11 @@ class ThreadNode(Thread[T]):
             if thread.interrupter not in (None, below):
                 return True
             below = thread
-        return self.tree.paused_from_above and below is self.tree.top
+        return self.tree.paused_by_parent and below is self.tree.top
 
-    def paused_for(self, waiter: ThreadNode[Any]) -> bool:
-        """Whether it cannot resume before ``waiter`` has ended."""
-        above = set(waiter.lineage())
+    def paused_until_end_of(self, other: AnyThread) -> bool:
+        """Whether it cannot resume before ``other`` has ended."""
+        above = set(other.lineage())
         for thread in self.lineage():
             if thread.stopping:
                 return False
@@ -225,196 +314,129 @@ class ThreadNode(Thread[T]):
                 return thread.interrupter not in self.lineage()
         return False
 
-    def lineage(self) -> Iterator[ThreadNode[Any]]:
-        """This thread and its ancestors in this run, nearest first."""
-        thread: ThreadNode[Any] | None = self
-        while thread is not None:
-            yield thread
-            thread = thread.parent
+    def set_interrupter(self, handler: AnyThread | None) -> None:
+        """Pause the thread and its descendants for ``handler``, or resume them if that is None."""
+        was_paused, self.interrupter = self.interrupter is not None, handler
+        self.tree.note_pause(was_paused, handler is not None)
 
-    def descendants(self) -> Iterator[ThreadNode[Any]]:
-        stack = list(self.children)[::-1]
-        while stack:
-            thread = stack.pop()
-            yield thread
-            stack.extend(reversed(thread.children))
-
-    def enter(self, home: Scope) -> None:
-        """Become a child of the thread that ``home`` is in."""
-        parent = self.parent = home.thread
-        parent.spawned += 1
-        self.number = parent.spawned
-        self.known_path = f"{parent.known_path}.{self.number}"
-        if home.closed:
-            # A handler that woke after the workflow's last command.
-            self.cancel()
-            return
-        self.home = home
-        if parent.children is NONE_YET:
-            parent.children = {}
-        parent.children[self] = None
-        home.add(self)
-
-    def attach(self) -> None:
-        if self.known_path is None and not self.scope.closed:
-            self.enter(self.tree.top.scope)
-            self.run.observer.thread_began(self)
-
-    def start(
-        self,
-        fn: Callable[..., Awaitable[T]],
-        args: Sequence[Any],
-        on_failure: FailureHandler | None = None,
-    ) -> None:
-        self.scope.strand.task = self.run.loop.create_task(self._main(fn, args, on_failure))
-
-    async def _main(
-        self, fn: Callable[..., Awaitable[T]], args: Sequence[Any], handler: FailureHandler | None
-    ) -> None:
-        PLACE.set(self.scope)
-        self.run.observer.thread_began(self)
-        strand = self.scope.strand
-        await strand.drive(self._live(fn, args, handler))
-        # Or the task and its context would last for as long as anyone holds this thread.
-        del strand.task
-
-    async def _live(
-        self, fn: Callable[..., Awaitable[T]], args: Sequence[Any], handler: FailureHandler | None
-    ) -> None:
-        error = None
-        try:
-            self.result = await fn(*args)
-        except BaseException as raised:
-            if not self.run.alive():
-                return
-            if bug := find_bug(raised, self.tree.failure_types):
-                compat.fail_workflow_task(bug)
-                return
-            error = raised
-        scope = self.scope
-        if error or scope.members or scope.failed or scope.finalizers or scope.aborted:
-            error = await self.close(error)
-            if handler and error and not is_cancel(error, requested=False):
-                error = await self._recover(handler, portable(error))
-        self.end(error)
-
-    async def close(self, error: BaseException | None) -> BaseException | None:
-        """The thread's code has raised ``error`` or returned: see its children out."""
-        if error is not None:
-            error = ungroup(error, self.info)
-            if not isinstance(error, workflow.ContinueAsNewError):
-                self.stop()
-        return await self.scope.close(error)
-
-    async def _recover(self, handle: FailureHandler, error: BaseException) -> BaseException | None:
-        """Run ``handle`` as the only child of this failed thread, and take over its outcome."""
-        failed_scope = self.scope
-        self.scope = Scope(self, None, failed_scope.holds)
-        self.scope.strand = failed_scope.strand
-        self.stopping = self.cancel_requested
-        handler: ThreadNode[T] = ThreadNode(self.tree, name_of(handle), failed_scope.holds)
-        handler.enter(self.scope)
-        handler.start(handle, (error,))
-        handler.on_end[handler.mark_waited_for] = None
-        await self.scope.close(None)
-        if handler.error is None:
-            self.result = handler.result
-        elif handler.status is ThreadStatus.CANCELLED:
-            workflow.logger.warning(
-                "%s failed, and was cancelled before its failure handler ended",
-                self.info,
-                exc_info=error,
-            )
-        return handler.error
-
-    def end(self, error: BaseException | None, *, reported: bool = False) -> None:
-        """Publish the outcome. A ``reported`` failure has gone to temporalio, not the parent."""
-        self.scope.closed = True
-        if error is None:
-            self._status = _COMPLETED
-        elif is_cancel(error, requested=False):
-            self._status = ThreadStatus.CANCELLED
-            self.error = CancelledError("the thread was cancelled")
-        else:
-            self._status = ThreadStatus.FAILED
-            self.error = portable(error)
-        self.ended_at = self.run.loop.time()
-        self.run.observer.thread_ended(self)
-        if self.home is not None:
-            del self.home.thread.children[self]
-            failed = error is not None and self._status is ThreadStatus.FAILED and not reported
-            self.home.remove(self, failed=failed)
-        if self.on_end:
-            for callback in self.on_end:
-                callback()
-            self.on_end.clear()
-        while self.waiters and (waiter := self.waiters.claim()):
-            future, wake = waiter
-            wake(future, self)
+    # Cancelling.
 
     def cancel(self, *, urgent: bool = False) -> None:
         if self.done() or not self.run.alive():
             return
-        self.scope.strand.cancel(self, urgent=urgent)
-        self.note_cancel()
+        self.driver.cancel(self, urgent=urgent)
+        self.note_cancel_request()
 
-    def note_cancel(self) -> None:
+    def note_cancel_request(self) -> None:
         self.cancel_requested = True
-        self.stop()
+        self.begin_stopping()
 
-    def stop(self) -> None:
+    def note_first_cancel(self) -> None:
+        self.spawned_before_cancel = self.spawned
+
+    def begin_stopping(self) -> None:
+        """Note that the thread has been cancelled or has failed, and is about to unwind."""
         if self.stopping:
             return
         self.stopping = True
-        for callback in list(self.on_stop):
+        for callback in list(self._on_stop):
             callback()
-        if self.run.pauses:
-            self.tree.pauses_changed()
+        if self.run.pauses.count:
+            self.tree.announce_pauses()
 
-    def when_stopping(self, callback: Callable[[], object]) -> None:
-        if self.on_stop is NONE_YET:
-            self.on_stop = {}
-        self.on_stop[callback] = None
+    def when_stopping(self, callback: Callable[[], object]) -> Callable[[], object]:
+        """Call ``callback`` when the thread begins to unwind. Gives what to call to undo this."""
+        self._on_stop[callback] = None
+        return lambda: self._on_stop.pop(callback)
 
-    def declare(self, name: str, cell: Cell) -> None:
-        self.variables = {**self.variables, name: cell}
+    def cancel_as_loser(self) -> None:
+        """Cancel a thread that has lost a race. If it fails on its way out, that aborts nobody."""
+        self.critical = self.critical and self.done()
+        self.cancel()
+
+    # Waiting for it.
+
+    def end_waiters(self) -> EndWaiters:
+        """Give the queue in which to wait for the thread's end."""
+        if self._end_waiters is None:
+            self._end_waiters = WaitQueue()
+        return self._end_waiters
 
     def mark_waited_for(self) -> None:
-        if self.home is not None and not self.critical:
-            self.home.failed.pop(self, None)
-
-    def queue(self) -> WaitQueue:
-        """Where to wait for its end. A waiter's data is called with its future and this thread."""
-        if self.waiters is None:
-            self.waiters = WaitQueue()
-        return self.waiters
+        """Keep the thread's failure from also failing its owner, unless the thread is critical."""
+        if self._owner is not None and not self.critical:
+            self._owner.collect_failure(self)
 
     def outcome(self) -> T:
+        """Give the result of a thread that has ended, or raise ``ThreadFailedError``."""
         if self.error is not None:
-            raise failure_of([self])
+            raise collect_failures([self])
         return self.result
-
-    def __await__(self) -> Generator[Any, None, T]:
-        strand = self.run.running
-        if self._status is _COMPLETED and strand is not None and not strand.owed:
-            return self.result
-        return (yield from self.join().__await__())
 
     async def join(self) -> T:
         checkpoint(self.run)
         if not self.done():
-            refuse_deadlock([self])
-            refuse_paused([self])
-            await park(self.run, [(self.queue(), _wake)])
+            refuse_wait_for_ancestor([self])
+            refuse_wait_for_paused([self])
+            with waiting_for(self.run, lambda: WaitReason("threads", named(self.info))):
+                await park(self.run, [(self.end_waiters(), _wake)])
         return self.outcome()
 
 
-def _wake(future: asyncio.Future[None], _: ThreadNode[Any]) -> None:
-    future.set_result(None)
+AnyThread = ThreadNode[Any]
+"""A thread whose result is of no interest to the code at hand."""
+ThreadScope = Scope[AnyThread]
+EndWaiters = WaitQueue[Callable[["asyncio.Future[Any]", AnyThread], None], object]
+"""Each waiter brings a function. That is called with the waiter's future and the ended thread, and
+resolves the future unless the waiter has other threads to wait for."""
 
 
-def refuse_deadlock(threads: Sequence[ThreadNode[Any]]) -> None:
-    waiter = here().thread
+class ThreadObserver:
+    """Is told when threads begin and end. This one does nothing; ``observe`` replaces it.
+
+    An observer sends no command, wakes no task and draws nothing from ``workflow.random()``.
+    """
+
+    def thread_began(self, thread: AnyThread) -> None:
+        """This is called in the thread's own task."""
+
+    def thread_ended(self, thread: AnyThread) -> None:
+        pass
+
+
+def scope_of_caller(run: Run) -> ThreadScope:
+    """Give the caller's scope, and change nothing. Code in no thread gets the top thread's."""
+    return cast("ThreadScope | None", current_place()) or run.part(LocalTree).top.scope
+
+
+def current_scope() -> ThreadScope:
+    """Give the caller's scope. This is a use of the library, so a handler becomes a thread."""
+    scope = scope_of_caller(current_run())
+    if not scope.thread.in_tree and not workflow.unsafe.is_read_only():
+        scope.become_thread()
+    return scope
+
+
+def make_caller_a_thread() -> None:
+    """If the caller is a handler, make it a thread, so that its run's end waits for it."""
+    if place := current_place():
+        place.become_thread()
+
+
+def owning_scope(action: str) -> ThreadScope:
+    """Give the scope that will own a new thread, block or lease. ``action`` is for the error."""
+    scope = current_scope().nearest_open()
+    if scope.closed:
+        raise RuntimeError(
+            f"cannot {action}: {scope.thread.info} has ended. A bare asyncio task is not waited "
+            "for; start it with spawn() or go() instead"
+        )
+    return scope
+
+
+def refuse_wait_for_ancestor(threads: Sequence[AnyThread]) -> None:
+    """Raise if the caller is about to wait for itself or for one of its ancestors."""
+    waiter = current_scope().thread
     above = set(waiter.lineage())
     for thread in threads:
         if thread in above:
@@ -424,21 +446,20 @@ def refuse_deadlock(threads: Sequence[ThreadNode[Any]]) -> None:
             )
 
 
-def refuse_paused(
-    threads: Sequence[ThreadNode[Any]], hopeless: Callable[[Iterable[bool]], bool] = any
+def refuse_wait_for_paused(
+    threads: Sequence[AnyThread], hopeless_if: Callable[[Iterable[bool]], bool] = any
 ) -> None:
-    """Refuse an interrupt handler's wait for ``any`` or ``all`` of the threads that it pauses."""
-    if not threads or not threads[0].run.pauses:
+    """Raise if the caller is an interrupt handler that pauses ``any`` or ``all`` of ``threads``."""
+    if not threads or not threads[0].run.pauses.count:
         return
-    waiter = here().thread
-    stuck = [not thread.done() and thread.paused_for(waiter) for thread in threads]
-    if hopeless(stuck):
+    waiter = current_scope().thread
+    stuck = [not thread.done() and thread.paused_until_end_of(waiter) for thread in threads]
+    if hopeless_if(stuck):
         raise RuntimeError(
             f"{waiter.info} cannot wait for {threads[stuck.index(True)].info}, which is paused "
             "until this interrupt handler ends: cancel it first, or wait after the interrupt"
         )
 
 
-def name_of(fn: Callable[..., Any]) -> str:
-    named = getattr(fn, "__name__", None) or getattr(getattr(fn, "func", None), "__name__", None)
-    return named or type(fn).__name__
+def _wake(future: asyncio.Future[Any], _: AnyThread) -> None:
+    future.set_result(None)

@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, TypeVar, cast
 
-from temporal_threads.runtime.driver import checkpoint
+from temporal_threads.runtime.driver import WaitReason, checkpoint, waiting_for
 from temporal_threads.runtime.run import current_run
 from temporal_threads.runtime.waiting import park, resolve, wait_deferring_cancel
-from temporal_threads.threads.scope import failure_of
+from temporal_threads.threads.scope import collect_failures
 from temporal_threads.threads.thread import Thread, ThreadStatus
-from temporal_threads.threads.tree import ThreadNode, here, refuse_deadlock, refuse_paused
+from temporal_threads.threads.tree import (
+    AnyThread,
+    ThreadNode,
+    current_scope,
+    refuse_wait_for_ancestor,
+    refuse_wait_for_paused,
+)
+from temporal_threads.threads.wording import listed, named
 
 T = TypeVar("T")
 
@@ -22,11 +30,12 @@ async def wait_all(*threads: Thread[T]) -> list[T]:
     Raises ``ThreadFailedError`` as soon as one fails or is cancelled, with every failure so far,
     and leaves the others running.
     """
-    nodes = _nodes("wait_all", threads)
-    refuse_paused(nodes)
-    await _until(nodes, _unsuccessful)
-    if failed := _by_end(filter(_unsuccessful, nodes)):
-        raise failure_of(failed)
+    nodes = _checked("wait_all", threads)
+    refuse_wait_for_paused(nodes)
+    with _waiting_for_threads("all of: ", nodes):
+        await _wait_for_ends(nodes, _unsuccessful)
+    if failed := _in_order_of_end(filter(_unsuccessful, nodes)):
+        raise collect_failures(failed)
     return [node.result for node in nodes]
 
 
@@ -36,11 +45,12 @@ async def wait_first(*threads: Thread[T]) -> T:
     The others are cancelled and waited for first, and their failures are dropped. Threads
     that have ended at the same workflow time when the wait resumes tie, and go by argument order.
     """
-    nodes = _nodes("wait_first", threads, at_least_one=True)
-    refuse_paused(nodes, all)
-    await _until(nodes, lambda _: True)
-    winner = _by_end(node for node in nodes if node.done())[0]
-    await _see_out(nodes)
+    nodes = _checked("wait_first", threads, at_least_one=True)
+    refuse_wait_for_paused(nodes, all)
+    with _waiting_for_threads("the first of: ", nodes):
+        await _wait_for_ends(nodes, lambda _: True)
+        winner = _in_order_of_end(node for node in nodes if node.done())[0]
+        await _cancel_losers(nodes)
     return cast(T, winner.outcome())
 
 
@@ -49,13 +59,14 @@ async def wait_any(*threads: Thread[T]) -> T:
 
     If none does, raises ``ThreadFailedError`` with all the failures, in argument order.
     """
-    nodes = _nodes("wait_any", threads, at_least_one=True)
-    refuse_paused([node for node in nodes if not _unsuccessful(node)], all)
-    await _until(nodes, _successful)
-    winners = _by_end(filter(_successful, nodes))
-    if not winners:
-        raise failure_of(list(dict.fromkeys(nodes)))
-    await _see_out(nodes)
+    nodes = _checked("wait_any", threads, at_least_one=True)
+    refuse_wait_for_paused([node for node in nodes if not _unsuccessful(node)], all)
+    with _waiting_for_threads("any of: ", nodes):
+        await _wait_for_ends(nodes, _successful)
+        winners = _in_order_of_end(filter(_successful, nodes))
+        if not winners:
+            raise collect_failures(list(dict.fromkeys(nodes)))
+        await _cancel_losers(nodes)
     return cast(T, winners[0].result)
 
 
@@ -73,9 +84,9 @@ def all_settled(*futures: Thread[Any] | asyncio.Future[Any] | None) -> asyncio.F
                 "start a coroutine with spawn(), or an activity with start_activity()"
             )
     nodes = [future for future in futures if isinstance(future, ThreadNode)]
-    refuse_deadlock(nodes)
-    refuse_paused(nodes)
-    owner = here().thread
+    refuse_wait_for_ancestor(nodes)
+    refuse_wait_for_paused(nodes)
+    owner = current_scope().thread
     settled: asyncio.Future[None] = owner.run.loop.create_future()
     left = {future: None for future in futures if future is not None and not future.done()}
 
@@ -86,21 +97,21 @@ def all_settled(*futures: Thread[Any] | asyncio.Future[Any] | None) -> asyncio.F
 
     for future in left:
         if isinstance(future, ThreadNode):
-            future.on_end[lambda thread=future: ended(thread)] = None  # type: ignore[misc]
+            future.when_ended(partial(ended, future))
         else:
             cast("asyncio.Future[Any]", future).add_done_callback(ended)
     if left:
-        cancel = settled.cancel
-        owner.when_stopping(cancel)
-        settled.add_done_callback(lambda _: owner.on_stop.pop(cancel))
+        forget = owner.when_stopping(settled.cancel)
+        settled.add_done_callback(lambda _: forget())
     else:
         settled.set_result(None)
     return settled
 
 
-def _nodes(
+def _checked(
     call: str, threads: Sequence[object], *, at_least_one: bool = False
-) -> list[ThreadNode[Any]]:
+) -> list[AnyThread]:
+    """Check the arguments of the wait called ``call``, and raise any pending cancel."""
     for thread in threads:
         if type(thread) is not ThreadNode:
             fix = (
@@ -109,47 +120,52 @@ def _nodes(
             raise TypeError(f"{call} takes threads, not a {type(thread).__name__}: {fix}")
     if at_least_one and not threads:
         raise ValueError(f"{call} needs at least one thread")
-    nodes = cast("list[ThreadNode[Any]]", list(threads))
-    refuse_deadlock(nodes)
+    nodes = cast("list[AnyThread]", list(threads))
+    refuse_wait_for_ancestor(nodes)
     checkpoint(current_run())
     return nodes
 
 
-def _successful(node: ThreadNode[Any]) -> bool:
+def _waiting_for_threads(how: str, nodes: Sequence[AnyThread]) -> waiting_for:
+    def reason() -> WaitReason:
+        left = [node for node in nodes if not node.done()]
+        names = listed((named(node.info) for node in left), len(left))
+        return WaitReason("threads", how + names if len(left) > 1 else names)
+
+    return waiting_for(current_run(), reason)
+
+
+def _successful(node: AnyThread) -> bool:
     return node.status is ThreadStatus.COMPLETED
 
 
-def _unsuccessful(node: ThreadNode[Any]) -> bool:
+def _unsuccessful(node: AnyThread) -> bool:
     return node.error is not None
 
 
-def _by_end(nodes: Iterable[ThreadNode[Any]]) -> list[ThreadNode[Any]]:
+def _in_order_of_end(nodes: Iterable[AnyThread]) -> list[AnyThread]:
     return sorted(dict.fromkeys(nodes), key=lambda node: node.ended_at)
 
 
-async def _until(
-    nodes: Sequence[ThreadNode[Any]], decisive: Callable[[ThreadNode[Any]], bool]
-) -> None:
+async def _wait_for_ends(nodes: Sequence[AnyThread], decisive: Callable[[AnyThread], bool]) -> None:
     """Wait until a decisive thread has ended, or all have."""
     running = {node: None for node in nodes if not node.done()}
     if not running or any(node not in running and decisive(node) for node in nodes):
         return
 
-    def ended(future: asyncio.Future[None], node: ThreadNode[Any]) -> None:
+    def ended(future: asyncio.Future[None], node: AnyThread) -> None:
         del running[node]
         if not running or decisive(node):
             future.set_result(None)
 
-    await park(nodes[0].run, [(node.queue(), ended) for node in running])
+    await park(nodes[0].run, [(node.end_waiters(), ended) for node in running])
 
 
-async def _see_out(nodes: Sequence[ThreadNode[Any]]) -> None:
-    """Cancel the losers and wait for them. The winner's value is in hand, so no cancel stops it."""
+async def _cancel_losers(nodes: Sequence[AnyThread]) -> None:
+    """Cancel the losers and wait for them. A cancel is deferred, so as not to lose the result."""
     for node in nodes:
-        # Cleared first, so that a go thread's failure while it loses fails nobody.
-        node.critical = node.critical and node.done()
-        node.cancel()
+        node.cancel_as_loser()
     run = nodes[0].run
-    await wait_deferring_cancel(run, run.spawn_system_task(_until(nodes, lambda _: False)))
+    await wait_deferring_cancel(run, run.spawn_system_task(_wait_for_ends(nodes, lambda _: False)))
     for node in nodes:
         node.mark_waited_for()

@@ -5,16 +5,25 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar, overload
 
+from temporalio import workflow
+from temporalio.api.common.v1 import Payload
+
 from temporal_threads.errors import VariableScopeError
-from temporal_threads.proto.threads_pb2 import VariableReply, VariableRequest
-from temporal_threads.runtime.driver import checkpoint
+from temporal_threads.proto.threads_pb2 import AncestorReply, AncestorRequest
+from temporal_threads.runtime.driver import WaitReason, checkpoint, waiting_for
 from temporal_threads.runtime.run import current_run
+from temporal_threads.runtime.text import clip
 from temporal_threads.runtime.waiting import park
-from temporal_threads.threads.cell import Cell, ValueType, find_cell
-from temporal_threads.threads.tree import ThreadNode, here, look_here
-from temporal_threads.variables.client import VariableClient, undeclared
+from temporal_threads.threads.cells import Cell
+from temporal_threads.threads.child.ancestor_client import AncestorClient, Answer
+from temporal_threads.threads.child.messages import NO_VALUE
+from temporal_threads.threads.failures import error_named
+from temporal_threads.threads.tree import AnyThread, current_scope, scope_of_caller
+from temporal_threads.variables.value_type import ValueType
 
 T = TypeVar("T")
+
+_WRITES = (AncestorRequest.SET, AncestorRequest.ADD, AncestorRequest.SWAP)
 
 
 class Variable(Generic[T]):
@@ -23,7 +32,7 @@ class Variable(Generic[T]):
     Make it at module level. Each use finds the nearest thread, from the caller up through child
     workflows, that has declared the name; with none, it raises ``VariableScopeError``.
     Operations are atomic, and values are copied in and out through the payload converter.
-    A write that has begun is seen through, and a cancel then lands at the next await.
+    A write that has begun is completed, and a cancel is then raised at the next await.
     """
 
     @overload
@@ -45,24 +54,24 @@ class Variable(Generic[T]):
 
     def declare(self, value: T) -> None:
         """Give the current thread a variable of its own, which hides any ancestor's."""
-        thread = here().thread
-        if self.name in thread.variables:
+        thread = current_scope().thread
+        if self.name in thread.cells:
             raise RuntimeError(
                 f"{thread.info} has already declared variable {self.name!r}: change it with set()"
             )
-        thread.declare(self.name, Cell(thread, self._type, self._type.dump(thread.tree, value)))
+        thread.declare(self.name, self._type.dump(thread.tree, value), self._type.hint)
 
     def peek(self) -> T:
-        """The value, without waiting, if its owner is in this workflow.
+        """Give the value without waiting. Its owner must be in this workflow.
 
         In a query or a ``wait_condition`` predicate it looks from the run method's thread.
         """
-        thread = look_here(current_run()).thread
-        cell = find_cell(thread, self.name)
+        thread = scope_of_caller(current_run()).thread
+        cell = thread.find_cell(self.name)
         if cell is not None:
             return self._type.load(thread.tree, cell.payload)
         if thread.tree.start is None:
-            raise undeclared(thread, self.name)
+            raise self._undeclared(thread)
         raise VariableScopeError(
             f"variable {self.name!r} is not declared in this child workflow, and peek() looks no "
             "further: use await get()",
@@ -70,21 +79,21 @@ class Variable(Generic[T]):
         )
 
     async def get(self) -> T:
+        """Give a copy of the value."""
         thread, cell = self._find()
         if cell is not None:
             return self._type.load(thread.tree, cell.payload)
-        _, value = await self._ask(thread, VariableRequest.GET)
-        return value
+        answer = await self._ask_owner(thread, AncestorRequest.GET)
+        return self._type.load(thread.tree, answer.value)
 
     async def set(self, value: T) -> None:
+        """Replace the value with a copy of ``value``."""
         thread, cell = self._find()
         payload = self._type.dump(thread.tree, value)
         if cell is not None:
             cell.store(payload)
         else:
-            await thread.run.part(VariableClient).ask(
-                thread, self.name, VariableRequest.SET, payload
-            )
+            await self._ask_owner(thread, AncestorRequest.SET, payload)
 
     async def add(self, delta: T) -> T:
         """Replace the value with ``value + delta``, and give the result.
@@ -94,8 +103,8 @@ class Variable(Generic[T]):
         thread, cell = self._find()
         payload = self._type.dump(thread.tree, delta)
         if cell is None:
-            _, value = await self._ask(thread, VariableRequest.ADD, payload)
-            return value
+            answer = await self._ask_owner(thread, AncestorRequest.ADD, payload)
+            return self._type.load(thread.tree, answer.value)
         cell.store(self._type.sum(thread.tree, cell.payload, payload))
         return self._type.load(thread.tree, cell.payload)
 
@@ -110,22 +119,23 @@ class Variable(Generic[T]):
         if cell is not None:
             cell.store(self._type.dump(tree, change(self._type.load(tree, cell.payload))))
             return self._type.load(tree, cell.payload)
-        client = thread.run.part(VariableClient)
-        reply, value = await self._ask(thread, VariableRequest.GET)
+        reply, current = await self._ask_owner(thread, AncestorRequest.GET)
         while True:
+            value = self._type.load(tree, current)
             try:
                 payload = self._type.dump(tree, change(value))
                 checkpoint(thread.run)
             except BaseException:
-                if reply.outcome == VariableReply.CONFLICT:
-                    client.give_up_turn(self.name)
+                if reply.outcome == AncestorReply.CONFLICT:
+                    # Other callers are queued behind this one's turn to try again.
+                    give_up = AncestorRequest(operation=AncestorRequest.PASS, variable=self.name)
+                    thread.run.part(AncestorClient).notify(give_up)
                 raise
-            reply, newer = await client.ask(
-                thread, self.name, VariableRequest.SWAP, payload, reply.version
+            reply, current = await self._ask_owner(
+                thread, AncestorRequest.SWAP, payload, reply.version
             )
-            if reply.outcome == VariableReply.DONE:
+            if reply.outcome == AncestorReply.DONE:
                 return self._type.load(tree, payload)
-            value = self._type.load(tree, newer)
 
     async def wait_until(self, holds: Callable[[T], object]) -> T:
         """Wait until ``holds(value)`` is true, and give that value.
@@ -137,32 +147,55 @@ class Variable(Generic[T]):
         while True:
             thread, cell = self._find()
             if cell is None:
-                operation = VariableRequest.GET if version is None else VariableRequest.WATCH
-                reply, value = await self._ask(thread, operation, version=version or "")
+                operation = AncestorRequest.GET if version is None else AncestorRequest.WATCH
+                reply, payload = await self._ask_owner(thread, operation, version=version or "")
                 version = reply.version
             else:
-                value = self._type.load(thread.tree, cell.payload)
+                payload = cell.payload
+            value = self._type.load(thread.tree, payload)
             if holds(value):
                 return value
             if cell is not None:
-                await park(thread.run, [(cell.changed, None)])
+                with waiting_for(thread.run, self._wait_reason):
+                    await park(thread.run, [(cell.changed, None)])
 
-    def _find(self) -> tuple[ThreadNode[Any], Cell | None]:
-        """The caller, and the variable unless it is for a workflow further up to find."""
-        thread = here().thread
+    def _find(self) -> tuple[AnyThread, Cell | None]:
+        """Give the calling thread and the variable's cell, or None if it may be further up."""
+        thread = current_scope().thread
         checkpoint(thread.run)
-        cell = find_cell(thread, self.name)
+        cell = thread.find_cell(self.name)
         if cell is None and thread.tree.start is None:
-            raise undeclared(thread, self.name)
+            raise self._undeclared(thread)
         return thread, cell
 
-    async def _ask(
+    async def _ask_owner(
         self,
-        thread: ThreadNode[Any],
-        operation: VariableRequest.Operation,
-        operand: Any = None,
+        thread: AnyThread,
+        operation: AncestorRequest.Operation,
+        operand: Payload = NO_VALUE,
         version: str = "",
-    ) -> tuple[VariableReply, T]:
-        client = thread.run.part(VariableClient)
-        reply, payload = await client.ask(thread, self.name, operation, operand, version)
-        return reply, self._type.load(thread.tree, payload)
+    ) -> Answer:
+        """Have the variable's owner, which is in a workflow further up, carry out an operation."""
+        with waiting_for(thread.run, self._wait_reason):
+            answer = await thread.run.part(AncestorClient).call(
+                AncestorRequest(operation=operation, variable=self.name, version=version),
+                operand,
+                changes_state=operation in _WRITES,
+                waits_long=operation == AncestorRequest.WATCH,
+            )
+        if answer.reply.outcome == AncestorReply.UNDECLARED:
+            raise self._undeclared(thread)
+        if answer.reply.outcome == AncestorReply.RAISED:
+            text = workflow.payload_converter().from_payload(answer.value, str)
+            raise error_named(answer.reply.message, text)
+        return answer
+
+    def _wait_reason(self) -> WaitReason:
+        return WaitReason("variable", f"variable {clip(self.name)!r}")
+
+    def _undeclared(self, thread: AnyThread) -> VariableScopeError:
+        return VariableScopeError(
+            f"neither {thread.info} nor any of its ancestors has declared variable {self.name!r}: "
+            "a thread sees its own variables and its ancestors', not its children's or siblings'",
+            variable=self.name,
+        )

@@ -6,7 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from typing import Any
+from weakref import WeakSet
 
 from temporalio.client import Client, ClientConfig
 from temporalio.common import VersioningBehavior
@@ -25,23 +25,19 @@ from temporalio.worker import (
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from temporal_threads import compat
-from temporal_threads.channels.signal_channel import CarryInbound
 from temporal_threads.client.lookup import plain_client
-from temporal_threads.fanout.interceptor import FanOutInbound, RoleInbound
 from temporal_threads.fanout.workflow.pump import fan_out, pinned_fan_out
 from temporal_threads.locks.delivery import Courier
 from temporal_threads.locks.in_activity.guard import GuardInbound
 from temporal_threads.locks.in_process.hosting import register_plugin_class
-from temporal_threads.locks.in_workflow.interceptor import LocksInbound
 from temporal_threads.locks.protocol import DEFAULT_TASK_QUEUE
 from temporal_threads.locks.protocol.codec import needs_bypass, with_bypass
 from temporal_threads.locks.server.host import HOSTED_WORKFLOWS, Host
-from temporal_threads.observe.record.interceptor import ObserveInbound
-from temporal_threads.runtime.interceptor import RunInbound
+from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.settings import Limits, Settings
 from temporal_threads.runtime.tuning import Tuning
-from temporal_threads.threads.current import CallerInbound
-from temporal_threads.threads.interceptor import ThreadsInbound
+from temporal_threads.worker.activity_interceptor import ActivityInbound
+from temporal_threads.worker.workflow_interceptor import WorkflowInbound
 
 logger = logging.getLogger(__name__)
 
@@ -108,7 +104,7 @@ class ThreadsPlugin(SimplePlugin):
             None if None in types else frozenset(filter(None, types)),
             frozenset(filter(None, (compat.activity_definition(fn)[0] for fn in activities))),
         )
-        config["interceptors"] = [*config.get("interceptors", ()), *_interceptors(settings)]
+        config["interceptors"] = [*config.get("interceptors", ()), _WorkerInterceptor(settings)]
         if workflows:
             # Ours are local. Polling for activities would take those of an activity-only fleet.
             config["no_remote_activities"] = config.get("no_remote_activities") or not activities
@@ -123,7 +119,7 @@ class ThreadsPlugin(SimplePlugin):
         config["workflows"] = _adding(config.get("workflows", ()), ours)
         config["interceptors"] = [
             *config.get("interceptors", ()),
-            *_interceptors(Settings(self.limits, self.tuning)),
+            _WorkerInterceptor(Settings(self.limits, self.tuning)),
         ]
         config["workflow_runner"] = _pass_through(config["workflow_runner"])
         config["data_converter"] = with_bypass(config.get("data_converter", DataConverter.default))
@@ -131,18 +127,20 @@ class ThreadsPlugin(SimplePlugin):
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
         config = worker.config(active_config=True)
-        root = _installed(config["interceptors"])
-        if root is None or root.worker is not None:
+        interceptor = _installed(config["interceptors"])
+        if interceptor is None or interceptor.worker is not None:
             return await next(worker)
-        root.worker = worker
+        interceptor.worker = worker
         try:
             async with AsyncExitStack() as stack:
-                await stack.enter_async_context(root.settings.waker.serving(root.client()))
+                await stack.enter_async_context(
+                    interceptor.settings.waker.serving(interceptor.client())
+                )
                 if self.host_locks and config["workflows"]:
                     await stack.enter_async_context(self._hosting(worker.client))
                 await next(worker)
         finally:
-            for run in list(root.settings.runs):
+            for run in list(interceptor.used_runs):
                 run.unwind()
 
     @asynccontextmanager
@@ -159,40 +157,33 @@ class ThreadsPlugin(SimplePlugin):
 register_plugin_class(ThreadsPlugin)
 
 
-class _Layer(Interceptor):
-    def __init__(self, inbound: type[WorkflowInboundInterceptor]) -> None:
-        self._inbound = inbound
+class _WorkerInterceptor(Interceptor):
+    """Makes the workflow and activity interceptors of one worker, and holds what they share."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.worker: Worker | None = None
+        """Set when the worker starts to run."""
+        self.used_runs: WeakSet[Run] = WeakSet()
+        """The cached runs that have used the library."""
+        self._inbound = WorkflowInbound.for_worker(settings, self.used_runs)
+
+    def client(self) -> Client:
+        assert self.worker is not None
+        return plain_client(self.worker.client)
 
     def workflow_interceptor_class(
         self, input: WorkflowInterceptorClassInput
     ) -> type[WorkflowInboundInterceptor]:
         return self._inbound
 
-
-class _Root(_Layer):
-    """The first layer, which holds what is particular to one worker."""
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(type("RunInbound", (RunInbound,), {"settings": settings}))
-        self.settings = settings
-        self.worker: Worker | None = None
-
-    def client(self) -> Client:
-        assert self.worker is not None
-        return plain_client(self.worker.client)
-
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
-        return GuardInbound(CallerInbound(RoleInbound(next, self.client)), self.client)
+        return GuardInbound(ActivityInbound(next, self.client), self.client)
 
 
-def _interceptors(settings: Settings) -> list[Interceptor]:
-    """Inbound calls go down this list, and outbound ones up it."""
-    layers = (CarryInbound, FanOutInbound, ThreadsInbound, LocksInbound, ObserveInbound)
-    return [_Root(settings), *map(_Layer, layers)]
-
-
-def _installed(interceptors: Sequence[Any]) -> _Root | None:
-    return next((layer for layer in interceptors if isinstance(layer, _Root)), None)
+def _installed(interceptors: Sequence[Interceptor]) -> _WorkerInterceptor | None:
+    """Give our interceptor, if the plugin was on the client as well and has added it already."""
+    return next((each for each in interceptors if isinstance(each, _WorkerInterceptor)), None)
 
 
 def _pass_through(runner: WorkflowRunner) -> WorkflowRunner:

@@ -9,10 +9,11 @@ from collections import deque
 from collections.abc import Iterable
 
 from temporal_threads.fanout import values
-from temporal_threads.proto.fanout_pb2 import Delivery
+from temporal_threads.proto.fanout_pb2 import Delivery, Supply
+from temporal_threads.runtime.signals import Signal
 
-DELIVERY_SIGNAL = "temporal-threads.delivery"
-SUPPLY_SIGNAL = "temporal-threads.supply"
+DELIVERY = Signal("temporal-threads.delivery", Delivery)
+SUPPLY = Signal("temporal-threads.supply", Supply)
 
 
 class Outbox:

@@ -16,31 +16,26 @@ from temporalio import workflow
 from temporalio.common import RawValue, VersioningBehavior
 from temporalio.exceptions import ActivityError, FailureError
 
-from temporal_threads import compat
 from temporal_threads.errors import ThreadsError
 from temporal_threads.fanout import options, values
 from temporal_threads.fanout.claims import Claims, overflow
-from temporal_threads.fanout.interceptor import WORKFLOW_TYPE, Marks
+from temporal_threads.fanout.names import WORKFLOW_TYPE
+from temporal_threads.fanout.observer import FanOutObserver
 from temporal_threads.fanout.progress import PROGRESS_QUERY
 from temporal_threads.fanout.workflow.backlog import Backlog, Piece, batch_size, observe
-from temporal_threads.fanout.workflow.outbox import DELIVERY_SIGNAL, SUPPLY_SIGNAL, Outbox
+from temporal_threads.fanout.workflow.headers import KeepHeaders, RoleHeaders
+from temporal_threads.fanout.workflow.outbox import DELIVERY, SUPPLY, Outbox
 from temporal_threads.fanout.workflow.tally import Tally, raise_if_fatal, raise_if_unregistered
 from temporal_threads.proto.fanout_pb2 import Batch, Delivery, Progress, State, Supply
-from temporal_threads.runtime import wire
+from temporal_threads.runtime import shares, signals, wire
 from temporal_threads.runtime.budget import Budget
+from temporal_threads.runtime.continuation import Continuation
 from temporal_threads.runtime.run import current_run
-from temporal_threads.runtime.waiting import Alarm, resolve, wait_ignoring_cancel
+from temporal_threads.runtime.timers import Alarm
+from temporal_threads.runtime.waiting import resolve, wait_ignoring_cancel
 from temporal_threads.threads.child.placement import thread
+from temporal_threads.threads.lifecycle import ContinuationRule
 
-# Shares of the history's limits. A run winds down at the first two. What it holds by then may
-# have to run singly, and twice, before the rest is small enough to carry.
-_RUN_EVENTS = 0.15
-_RUN_BYTES = 0.1
-_WINDOW_ITEMS = 0.04
-_WINDOW_BYTES = 0.1
-
-# Keeps a workflow task short, however high the concurrency.
-_STARTS_PER_TASK = 200
 _SLICE_SECONDS = 1.0
 # A few items go first, to show whether batches pay and how large results are. Slow ones are not
 # waited for.
@@ -48,7 +43,6 @@ _PROBES = 4
 _PROBE_SECONDS = 0.25
 # So few that a history holds their results, however large.
 _NO_NEED_TO_PROBE = 24
-_SILENCE_SECONDS = 10
 
 
 @thread(name=WORKFLOW_TYPE)
@@ -71,12 +65,14 @@ class _Pump:
         limits = self._limits = budget.limits
         self._sizes = values.Sizes(budget.max_payload)
 
-        self._window_items = max(int(limits.history_events * _WINDOW_ITEMS), 1)
-        self._window_bytes = int(limits.history_bytes * _WINDOW_BYTES)
+        self._window_items = max(int(limits.history_events * shares.FAN_OUT_WINDOW_ITEMS), 1)
+        self._window_bytes = int(limits.history_bytes * shares.FAN_OUT_WINDOW_BYTES)
         self._concurrency = min(job.concurrency, limits.pending, self._window_items)
         at_once = min(self._concurrency, state.loaded) if state.exhausted else self._concurrency
         self._claims = Claims(budget, max(at_once, 1))
-        run.part(Marks).describe(job, self._sizes, self._claims.allowance)
+        run.part(ContinuationRule).allow_in_child_workflow()
+        run.part(Continuation).join(KeepHeaders(run))
+        run.part(RoleHeaders).describe(job, self._sizes, self._claims.allowance)
         self._backlog = Backlog(state.pieces)
         del state.pieces[:]
         self._outbox = Outbox(self._sizes.value)
@@ -105,7 +101,7 @@ class _Pump:
 
     async def run(self) -> RawValue:
         workflow.set_query_handler(PROGRESS_QUERY, self._progress)
-        workflow.set_signal_handler(SUPPLY_SIGNAL, compat.raw_signal_handler(self._on_signal, 1))
+        SUPPLY.listen(lambda supply: self._post(partial(self._on_answer, supply)))
         if self._run.info.continued_run_id is None:
             self._begin()
         try:
@@ -126,7 +122,9 @@ class _Pump:
         few = state.exhausted and state.loaded <= min(self._concurrency, _NO_NEED_TO_PROBE)
         if not few and (job.keep_results or (job.batched and not job.batch_size)):
             self._probes_left = _PROBES
-        self._run.loop.call_later(_SILENCE_SECONDS, self._explain_silence)
+        self._run.loop.call_later(
+            self._run.settings.tuning.fan_out_silence_seconds, self._explain_silence
+        )
 
     def _step(self) -> bool:
         """Act on what has happened. Says whether this run is over."""
@@ -161,9 +159,11 @@ class _Pump:
     def _history_is_long(self) -> bool:
         info, limits = self._run.info, self._limits
         # Large items get a longer run, or it would end before their slots had filled.
-        size = limits.history_bytes * _RUN_BYTES + min(2 * self._peak_weight, self._window_bytes)
+        size = limits.history_bytes * shares.FAN_OUT_RUN_BYTES + min(
+            2 * self._peak_weight, self._window_bytes
+        )
         return (
-            info.get_current_history_length() > limits.history_events * _RUN_EVENTS
+            info.get_current_history_length() > limits.history_events * shares.FAN_OUT_RUN_EVENTS
             or info.get_current_history_size() > size
         )
 
@@ -174,7 +174,7 @@ class _Pump:
         if (task := self._run.info.get_current_history_length()) != self._task:
             self._task, self._starts = task, 0
         while (free := self._free_slots()) > 0 and not (winding_down and self._can_carry()):
-            if self._starts == _STARTS_PER_TASK:
+            if self._starts == self._run.settings.tuning.fan_out_starts_per_task:
                 return self._alarm.ring_by(now)
             piece = backlog.take_retry(now)
             if piece is None and backlog.retries < self._window_items / 2:
@@ -250,7 +250,7 @@ class _Pump:
         else:
             self._tally.completed(piece, result)
         finally:
-            self._run.observer.items_ended(
+            self._run.part(FanOutObserver).items_ended(
                 self._job.work.activity, state.succeeded - succeeded, state.failed - failed
             )
 
@@ -315,22 +315,12 @@ class _Pump:
         if wants_items:
             delivery.wants_from = self._state.loaded
         assert self._run.info.parent is not None
-        caller = workflow.get_external_workflow_handle(self._run.info.parent.workflow_id)
-        sent = wire.encode(delivery)
-        if self._job.keep_results and not self._claims.fits(sent.payload.ByteSize()):
+        caller, envelope = self._run.info.parent.workflow_id, DELIVERY.of(delivery)
+        if self._job.keep_results and not self._claims.fits(envelope.size):
             raise overflow(self._job.work.activity)
-        sending = self._run.spawn_system_task(caller.signal(DELIVERY_SIGNAL, sent))
+        sending = self._run.spawn_system_task(signals.send(caller, envelope))
         sending.add_done_callback(lambda _: self._post(sending.result))
         self._delivering = True
-
-    def _on_signal(self, args: Sequence[Any]) -> None:
-        try:
-            (sent,) = args
-            supply = wire.decode(sent, Supply)
-        except ValueError as error:
-            workflow.logger.warning("Ignored a malformed %r signal: %s", SUPPLY_SIGNAL, error)
-        else:
-            self._post(partial(self._on_answer, supply))
 
     def _on_answer(self, supply: Supply) -> None:
         # A caller that was reset answers again.

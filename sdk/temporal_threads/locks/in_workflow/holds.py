@@ -15,15 +15,16 @@ from temporal_threads.errors import LockLostError
 from temporal_threads.locks.lease import lost
 from temporal_threads.locks.protocol import NOTICE_SIGNAL, VERSION, encode
 from temporal_threads.proto.locks_pb2 import Leases, Notice
+from temporal_threads.runtime import signals
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import wait_ignoring_cancel
-from temporal_threads.threads.child.link import signal_quietly
-from temporal_threads.threads.scope import Scope
+from temporal_threads.threads.scope import Attachment, Ending
+from temporal_threads.threads.tree import ThreadScope
 
 LEASES_HEADER = "temporal-threads-leases"
 
 
-class Hold:
+class Hold(Attachment):
     def __init__(self, run: Run, ref: Leases.Lease, *, in_block: bool) -> None:
         self._run = run
         self.ref = ref
@@ -73,11 +74,13 @@ class Hold:
 
         child.add_done_callback(ended)
 
-    async def end_in_child(self, cancel: bool) -> bool:
+    async def end_in_child(self, ending: Ending) -> bool:
         """What a child-workflow thread owes an inherited lease at its end."""
-        cancel_came = await self.quiet(cancel)
+        cancel_came = await self.quiet(ending is Ending.CUT_SHORT)
         if self.unquiet:
-            warning = signal_quietly(self.ref.workflow_id, NOTICE_SIGNAL, unquiet_notice(self.ref))
+            warning = signals.try_send(
+                self.ref.workflow_id, signals.Envelope(NOTICE_SIGNAL, [unquiet_notice(self.ref)])
+            )
             cancel_came |= await wait_ignoring_cancel(
                 self._run, self._run.spawn_system_task(warning)
             )
@@ -103,6 +106,10 @@ def unquiet_notice(lease: Leases.Lease) -> RawValue:
     return encode(Notice(version=VERSION, kind=Notice.UNQUIET, lock_id=lease.lock_id, id=lease.id))
 
 
-def holds_at(scope: Scope) -> list[Hold]:
+def holds_at(scope: ThreadScope) -> list[Hold]:
     """The leases that code in ``scope`` runs under."""
-    return [hold for hold in dict.fromkeys(scope.holds + scope.thread.holds) if not hold.over]
+    return [
+        each
+        for each in dict.fromkeys(scope.attachments)
+        if isinstance(each, Hold) and not each.over
+    ]

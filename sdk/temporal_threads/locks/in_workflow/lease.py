@@ -5,30 +5,35 @@ from __future__ import annotations
 import asyncio
 import math
 from datetime import UTC, datetime
+from functools import partial
 from types import TracebackType
-from typing import Any, Self
+from typing import Self
 
 from temporalio import workflow
 
 from temporal_threads.errors import LimitError, LockError, LockLostError
 from temporal_threads.locks.in_workflow.holds import Hold, holds_at
+from temporal_threads.locks.in_workflow.observer import LeaseObserver
 from temporal_threads.locks.in_workflow.requests import Claim, Claims
 from temporal_threads.locks.lease import Lease, already_held, lost, timed_out
 from temporal_threads.locks.protocol import Address, fit
 from temporal_threads.proto.locks_pb2 import Leases, Notice, Request
+from temporal_threads.runtime import shares
 from temporal_threads.runtime.budget import Budget
-from temporal_threads.runtime.driver import TaskDriver, checkpoint
+from temporal_threads.runtime.driver import TaskDriver, WaitReason, checkpoint, waiting_for
 from temporal_threads.runtime.durations import Duration, seconds
+from temporal_threads.runtime.run import Run
+from temporal_threads.runtime.text import clip
+from temporal_threads.runtime.timers import deadline_after
 from temporal_threads.runtime.waiting import (
     TIMED_OUT,
-    deadline_after,
     park,
     wait_deferring_cancel,
     wait_ignoring_cancel,
 )
 from temporal_threads.threads.block import Block
-from temporal_threads.threads.scope import Scope
-from temporal_threads.threads.tree import ThreadNode, open_scope
+from temporal_threads.threads.scope import Ending
+from temporal_threads.threads.tree import AnyThread, ThreadScope, owning_scope
 
 # A grant can expire while its worker is down. But if it keeps doing so, the lease is too short.
 _MAX_STALE_GRANTS = 3
@@ -38,19 +43,19 @@ async def acquire(
     address: Address, terms: Request, wait_timeout: Duration | None
 ) -> WorkflowLease | None:
     """Wait for a lease. Gives None only if ``terms.only_if_free`` and it is not."""
-    scope = open_scope("take a lock")
-    answered = scope.thread.run.observer.lock_asked(scope.thread, address)
+    scope = owning_scope("take a lock")
+    answered = scope.thread.run.part(LeaseObserver).lock_asked(scope.thread, address)
     try:
         lease = await _acquire(scope, address, terms, wait_timeout)
     except BaseException as error:
         answered(error)
         raise
-    answered(lease)
+    answered(lease.hold if lease else None)
     return lease
 
 
 async def _acquire(
-    scope: Scope, address: Address, terms: Request, wait_timeout: Duration | None
+    scope: ThreadScope, address: Address, terms: Request, wait_timeout: Duration | None
 ) -> WorkflowLease | None:
     thread, run = scope.thread, scope.thread.run
     claims = run.part(Claims)
@@ -61,34 +66,38 @@ async def _acquire(
         _check_can_ask(scope, address, terms)
         claim = claims.open(address, terms)
         # A bare task can be left waiting when its thread ends.
-        finalizers = thread.scope.finalizers
-        finalizers[claim] = lambda _, claim=claim: wait_ignoring_cancel(run, claim.release())  # type: ignore[misc]
+        thread_scope = thread.scope
+        thread_scope.add_finalizer(claim, partial(_withdraw, run, claim))
         try:
             answer = await park(run, [(claim.waiters, None)], deadline)
         except asyncio.CancelledError:
             if run.alive():
                 await wait_deferring_cancel(run, claim.release())
-                finalizers.pop(claim, None)
+                thread_scope.remove_finalizer(claim)
             raise
-        if claim not in finalizers:
+        if not thread_scope.has_finalizer(claim):
             raise asyncio.CancelledError
-        granted = isinstance(answer, Claim) and answer.releasing is None
-        if granted and workflow.time() < answer.deadline:
-            del finalizers[claim]
-            return WorkflowLease(answer, thread)
+        granted = answer is claim and claim.releasing is None
+        if granted and workflow.time() < claim.deadline:
+            thread_scope.remove_finalizer(claim)
+            return WorkflowLease(claim, thread)
         await wait_deferring_cancel(run, claim.release())
-        finalizers.pop(claim, None)
+        thread_scope.remove_finalizer(claim)
         stale_grants += granted
         if stale_grants == _MAX_STALE_GRANTS:
             raise LockLostError(
                 f"the lease on {address.resource!r} expired before it arrived, {stale_grants} "
                 "times in a row: give it a longer unlock_timeout",
                 resource=address.resource,
-                token=answer.grant.token,
+                token=claim.grant.token if claim.grant else 0,
             )
         if isinstance(answer, Notice) and answer.kind == Notice.BUSY:
             return None
         _raise_refusal(address, terms, answer)
+
+
+async def _withdraw(run: Run, claim: Claim, _: Ending) -> bool:
+    return await wait_ignoring_cancel(run, claim.release())
 
 
 def _raise_refusal(address: Address, terms: Request, answer: object) -> None:
@@ -116,12 +125,12 @@ def _raise_refusal(address: Address, terms: Request, answer: object) -> None:
     )
 
 
-def _check_can_ask(scope: Scope, address: Address, terms: Request) -> None:
+def _check_can_ask(scope: ThreadScope, address: Address, terms: Request) -> None:
     thread, run = scope.thread, scope.thread.run
     what = f"locking {address.resource!r}"
     budget = run.part(Budget)
-    budget.check_history(what, share=0.9)
-    if run.signals_received > budget.limits.signals * 0.9:
+    budget.check_room(what, shares.LOCK_REQUESTS)
+    if not budget.has_room_for_signals(shares.LOCK_REQUESTS):
         raise LimitError(
             f"{what} could take this run past its limit of {budget.limits.signals:,} signals, "
             "and the grant is one: continue as new",
@@ -158,7 +167,7 @@ def _check_can_ask(scope: Scope, address: Address, terms: Request) -> None:
 class WorkflowLease(Lease):
     """It belongs to its thread until a block is entered, and from then on to the block."""
 
-    def __init__(self, claim: Claim, thread: ThreadNode[Any]) -> None:
+    def __init__(self, claim: Claim, thread: AnyThread) -> None:
         assert claim.grant is not None
         self._claim = claim
         self._run = run = thread.run
@@ -182,8 +191,8 @@ class WorkflowLease(Lease):
             mutex_id=claim.grant.mutex_id,
         )
         self.hold = Hold(run, ref, in_block=False)
-        thread.holds += (self.hold,)
-        self._owner.finalizers[self] = self._let_go
+        thread.attach(self.hold)
+        self._owner.add_finalizer(self, self._let_go)
         claim.hold_as(self, self._lose)
 
     @property
@@ -201,7 +210,8 @@ class WorkflowLease(Lease):
         if self.held and self._claim.deadline < math.inf:
             wanted = self._claim.extend(more) / 1000
             while self.held and self._claim.deadline < wanted:
-                await park(self._run, [(self._claim.waiters, None)])
+                with waiting_for(self._run, self._wait_reason):
+                    await park(self._run, [(self._claim.waiters, None)])
         if self.hold.lost:
             raise self.hold.loss()
         if self.hold.over:
@@ -210,11 +220,15 @@ class WorkflowLease(Lease):
     async def unlock(self) -> None:
         if not self._run.alive():
             return
-        strand = TaskDriver.current(self._run)
-        mark = len(strand.raised)
-        if await self._let_go(self.thread.stopping):
-            strand.postpone(mark)
-        self._owner.finalizers.pop(self, None)
+        driver = TaskDriver.current(self._run)
+        mark = driver.mark()
+        with waiting_for(self._run, self._wait_reason):
+            if await self._let_go(Ending.CUT_SHORT if self.thread.stopping else Ending.RETURNED):
+                driver.postpone_cancel(mark)
+        self._owner.remove_finalizer(self)
+
+    def _wait_reason(self) -> WaitReason:
+        return WaitReason("lease", f"its lease on {clip(self.resource)!r}")
 
     async def __aenter__(self) -> Self:
         if self._block is not None or self.hold.over:
@@ -223,10 +237,10 @@ class WorkflowLease(Lease):
             raise self.hold.loss()
         self._block = Block("enter a lock's block")
         self._leave_thread()
-        del self._owner.finalizers[self]
+        self._owner.remove_finalizer(self)
         self._owner = self._block.scope
-        self._owner.holds += (self.hold,)
-        self._owner.finalizers[self] = self._let_go
+        self._owner.attach(self.hold)
+        self._owner.add_finalizer(self, self._let_go)
         self.hold.in_block = True
         self._block.enter()
         return self
@@ -241,23 +255,23 @@ class WorkflowLease(Lease):
         await self._block.exit(error)
 
     def _leave_thread(self) -> None:
-        self.thread.holds = tuple(hold for hold in self.thread.holds if hold is not self.hold)
+        self.thread.detach(self.hold)
 
-    async def _let_go(self, failing: bool) -> bool:
+    async def _let_go(self, ending: Ending) -> bool:
         # First, or a thread that keeps starting activities would never leave a quiet moment.
         self.hold.over = True
-        cancel_came = await self.hold.quiet(failing)
-        self._run.observer.lease_ended(self)
+        cancel_came = await self.hold.quiet(ending is Ending.CUT_SHORT)
+        self._run.part(LeaseObserver).lease_ended(self.hold)
         self._leave_thread()
         released = self._claim.release(unquiet=self.hold.unquiet)
         return await wait_ignoring_cancel(self._run, released) or cancel_came
 
     def _lose(self, reason: str) -> None:
         self.hold.lost = reason
-        self._run.observer.lease_ended(self)
+        self._run.part(LeaseObserver).lease_ended(self.hold)
         self._owner.abort(self.hold.loss(), urgent=True)
         # Unlike an ordinary cancel, this cannot wait for the holder's own finally to run first.
         for thread in self._owner.thread.descendants():
-            if self.hold in thread.scope.holds:
+            if self.hold in thread.scope.block_attachments:
                 thread.cancel(urgent=True)
         self.hold.cancel_activities()

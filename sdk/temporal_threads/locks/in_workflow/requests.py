@@ -16,10 +16,11 @@ from temporal_threads.locks import protocol
 from temporal_threads.locks.delivery import DELIVERIES_PER_CALL, Delivery, call_courier, delivery_of
 from temporal_threads.locks.protocol import VERSION, Address
 from temporal_threads.proto.locks_pb2 import Extend, Notice, Release, Request
+from temporal_threads.runtime import signals
 from temporal_threads.runtime.run import Run
-from temporal_threads.runtime.waiting import RETRY, Alarm, WaitQueue, resolve, wait_ignoring_cancel
-from temporal_threads.threads.child.link import signal_quietly
-from temporal_threads.threads.tree import Tree
+from temporal_threads.runtime.timers import Alarm
+from temporal_threads.runtime.waiting import RETRY, WaitQueue, resolve
+from temporal_threads.threads.tree import LocalTree
 
 if TYPE_CHECKING:
     from temporal_threads.locks.in_workflow.lease import WorkflowLease
@@ -41,7 +42,7 @@ class Claim:
         self.address = address
         self.request = request
         self.key = (address.lock_id, request.id)
-        self.waiters = WaitQueue()
+        self.waiters: WaitQueue[None, Claim | Notice | str] = WaitQueue()
         """Woken with the granted Claim, with RETRY, or with a refusal as a Notice or as text."""
         self.grant: Notice | None = None
         self.on_loss: Callable[[str], None] | None = None
@@ -150,9 +151,7 @@ class Claim:
             self.waiters.wake_all(
                 Notice(kind=Notice.REVOKED, token=token, member=member, reason=_RESET)
             )
-        elif waiter := self.waiters.claim(pass_over_paused=True):
-            waiter[0].set_result(self)
-        else:
+        elif not self.waiters.wake_one(self, pass_over_paused=True):
             self.release()
 
     def lose(self, reason: str) -> None:
@@ -233,7 +232,7 @@ class Claims:
             request.id = f"{workflow.uuid4().hex[:24]}{digest:08x}"
         claim = Claim(self, address, request)
         if not self._open:
-            self.run.watchers.append(self._check)
+            self.run.watch_clock(self._check)
         self._open[claim.key] = claim
         claim.ask()
         return claim
@@ -246,7 +245,7 @@ class Claims:
             if not self.leases[lock_id]:
                 del self.leases[lock_id]
         if not self._open:
-            self.run.watchers.remove(self._check)
+            self.run.unwatch_clock(self._check)
 
     def on_notice(self, notice: Notice) -> None:
         if claim := self._open.get((notice.lock_id, notice.id)):
@@ -270,14 +269,9 @@ class Claims:
         return bool(unanswered)
 
     def _answer(self, lock_id: str, release: Release | str) -> None:
-        signal, (argument,) = protocol.signal_for(release)
-        self.before_exit(self.run.spawn_system_task(signal_quietly(lock_id, signal, argument)))
-
-    def before_exit(self, sending: asyncio.Future[None]) -> None:
-        """A signal is delivered only if its run is still open when the server gets to it."""
-        finalizers = self.run.part(Tree).top.scope.finalizers
-        finalizers[sending] = lambda _: wait_ignoring_cancel(self.run, sending)
-        sending.add_done_callback(lambda _: finalizers.pop(sending, None))
+        sending = signals.try_send(lock_id, protocol.signal_for(release))
+        # A signal is delivered only if its run is still open when the server gets to it.
+        self.run.part(LocalTree).top.scope.keep_open_until(self.run.spawn_system_task(sending))
 
     def watch(self, due: float) -> None:
         self._due = min(self._due, due)

@@ -21,7 +21,7 @@ from temporalio.worker import (
 from temporal_threads import compat
 from temporal_threads.client import events
 from temporal_threads.client.replay import replayer_options
-from temporal_threads.fanout.interceptor import WORKFLOW_TYPE as FAN_OUT
+from temporal_threads.fanout.names import WORKFLOW_TYPE as FAN_OUT
 from temporal_threads.observe.code import clip
 from temporal_threads.observe.collect.asking import Asker, NoAnswerError
 from temporal_threads.observe.record import snapshot

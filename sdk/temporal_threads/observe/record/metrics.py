@@ -14,6 +14,8 @@ _WAITERS = (0, 1, 2, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000)
 
 
 class Instruments:
+    """The library's metrics on one meter provider. docs/observing.md lists them."""
+
     def __init__(self, provider: MeterProvider) -> None:
         meter = provider.get_meter("temporal_threads")
         self.lock_wait = meter.create_histogram(
@@ -46,7 +48,7 @@ _instruments_of = lru_cache(maxsize=1)(Instruments)
 
 
 def instruments() -> Instruments | None:
-    """None during replay, when everything has been counted before."""
+    """Give the metrics, or None during replay, when everything has been counted before."""
     return None if workflow.unsafe.is_replaying() else _instruments_of(get_meter_provider())
 
 

@@ -1,115 +1,103 @@
-"""Passes what happens in a run on to its journal, its spans and the metrics."""
+"""The observers of threads, leases and fan-outs, which feed the journal, spans and metrics."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
 
-from temporal_threads import compat
 from temporal_threads.errors import LockTimeoutError
-from temporal_threads.fanout.interceptor import WORKFLOW_TYPE as FAN_OUT
-from temporal_threads.locks.in_workflow.lease import WorkflowLease
+from temporal_threads.fanout.observer import FanOutObserver
+from temporal_threads.locks.in_workflow.holds import Hold
+from temporal_threads.locks.in_workflow.observer import LeaseObserver
 from temporal_threads.locks.protocol import Address, fit
-from temporal_threads.observe import labels
-from temporal_threads.observe.record import tracing
 from temporal_threads.observe.record.journal import Journal
 from temporal_threads.observe.record.metrics import instruments, lock_attributes
-from temporal_threads.runtime.budget import Budget
-from temporal_threads.runtime.observer import Observer
-from temporal_threads.runtime.run import NOWHERE, PLACE, Run
-from temporal_threads.runtime.waiting import Alarm
-from temporal_threads.threads.tree import ThreadNode, look_here
+from temporal_threads.observe.record.tracing import Tracing
+from temporal_threads.runtime.run import Run
+from temporal_threads.threads.tree import AnyThread, ThreadObserver
 
 _OUTCOME = "temporal_threads.outcome"
 
 
-class Recorder(Observer):
-    def __init__(self, run: Run) -> None:
+class ThreadRecorder(ThreadObserver):
+    """Gives each thread a span, and keeps those that have ended in the journal."""
+
+    def __init__(self, run: Run, tracing: Tracing | None) -> None:
         self._run = run
-        self.journal = run.part(Journal)
-        self.tracing = tracing.Tracing(run) if tracing.is_on() else None
-        self._held: dict[WorkflowLease, Address] = {}
+        self._journal = run.part(Journal)
+        self._tracing = tracing
 
-    def first_use(self) -> None:
-        compat.intercept_timers(self._run.loop, self._start_timer)
+    def thread_began(self, thread: AnyThread) -> None:
+        if self._tracing and not self._run.evicted:
+            self._tracing.thread_began(thread)
 
-    def _start_timer(
-        self,
-        start: Callable[[str | None], asyncio.TimerHandle],
-        own: str | None,
-        delay: float,
-        callback: Callable[..., object],
-    ) -> asyncio.TimerHandle:
-        # These serve the whole run, whichever thread happens to set them.
-        shared = isinstance(getattr(callback, "__self__", None), Alarm | Budget)
-        if shared or PLACE.get() is NOWHERE or self._run.info.workflow_type == FAN_OUT:
-            return start(own or labels.HOUSEKEEPING)
-        thread = look_here(self._run).thread.info
-        # The Web UI shows a summary in place of the length.
-        timer = start(labels.summary(thread, own or labels.timer(delay)))
-        self.journal.timer_began(thread.path, timer)
-        return timer
+    def thread_ended(self, thread: AnyThread) -> None:
+        self._journal.thread_ended(thread)
+        if self._tracing and self._run.alive():
+            self._tracing.thread_ended(thread)
 
-    def thread_began(self, thread: ThreadNode[Any]) -> None:
-        thread.began = self._run.loop.time()
-        if self.tracing and not self._run.dead:
-            self.tracing.thread_began(thread)
 
-    def thread_ended(self, thread: ThreadNode[Any]) -> None:
-        self.journal.thread_ended(thread)
-        if self.tracing and self._run.alive():
-            self.tracing.thread_ended(thread)
+class LeaseRecorder(LeaseObserver):
+    """Records each wait for a lock, and each hold of one, as an interval, a span and a duration."""
 
-    def lock_asked(self, thread: ThreadNode[Any], address: Address) -> Callable[[object], None]:
-        def answered(answer: object) -> None:
+    def __init__(self, run: Run, tracing: Tracing | None) -> None:
+        self._run = run
+        self._journal = run.part(Journal)
+        self._tracing = tracing
+        self._held: dict[Hold, Address] = {}
+
+    def lock_asked(
+        self, thread: AnyThread, address: Address
+    ) -> Callable[[Hold | BaseException | None], None]:
+        def answered(answer: Hold | BaseException | None) -> None:
             if not self._run.alive():
                 return
             outcome = _outcome_of(answer)
             error = type(answer).__name__ if outcome in ("timed_out", "failed") else None
             seconds = self._end(answered, outcome, error)
             if meters := instruments():
-                meters.lock_wait.record(seconds, {**_kind_of(address), _OUTCOME: outcome})
-            if isinstance(answer, WorkflowLease):
+                meters.lock_wait.record(seconds, {**_attributes(address), _OUTCOME: outcome})
+            if isinstance(answer, Hold):
                 self._held[answer] = address
                 self._begin(answer, "lock hold", thread, address, answer)
 
         self._begin(answered, "lock wait", thread, address, None)
         return answered
 
-    def lease_ended(self, lease: WorkflowLease) -> None:
-        if lease not in self._held or not self._run.alive():
+    def lease_ended(self, hold: Hold) -> None:
+        if hold not in self._held or not self._run.alive():
             return
-        kind, lost = _kind_of(self._held.pop(lease)), bool(lease.hold.lost)
+        attributes, lost = _attributes(self._held.pop(hold)), bool(hold.lost)
         outcome = "lost" if lost else "released"
-        seconds = self._end(lease, outcome, "LockLostError" if lost else None)
+        seconds = self._end(hold, outcome, "LockLostError" if lost else None)
         if meters := instruments():
-            meters.lock_hold.record(seconds, {**kind, _OUTCOME: outcome})
-            # Adding 0 makes the series, so that an alert sees its first rise.
-            meters.leases_lost.add(int(lost), kind)
+            meters.lock_hold.record(seconds, {**attributes, _OUTCOME: outcome})
+            # Adding 0 creates the series, so that an alert sees its first rise.
+            meters.leases_lost.add(int(lost), attributes)
 
     def _begin(
-        self,
-        key: object,
-        name: str,
-        thread: ThreadNode[Any],
-        address: Address,
-        lease: WorkflowLease | None,
+        self, key: object, name: str, thread: AnyThread, address: Address, hold: Hold | None
     ) -> None:
-        lock_id = lease.hold.locked_id if lease else address.lock_id
-        self.journal.spell_began(key, thread, lock_id, lease.token if lease else 0)
-        if self.tracing:
-            attributes: dict[str, str | int] = {**_kind_of(address)}
-            attributes["temporal_threads.lock.resource"] = fit((lease or address).resource)
-            if lease:
-                attributes["temporal_threads.lock.token"] = lease.token
-            self.tracing.begin(key, name, thread, attributes)
+        lock_id = hold.locked_id if hold else address.lock_id
+        self._journal.interval_began(key, thread, lock_id, hold.ref.token if hold else 0)
+        if self._tracing:
+            attributes: dict[str, str | int] = {**_attributes(address)}
+            resource = hold.ref.resource if hold else fit(address.resource)
+            attributes["temporal_threads.lock.resource"] = resource
+            if hold:
+                attributes["temporal_threads.lock.token"] = hold.ref.token
+            self._tracing.begin(key, name, thread, attributes)
 
     def _end(self, key: object, outcome: str, error_type: str | None) -> float:
-        if self.tracing:
-            self.tracing.end(key, {_OUTCOME: outcome}, error_type)
-        spell = self.journal.spell_ended(key, outcome)
-        return spell.ended - spell.began
+        """End the wait or hold that began under ``key``, and give its length in seconds."""
+        if self._tracing:
+            self._tracing.end(key, {_OUTCOME: outcome}, error_type)
+        interval = self._journal.interval_ended(key, outcome)
+        return interval.ended - interval.began
+
+
+class FanOutRecorder(FanOutObserver):
+    """Counts a fan-out's items in the metrics."""
 
     def items_ended(self, activity: str, succeeded: int, failed: int) -> None:
         if meters := instruments():
@@ -118,9 +106,9 @@ class Recorder(Observer):
                 meters.items.add(count, attributes)
 
 
-def _outcome_of(answer: object) -> str:
+def _outcome_of(answer: Hold | BaseException | None) -> str:
     match answer:
-        case WorkflowLease():
+        case Hold():
             return "granted"
         case None:
             return "busy"
@@ -131,5 +119,5 @@ def _outcome_of(answer: object) -> str:
     return "failed"
 
 
-def _kind_of(address: Address) -> dict[str, str]:
+def _attributes(address: Address) -> dict[str, str]:
     return lock_attributes(address.kind, address.namespace)

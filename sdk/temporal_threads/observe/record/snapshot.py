@@ -6,15 +6,15 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from temporal_threads.observe.code import Stack, clip, source
 from temporal_threads.observe.likeness import generic, groups, order, urgency
 from temporal_threads.observe.record import waits
-from temporal_threads.observe.record.journal import Journal, Record
+from temporal_threads.observe.record.journal import Journal, ThreadRecord
 from temporal_threads.proto import observe_pb2 as pb
 from temporal_threads.runtime.run import Run
-from temporal_threads.threads.tree import ThreadNode, Tree
+from temporal_threads.threads.tree import AnyThread, LocalTree
 
 TREE_QUERY = "temporal-threads.tree"
 JOURNAL_QUERY = "temporal-threads.journal"
@@ -34,6 +34,8 @@ _ROOT_VALUE_BYTES = 50_000
 
 
 class _Wait(NamedTuple):
+    """One thing that a thread waits for, with the fields of the message that reports it."""
+
     kind: str
     what: str
     lock_id: str = ""
@@ -42,24 +44,28 @@ class _Wait(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Seen:
-    record: Record
+class _ThreadView:
+    """All that an answer may say of one thread, before it is cut down to fit."""
+
+    record: ThreadRecord
     stack: Stack
     waits: list[_Wait]
     holds: list[pb.Spell]
-    children: list[_Seen]
+    children: list[_ThreadView]
     apart: bool = False
-    """The asker will look into its workflow, and only then know what it is like."""
+    """It is never grouped, because the client will query its workflow to see what it is doing."""
     likeness: int = 0
+    """Siblings that have the same number here may be shown as one group."""
 
 
 def tree(run: Run, request: pb.TreeRequest) -> pb.Tree:
-    threads, journal = run.part(Tree), run.part(Journal)
+    """Answer the tree query: the requested thread, with as many descendants as fit."""
+    threads, journal = run.part(LocalTree), run.part(Journal)
     live = [threads.top, *threads.top.descendants()]
     census = Counter(thread.status.value for thread in live[threads.start is not None :])
     census += journal.unsuccessful + Counter(completed=journal.completed)
     answer = pb.Tree(root_workflow_id=threads.root_workflow_id, census=census)
-    seen = _look(journal, live, request.path or threads.top.path)
+    seen = _view_threads(journal, live, request.path or threads.top.path)
     if seen:
         workflows = min(request.workflows, MAX_WORKFLOWS)
         _compare(seen, workflows)
@@ -68,9 +74,10 @@ def tree(run: Run, request: pb.TreeRequest) -> pb.Tree:
 
 
 def journal(run: Run) -> pb.Journal:
-    top, kept = run.part(Tree).top, run.part(Journal)
+    """Answer the journal query: the threads and lock intervals that a timeline needs."""
+    top, kept = run.part(LocalTree).top, run.part(Journal)
     live = [top, *top.descendants()]
-    seen = _look(kept, live[:_MAX_IN_JOURNAL], top.path)
+    seen = _view_threads(kept, live[:_MAX_IN_JOURNAL], top.path)
     answer, room = pb.Journal(), _MAX_BYTES
     for each in sorted(seen, key=lambda each: urgency(each.record.status)):
         if room < 0 and each is not seen[0]:
@@ -78,42 +85,45 @@ def journal(run: Run) -> pb.Journal:
         _describe(each, entry := answer.threads.add())
         room -= entry.ByteSize()
     room = _MAX_BYTES
-    for spell in (*kept.open_spells.values(), *reversed(kept.past_spells)):
-        if (room := room - spell.ByteSize()) < 0:
+    for interval in (*kept.open_intervals.values(), *reversed(kept.past_intervals)):
+        if (room := room - interval.ByteSize()) < 0:
             break
-        answer.spells.append(spell)
+        answer.spells.append(interval)
     ever = len(live) + kept.completed + kept.unsuccessful.total()
     answer.threads_left_out = ever - len(answer.threads)
-    answer.spells_left_out = len(kept.open_spells) + kept.spells_ended - len(answer.spells)
+    answer.spells_left_out = len(kept.open_intervals) + kept.intervals_ended - len(answer.spells)
     return answer
 
 
-def _look(journal: Journal, live: list[ThreadNode[Any]], path: str) -> list[_Seen]:
-    """The thread at ``path`` and its descendants, each after its parent."""
+def _view_threads(journal: Journal, live: list[AnyThread], path: str) -> list[_ThreadView]:
+    """Give the thread at ``path`` and its descendants, each after its parent."""
     ended = list(journal.ended_threads())
     known = {thread.path for thread in live} | {record.path for record in ended}
     if path not in known:
-        links = [*(t.path for t in live if t.link), *(r.path for r in ended if r.workflow_id)]
+        links = [
+            *(t.path for t in live if t.child_workflow_id),
+            *(r.path for r in ended if r.workflow_id),
+        ]
         path = max((link for link in links if path.startswith(f"{link}.")), key=len, default="")
     below = f"{path}."
     pending, holds = _in_flight(journal)
     seen = {
-        record.path: _Seen(record, record.failed_at, [], [], [])
+        record.path: _ThreadView(record, record.failed_at, [], [], [])
         for record in ended
         if record.path == path or record.path.startswith(below)
     }
     wanted = (t for t in live if t.path == path or t.path.startswith(below))
     for thread in islice(wanted, _MAX_INSPECTED):
-        record = Record.of(thread, journal.top_ended if thread.done() else 0)
+        record = ThreadRecord.of(thread)
         stack, blocks = record.failed_at, list[_Wait]()
         if not thread.done():
             stack, blocks = _waits_of(thread, pending.get(record.path, []))
-        seen[record.path] = _Seen(record, stack, blocks, holds.get(record.path, []), [])
+        seen[record.path] = _ThreadView(record, stack, blocks, holds.get(record.path, []), [])
     if path not in seen:
         return []
     found = sorted(seen.values(), key=lambda each: order(each.record.path))
     for each in found[1:]:
-        # An early failure is remembered for longer than its parent.
+        # An early failure may be remembered for longer than its parent, so skip any gap.
         above = each.record.path.rpartition(".")[0]
         while above not in seen:
             above = above.rpartition(".")[0]
@@ -122,14 +132,16 @@ def _look(journal: Journal, live: list[ThreadNode[Any]], path: str) -> list[_See
 
 
 def _in_flight(journal: Journal) -> tuple[dict[str, list[_Wait]], dict[str, list[pb.Spell]]]:
-    """By thread: what it has asked for, and the leases that it has."""
+    """Give what each thread has asked for, and the leases that it holds, both by its path."""
     pending: dict[str, list[_Wait]] = defaultdict(list)
     holds: dict[str, list[pb.Spell]] = defaultdict(list)
-    for spell in journal.open_spells.values():
-        if spell.token:
-            holds[spell.path].append(spell)
+    for interval in journal.open_intervals.values():
+        if interval.token:
+            holds[interval.path].append(interval)
         else:
-            pending[spell.path].append(_Wait("lock", f"lock {spell.lock_id}", spell.lock_id))
+            pending[interval.path].append(
+                _Wait("lock", f"lock {interval.lock_id}", interval.lock_id)
+            )
     for work in journal.work.values():
         what = f"{work.kind.replace('_', ' ')} {clip(work.name)}"
         pending[work.path].append(_Wait(work.kind, what, workflow_id=work.workflow_id))
@@ -138,11 +150,11 @@ def _in_flight(journal: Journal) -> tuple[dict[str, list[_Wait]], dict[str, list
     return pending, holds
 
 
-def _waits_of(thread: ThreadNode[Any], pending: list[_Wait]) -> tuple[Stack, list[_Wait]]:
+def _waits_of(thread: AnyThread, pending: list[_Wait]) -> tuple[Stack, list[_Wait]]:
     if thread.status == "pending":
         return (), [_Wait("turn", "its turn under spawn_each's limit")]
     stack, blocked = waits.inspect(thread)
-    if blocked and blocked[0] == "timer" and any(wait.until for wait in pending):
+    if blocked and blocked.kind == "timer" and any(wait.until for wait in pending):
         blocked = None
     found = [_Wait(*blocked), *pending] if blocked else pending or [_Wait("future", "a future")]
     if (handler := thread.interrupter) is not None:
@@ -151,7 +163,7 @@ def _waits_of(thread: ThreadNode[Any], pending: list[_Wait]) -> tuple[Stack, lis
     return stack, found
 
 
-def _compare(seen: list[_Seen], workflows: int) -> None:
+def _compare(seen: list[_ThreadView], workflows: int) -> None:
     """Give the same ``likeness`` to threads that differ only in numbers and values."""
     links = [each for each in seen if each.record.workflow_id]
     for each in sorted(links, key=lambda each: urgency(each.record.status))[:workflows]:
@@ -172,7 +184,7 @@ def _compare(seen: list[_Seen], workflows: int) -> None:
         each.likeness = kinds.setdefault(key, len(kinds))
 
 
-def _select(root: _Seen, into: pb.Thread, entries: int) -> None:
+def _select(root: _ThreadView, into: pb.Thread, entries: int) -> None:
     """Fill the answer level by level, until it is full."""
     _describe(root, into)
     room = _MAX_BYTES - _add_variables(root.record, into, _ROOT_VALUE_BYTES, _MAX_BYTES // 2)
@@ -197,7 +209,7 @@ def _select(root: _Seen, into: pb.Thread, entries: int) -> None:
                 queue.append((first, child, depth + 1))
 
 
-def _describe(seen: _Seen, entry: pb.Thread) -> None:
+def _describe(seen: _ThreadView, entry: pb.Thread) -> None:
     record = seen.record
     entry.path, entry.name, entry.status = record.path, clip(record.name), record.status
     entry.began, entry.ended = record.began, record.ended
@@ -216,8 +228,8 @@ def _describe(seen: _Seen, entry: pb.Thread) -> None:
         entry.notes.append(f"it holds {len(seen.holds) - _MAX_LISTED:,} more leases")
 
 
-def _add_variables(record: Record, entry: pb.Thread, each: int, room: int) -> int:
-    """Gives the bytes used."""
+def _add_variables(record: ThreadRecord, entry: pb.Thread, each: int, room: int) -> int:
+    """Add the values of up to ``each`` bytes that fit in ``room``, and give the bytes used."""
     used = 0
     for name, payload in islice(record.variables.items(), _MAX_VARIABLES):
         variable = entry.variables.add(name=clip(name), size=len(payload.data))

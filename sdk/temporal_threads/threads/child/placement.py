@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ParamSpec, Protocol, TypeVar, cast, get_type_hints, overload
 
 from temporalio import workflow
+from temporalio.api.common.v1 import Payload
 from temporalio.common import (
     Priority,
     RetryPolicy,
@@ -67,8 +68,8 @@ class ThreadFunction(Protocol[P, T_co]):
 
 
 @dataclass(frozen=True)
-class Definition:
-    """How to call a ``@thread`` function in another workflow."""
+class ThreadDefinition:
+    """What a parent needs to know to call a ``@thread`` function as a child workflow."""
 
     name: str
     workflow_type: str
@@ -76,7 +77,10 @@ class Definition:
     hints: Mapping[str, Any]
 
     def bind(self, args: Sequence[Any]) -> dict[str, Any]:
-        """All the arguments: temporalio drops every type hint if a defaulted one is missing."""
+        """Give every argument by name, with defaults filled in.
+
+        temporalio drops all the type hints of a call that leaves out a defaulted argument.
+        """
         try:
             bound = self.signature.bind(*args)
         except TypeError as error:
@@ -84,7 +88,7 @@ class Definition:
         bound.apply_defaults()
         return bound.arguments
 
-    def check_untyped(self, parameter: str, value: Any, sent: Any) -> None:
+    def check_untyped(self, parameter: str, value: object, sent: Payload) -> None:
         """Refuse a value that would arrive as something else for want of an annotation."""
         if parameter not in self.hints and workflow.payload_converter().from_payload(sent) != value:
             what = "its return type" if parameter == "return" else f"its parameter {parameter!r}"
@@ -94,8 +98,8 @@ class Definition:
             )
 
 
-def definition_of(fn: Callable[..., Any]) -> Definition:
-    definition: Definition | None = getattr(fn, "__thread_definition__", None)
+def definition_of(fn: Callable[..., Any]) -> ThreadDefinition:
+    definition: ThreadDefinition | None = getattr(fn, "__thread_definition__", None)
     if definition is None:
         raise TypeError(
             f"{fn!r} cannot run as a child workflow: mark a module-level async function with "
@@ -136,14 +140,18 @@ def thread(
 
 
 class _RunOnly(type):
-    """The sandbox defines each class anew for every run, and nearly all that costs is
-    ``workflow.defn`` searching inherited members for handlers."""
+    """The metaclass of a thread's workflow class, which lists only its run method.
+
+    The sandbox defines each class anew for every run. Nearly all the cost of that is
+    ``workflow.defn`` searching the inherited members for handlers, which this spares it.
+    """
 
     def __dir__(cls) -> list[str]:
         return ["run"]
 
 
 def _give_workflow(fn: Any, workflow_type: str, versioning: VersioningBehavior) -> Any:
+    """Define the workflow class that runs ``fn``, and set it as ``fn.workflow``."""
     parameters = []
     for parameter in inspect.signature(fn).parameters.values():
         if parameter.kind in _POSITIONAL:
@@ -153,7 +161,7 @@ def _give_workflow(fn: Any, workflow_type: str, versioning: VersioningBehavior) 
                 f"@thread {fn.__name__}() cannot take {parameter}: a child workflow gets a fixed "
                 "list of positional arguments"
             )
-    definition = Definition(
+    definition = ThreadDefinition(
         fn.__name__, workflow_type, inspect.Signature(parameters), get_type_hints(fn)
     )
 

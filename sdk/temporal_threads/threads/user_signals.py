@@ -10,7 +10,7 @@ from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 
 from temporal_threads import compat
-from temporal_threads.threads.cell import admits_none
+from temporal_threads.runtime.hints import admits_none
 
 UNREADABLE: Any = object()
 
@@ -39,14 +39,14 @@ def listen(name: str, receive: Callable[[Payload], None]) -> None:
 
 
 def read(name: str, payload: Payload, hint: Any) -> Any:
-    """The value of a signal, or ``UNREADABLE`` once that has been logged."""
+    """Give the value of a signal. If it is not a ``hint``, log that and give ``UNREADABLE``."""
     try:
         value = workflow.payload_converter().from_payload(payload, hint)
         if value is None and not admits_none(hint):
             raise TypeError("the signal has no value")
         return value
     except Exception as error:
-        # The error's own text may quote the value.
+        # The error's own text is left out, as it may quote the value.
         workflow.logger.warning(
             "Skipped a %r signal whose payload is not a %s (%s)",
             name,

@@ -1,0 +1,183 @@
+"""The last step of every outgoing command: the budget, the pacing, and cancels that come midway.
+
+Until a run has used the library, its commands are only counted, and go out as they are.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar, cast
+
+from temporalio import workflow
+from temporalio.common import RawValue
+from temporalio.converter import ActivitySerializationContext
+from temporalio.exceptions import is_cancelled_exception
+from temporalio.worker import (
+    SignalChildWorkflowInput,
+    SignalExternalWorkflowInput,
+    StartActivityInput,
+    StartChildWorkflowInput,
+    StartNexusOperationInput,
+    WorkflowOutboundInterceptor,
+)
+
+from temporal_threads.runtime.budget import ACTIVITY_EVENTS, CHILD_END_EVENTS, SIGNAL_EVENTS, Budget
+from temporal_threads.runtime.driver import TaskDriver, checkpoint
+from temporal_threads.runtime.pacing import CommandQueue, Pacing
+from temporal_threads.runtime.place import current_place
+from temporal_threads.runtime.run import Run
+from temporal_threads.runtime.waiting import wait_deferring_cancel, wait_ignoring_cancel
+
+T = TypeVar("T")
+SignalInput = TypeVar("SignalInput", SignalChildWorkflowInput, SignalExternalWorkflowInput)
+
+
+class CommandSender:
+    """Hands one run's commands to temporalio, each when there is room for it.
+
+    temporalio absorbs a cancel that comes while a signal is being sent or a child is starting.
+    So each of those runs in a task of its own, which nobody cancels by accident, while the caller
+    waits and keeps any cancel for later.
+    """
+
+    def __init__(self, run: Run, outbound: WorkflowOutboundInterceptor) -> None:
+        self._run = run
+        self._outbound = outbound
+        self._budget = run.part(Budget)
+        self._pacing = run.part(Pacing)
+
+    def start_activity(self, input: StartActivityInput) -> workflow.ActivityHandle[Any]:
+        run, queue = self._run, self._pacing.activities
+        if not run.used:
+            queue.enter_unpaced()
+            return self._start_admitted_activity(input)
+        converter = run.converter(
+            ActivitySerializationContext(
+                namespace=run.info.namespace,
+                activity_id=input.activity_id,
+                activity_type=input.activity,
+                activity_task_queue=input.task_queue or run.info.task_queue,
+                workflow_id=run.info.workflow_id,
+                workflow_type=run.info.workflow_type,
+                is_local=False,
+            )
+        )
+        payloads = converter.to_payloads(input.args) if input.args else []
+        size = sum(payload.ByteSize() for payload in payloads)
+        budget, what = self._budget, f"activity {input.activity!r}"
+        share = budget.activity_share
+        budget.check_arguments(size, what)
+        budget.admit(what, events=(queue.pending + 1) * ACTIVITY_EVENTS, size=size, share=share)
+        if queue.try_enter(size):
+            return self._start_admitted_activity(input)
+
+        async def start_in_turn() -> Any:
+            await queue.enter(size)
+            with queue.leaving_on_error():
+                budget.admit(what, events=queue.pending * ACTIVITY_EVENTS, share=share)
+                changed = payloads and converter.to_payloads(input.args) != payloads
+            # If the caller has changed its arguments meanwhile, send them as they were. If not,
+            # keep the objects, so that the user's interceptors see them as usual.
+            frozen = replace(input, args=[*map(RawValue, payloads)]) if changed else input
+            return await self._start_admitted_activity(frozen)
+
+        # An ActivityHandle adds nothing to a Task.
+        return cast("workflow.ActivityHandle[Any]", run.loop.create_task(start_in_turn()))
+
+    def _start_admitted_activity(self, input: StartActivityInput) -> workflow.ActivityHandle[Any]:
+        with self._pacing.activities.leaving_on_error():
+            handle = self._outbound.start_activity(input)
+        handle.add_done_callback(self._pacing.activities.leave)
+        return handle
+
+    async def start_child_workflow(
+        self, input: StartChildWorkflowInput
+    ) -> workflow.ChildWorkflowHandle[Any, Any]:
+        """Start a child. If the caller is cancelled meanwhile, cancel it and wait for its end."""
+        run, queue = self._run, self._pacing.children
+        if not run.used:
+            queue.enter_unpaced()
+            return await self._start_admitted_child(input)
+        what = f"child workflow {input.id!r}"
+        await self._wait_for_turn(queue, input.args, input.id, what, CHILD_END_EVENTS)
+        driver = TaskDriver.current(run)
+        mark = driver.mark()
+        start = run.loop.create_task(self._start_admitted_child(input))
+        if await wait_ignoring_cancel(run, start):
+            if start.exception() is None:
+                child = start.result()
+                child.cancel()
+                await wait_ignoring_cancel(run, child)
+                _raise_if_cancelled(child)
+            driver.postpone_cancel(mark)
+        return start.result()
+
+    async def _start_admitted_child(
+        self, input: StartChildWorkflowInput
+    ) -> workflow.ChildWorkflowHandle[Any, Any]:
+        with self._pacing.children.leaving_on_error():
+            handle = await self._outbound.start_child_workflow(input)
+        handle.add_done_callback(self._pacing.children.leave)
+        return handle
+
+    async def signal_child_workflow(self, input: SignalChildWorkflowInput) -> None:
+        await self._signal(self._outbound.signal_child_workflow, input, input.child_workflow_id)
+
+    async def signal_external_workflow(self, input: SignalExternalWorkflowInput) -> None:
+        await self._signal(self._outbound.signal_external_workflow, input, input.workflow_id)
+
+    async def _signal(
+        self,
+        send: Callable[[SignalInput], Coroutine[Any, Any, None]],
+        input: SignalInput,
+        target: str,
+    ) -> None:
+        run, queue = self._run, self._pacing.signals
+        if not run.used:
+            queue.enter_unpaced()
+            try:
+                return await send(input)
+            finally:
+                queue.leave()
+        checkpoint(run)
+        what = f"signal {input.signal!r}"
+        await self._wait_for_turn(queue, input.args, target, what, SIGNAL_EVENTS)
+        sending = run.loop.create_task(send(input))
+        sending.add_done_callback(queue.leave)
+        await wait_deferring_cancel(run, sending)
+
+    async def start_nexus_operation(
+        self, input: StartNexusOperationInput[Any, T]
+    ) -> workflow.NexusOperationHandle[T]:
+        run = self._run
+        if not run.used:
+            return await self._outbound.start_nexus_operation(input)
+        checkpoint(run)
+        driver = TaskDriver.current(run)
+        mark = driver.mark()
+        start = run.loop.create_task(self._outbound.start_nexus_operation(input))
+        if await wait_ignoring_cancel(run, start, start.cancel):
+            _raise_if_cancelled(start)
+            driver.postpone_cancel(mark)
+        return start.result()
+
+    async def _wait_for_turn(
+        self, queue: CommandQueue, args: Sequence[object], target: str, what: str, events_each: int
+    ) -> None:
+        """Enter ``queue`` with a command that sends ``args`` to the workflow ``target``."""
+        payloads = self._run.converter(target).to_payloads(args) if args else []
+        size = sum(payload.ByteSize() for payload in payloads)
+        self._budget.check_arguments(size, what)
+        await queue.enter(size)
+        # Only a thread's commands are refused here. Those of system tasks are replies and
+        # releases, which another workflow is waiting for.
+        if current_place() is not None:
+            with queue.leaving_on_error():
+                self._budget.check_last_resort(what, queue.pending * events_each + SIGNAL_EVENTS)
+
+
+def _raise_if_cancelled(future: asyncio.Future[Any]) -> None:
+    if future.cancelled() or ((error := future.exception()) and is_cancelled_exception(error)):
+        raise asyncio.CancelledError

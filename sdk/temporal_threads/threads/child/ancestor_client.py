@@ -1,0 +1,154 @@
+"""Calling an ancestor thread that is in a workflow further up, and waiting for its reply.
+
+A request is a signal command, so it leaves exactly once, when its workflow task commits. It goes
+up one workflow at a time, because any ancestor may own what it names by then. The workflow that
+answers it replies straight to the caller.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from typing import NamedTuple
+
+from temporalio import workflow
+from temporalio.api.common.v1 import Payload
+from temporalio.exceptions import FailureError
+
+from temporal_threads.errors import LimitError
+from temporal_threads.proto.threads_pb2 import AncestorReply, AncestorRequest
+from temporal_threads.runtime import shares, signals
+from temporal_threads.runtime.budget import Budget
+from temporal_threads.runtime.run import Run
+from temporal_threads.runtime.waiting import resolve, wait_deferring_cancel
+from temporal_threads.threads.child.messages import ANCESTOR_REQUEST, NO_VALUE
+from temporal_threads.threads.tree import LocalTree
+
+# Even a refusal takes some of the ancestor's history, so a burst must not arrive all at once.
+_MAX_IN_FLIGHT = 16
+
+
+class Answer(NamedTuple):
+    """An ancestor's reply, and the user's value that came with it."""
+
+    reply: AncestorReply
+    value: Payload
+
+
+class AncestorClient:
+    """Sends one run's requests up the tree, and matches the replies to them."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._answers: dict[str, asyncio.Future[Answer]] = {}
+        self._in_flight = asyncio.Semaphore(_MAX_IN_FLIGHT)
+        # Asking again after a refusal would use up the room that the refusal was meant to keep.
+        self._refusals: dict[str, AncestorReply] = {}
+
+    async def call(
+        self,
+        request: AncestorRequest,
+        value: Payload = NO_VALUE,
+        *,
+        changes_state: bool = False,
+        waits_long: bool = False,
+    ) -> Answer:
+        """Send ``request``, whose ID and caller are filled in here, and give the answer.
+
+        A call that ``changes_state`` is seen through: a cancel is raised at the next await. One
+        that ``waits_long`` does not hold up other calls. Raises ``LimitError`` if any workflow on
+        the way has no room for it.
+        """
+        run = self._run
+        check_room(run, request)
+        run.part(Budget).check_payload(value.ByteSize(), f"the value for {_subject(request)}")
+        self._identify(request)
+        waiting = self._answers[request.id] = run.loop.create_future()
+        run.spawn_system_task(self._exchange(request, value, waiting, waits_long))
+        try:
+            answer: Answer = await (
+                wait_deferring_cancel(run, waiting) if changes_state else waiting
+            )
+        finally:
+            del self._answers[request.id]
+        if answer.reply.outcome == AncestorReply.OVER_LIMIT:
+            raise LimitError(answer.reply.message, limit=answer.reply.limit)
+        return answer
+
+    def notify(self, request: AncestorRequest) -> None:
+        """Send a request that has no reply."""
+        if self._run.alive():
+            self._identify(request)
+            self._run.spawn_system_task(self._send(request, NO_VALUE))
+
+    def receive(self, reply: AncestorReply, value: Payload) -> None:
+        if reply.id in self._answers:
+            resolve(self._answers[reply.id], Answer(reply, value))
+
+    def _identify(self, request: AncestorRequest) -> None:
+        request.id, request.caller = workflow.uuid4().hex, self._run.info.workflow_id
+
+    async def _exchange(
+        self,
+        request: AncestorRequest,
+        value: Payload,
+        answer: asyncio.Future[Answer],
+        waits_long: bool,
+    ) -> None:
+        async with self._in_flight:
+            if refusal := self._refusals.get(request.variable):
+                resolve(answer, Answer(refusal, NO_VALUE))
+            if answer.done():
+                return
+            await self._send(request, value)
+            if waits_long:
+                return
+            await asyncio.wait([answer])
+            reply = AncestorReply() if answer.cancelled() else answer.result().reply
+            if reply.outcome == AncestorReply.OVER_LIMIT and reply.limit != "payload_bytes":
+                self._refusals[request.variable] = reply
+
+    async def _send(self, request: AncestorRequest, value: Payload) -> None:
+        try:
+            await send_up(self._run, request, value)
+        except LimitError as error:
+            self.receive(refusal_of(request, error), NO_VALUE)
+
+
+def check_room(run: Run, request: AncestorRequest) -> None:
+    """Raise ``LimitError`` if this run should make, pass on or answer no more requests."""
+    what = f"using {_subject(request)} across workflows"
+    budget = run.part(Budget)
+    budget.check_room(what, shares.VARIABLE_CALLS)
+    if not budget.has_room_for_signals(shares.VARIABLE_CALLS):
+        raise LimitError(
+            f"{what} could take workflow {run.info.workflow_id!r} past its limit of "
+            f"{budget.limits.signals:,} signals: gather changes and write them less often",
+            limit="signals",
+        )
+
+
+async def send_up(run: Run, request: AncestorRequest, value: Payload) -> None:
+    """Pass a request to the parent workflow. Raises ``LimitError`` if that takes no more."""
+    assert run.info.parent is not None
+    parent_id = run.info.parent.workflow_id
+    request.via = run.part(LocalTree).top.path
+    try:
+        await signals.send(parent_id, ANCESTOR_REQUEST.of(request, value))
+    except FailureError as error:
+        # Had the parent closed, this run would have been terminated with it.
+        raise LimitError(
+            f"workflow {parent_id!r} takes no more signals, so {_subject(request)} "
+            f"is out of reach ({error}): gather changes and write them less often",
+            limit="signals",
+        ) from None
+
+
+def refusal_of(request: AncestorRequest, error: LimitError) -> AncestorReply:
+    """Make the reply that raises ``error`` in the caller."""
+    return AncestorReply(
+        id=request.id, outcome=AncestorReply.OVER_LIMIT, limit=error.limit, message=error.message
+    )
+
+
+def _subject(request: AncestorRequest) -> str:
+    return f"variable {request.variable!r}"

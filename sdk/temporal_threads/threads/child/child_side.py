@@ -1,0 +1,69 @@
+"""The child's side of a thread that runs as a child workflow, where it is the top thread."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable
+from typing import TypeVar
+
+from google.protobuf.json_format import MessageToDict
+from temporalio.exceptions import ApplicationError
+
+from temporal_threads.errors import FIELDS_KEY
+from temporal_threads.proto.threads_pb2 import FailedThreadState, Pause
+from temporal_threads.runtime.budget import Budget
+from temporal_threads.runtime.run import Run
+from temporal_threads.threads.child.messages import FAILED_STATE_FIELD
+from temporal_threads.threads.failures import find_bug, pack, portable
+from temporal_threads.threads.tree import LocalTree
+
+T = TypeVar("T")
+
+
+class PauseReceiver:
+    """Applies the parent's pauses to this run. They are numbered, as one may overtake another."""
+
+    def __init__(self, run: Run) -> None:
+        self._tree = run.part(LocalTree)
+        self._sequence = 0
+
+    def receive(self, pause: Pause) -> None:
+        if pause.sequence > self._sequence:
+            self._sequence = pause.sequence
+            self._tree.set_paused_by_parent(pause.paused)
+
+
+async def reporting_to_parent(run: Run, top_thread: Awaitable[T]) -> T:
+    """Await the top thread. In a child-workflow thread, put its failure in the parent's terms."""
+    tree = run.part(LocalTree)
+    if tree.start is None:
+        return await top_thread
+    run.mark_used()
+    try:
+        return await top_thread
+    except Exception as error:
+        if not run.alive() or find_bug(error, tree.failure_types):
+            raise
+        failure = pack(portable(error))
+    raise _with_failed_state(tree, failure) if tree.start.wants_estate else failure
+
+
+def _with_failed_state(tree: LocalTree, error: BaseException) -> BaseException:
+    """Wrap ``error`` in one that also carries what the parent's failure handler needs."""
+    top = tree.top
+    state = FailedThreadState(
+        spawned=top.spawned,
+        variables={name: cell.payload.SerializeToString() for name, cell in top.cells.items()},
+    )
+    if state.ByteSize() > tree.run.part(Budget).max_payload // 2:
+        state = FailedThreadState(spawned=state.spawned, too_large=True)
+    state.cancelled = top.cancel_requested and not top.driver.has_pending_cancel
+    # The wrapper keeps everything that a retry policy looks at.
+    wrapper = ApplicationError(
+        getattr(error, "message", ""),
+        {FIELDS_KEY: {FAILED_STATE_FIELD: MessageToDict(state)}},
+        type=error.type if isinstance(error, ApplicationError) else None,
+        non_retryable=getattr(error, "non_retryable", False),
+        next_retry_delay=getattr(error, "next_retry_delay", None),
+    )
+    wrapper.__cause__ = error
+    return wrapper

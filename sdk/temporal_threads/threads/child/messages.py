@@ -1,0 +1,16 @@
+"""The signals between the workflows of one thread tree. threads.proto defines their contents."""
+
+from temporalio.api.common.v1 import Payload
+
+from temporal_threads.proto.threads_pb2 import AncestorReply, AncestorRequest, Pause
+from temporal_threads.runtime.signals import Signal, ValueSignal
+
+PAUSE = Signal("temporal-threads.pause", Pause)
+ANCESTOR_REQUEST = ValueSignal("temporal-threads.variable-request", AncestorRequest)
+ANCESTOR_REPLY = ValueSignal("temporal-threads.variable-reply", AncestorReply)
+
+NO_VALUE = Payload(metadata={"encoding": b"binary/null"})
+"""The second argument of a request or a reply that carries none of the user's values."""
+
+FAILED_STATE_FIELD = "estate"
+"""The field of a failure's details that holds a ``FailedThreadState``."""

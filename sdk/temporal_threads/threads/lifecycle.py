@@ -1,0 +1,205 @@
+"""Running a thread's code, from its first step until its children have ended.
+
+A spawned thread gets a task of its own. The run method and the handlers have tasks that temporalio
+made, which are adopted as threads.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
+
+from temporalio import workflow
+from temporalio.worker import ContinueAsNewInput
+
+from temporal_threads import compat
+from temporal_threads.runtime.continuation import Participant
+from temporal_threads.runtime.driver import running_driver
+from temporal_threads.runtime.place import set_place
+from temporal_threads.runtime.run import Run
+from temporal_threads.threads.failures import find_bug, is_cancel, portable, qualified_name, ungroup
+from temporal_threads.threads.thread import ThreadStatus
+from temporal_threads.threads.tree import AnyThread, LocalTree, ThreadNode
+
+T = TypeVar("T")
+
+FailureHandler = Callable[[BaseException], Awaitable[T]]
+
+
+def start_thread(
+    thread: ThreadNode[T],
+    fn: Callable[..., Awaitable[T]],
+    args: Sequence[object],
+    on_failure: FailureHandler[T] | None = None,
+) -> None:
+    """Give ``thread``, which has joined the tree, a task that runs ``fn(*args)``."""
+    thread.run.loop.create_task(_drive_spawned(thread, fn, args, on_failure))
+
+
+async def _drive_spawned(
+    thread: ThreadNode[T],
+    fn: Callable[..., Awaitable[T]],
+    args: Sequence[object],
+    on_failure: FailureHandler[T] | None,
+) -> None:
+    set_place(thread.scope)
+    thread.begin()
+    await thread.driver.drive(_run_spawned(thread, fn, args, on_failure))
+
+
+async def _run_spawned(
+    thread: ThreadNode[T],
+    fn: Callable[..., Awaitable[T]],
+    args: Sequence[object],
+    on_failure: FailureHandler[T] | None,
+) -> None:
+    error = None
+    try:
+        thread.result = await fn(*args)
+    except BaseException as raised:
+        if not thread.run.alive():
+            return
+        if bug := find_bug(raised, thread.tree.failure_types):
+            compat.fail_workflow_task(bug)
+            return
+        error = raised
+    error = await _close(thread, error)
+    if on_failure and error and not is_cancel(error, requested=False):
+        error = await _run_failure_handler(thread, on_failure, portable(error))
+    thread.end(error)
+
+
+async def _close(thread: AnyThread, error: BaseException | None) -> BaseException | None:
+    """Close the scope of a thread whose code has raised ``error``, or has returned."""
+    if error is not None:
+        error = ungroup(error, thread.info)
+        if not isinstance(error, workflow.ContinueAsNewError):
+            thread.begin_stopping()
+    return await thread.scope.close(error)
+
+
+async def _run_failure_handler(
+    thread: ThreadNode[T], on_failure: FailureHandler[T], error: BaseException
+) -> BaseException | None:
+    """Run ``on_failure`` as the only child of the failed ``thread``, and adopt its outcome."""
+    thread.reopen()
+    handler: ThreadNode[T] = ThreadNode(
+        thread.tree, name_of(on_failure), thread.scope.block_attachments
+    )
+    handler.join_tree(thread.scope)
+    start_thread(handler, on_failure, (error,))
+    handler.when_ended(handler.mark_waited_for)
+    await thread.scope.close(None)
+    if handler.error is None:
+        thread.result = handler.result
+    elif handler.status is ThreadStatus.CANCELLED:
+        workflow.logger.warning(
+            "%s failed, and was cancelled before its failure handler ended",
+            thread.info,
+            exc_info=error,
+        )
+    return handler.error
+
+
+async def run_as_top_thread(run: Run, cls: type, run_method: Callable[[], Awaitable[T]]) -> T:
+    """Run the run method of the workflow class ``cls``, in the task that temporalio made for it."""
+    tree = run.part(LocalTree)
+    if tree.start is None:
+        tree.failure_types = [*map(qualified_name, compat.failure_exception_types(cls))]
+    tree.top.driver.adopt_workflow_cancel(tree.top.note_cancel_request)
+    return await _drive_adopted(tree.top, run_method)
+
+
+async def run_signal_handler(run: Run, signal: str, handle: Callable[[], Awaitable[None]]) -> None:
+    """Run a signal's handler, which becomes a thread if it uses the library."""
+    handler: ThreadNode[None] = ThreadNode(run.part(LocalTree), signal, is_handler=True)
+    try:
+        await _drive_adopted(handler, handle)
+    except asyncio.CancelledError:
+        # temporalio would end the whole workflow on this, ahead of the top thread's clean-up.
+        if not handler.cancel_requested:
+            raise
+        workflow.logger.warning("The handler of signal %r was cancelled", signal)
+
+
+async def run_update_handler(run: Run, update: str, handle: Callable[[], Awaitable[T]]) -> T:
+    """Run an update's handler, which becomes a thread if it uses the library."""
+    return await _drive_adopted(ThreadNode(run.part(LocalTree), update, is_handler=True), handle)
+
+
+async def _drive_adopted(thread: ThreadNode[T], call: Callable[[], Awaitable[T]]) -> T:
+    set_place(thread.scope)
+    return await thread.driver.drive(_run_adopted(thread, call))
+
+
+async def _run_adopted(thread: ThreadNode[T], call: Callable[[], Awaitable[T]]) -> T:
+    """Unlike a spawned thread, this one hands its result or its exception to temporalio."""
+    run = thread.run
+    error: BaseException | None = None
+    try:
+        thread.result = await call()
+    except BaseException as raised:
+        if not run.used or not thread.in_tree or not run.alive():
+            thread.scope.abandon()
+            raise
+        if bug := find_bug(raised, thread.tree.failure_types):
+            if bug is raised:
+                raise
+            raise bug from bug.__cause__
+        error = raised
+    error = await _close(thread, error)
+    if isinstance(error, workflow.ContinueAsNewError):
+        error = await _cancel_that_is_due(thread) or error
+    thread.end(None if isinstance(error, workflow.ContinueAsNewError) else error, reported=True)
+    if error is not None:
+        raise error
+    return thread.result
+
+
+async def _cancel_that_is_due(thread: AnyThread) -> BaseException | None:
+    """Give a cancel that the thread has not seen yet, to end the run instead of continue-as-new.
+
+    There is no next await at which to raise it, and the next run would never know of it.
+    """
+    if thread.driver.has_pending_cancel:
+        return thread.driver.take_pending_cancels()
+    if thread is thread.tree.top and compat.task_brings_cancel():
+        applied = workflow.cancellation_reason() is not None
+        try:
+            # A cancel that temporalio has applied was raised already, or is within one step.
+            await (asyncio.sleep(0) if applied else asyncio.Future())
+        except asyncio.CancelledError as cancel:
+            return cancel
+    return None
+
+
+class ContinuationRule(Participant):
+    """Refuses continue-as-new from any code but the entrypoint's run method.
+
+    A child-workflow thread may not continue as new, because it would lose its variables.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._tree = run.part(LocalTree)
+        self._top_may_continue = self._tree.start is None
+
+    def allow_in_child_workflow(self) -> None:
+        """Make an exception for one of the library's own workflows, which has no variables."""
+        self._top_may_continue = True
+
+    def on_request(self, request: ContinueAsNewInput) -> ContinueAsNewInput:
+        in_top_thread = running_driver(self._run) is self._tree.top.driver
+        if self._run.used and not (self._top_may_continue and in_top_thread):
+            raise RuntimeError(
+                "only the entrypoint may continue as new, not a thread, handler or task: "
+                "have this code return or set a flag, and continue from the run method"
+            )
+        return request
+
+
+def name_of(fn: Callable[..., Any]) -> str:
+    """Give the name for a thread that runs ``fn``, which may be a ``partial`` or any callable."""
+    named = getattr(fn, "__name__", None) or getattr(getattr(fn, "func", None), "__name__", None)
+    return named or type(fn).__name__

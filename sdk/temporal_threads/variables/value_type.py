@@ -1,0 +1,70 @@
+"""Converting a variable's values to payloads and back."""
+
+from __future__ import annotations
+
+from typing import Any, Generic, TypeVar, cast
+
+from temporalio.api.common.v1 import Payload
+from temporalio.exceptions import FailureError
+
+from temporal_threads.runtime.hints import admits_none
+from temporal_threads.threads.tree import LocalTree
+
+T = TypeVar("T")
+
+
+class ValueType(Generic[T]):
+    """The declared type of the variable ``name``. Its values are kept, copied and sent as payloads.
+
+    Every workflow of the tree converts them in the entrypoint's serialization context.
+
+    A converter's error may quote the value, and the error of a failed workflow task reaches the
+    log and the history without passing the codec. So only the type of such an error is passed on.
+    """
+
+    def __init__(self, name: str, hint: Any) -> None:
+        self.name = name
+        self.hint = hint
+        self._kind = getattr(hint, "__name__", hint)
+        self._optional = admits_none(hint)
+
+    def load(self, tree: LocalTree, payload: Payload) -> T:
+        converter = tree.run.converter(tree.root_workflow_id)
+        try:
+            return cast(T, converter.from_payload(payload, self.hint))
+        except FailureError:
+            raise
+        except Exception as error:
+            raise TypeError(
+                f"variable {self.name!r} has a value that is no {self._kind}: give it the type "
+                f"that its owner declared{_raised(error)}"
+            ) from None
+
+    def dump(self, tree: LocalTree, value: T) -> Payload:
+        """Convert ``value``, or raise ``TypeError`` if it would not come back as it is."""
+        converter = tree.run.converter(tree.root_workflow_id)
+        try:
+            payload = converter.to_payload(value)
+            back = converter.from_payload(payload, self.hint)
+            # The last two tests are for values that equal no copy, such as NaN or a plain object.
+            same = (
+                back == value
+                or repr(back) == repr(value)
+                or back != converter.from_payload(payload, self.hint)
+            )
+            if same and (value is not None or self._optional):
+                return payload
+            cause = ""
+        except Exception as error:
+            cause = _raised(error)
+        raise TypeError(
+            f"variable {self.name!r} holds {self._kind} values that the payload converter can "
+            f"carry, and this {type(value).__name__} is not one{cause}"
+        )
+
+    def sum(self, tree: LocalTree, payload: Payload, delta: Payload) -> Payload:
+        return self.dump(tree, cast(Any, self.load(tree, payload)) + self.load(tree, delta))
+
+
+def _raised(error: Exception) -> str:
+    return f" (the converter raised {type(error).__name__})"

@@ -1,0 +1,34 @@
+"""The one activity interceptor. It acts on the headers that the workflow interceptor has added."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from temporalio.client import Client
+from temporalio.worker import (
+    ActivityInboundInterceptor,
+    ActivityOutboundInterceptor,
+    ExecuteActivityInput,
+)
+
+from temporal_threads.fanout.activity.roles import AutoHeartbeat, run_in_role
+from temporal_threads.threads.current import with_current_thread
+
+
+class ActivityInbound(ActivityInboundInterceptor):
+    """Runs an activity as a call of its thread, under its leases, and in its fan-out's role."""
+
+    def __init__(self, next: ActivityInboundInterceptor, client: Callable[[], Client]) -> None:
+        """``client`` gives the worker's connection, without the user's converter."""
+        super().__init__(next)
+        self._client = client
+
+    def init(self, outbound: ActivityOutboundInterceptor) -> None:
+        self._heartbeat = AutoHeartbeat(outbound)
+        super().init(self._heartbeat)
+
+    async def execute_activity(self, input: ExecuteActivityInput) -> Any:
+        execute = partial(self.next.execute_activity, with_current_thread(input))
+        return await run_in_role(input.headers, execute, self._heartbeat, self._client)

@@ -1,0 +1,182 @@
+"""The one workflow interceptor. Each method calls the features that have a part in it, in order.
+
+Until a run has used the library, none of these steps changes a command.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar, NoReturn, TypeVar
+from weakref import WeakSet
+
+from temporalio import workflow
+from temporalio.worker import (
+    ContinueAsNewInput,
+    ExecuteWorkflowInput,
+    HandleSignalInput,
+    HandleUpdateInput,
+    SignalChildWorkflowInput,
+    SignalExternalWorkflowInput,
+    StartActivityInput,
+    StartChildWorkflowInput,
+    StartLocalActivityInput,
+    StartNexusOperationInput,
+    WorkflowInboundInterceptor,
+    WorkflowOutboundInterceptor,
+)
+
+from temporal_threads import compat
+from temporal_threads.channels.signal_channel import SignalChannels
+from temporal_threads.fanout.workflow.headers import RoleHeaders
+from temporal_threads.locks.in_workflow import hooks as locks
+from temporal_threads.locks.server.lock_workflow import LOCK_WORKFLOWS
+from temporal_threads.observe.record.commands import CommandRecorder
+from temporal_threads.observe.record.setup import start_recording
+from temporal_threads.runtime.commands import CommandSender
+from temporal_threads.runtime.continuation import Continuation
+from temporal_threads.runtime.run import Run
+from temporal_threads.runtime.settings import Settings
+from temporal_threads.runtime.waker import WAKE_SIGNAL
+from temporal_threads.threads import lifecycle
+from temporal_threads.threads.child.ancestor_client import AncestorClient
+from temporal_threads.threads.child.ancestor_server import AncestorServer
+from temporal_threads.threads.child.child_side import PauseReceiver, reporting_to_parent
+from temporal_threads.threads.child.messages import ANCESTOR_REPLY, ANCESTOR_REQUEST, PAUSE
+from temporal_threads.threads.child.parent_side import ChildLinks
+from temporal_threads.threads.current import caller_headers
+from temporal_threads.variables.service import VariableService
+
+T = TypeVar("T")
+ActivityInput = TypeVar("ActivityInput", StartActivityInput, StartLocalActivityInput)
+
+
+class WorkflowInbound(WorkflowInboundInterceptor):
+    """Sets up a workflow's ``Run``, and runs its run method and its handlers as threads."""
+
+    settings: ClassVar[Settings]
+    used_runs: ClassVar[WeakSet[Run]]
+
+    @classmethod
+    def for_worker(cls, settings: Settings, used_runs: WeakSet[Run]) -> type[WorkflowInbound]:
+        """Make a subclass that has one worker's state, as temporalio makes the instances itself.
+
+        Each run that uses the library is added to ``used_runs``.
+        """
+        return type(cls.__name__, (cls,), {"settings": settings, "used_runs": used_runs})
+
+    def init(self, outbound: WorkflowOutboundInterceptor) -> None:
+        run = self._run = Run(self.settings, outbound.info())
+        run.when_first_used(partial(self.used_runs.add, run))
+        self._recorder = start_recording(run)
+
+        # These are registered before any signal comes, or a user's dynamic handler would get it.
+        workflow.set_signal_handler(WAKE_SIGNAL, compat.raw_signal_handler(lambda _: None, 0))
+        PAUSE.listen(run.part(PauseReceiver).receive)
+        ANCESTOR_REQUEST.listen(run.part(AncestorServer).receive)
+        ANCESTOR_REPLY.listen(run.part(AncestorClient).receive)
+        locks.listen_for_notices()
+
+        run.part(AncestorServer).add_service(run.part(VariableService).serve)
+        run.part(Continuation).join(run.part(lifecycle.ContinuationRule))
+        run.part(Continuation).join(run.part(SignalChannels))
+        locks.inherit_leases(run)
+        super().init(WorkflowOutbound(outbound, run, self._recorder))
+
+    async def execute_workflow(self, input: ExecuteWorkflowInput) -> Any:
+        run, run_method = self._run, partial(self.next.execute_workflow, input)
+        self._recorder.run_began()
+        try:
+            top_thread = lifecycle.run_as_top_thread(run, input.type, run_method)
+            result = await reporting_to_parent(run, top_thread)
+        except workflow.ContinueAsNewError as exception:
+            await run.part(Continuation).complete(exception)
+            raise
+        run.part(SignalChannels).warn_of_unread()
+        return result
+
+    async def handle_signal(self, input: HandleSignalInput) -> None:
+        async def handle() -> None:
+            # A pool gets grants too, from its members' mutexes, but those are for its table.
+            in_lock_workflow = isinstance(workflow.instance(), LOCK_WORKFLOWS)
+            if in_lock_workflow or not locks.take_notice(self._run, input):
+                await self.next.handle_signal(input)
+
+        self._run.count_signal()
+        await lifecycle.run_signal_handler(self._run, input.signal, handle)
+
+    async def handle_update_handler(self, input: HandleUpdateInput) -> Any:
+        handle = partial(self.next.handle_update_handler, input)
+        return await lifecycle.run_update_handler(self._run, input.update, handle)
+
+
+class WorkflowOutbound(WorkflowOutboundInterceptor):
+    """Marks each command with its thread and its leases, and sends it within the run's budget."""
+
+    def __init__(
+        self, next: WorkflowOutboundInterceptor, run: Run, recorder: CommandRecorder
+    ) -> None:
+        super().__init__(next)
+        self._run = run
+        self._recorder = recorder
+        self._sender = CommandSender(run, next)
+
+    def start_activity(self, input: StartActivityInput) -> workflow.ActivityHandle[Any]:
+        def send(input: StartActivityInput) -> workflow.ActivityHandle[Any]:
+            return self._sender.start_activity(self._run.part(RoleHeaders).add_to(input))
+
+        return self._start_activity(input, send)
+
+    def start_local_activity(self, input: StartLocalActivityInput) -> workflow.ActivityHandle[Any]:
+        # The server does not see a local activity until it has ended, so there is nothing to pace.
+        return self._start_activity(input, self.next.start_local_activity)
+
+    def _start_activity(
+        self, input: ActivityInput, send: Callable[[ActivityInput], workflow.ActivityHandle[Any]]
+    ) -> workflow.ActivityHandle[Any]:
+        input = self._recorder.label_activity(input)
+        with self._recorder.tracing_activity():
+            leases = locks.leases_for_new_work(self._run)
+            input = leases.mark_activity(input)
+            if headers := caller_headers(self._run):
+                input = replace(input, headers={**input.headers, **headers})
+            handle = send(input)
+        leases.track_activity(handle, input)
+        self._recorder.activity_started(handle, input.activity)
+        return handle
+
+    async def start_child_workflow(
+        self, input: StartChildWorkflowInput
+    ) -> workflow.ChildWorkflowHandle[Any, Any]:
+        link = self._run.part(ChildLinks).of_caller()
+        input = self._recorder.label_child(input)
+        with self._recorder.tracing_child():
+            leases = locks.leases_for_new_work(self._run)
+            if link is None:
+                # This is a plain child workflow, which is no thread and inherits nothing.
+                handle = await self._sender.start_child_workflow(input)
+                self._recorder.plain_child_started(handle, input)
+                return handle
+            inherited = leases.inherited_by_child()
+            input = link.before_start(inherited.mark_child(input))
+            handle = await self._sender.start_child_workflow(input)
+            link.after_start()
+        inherited.track_child(handle, input)
+        return handle
+
+    async def start_nexus_operation(
+        self, input: StartNexusOperationInput[Any, T]
+    ) -> workflow.NexusOperationHandle[T]:
+        # An operation cannot be guarded, but none may start under a lease that is lost.
+        locks.leases_for_new_work(self._run)
+        return await self._sender.start_nexus_operation(input)
+
+    async def signal_child_workflow(self, input: SignalChildWorkflowInput) -> None:
+        await self._sender.signal_child_workflow(input)
+
+    async def signal_external_workflow(self, input: SignalExternalWorkflowInput) -> None:
+        await self._sender.signal_external_workflow(input)
+
+    def continue_as_new(self, input: ContinueAsNewInput) -> NoReturn:
+        self.next.continue_as_new(self._run.part(Continuation).prepare(input))
