@@ -236,7 +236,7 @@ def test_a_chain_of_awaits_can_be_followed_through_its_wrappers():
 class Timers:
     @workflow.run
     async def run(self) -> None:
-        def intercept(start, own, delay, callback):
+        def intercept(start, own, delay):
             return start(f"{own} {delay}")
 
         compat.intercept_timers(asyncio.get_running_loop(), intercept)
