@@ -13,7 +13,7 @@ from temporalio.client import WorkflowHistory
 from temporal_threads.client import events
 from temporal_threads.client.events import RunKey
 from temporal_threads.testing.gate import ActivityKey, BlockedActivity, Gate, Step
-from temporal_threads.testing.pending_work import EventKey, PendingWork
+from temporal_threads.testing.outstanding_work import EventKey, OutstandingWork
 
 _FIRST_POLL_SECONDS = 0.005
 _LONGEST_POLL_SECONDS = 0.1
@@ -94,7 +94,7 @@ class Scheduler:
         timers: set[EventKey] | None = None
         while True:
             histories = await self._fetch_histories()
-            work = PendingWork(histories, self._gate.blocked)
+            work = OutstandingWork(histories, self._gate.blocked)
             busy = (
                 self._starts_in_progress
                 or work.has_workflow_task

@@ -25,7 +25,7 @@ _MESSAGE_KINDS = (
 _ACTIVITY_PROGRESS_KINDS = ("activity_task_started", "activity_task_cancel_requested")
 
 
-class PendingWork:
+class OutstandingWork:
     """What the open runs among ``histories`` have begun and not finished.
 
     The activities that are in ``at_gate`` are counted apart from those that are running.
