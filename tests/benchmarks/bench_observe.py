@@ -8,6 +8,7 @@ from temporalio.client import Client
 from temporalio.worker import Worker
 
 from temporal_threads import Channel, ThreadsPlugin, go
+from temporal_threads.locks.table.policies import policy_for
 from temporal_threads.locks.table.table import Table
 from temporal_threads.observe.record import snapshot
 from temporal_threads.observe.record.lock_table import lock_details
@@ -18,6 +19,7 @@ from temporal_threads.runtime.run import current_run
 from temporal_threads.threads.tree import LocalTree, ThreadObserver
 from temporal_threads_dev_server import DevServer
 from tests.benchmarks.bench_channels import THREADS, join_threads, medians
+from tests.locks.simulated_lock import CONFIG
 from tests.support import LIGHT_RUNNER, MINUTE
 
 
@@ -57,7 +59,7 @@ class MeasureObserving:
 
 
 def details_microseconds(waiters):
-    table = Table(State(next_token=1))
+    table = Table(State(next_token=1), CONFIG, policy_for)
     for n in range(waiters + 1):
         table.apply(Ticket(workflow_id=f"jobs/{n}", request=Request(id=f"r{n}", run_id="r")), 1)
     return min(timeit.repeat(partial(lock_details, table), number=100)) * 1e4

@@ -1,33 +1,34 @@
 """Bugs to plant in the library, to show that the fault run notices."""
 
-from temporal_threads.locks import recovery
 from temporal_threads.locks.in_activity import guard
-from temporal_threads.locks.table import table
+from temporal_threads.locks.recovery import predecessor
+from temporal_threads.locks.table.policies.permits import PermitPolicy, agreed_permits
+from temporal_threads.locks.table.policy import NextGrant
 from temporal_threads.proto.locks_pb2 import State
 
 
 def one_too_many():
     """A lock admits one more holder than it has permits."""
-    right = table.Table._next_grant
+    right = PermitPolicy.next_grant
 
     def wrong(self):
-        first = next(iter(self.waiters.values()), None)
-        if first and len(self.holders) == self._permits(first):
-            return first, ""
+        first = next(iter(self._table.waiters.values()), None)
+        if first and len(self._table.holders) == agreed_permits(self._table, first):
+            return NextGrant(first)
         return right(self)
 
-    table.Table._next_grant = wrong
+    PermitPolicy.next_grant = wrong
 
 
 def amnesia():
     """The successor of a terminated lock workflow forgets who holds the lock."""
-    right = recovery.rebuild
+    right = predecessor.rebuild_state
 
     def wrong(*args, **options):
         state = right(*args, **options)
         return State(next_token=state.next_token, members=state.members, pool=state.pool)
 
-    recovery.rebuild = wrong
+    predecessor.rebuild_state = wrong
 
 
 def no_guard():

@@ -10,9 +10,17 @@ from dataclasses import dataclass
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
-from temporal_threads.locks.table.loans import TERM_MS
+from temporal_threads.locks.table.effects import RecallLoan
 from temporal_threads.proto.locks_pb2 import Notice, Release, Request, Revoke
-from tests.locks.simulated_lock import RUN_ID, SimulatedLock, member, signal_of
+from tests.locks.simulated_lock import (
+    CONFIG,
+    RUN_ID,
+    SimulatedLock,
+    member,
+    mutex_messages_in,
+    notices_in,
+    signal_of,
+)
 from tests.locks.table_machine import pick, rarely, some
 
 MEMBERS = {"a": {"os": "linux"}, "b": {"os": "mac"}}
@@ -25,14 +33,18 @@ hops = st.sampled_from([0, 1, 2, 3, 50])
 
 @dataclass(eq=False)
 class Caller:
+    """One request to one of the four locks."""
+
     lock_id: str
     request: Request
     resource: str = ""
-    """Once it is granted."""
+    """The member that it holds, once it is granted."""
     done: bool = False
 
 
 class LoanMachine(RuleBasedStateMachine):
+    """Plays the callers and the network. Each assertion begins with the promise that it checks."""
+
     @initialize()
     def start(self):
         self.locks = {i: SimulatedLock(pool=i in POOLS, lock_id=i) for i in [*POOLS, *MUTEXES]}
@@ -77,7 +89,7 @@ class LoanMachine(RuleBasedStateMachine):
             lock_id, signal, _ = self.in_flight.pop(-1 - index % len(self.in_flight))
             self.arrive(lock_id, signal)
             if then_terminated:
-                self.terminate(lock_id, loses_mail=False)
+                self.terminate(lock_id, loses_signals=False)
             self.task(lock_id)
 
     @rule(index=st.integers(0, 30), hops=hops)
@@ -90,22 +102,22 @@ class LoanMachine(RuleBasedStateMachine):
 
     @rule(index=some, arrives=st.booleans())
     def grant_is_reported_undeliverable(self, index, arrives):
-        """As when its pool is terminated just before it, or just after."""
+        """This happens if a pool is terminated just before a grant reaches it, or just after."""
         grants = [m for m in self.in_flight if m[1][0].startswith("acquire")]
-        if mail := pick(grants, index):
-            pool_id, _, mutex_id = mail
-            self.in_flight.remove(mail)
+        if sent := pick(grants, index):
+            pool_id, _, mutex_id = sent
+            self.in_flight.remove(sent)
             if arrives:
-                self.arrive(*mail[:2])
+                self.arrive(*sent[:2])
                 self.task(pool_id)
             mutex = self.locks[mutex_id]
             for ticket in list(mutex.table.holders.values()):
                 if ticket.request.loan:
                     mutex.table.grant_undeliverable(ticket.token, mutex.now)
-            self.terminate(pool_id, loses_mail=False)
+            self.terminate(pool_id, loses_signals=False)
             self.task(mutex_id)
 
-    @rule(ms=st.sampled_from([1, 3_500, TERM_MS]), hops=hops)
+    @rule(ms=st.sampled_from([1, 3_500, CONFIG.loan_term_ms]), hops=hops)
     def wait(self, ms, hops):
         self.pass_time(ms)
         self.carry(hops)
@@ -118,12 +130,12 @@ class LoanMachine(RuleBasedStateMachine):
         assert lock.table.state() == before, "rollover changed the table"
         self.task(lock_id)
 
-    @rule(lock_id=any_lock, loses_mail=st.booleans())
-    def terminate(self, lock_id, loses_mail):
-        if loses_mail:
-            self.in_flight = [mail for mail in self.in_flight if mail[2] != lock_id]
+    @rule(lock_id=any_lock, loses_signals=st.booleans())
+    def terminate(self, lock_id, loses_signals):
+        if loses_signals:
+            self.in_flight = [sent for sent in self.in_flight if sent[2] != lock_id]
         self.locks[lock_id].terminate()
-        self.pass_time(1, probes=False)
+        self.pass_time(1)
 
     def teardown(self):
         """Once the faults stop, every caller is answered, and every mutex can be had and ends."""
@@ -140,7 +152,7 @@ class LoanMachine(RuleBasedStateMachine):
         tried = self.active()
         self.drain()
         assert all(caller.resource for caller in tried), "progress: a free member was refused"
-        self.pass_time(TERM_MS)
+        self.pass_time(CONFIG.loan_term_ms)
         self.carry(1_000)
         busy = [i for i in MUTEXES if not self.locks[i].table.idle]
         assert not busy, f"progress: {busy} would never end"
@@ -171,12 +183,12 @@ class LoanMachine(RuleBasedStateMachine):
         caller.done = True
         self.tell(caller.lock_id, Release(id=caller.request.id, run_id=RUN_ID))
 
-    def pass_time(self, ms, probes=True):
+    def pass_time(self, ms):
         now = max(lock.now for lock in self.locks.values()) + ms
         for lock in self.locks.values():
             lock.now = now
         for lock_id in self.locks:
-            self.task(lock_id, probes=probes and ms >= 3_500)
+            self.task(lock_id)
 
     def tell(self, lock_id, message, sender=""):
         self.locks[lock_id].receive(*signal_of(message, sender))
@@ -194,22 +206,19 @@ class LoanMachine(RuleBasedStateMachine):
         self.delivered.append((lock_id, signal))
         self.locks[lock_id].receive(*signal)
 
-    def task(self, lock_id, probes=False):
-        """What lock_workflow.py does in one workflow task."""
+    def task(self, lock_id):
+        """Have the lock read its signals and take a step, and send what it sends."""
         lock = self.locks[lock_id]
         while lock.inbox:
             lock.read()
-        table = lock.table
-        table.advance(lock.now)
-        lock.borrow()
-        lock.publish()
-        for mutex_id, message, _ in lock.send_letters():
+        effects = lock.step()
+        for mutex_id, message, _ in mutex_messages_in(effects):
             self.in_flight.append((mutex_id, signal_of(message, lock_id), lock_id))
-        notices = lock.send()
-        if table.borrower and table.waiters and (table.must_recall or probes):
-            recall = table.recall()
-            recall.lock_id = lock_id
-            self.in_flight.append((table.borrower.workflow_id, signal_of(recall), lock_id))
+        for effect in effects:
+            if isinstance(effect, RecallLoan):
+                self.in_flight.append((effect.pool_id, signal_of(effect.recall), lock_id))
+        notices = notices_in(effects)
+        lock.acknowledge(notices)
         for notice in notices:
             if notice.workflow_id in POOLS:
                 self.in_flight.append((notice.workflow_id, signal_of(notice), lock_id))

@@ -1,23 +1,44 @@
-"""The lock workflow's shell without a server: the real table, payloads and history events."""
+"""A stand-in for the lock workflow that needs no server.
+
+It drives the real state machine with real payloads, and writes the history events that recovery
+reads. It has no rules of its own.
+"""
 
 from itertools import count
 
 from temporalio.api.history.v1 import HistoryEvent
 
 from temporal_threads.locks import protocol
-from temporal_threads.locks.ledger import rebuild
-from temporal_threads.locks.protocol import VERSION, encode
-from temporal_threads.locks.table.pool import PoolTable, table_for
+from temporal_threads.locks.protocol import VERSION, encode, go
+from temporal_threads.locks.recovery.rebuild import rebuild_state
+from temporal_threads.locks.table.config import TableConfig
+from temporal_threads.locks.table.effects import (
+    ProbeHolders,
+    PublishValidity,
+    RecallLoan,
+    RollOver,
+    SendNotices,
+    SetTimer,
+    SignalMutexes,
+    StartMutexes,
+)
+from temporal_threads.locks.table.policies import policy_for
+from temporal_threads.locks.table.step import HistoryUse, LockStateMachine
+from temporal_threads.locks.table.table import Table
 from temporal_threads.proto.locks_pb2 import Member, Notice, Request, Start, State
+from temporal_threads.runtime.tuning import Tuning
 
+CONFIG = TableConfig.of(Tuning())
 GO_TIMEOUT_MS = 100
 RUN_ID = "00000000-0000-4000-8000-000000000000"
+EMPTY_HISTORY = HistoryUse(0, continue_as_new_suggested=False)
+FULL_HISTORY = HistoryUse(1, continue_as_new_suggested=True)
 
 
 def signal_of(message, sender="w"):
-    """As it goes over the wire. None is a Go caller's request, and a number its release."""
+    """Give a signal's name and arguments. None is a Go request, and a token is a Go release."""
     if isinstance(message, int):
-        message = protocol.release_name(message)
+        message = go.GoHostRelease(go.release_name(message))
     if message is None:
         return protocol.REQUEST_LOCK_SIGNAL_NAME, [encode(sender)]
     return protocol.signal_for(message, sender)
@@ -27,12 +48,34 @@ def member(name, **fields):
     return Member(name=name, mutex_id=protocol.Address("mutex", "n", name).lock_id, **fields)
 
 
+def notices_in(effects):
+    return [notice for e in effects if isinstance(e, SendNotices) for notice in e.notices]
+
+
+def mutex_messages_in(effects):
+    return [message for e in effects if isinstance(e, SignalMutexes) for message in e.messages]
+
+
 class SimulatedLock:
+    """One lock through all its runs. A test moves ``now`` and says when each step is taken.
+
+    Local activities end at once, and signals to mutexes arrive. The test has to report the outcome
+    of each notice, unless it uses ``task``. An idle lock carries on instead of closing.
+    """
+
     def __init__(self, *, pool=False, lock_id="mutex:n:r"):
         self.now = 1_800_000_000_000
         self.id = lock_id
+        self.closed_workflows = set()
+        """The IDs of the callers that a probe finds closed."""
+        self.timer_at = None
+        """When the latest step asked for the next one."""
         self._loan_ids = (f"{lock_id}-{number}" for number in count())
-        self._recover(State(pool=pool))
+        self._start_from_recovery(State(pool=pool))
+
+    @property
+    def table(self):
+        return self.machine.table
 
     def receive(self, name, args):
         """A signal is in the history at once, and in the table only after ``read``."""
@@ -42,59 +85,96 @@ class SimulatedLock:
         self.inbox.append(protocol.read_signal(name, args, GO_TIMEOUT_MS))
 
     def read(self):
-        self.table.apply(self.inbox.pop(0), self.now)
+        self.machine.receive(self.inbox.pop(0), self.now)
 
-    def publish(self):
-        """Gives the new memo, if it has changed."""
-        if not self.table.validity_changed:
-            return None
-        self.table.validity_changed, validity = False, self.table.validity()
-        memo = self._event().workflow_properties_modified_event_attributes.upserted_memo
-        memo.fields[protocol.VALIDITY_MEMO].CopyFrom(encode(validity).payload)
-        return validity
+    def step(self, *, hold_notices=False, history=EMPTY_HISTORY):
+        """Take one step, carry out its effects, and give them.
 
-    def send(self, at_most=None):
-        sent = []
-        while len(sent) != at_most and (notice := self.table.take_notice()):
-            notice.lock_id = self.id
-            self._record_sending(notice.workflow_id, notice)
-            sent.append(notice)
-        return sent
+        With ``hold_notices`` the notices stay in the table, as when too many signals are in flight.
+        """
+        if hold_notices:
+            self.table.take_notice = lambda: None
+        effects = self.machine.step(self.now, history)
+        if hold_notices:
+            del self.table.take_notice
+        self.timer_at = None
+        for effect in effects:
+            self._carry_out(effect)
+        return effects
 
-    def borrow(self):
-        if isinstance(self.table, PoolTable):
-            self.table.borrow(self._loan_ids.__next__)
-
-    def send_letters(self):
-        table, sent = self.table, []
-        while isinstance(table, PoolTable) and (
-            letter := table.loans.take_letter(table.next_token, only_returns=False)
-        ):
-            self._record_sending(letter.mutex_id, letter.message)
-            sent.append(letter)
-        return sent
-
-    def lend(self):
-        """Answer for mutexes that nobody else wants. Says whether there is more to read."""
-        self.borrow()
-        for mutex_id, message, _ in self.send_letters():
+    def grant_loans(self, effects):
+        """Answer a step's requests for mutexes, as mutexes that nobody else wants would."""
+        for mutex_id, message, _ in mutex_messages_in(effects):
             if isinstance(message, Request):
                 grant = Notice(kind=Notice.GRANTED, lock_id=mutex_id, id=message.id, token=1)
                 self.receive(*signal_of(grant))
-        return bool(self.inbox)
 
-    def task(self, *messages, at_most=None):
-        """Workflow tasks over these messages and the loans for them. Gives the notices sent."""
+    def task(self, *messages, hold_notices=False):
+        """Receive ``messages``, and step until nothing more is sent. Give the notices sent.
+
+        Every loan is granted, and every notice arrives.
+        """
         for message in messages:
             self.receive(*signal_of(message))
+        sent = []
         while True:
             while self.inbox:
                 self.read()
-            self.table.advance(self.now)
-            if not self.lend():
-                break
-        self.publish()
-        return self.send(at_most)
+            effects = self.step(hold_notices=hold_notices)
+            self.grant_loans(effects)
+            self.acknowledge(notices_in(effects))
+            sent += notices_in(effects)
+            if not notices_in(effects) and not mutex_messages_in(effects):
+                return sent
+
+    def acknowledge(self, notices):
+        for notice in notices:
+            self.machine.notice_sent(notice, self.now, arrived=True)
+
+    def roll_over(self):
+        """Step with a full history until the run continues as new. Give the bytes carried over."""
+        assert not self.inbox
+        while not isinstance(last := self._step_towards_rollover(), RollOver):
+            pass
+        args = self._start_history(Start(version=VERSION, state=last.state))
+        self._start_machine(Table.resume(protocol.read_start(args)[0].state, CONFIG, policy_for))
+        return sum(arg.payload.ByteSize() for arg in args)
+
+    def terminate(self):
+        """Terminate the run and start its successor. Give the bytes that were recovered."""
+        self._event().workflow_execution_terminated_event_attributes.SetInParent()
+        self.now += 1
+        return self._start_from_recovery(rebuild_state(self._history, CONFIG))
+
+    def reset(self):
+        """Give the machine a table that is recovered from the history, as a reset does."""
+        state = rebuild_state(self._history, CONFIG)
+        self.machine.replace_after_reset(Table.inherit(state, CONFIG, policy_for, self.now))
+
+    def _step_towards_rollover(self):
+        effects = self.step(history=FULL_HISTORY)
+        assert effects, "progress: the rollover waits for a notice that is still in flight"
+        return effects[-1]
+
+    def _carry_out(self, effect):
+        match effect:
+            case PublishValidity(validity):
+                memo = self._event().workflow_properties_modified_event_attributes.upserted_memo
+                memo.fields[protocol.VALIDITY_MEMO].CopyFrom(encode(validity).payload)
+            case SignalMutexes(messages):
+                for outgoing in messages:
+                    self._record_sending(outgoing.mutex_id, outgoing.message)
+                    self.machine.mutex_message_sent(outgoing, arrived=True)
+            case SendNotices(notices):
+                for notice in notices:
+                    self._record_sending(notice.workflow_id, notice)
+            case ProbeHolders(holders):
+                closed = [t.token for t in holders if t.workflow_id in self.closed_workflows]
+                self.machine.activity_finished(self.now, closed)
+            case RecallLoan() | StartMutexes():
+                self.machine.activity_finished(self.now)
+            case SetTimer(at_ms):
+                self.timer_at = at_ms
 
     def _record_sending(self, target, message):
         event = self._event().signal_external_workflow_execution_initiated_event_attributes
@@ -102,30 +182,19 @@ class SimulatedLock:
         event.signal_name, args = protocol.signal_for(message, self.id)
         event.input.payloads.extend(arg.payload for arg in args)
 
-    def roll_over(self):
-        """Gives the bytes that were carried."""
-        assert not self.inbox
-        args = self._begin(Start(version=VERSION, state=self.table.state()))
-        state = protocol.read_start(args)[0].state
-        self.table = table_for(state)(state)
-        return sum(arg.payload.ByteSize() for arg in args)
-
-    def terminate(self):
-        """Start its successor too. Gives the bytes that were recovered."""
-        self._event().workflow_execution_terminated_event_attributes.SetInParent()
-        self.now += 1
-        return self._recover(rebuild(self._history))
-
-    def _recover(self, state):
-        self._begin(Start(version=VERSION))
+    def _start_from_recovery(self, state):
+        self._start_history(Start(version=VERSION))
         found = encode(Start(version=VERSION, state=state)).payload
         self._event().marker_recorded_event_attributes.details["result"].payloads.append(found)
         state = protocol.decode(found, Start).state
         state.next_token = max(state.next_token, self.now * 1000)
-        self.table = table_for(state).inherit(state, self.now)
+        self._start_machine(Table.inherit(state, CONFIG, policy_for, self.now))
         return found.ByteSize()
 
-    def _begin(self, start):
+    def _start_machine(self, table):
+        self.machine = LockStateMachine(table, self.id, self._loan_ids.__next__, self.now)
+
+    def _start_history(self, start):
         self._history, self.inbox = [], []
         args = protocol.start_args("n" * 255, "r" * 255, start, GO_TIMEOUT_MS)
         started = self._event().workflow_execution_started_event_attributes

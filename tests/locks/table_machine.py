@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from temporal_threads.locks.protocol import DEFAULT_GRACE_SECONDS
+from temporal_threads.locks.table.effects import ProbeHolders, PublishValidity
 from temporal_threads.proto.locks_pb2 import (
     Extend,
     Member,
@@ -23,7 +24,15 @@ from temporal_threads.proto.locks_pb2 import (
     Revoke,
     Ticket,
 )
-from tests.locks.simulated_lock import GO_TIMEOUT_MS, RUN_ID, SimulatedLock, member, signal_of
+from tests.locks.simulated_lock import (
+    GO_TIMEOUT_MS,
+    RUN_ID,
+    SimulatedLock,
+    member,
+    mutex_messages_in,
+    notices_in,
+    signal_of,
+)
 
 GO_GRACE_MS = DEFAULT_GRACE_SECONDS * 1000
 LABELS = [{}, {"os": "linux"}, {"os": "mac"}, {"os": "linux", "gpu": "yes"}]
@@ -31,7 +40,8 @@ REFUSALS = (Notice.BUSY, Notice.QUEUE_FULL, Notice.PERMITS_DIFFER)
 
 some = st.integers(0, 7)
 rarely = st.sampled_from([False, False, False, True])
-# Mostly prompt, or few schedules would get as far as a lease.
+# How far a message gets before the next rule. Most go all the way, or few schedules would reach a
+# lease.
 paces = st.sampled_from(["prompt"] * 4 + ["unheard", "unsent", "unread", "in flight"])
 all_terms = st.tuples(
     st.sampled_from([0, 0, 50, 200]),
@@ -44,15 +54,15 @@ all_terms = st.tuples(
 
 @dataclass(eq=False)
 class Caller:
-    """One request. A Go caller's has no ID."""
+    """One request, and what its caller knows. A Go caller's request has no ID."""
 
     name: str
     request: Request
     grant: Notice | None = None
     done: bool = False
     closed: bool = False
-    quiet_at: float = math.inf
-    """From when it is sure to have stopped, deadline aside."""
+    stopped_at: float = math.inf
+    """The time from which its work is sure to have stopped, whatever its deadline."""
     may_be_revoked: bool = False
     rank: int | None = None
     """Where it belongs in the queue."""
@@ -67,7 +77,7 @@ class Caller:
         return self.grant.deadline_ms or math.inf
 
     def may_be_working(self, now):
-        return self.grant and now < min(self.quiet_at, self.deadline + self.request.grace_ms)
+        return self.grant and now < min(self.stopped_at, self.deadline + self.request.grace_ms)
 
     def suits(self, labels):
         return dict(self.request.labels).items() <= dict(labels).items()
@@ -78,6 +88,8 @@ def pick(items, index):
 
 
 class LockMachine(RuleBasedStateMachine):
+    """Plays the callers and the network. Each assertion begins with the promise that it checks."""
+
     @initialize(
         kind=st.sampled_from(["mutex", "semaphore", "pool"]),
         first=st.lists(all_terms, min_size=3, max_size=3),
@@ -119,10 +131,10 @@ class LockMachine(RuleBasedStateMachine):
             self.callers[name] = Caller(name, terms)
             self.post(signal_of(None, name), pace)
 
-    @rule(index=some, unquiet=rarely, pace=paces)
-    def release_or_withdraw(self, index, unquiet, pace):
+    @rule(index=some, still_working=rarely, pace=paces)
+    def release_or_withdraw(self, index, still_working, pace):
         if caller := pick([c for c in self.active() if c.request.id or c.grant], index):
-            self.let_go(caller, unquiet and bool(caller.request.id))
+            self.let_go(caller, still_working and bool(caller.request.id))
             self.post(self.to_lock.pop(), pace)
 
     @rule(index=some, more=st.sampled_from([10, 400]), pace=paces)
@@ -135,6 +147,7 @@ class LockMachine(RuleBasedStateMachine):
     def close(self, index, noticed):
         if caller := pick(self.active(), index):
             caller.done = caller.closed = True
+            self.lock.closed_workflows.add(caller.name)
             self.stop_within_grace(caller)
         if noticed:
             self.probe()
@@ -146,7 +159,7 @@ class LockMachine(RuleBasedStateMachine):
 
     @rule(name=st.sampled_from("abc"), labels=st.sampled_from(LABELS), remove=rarely, pace=paces)
     def change_member(self, name, labels, remove, pace):
-        """Also on a lock that is no pool, which has to ignore it."""
+        """This is also sent to a lock that is not a pool, which has to ignore it."""
         self.post(signal_of(member(name, labels=labels, remove=remove)), pace)
 
     @rule(index=some, pace=paces)
@@ -174,16 +187,16 @@ class LockMachine(RuleBasedStateMachine):
 
     @rule()
     def roll_over(self):
-        """It waits for its signals' acknowledgements, and sends no more meanwhile."""
+        """The lock waits for its signals' acknowledgements, and sends no more meanwhile."""
         self.hear_all()
-        self.task(at_most=0)
+        self.task(hold_notices=True)
         before = self.lock.table.state()
         self.lock.roll_over()
         assert self.lock.table.state() == before, "rollover changed the table"
         self.note_memo(self.lock.table.validity())
 
-    @rule(loses_notices=st.booleans(), pace=st.sampled_from([None, 0]))
-    def terminate(self, loses_notices, pace):
+    @rule(loses_notices=st.booleans(), hold_notices=st.booleans())
+    def terminate(self, loses_notices, hold_notices):
         if loses_notices:
             self.to_callers.clear()
         unread = self.lock.inbox
@@ -204,7 +217,7 @@ class LockMachine(RuleBasedStateMachine):
         for caller, ticket in zip(kept, tickets, strict=True):
             caller.rank = ranks[ticket.place]
         self.note_grants(in_order=False)
-        self.task(at_most=pace)
+        self.task(hold_notices=hold_notices)
 
     @invariant()
     def leases_exclude_each_other(self):
@@ -229,14 +242,14 @@ class LockMachine(RuleBasedStateMachine):
             self.leases_exclude_each_other()
             table = self.lock.table
             if holding := [caller for caller in self.active() if caller.grant]:
-                self.let_go(holding[0], unquiet=False)
+                self.let_go(holding[0], still_working=False)
             elif not table.holders:
                 break
             else:
                 self.lock.now = table.next_due() or self.lock.now
         stuck = [caller.name for caller in self.active() if caller.request.id]
         assert not stuck, f"progress: {stuck} had no answer"
-        assert not table.holders and not table.waiters, "progress: a ghost is left"
+        assert not table.holders and not table.waiters, "progress: a ticket is left behind"
         assert table.idle or self.kind == "pool", "progress: the lock would never end"
 
     def active(self):
@@ -251,7 +264,7 @@ class LockMachine(RuleBasedStateMachine):
             return
         self.arrive(signal)
         if pace != "unread":
-            self.task(at_most=0 if pace == "unsent" else None)
+            self.task(hold_notices=pace == "unsent")
         if pace == "prompt":
             self.hear_all()
 
@@ -270,30 +283,36 @@ class LockMachine(RuleBasedStateMachine):
             self.task()
 
     def probe(self):
+        """Have the lock find its closed holders now, even if it has no reason to look."""
         for ticket in list(self.lock.table.holders.values()):
             if self.callers[ticket.workflow_id].closed:
                 self.lock.table.holder_closed(ticket.token, self.lock.now)
         self.task()
 
-    def task(self, at_most=None):
-        lock = self.lock
-        while True:
+    def task(self, hold_notices=False):
+        """Step until the lock has heard from its mutexes and its probe."""
+        lock, more = self.lock, True
+        while more:
             while lock.inbox:
                 self.read(lock.inbox[0])
-            lock.table.advance(lock.now)
+            effects = lock.step(hold_notices=hold_notices)
             self.note_grants()
-            if not lock.lend():
-                break
-        if memo := lock.publish():
-            self.note_memo(memo)
-        for notice in lock.table.unsent:
+            self.note_effects(effects)
+            lock.grant_loans(effects)
+            more = mutex_messages_in(effects) or any(isinstance(e, ProbeHolders) for e in effects)
+        self.check_nothing_is_wasted()
+
+    def note_effects(self, effects):
+        for effect in effects:
+            if isinstance(effect, PublishValidity):
+                self.note_memo(effect.validity)
+        for notice in (*notices_in(effects), *self.lock.table.unsent):
             self.callers[notice.workflow_id].asked_once &= notice.kind not in REFUSALS
-        for notice in lock.send(at_most):
+        for notice in notices_in(effects):
             if not notice.id:
                 assert notice.token not in self.go_tokens_sent, "exclusion: Go was granted twice"
                 self.go_tokens_sent.add(notice.token)
-            self.to_callers.append((notice, lock.table))
-        self.check_nothing_is_wasted()
+            self.to_callers.append((notice, self.lock.machine))
 
     def read(self, signal):
         table, waited = self.lock.table, self.waiting()
@@ -353,6 +372,7 @@ class LockMachine(RuleBasedStateMachine):
         for ticket in holders:
             due = ticket.free_at_ms or ticket.deadline_ms or math.inf
             assert due > self.lock.now, "progress: a lease is overdue"
+            assert (self.lock.timer_at or math.inf) <= due, "progress: no timer will end a lease"
 
     def note_memo(self, memo):
         self.memo = memo
@@ -361,7 +381,7 @@ class LockMachine(RuleBasedStateMachine):
                 self.read_memo(caller)
 
     def read_memo(self, caller):
-        """As its activities do. Their grace begins when the memo says that the lease has ended."""
+        """Do as a holder's activities do, whose grace begins when the memo ends the lease."""
         token, memo = caller.grant.token, self.memo
         if token > memo.through or caller.done or caller.deadline <= self.lock.now:
             return
@@ -370,14 +390,14 @@ class LockMachine(RuleBasedStateMachine):
             self.stop_within_grace(caller)
 
     def stop_within_grace(self, caller):
-        caller.quiet_at = min(caller.quiet_at, self.lock.now + caller.request.grace_ms)
+        caller.stopped_at = min(caller.stopped_at, self.lock.now + caller.request.grace_ms)
 
-    def let_go(self, caller, unquiet):
+    def let_go(self, caller, still_working):
         caller.done = True
         self.stop_within_grace(caller)
-        if not unquiet:
-            caller.quiet_at = self.lock.now
-        release = Release(id=caller.name, run_id=RUN_ID, unquiet=unquiet)
+        if not still_working:
+            caller.stopped_at = self.lock.now
+        release = Release(id=caller.name, run_id=RUN_ID, unquiet=still_working)
         self.to_lock.append(signal_of(release if caller.request.id else caller.grant.token))
 
     def hear_all(self):
@@ -385,22 +405,21 @@ class LockMachine(RuleBasedStateMachine):
             self.hear(*self.to_callers.pop(0))
 
     def hear(self, notice, sender):
-        """What a caller does with a notice; claims.py is the real thing."""
+        """Do what a caller does with a notice. The real code is in locks/in_workflow/."""
         caller, granted = self.callers[notice.workflow_id], notice.kind == Notice.GRANTED
+        sender.notice_sent(notice, self.lock.now, arrived=not caller.closed)
         if caller.closed:
-            if granted and sender is self.lock.table:
-                sender.grant_undeliverable(notice.token, self.lock.now)
-                self.note_grants()
+            self.note_grants()
         elif caller.done:
             if granted and not caller.may_be_working(self.lock.now):
                 self.to_lock.append(signal_of(Release(id=caller.name, run_id=RUN_ID)))
         elif notice.kind == Notice.REVOKED:
-            self.let_go(caller, unquiet=bool(caller.grant))
+            self.let_go(caller, still_working=bool(caller.grant))
         elif caller.grant is None and granted:
             caller.grant = notice
             if notice.token <= self.memo.through and notice.token not in self.memo.deadlines_ms:
                 # No activity starts under a lease that has ended.
-                caller.quiet_at = self.lock.now
+                caller.stopped_at = self.lock.now
             self.read_memo(caller)
         elif caller.grant is None:
             caller.done = notice.kind in REFUSALS

@@ -11,7 +11,6 @@ from temporal_threads import (
     spawn_each,
     thread,
 )
-from temporal_threads.locks.table import sizes
 from tests.locks.support import Lock, holder
 from tests.support import gate, note, own_name
 
@@ -168,8 +167,11 @@ async def test_a_workflow_can_manage_a_pool_whose_members_outlast_termination(ru
         assert {first.resource, second.resource} == {"a", "c"}
 
 
-async def test_a_full_pool_refuses_a_member(pool, monkeypatch):
-    monkeypatch.setattr(sizes, "MAX_LOAD", 1_200)
+@pytest.mark.tuning(max_table_bytes=1_200)
+async def test_a_full_pool_refuses_a_member(runner, pool, monkeypatch):
+    # The client's side of the check is not handed the plugin's tuning.
+    tuning = runner.temporal.plugin.tuning
+    monkeypatch.setattr("temporal_threads.locks.table.pool.Tuning", lambda: tuning)
     await pool.add("one")
     await pool.add("two")
     with pytest.raises(LimitError, match="cannot take 'three': it is full"):

@@ -4,13 +4,21 @@ import pytest
 from hypothesis import Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 
-from temporal_threads.locks import ledger, protocol
-from temporal_threads.locks.table.loans import TERM_MS, Loans
-from temporal_threads.locks.table.pool import PoolTable
+from temporal_threads.locks import protocol
+from temporal_threads.locks.recovery.rebuild import TableRebuilder
+from temporal_threads.locks.table.loans import Loans
+from temporal_threads.locks.table.policies.pool import PoolPolicy
 from temporal_threads.locks.table.table import Table
 from temporal_threads.proto.locks_pb2 import Member, Notice, Recall, Release, Request
 from tests.locks.loan_machine import LoanMachine
-from tests.locks.simulated_lock import SimulatedLock, member, signal_of
+from tests.locks.simulated_lock import (
+    CONFIG,
+    SimulatedLock,
+    member,
+    mutex_messages_in,
+    notices_in,
+    signal_of,
+)
 from tests.locks.test_table import SCHEDULES, SEEDED, ask, counting_lines, holders, ignored, release
 
 
@@ -19,9 +27,10 @@ def test_every_schedule_keeps_exclusion_rising_tokens_and_progress():
 
 
 def returns_a_held_member(right):
-    def _return_if_due(table, loan):
+    def _return_if_due(policy, loan):
         if loan.ends_ms and loan.recalled:
-            table.loans.give_back(loan)
+            policy._mark_not_free(loan.member)
+            policy.loans.give_back(loan)
 
     return _return_if_due
 
@@ -35,8 +44,8 @@ def a_loan_ends_like_a_lease(right):
 
 
 def forgets_its_loans(right):
-    def state(ledger, closed_at):
-        found = right(ledger, closed_at)
+    def state(rebuilder, closed_at):
+        found = right(rebuilder, closed_at)
         del found.loans[:]
         return found
 
@@ -46,10 +55,10 @@ def forgets_its_loans(right):
 @pytest.mark.parametrize(
     ("owner", "method", "bug", "finding"),
     [
-        (PoolTable, "_return_if_due", returns_a_held_member, "exclusion"),
-        (Table, "_with_token", a_loan_ends_like_a_lease, "exclusion|tokens"),
-        (ledger._Ledger, "state", forgets_its_loans, "exclusion"),
-        (Loans, "take_letter", keeps_its_tokens_to_itself, "tokens"),
+        (PoolPolicy, "_return_if_due", returns_a_held_member, "exclusion"),
+        (Table, "leases", a_loan_ends_like_a_lease, "exclusion|tokens"),
+        (TableRebuilder, "state", forgets_its_loans, "exclusion"),
+        (Loans, "take_message", keeps_its_tokens_to_itself, "tokens"),
         (Loans, "decline", ignored, "progress"),
     ],
     ids=lambda value: getattr(value, "__name__", value),
@@ -61,14 +70,14 @@ def test_the_state_machine_finds_a_planted_bug(monkeypatch, owner, method, bug, 
         run_state_machine_as_test(LoanMachine, settings=until_found)
 
 
-def letters(pool, *messages):
-    """What the pool tells mutexes when it has read these."""
+def sent_to_mutexes(pool, *messages):
+    """Have the pool read ``messages`` and take a step. Give what it sends to which members."""
     for message in messages:
         pool.receive(*signal_of(message))
         pool.read()
-    pool.table.advance(pool.now)
-    pool.borrow()
-    return [(letter.member, type(letter.message)) for letter in pool.send_letters()]
+    effects = pool.step()
+    pool.acknowledge(notices_in(effects))
+    return [(sent.member, type(sent.message)) for sent in mutex_messages_in(effects)]
 
 
 def pool_of(*names):
@@ -80,69 +89,69 @@ def pool_of(*names):
 def test_a_hand_off_within_a_loans_term_tells_the_mutex_nothing():
     pool = pool_of("m")
     pool.task(ask("a"), ask("b"), ask("c"))
-    pool.now += TERM_MS - 1
-    assert letters(pool, release("a")) == []
+    pool.now += CONFIG.loan_term_ms - 1
+    assert sent_to_mutexes(pool, release("a")) == []
     assert holders(pool) == ["b"]
     pool.now += 1
-    assert letters(pool) == []
-    assert letters(pool, release("b")) == [("m", Release), ("m", Request)]
+    assert sent_to_mutexes(pool) == []
+    assert sent_to_mutexes(pool, release("b")) == [("m", Release), ("m", Request)]
     assert holders(pool) == []
 
 
 def test_a_pool_borrows_no_more_members_than_it_has_requests():
     pool = pool_of(*"abcdef")
-    assert letters(pool, ask(1), ask(2)) == [("a", Request), ("b", Request)]
-    assert letters(pool) == []
+    assert sent_to_mutexes(pool, ask(1), ask(2)) == [("a", Request), ("b", Request)]
+    assert sent_to_mutexes(pool) == []
 
 
 def test_an_unused_loan_goes_back_at_the_end_of_its_term():
     pool = pool_of("m")
     pool.task(ask("a"))
     pool.task(release("a"))
-    assert pool.table.next_due() == pool.now + TERM_MS
-    pool.now += TERM_MS
-    assert letters(pool) == [("m", Release)]
+    assert pool.table.next_due() == pool.now + CONFIG.loan_term_ms
+    pool.now += CONFIG.loan_term_ms
+    assert sent_to_mutexes(pool) == [("m", Release)]
 
 
 def test_a_waiters_repeat_repeats_the_pools_request():
     pool = pool_of("m")
-    assert letters(pool, ask("a")) == letters(pool, ask("a")) == [("m", Request)]
+    assert sent_to_mutexes(pool, ask("a")) == sent_to_mutexes(pool, ask("a")) == [("m", Request)]
 
 
 def test_a_new_run_sends_only_the_requests_that_the_last_did_not():
     pool = pool_of("a", "b")
-    assert letters(pool, ask(1)) == [("a", Request)]
+    assert sent_to_mutexes(pool, ask(1)) == [("a", Request)]
     pool.receive(*signal_of(ask(2)))
     pool.read()
-    pool.borrow()
     pool.roll_over()
-    assert letters(pool) == [("b", Request)]
+    assert sent_to_mutexes(pool) == [("b", Request)]
     pool.terminate()
-    assert letters(pool) == [("a", Request), ("b", Request)]
+    assert sent_to_mutexes(pool) == [("a", Request), ("b", Request)]
 
 
 def test_a_release_that_a_run_may_not_send_is_sent_by_the_next():
     pool = pool_of("m")
     pool.task(ask("a"))
-    pool.now += TERM_MS
+    pool.now += CONFIG.loan_term_ms
     pool.receive(*signal_of(release("a")))
     pool.read()
+    pool.reset()
     pool.roll_over()
-    assert letters(pool) == [("m", Release)]
+    assert sent_to_mutexes(pool) == [("m", Release)]
 
 
 def test_a_pool_watches_its_holder_for_a_waiter_at_the_mutex_and_so_does_its_successor():
     pool = pool_of("m")
     pool.task(ask("a"))
-    pool.now += TERM_MS
+    pool.now += CONFIG.loan_term_ms
     pool.task()
-    assert not pool.table.awaited
-    [loan] = pool.table.loans.by_id.values()
+    assert not pool.table.needs_probes
+    [loan] = pool.table.policy.loans.by_id.values()
     pool.task(Recall(lock_id=loan.mutex_id, id=loan.id, contended=True))
-    pool.table.doubts_holder = False
-    assert pool.table.awaited
+    pool.table.probe_started()
+    assert pool.table.needs_probes
     pool.terminate()
-    assert pool.table.awaited
+    assert pool.table.needs_probes
 
 
 @pytest.mark.parametrize("prefix", ["bot", "no such bot"])
@@ -152,16 +161,16 @@ def test_requests_for_one_member_each_do_not_cost_members_times_requests(prefix)
         pool.task(*(member(str(n), labels={"arch": "arm", "host": f"bot {n}"}) for n in numbers))
         requests = [ask(n, labels={"arch": "arm", "host": f"{prefix} {n}"}) for n in numbers]
         with counting_lines() as counted:
-            letters(pool, *requests)
+            sent_to_mutexes(pool, *requests)
             pool.roll_over()
-            for loan in pool.table.loans.unanswered:
+            for loan in pool.table.policy.loans.unanswered:
                 pool.receive(
                     *signal_of(Notice(kind=Notice.BUSY, lock_id=loan.mutex_id, id=loan.id))
                 )
                 pool.read()
-            letters(pool, release(0))
-            pool.now += TERM_MS
-            letters(pool, *map(release, numbers))
+            sent_to_mutexes(pool, release(0))
+            pool.now += CONFIG.loan_term_ms
+            sent_to_mutexes(pool, *map(release, numbers))
         return counted[0]
 
     assert cost(400) < 4.2 * cost(100)
@@ -179,6 +188,6 @@ def test_requests_for_one_member_each_do_not_cost_members_times_requests(prefix)
         (Request(id="i", loan=True, timeout_ms=1), "a loan"),
     ],
 )
-def test_a_message_that_could_wedge_a_lock_or_end_a_loan_is_malformed(message, complaint):
+def test_a_message_that_could_block_a_lock_or_end_a_loan_is_malformed(message, complaint):
     with pytest.raises(ValueError, match=complaint):
         protocol.read_signal(*signal_of(message), 1)

@@ -1,4 +1,4 @@
-"""Endless and recoverable: rollover, idling, termination and bad input."""
+"""The lock workflow on a real server: rollover, idling, termination and bad input."""
 
 import asyncio
 import uuid
@@ -18,10 +18,9 @@ from temporal_threads import (
 )
 from temporal_threads.client.lookup import plain_client
 from temporal_threads.locks import protocol
-from temporal_threads.locks.delivery import deliver, delivery_of
+from temporal_threads.locks.delivery.client import deliver
+from temporal_threads.locks.delivery.messages import delivery_of
 from temporal_threads.locks.protocol import Address, encode
-from temporal_threads.locks.server import lock_workflow
-from temporal_threads.locks.table import table
 from temporal_threads.proto.locks_pb2 import Extend, Release, Request
 from temporal_threads.testing import Harness
 from temporal_threads_dev_server import DevServer
@@ -37,7 +36,7 @@ async def runs_of(lock):
 
 
 async def roll_over(lock):
-    """Pad the lock's history until it continues as new. Needs the ``small_limits``."""
+    """Pad the lock's history until it continues as new. The test needs ``small_limits``."""
     before = (await lock.handle.describe()).run_id
     while (await lock.handle.describe()).run_id == before:
         await lock.handle.signal("temporal-threads.wake")
@@ -46,6 +45,7 @@ async def roll_over(lock):
 small_limits = pytest.mark.parametrize(
     "temporal_options", [{"limits": Limits(signals=40)}], ids=[""]
 )
+soon_idle = pytest.mark.tuning(lock_idle_seconds=0.2)
 
 
 @thread
@@ -92,10 +92,10 @@ class Lingers:
 
 
 @small_limits
-@pytest.mark.parametrize("when", ["at once", "after a rollover", "after an idle exit"])
-async def test_a_request_delivered_twice_leaves_no_ghost(runner, mutex, when, monkeypatch):
-    if when == "after an idle exit":
-        monkeypatch.setattr(lock_workflow, "IDLE_MS", 200)
+@pytest.mark.parametrize(
+    "when", ["at once", "after a rollover", pytest.param("after an idle exit", marks=soon_idle)]
+)
+async def test_a_request_delivered_twice_leaves_no_holder_behind(runner, mutex, when):
     async with runner.worker(holder, Lingers):
         first = await mutex.held_by(Lingers, "a")
         [request] = await signals(mutex.handle, REQUEST_LOCK_SIGNAL_NAME)
@@ -127,8 +127,8 @@ async def test_a_request_delivered_twice_leaves_no_ghost(runner, mutex, when, mo
     assert runner.trace == ["a", "a leaves", "released", "b"]
 
 
-async def test_an_idle_lock_ends_and_its_tokens_still_rise(runner, mutex, monkeypatch):
-    monkeypatch.setattr(lock_workflow, "IDLE_MS", 200)
+@soon_idle
+async def test_an_idle_lock_ends_and_its_tokens_still_rise(runner, mutex):
     runner.open("a")
     async with runner.worker(holder):
         first = await runner.result(await runner.start(holder, "a", Terms()))
@@ -171,10 +171,11 @@ async def test_a_release_starts_the_successor_of_any_kind(runner, lock):
 async def test_waiters_ask_again_when_nothing_else_would_start_a_successor(runner, mutex):
     async with runner.worker(holder, sleeper):
         first = await mutex.held_by(sleeper, "a", grace=0.1)
-        await mutex.awaited_by(holder, "b")
+        second = await mutex.awaited_by(holder, "b")
         await mutex.handle.terminate()
         await first.terminate()
         await runner.seen("b")
+        assert [t.workflow_id for t in (await mutex.state()).holders] == [second.id]
 
 
 async def go_request(runner, lock, caller, nanoseconds=60 * 10**9):
@@ -263,8 +264,8 @@ async def test_a_host_fails_its_task_on_a_newer_protocol_version(runner, mutex):
     assert (await mutex.handle.describe()).status == WorkflowExecutionStatus.RUNNING
 
 
-async def test_a_request_past_the_queues_limit_gets_limit_error(runner, mutex, monkeypatch):
-    monkeypatch.setattr(table, "MAX_WAITERS", 1)
+@pytest.mark.tuning(max_waiters=1)
+async def test_a_request_past_the_queues_limit_gets_limit_error(runner, mutex):
     async with runner.worker(holder):
         await mutex.held_by(holder, "a")
         await mutex.awaited_by(holder, "b")
@@ -288,6 +289,8 @@ async def test_a_waiter_says_so_when_no_worker_serves_the_lock(runner, monkeypat
             lock_task_queue=runner.temporal.plugin.lock_task_queue
         ).serve_locks(runner.client):
             await runner.seen("a")
+    assert runner.trace[0] == "a"
+    assert repr(runner.temporal.plugin.lock_task_queue) in caplog.text
 
 
 async def test_a_lock_that_was_terminated_before_its_first_task_has_no_table_to_tell(runner):

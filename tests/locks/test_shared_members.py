@@ -4,14 +4,13 @@ import pytest
 
 from temporal_threads import Mutex, ResourcePool, thread
 from temporal_threads.locks.protocol import RECALL_SIGNAL, REQUEST_LOCK_SIGNAL_NAME
-from temporal_threads.locks.table import loans
 from tests.locks.support import Lock, holder, reset, revoke, signals, sleeper
 from tests.support import events, note, own_name, until
 
 
 @pytest.fixture
 async def pool(runner, mutex):
-    """Its one member is ``mutex``'s resource."""
+    """A pool whose one member is the resource that ``mutex`` locks."""
     return await Lock(runner, "pool").prepare()
 
 
@@ -97,9 +96,11 @@ async def test_a_pools_lease_outlasts_a_reset_to_before_the_loan(runner, pool, m
 async def test_a_direct_caller_gets_the_member_of_a_pools_dead_holder(runner, pool, mutex):
     async with runner.worker(holder, sleeper):
         dead = await pool.held_by(sleeper, "a", unlock_timeout=None, grace=0)
-        await mutex.awaited_by(holder, "b")
+        direct = await mutex.awaited_by(holder, "b")
         await dead.terminate()
         await runner.seen("b")
+        assert [ticket.workflow_id for ticket in (await mutex.state()).holders] == [direct.id]
+        assert not (await pool.state()).holders
 
 
 async def test_an_operators_release_of_the_mutex_reaches_the_pools_holder(runner, pool, mutex):
@@ -109,13 +110,12 @@ async def test_an_operators_release_of_the_mutex_reaches_the_pools_holder(runner
         assert "the operator said so" in (await runner.error(revoked)).message
 
 
-async def test_a_mutex_is_given_back_when_the_pool_has_no_use_for_it(
-    runner, pool, mutex, monkeypatch
-):
-    monkeypatch.setattr(loans, "TERM_MS", 1)
+@pytest.mark.tuning(loan_term_seconds=0.001)
+async def test_a_mutex_is_given_back_when_the_pool_has_no_use_for_it(runner, pool, mutex):
     async with pool.take():
-        await mutex.until(1, 0)
+        assert (await mutex.until(1, 0)).holders[0].workflow_id == pool.id
     await mutex.until(0, 0)
+    assert not (await pool.state()).loans
 
 
 @thread

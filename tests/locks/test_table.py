@@ -10,12 +10,14 @@ from hypothesis import strategies as st
 from hypothesis.stateful import run_state_machine_as_test
 
 from temporal_threads import Limits
-from temporal_threads.locks import ledger
 from temporal_threads.locks.protocol import encode
+from temporal_threads.locks.recovery.rebuild import TableRebuilder
 from temporal_threads.locks.table import sizes
-from temporal_threads.locks.table.table import MAX_WAITERS, Table
+from temporal_threads.locks.table.policies.permits import PermitPolicy
+from temporal_threads.locks.table.policy import NextGrant
+from temporal_threads.locks.table.table import Table
 from temporal_threads.proto.locks_pb2 import Loan, Member, Notice, Release, Request, Revoke, Ticket
-from tests.locks.simulated_lock import RUN_ID, SimulatedLock, member, signal_of
+from tests.locks.simulated_lock import CONFIG, RUN_ID, SimulatedLock, member, signal_of
 from tests.locks.table_machine import LockMachine
 
 SCHEDULES = int(os.environ.get("LOCK_SCHEDULES", "100"))
@@ -34,28 +36,27 @@ def test_every_schedule_keeps_exclusion_order_rising_tokens_and_progress():
 
 
 def no_grace(right):
-    def _void(table, ticket, now, reason):
+    def end_lease(table, ticket, now, reason=None):
         ticket.request.grace_ms = 0
         right(table, ticket, now, reason)
 
-    return _void
+    return end_lease
 
 
 def last_in_first_out(right):
-    def _next_grant(table):
-        found = right(table)
-        return (next(reversed(table.waiters.values())), "") if found else found
+    def next_grant(policy):
+        return right(policy) and NextGrant(next(reversed(policy._table.waiters.values())))
 
-    return _next_grant
+    return next_grant
 
 
 def tokens_repeat(right):
-    def _remove(table, key):
+    def remove(table, key):
         if key in table.holders and len(table.holders) == 1:
             table.next_token = table.holders[key].token
         right(table, key)
 
-    return _remove
+    return remove
 
 
 def ignored(right):
@@ -65,11 +66,11 @@ def ignored(right):
 @pytest.mark.parametrize(
     ("owner", "method", "bug", "finding"),
     [
-        (Table, "_void", no_grace, "exclusion"),
-        (Table, "_next_grant", last_in_first_out, "order"),
-        (Table, "_remove", tokens_repeat, "tokens"),
+        (Table, "end_lease", no_grace, "exclusion"),
+        (PermitPolicy, "next_grant", last_in_first_out, "order"),
+        (Table, "remove", tokens_repeat, "tokens"),
         (Table, "holder_closed", ignored, "progress"),
-        (ledger._Ledger, "_grant", ignored, "exclusion"),
+        (TableRebuilder, "_grant_sent", ignored, "exclusion"),
     ],
     ids=lambda value: getattr(value, "__name__", value),
 )
@@ -116,7 +117,7 @@ def test_a_successor_goes_by_the_permits_of_the_holders_that_stand():
 
 def test_a_successor_sends_a_go_caller_the_grant_that_it_was_never_sent():
     lock = SimulatedLock()
-    lock.task(None, at_most=0)
+    lock.task(None, hold_notices=True)
     lock.roll_over()
     lock.terminate()
     assert [notice.kind for notice in lock.task()] == [Notice.GRANTED]
@@ -133,7 +134,7 @@ def assert_can_be_carried(lock):
 
 def fill(lock, sender, request):
     """Ask until the lock refuses."""
-    for number in range(2 * MAX_WAITERS):
+    for number in range(2 * CONFIG.max_waiters):
         lock.receive(*signal_of(request(number), sender))
         lock.read()
         if lock.table.unsent and lock.table.unsent[-1].kind == Notice.QUEUE_FULL:
@@ -146,10 +147,10 @@ def test_five_thousand_wait_the_next_is_refused_and_all_are_carried_over():
     sent = fill(lock, "w" * 64, lambda number: ask(number, **terms))
     assert [(n.kind, int(n.id)) for n in sent] == [(Notice.GRANTED, 0), (Notice.QUEUE_FULL, 5_001)]
     assert len(lock.table.waiters) == 5_000
-    # Refusals pile up while it waits to roll over.
+    # Refusals pile up while the lock waits to roll over.
     for number in range(1_000):
         lock.receive(*signal_of(ask(f"late {number}"), "w" * 1_000))
-    lock.task(at_most=0)
+    lock.task(hold_notices=True)
     assert lock.roll_over() < Limits().payload_bytes
     assert len(lock.table.waiters) == 5_000
 
@@ -168,7 +169,7 @@ LONGEST = {"timeout_ms": 3 * 10**12, "grace_ms": 3 * 10**12, "permits": 1_000}
 def test_a_table_full_of_large_requests_fits_a_payload(sender, terms):
     lock = SimulatedLock()
     fill(lock, sender, lambda number: ask(number, **terms))
-    lock.task(Revoke(reason="r" * 4_000), at_most=0)
+    lock.task(Revoke(reason="r" * 4_000), hold_notices=True)
     assert_can_be_carried(lock)
 
 
@@ -196,7 +197,7 @@ def test_sizes_are_never_underestimated(sender, request, entry):
     assert size(ticket) <= sizes.of_ticket(ticket)
     times = dict.fromkeys(["granted_ms", "deadline_ms", "free_at_ms"], late)
     ticket.MergeFrom(Ticket(token=2**63, grants_sent=2**32 - 1, **times))
-    assert size(ticket) <= sizes.of_ticket(ticket) + sizes.GRANT
+    assert size(ticket) <= sizes.of_ticket(ticket) + sizes.GRANT_BYTES
     ticket.member = entry.name
     loan = Loan(member=entry.name, mutex_id=entry.mutex_id, id="i" * 34, ends_ms=late)
     loan.queued = loan.recalled = loan.contended = loan.sent = True
@@ -211,7 +212,7 @@ def test_a_full_pool_fits_a_payload_once_its_members_are_granted():
     lock.task(*(member(name, labels={"os": "other"}) for name in names))
     fill(lock, "w" * 1_000, lambda number: ask(number, labels=linux))
     lock.task(*(release(number) for number in range(5)))
-    lock.task(*(member(name, labels=linux) for name in names), at_most=0)
+    lock.task(*(member(name, labels=linux) for name in names), hold_notices=True)
     assert lock.roll_over() < Limits().payload_bytes
     granted = {notice.member for notice in lock.task() if notice.kind == Notice.GRANTED}
     assert granted == set(names)
@@ -221,14 +222,14 @@ def test_a_full_pool_fits_a_payload_once_its_members_are_granted():
 def test_a_successor_does_not_take_the_members_that_a_full_pool_refused():
     lock = SimulatedLock(pool=True)
     lock.task(*(member(str(number).zfill(1_000)) for number in range(2_500)))
-    members = list(lock.table.members)
+    members = list(lock.table.policy.members.by_name)
     assert lock.terminate() < Limits().payload_bytes
-    assert list(lock.table.members) == members
+    assert list(lock.table.policy.members.by_name) == members
 
 
 @contextmanager
 def counting_lines():
-    """Of Python code run in the block."""
+    """Count the lines of Python code that the block runs."""
     counted, before = [0], sys.gettrace()
 
     def trace(frame, event, argument):
@@ -259,8 +260,7 @@ def test_a_step_costs_the_same_however_many_wait(kind):
             lock.receive(*signal_of(step))
         with counting_lines() as counted:
             assert Notice.GRANTED in [notice.kind for notice in lock.task()]
-            lock.table.has_go_callers()
-            lock.table.next_due()
+            assert not lock.table.has_go_callers
         return counted[0]
 
     assert cost(1_000) == cost(20)

@@ -12,10 +12,12 @@ from temporalio.api.sdk.v1 import WorkflowMetadata
 from temporalio.converter import DataConverter
 
 from temporal_threads import ChildWorkflow, Page, ThreadInfo, for_each, paged, spawn, thread
+from temporal_threads.locks.table.policies import policy_for
 from temporal_threads.locks.table.table import Table
 from temporal_threads.observe import labels
 from temporal_threads.observe.record.lock_table import lock_details
 from temporal_threads.proto.locks_pb2 import Request, State, Ticket
+from tests.locks.simulated_lock import CONFIG
 from tests.observe.support import HOSTILE
 from tests.support import MINUTE, gate, mutex, until
 
@@ -134,7 +136,7 @@ async def test_a_fan_outs_activity_name_stays_text(runner):
 
 
 def test_a_locks_details_list_only_the_head_of_its_queue():
-    table = Table(State(next_token=7))
+    table = Table(State(next_token=7), CONFIG, policy_for)
     for n in range(3_000):
         request = Request(id=f"r{n}", run_id="run", timeout_ms=60_000)
         table.apply(Ticket(workflow_id=f"job{n}" if n != 2 else HOSTILE, request=request), 1_000)

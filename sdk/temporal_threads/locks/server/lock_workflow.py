@@ -1,65 +1,81 @@
-"""The workflow that is a lock: a thin shell round the table.
+"""The workflow that is a lock: a thin shell that carries out the effects of ``LockStateMachine``.
 
-Everything that it tells a caller leaves as a command, so nothing happens unless the workflow
-task that decided it commits. Only a recall leaves earlier, as one too many does no harm.
+Everything that it tells a caller leaves as a command, so nothing happens unless the workflow task
+that decided it commits. Only a recall leaves earlier, because a needless one does no harm.
 """
 
 from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
-from itertools import islice
-from typing import Any
+from functools import partial
 
-from google.protobuf.message import Message
 from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import FailureError
 
 from temporal_threads import compat
 from temporal_threads.locks import protocol
-from temporal_threads.locks.delivery import DELIVERIES_PER_CALL, Delivery, call_courier, delivery_of
+from temporal_threads.locks.delivery.messages import Delivery, delivery_of
+from temporal_threads.locks.delivery.workflow import deliver_from_workflow
 from temporal_threads.locks.protocol import VERSION, Address, encode
 from temporal_threads.locks.server.observer import TableObserver
-from temporal_threads.locks.table.loans import Letter
-from temporal_threads.locks.table.pool import PoolTable, table_for
+from temporal_threads.locks.table.config import TableConfig
+from temporal_threads.locks.table.effects import (
+    CloseLock,
+    LockEffect,
+    MutexMessage,
+    ProbeHolders,
+    PublishValidity,
+    RecallLoan,
+    RollOver,
+    SendNotices,
+    SetTimer,
+    SignalMutexes,
+    StartMutexes,
+)
+from temporal_threads.locks.table.policies import policy_for
+from temporal_threads.locks.table.step import HistoryUse, LockStateMachine
 from temporal_threads.locks.table.table import Table
 from temporal_threads.proto.locks_pb2 import Holders, Notice, Release, Request, Start, State, Ticket
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.run import find_run
+from temporal_threads.runtime.signals import read_or_ignore
 from temporal_threads.runtime.waiting import Alarm
 
 RECOVER_ACTIVITY = "temporal-threads.recover-lock"
 PROBE_ACTIVITY = "temporal-threads.find-closed-holders"
 
-IDLE_MS = 30_000
-# A closed holder is to be noticed within 5 s, and a timer can be a second late.
-_PROBE_MS = 3_500
-# Probes use up history, and while Go callers put off the rollover that has to last.
-_SPARING_PROBE_MS = 60_000
-_MAX_UNACKED = 200
-# Each takes tens of microseconds, and an activation may take two seconds.
-_SIGNALS_PER_STEP = 2_000
+# Reading a signal takes tens of microseconds, and an activation may take two seconds at most.
+_SIGNALS_PER_ACTIVATION = 2_000
 
 
 class _Lock:
+    """One run of a lock's workflow. It does the I/O, and leaves every decision to the machine.
+
+    It gets its table from its arguments or by recovery. Then it repeats three things until it rolls
+    over or closes: read the signals, take a step, and carry out the effects.
+    """
+
+    # These are set by ``serve``.
+    _namespace: str
+    _resource: str
+    _go_timeout_ms: int
+    _start: Start
+    _machine: LockStateMachine
+
     def __init__(self) -> None:
         self._run = find_run()
+        self._config = TableConfig.of(self._run.settings.tuning)
         self._inbox: deque[tuple[int, str, Sequence[RawValue]]] = deque()
-        """Signals, each with its number in the history."""
-        self._table: Table | None = None
-        self._stirred = False
-        self._alarm = Alarm(self._run, self._stir)
-        self._unacked = 0
-        self._on_errand = False
-        """A local activity is running. Two at once could replay in another order."""
-        self._undelivered: dict[tuple[str, str, type], Delivery] = {}
-        self._namespace = ""
-        self._probed_at = 0
-        self._busy_at = 0
-        self._was_reset = False
+        """Unread signals, each with its number among the signals in the history."""
+        self._has_status = False
+        """False while the run recovers, and until it has read the signals that came meanwhile."""
+        self._step_needed = False
+        self._reset_pending = False
+        self._alarm = Alarm(self._run, self._request_step)
         compat.on_reset(self._on_reset)
 
     @workflow.signal(dynamic=True)
@@ -68,74 +84,45 @@ class _Lock:
 
     @workflow.query(name=protocol.STATUS_QUERY)
     def status(self) -> RawValue:
-        return encode(self._table.state() if self._table else State(version=VERSION))
+        return encode(self._machine.table.state() if self._has_status else State(version=VERSION))
 
-    def _stir(self) -> None:
-        self._stirred = True
+    async def serve(self, args: Sequence[object]) -> None:
+        self._start, self._go_timeout_ms = protocol.read_start(args)
+        self._namespace, self._resource = (str(arg) for arg in [*args, "", ""][:2])
+        if self._start.HasField("state"):
+            table = Table.resume(self._start.state, self._config, policy_for)
+        else:
+            table = await self._recover(self._start)
+        self._machine = LockStateMachine(table, self._run.info.workflow_id, _new_id, _now())
+        while True:
+            if self._reset_pending:
+                await self._recover_from_reset()
+            await self._read_inbox()
+            if self._reset_pending:
+                continue
+            self._has_status = True
+            effects = self._machine.step(_now(), self._history_use())
+            self._run.part(TableObserver).lock_changed(self._machine.table, self._namespace)
+            for effect in effects:
+                if isinstance(effect, CloseLock):
+                    return
+                self._carry_out(effect)
+            await self._wait_for_event()
+
+    # Recovery.
 
     def _on_reset(self) -> None:
-        self._was_reset = self._stirred = True
-        self._table = None
+        self._reset_pending = True
+        self._has_status = False
+        self._request_step()
 
-    async def serve(self, args: Sequence[Any]) -> None:
-        start, go_timeout_ms = protocol.read_start(args)
-        self._namespace, resource = (str(arg) for arg in [*args, "", ""][:2])
-        if not start.HasField("state"):
-            start = await self._recover(start)
-            table = table_for(start.state).inherit(start.state, _now())
-        else:
-            table = table_for(start.state)(start.state)
-        self._busy_at = _now()
-        replaced = False
-        while True:
-            if self._was_reset:
-                # A reset takes back no grant. What counts is the table of the run that it ended,
-                # and only a new run can have that as its starting point.
-                self._was_reset, replaced = False, True
-                await workflow.wait_condition(lambda: not self._on_errand)
-                start = await self._recover(
-                    Start(version=VERSION, pool=start.state.pool, was_reset=True)
-                )
-                table = table_for(start.state).inherit(start.state, _now())
-            await self._read_inbox(table, start, go_timeout_ms)
-            if self._was_reset:
-                continue
-            self._table = table
-            now = _now()
-            table.advance(now)
-            if isinstance(table, PoolTable):
-                table.borrow(lambda: workflow.uuid4().hex)
-            self._run.part(TableObserver).lock_changed(table, self._namespace)
-            if table.validity_changed:
-                table.validity_changed = False
-                workflow.upsert_memo({protocol.VALIDITY_MEMO: encode(table.validity())})
-            rolling_over = replaced or self._must_roll_over(table, start)
-            if isinstance(table, PoolTable) and not replaced:
-                self._send_letters(table, only_returns=rolling_over)
-                self._start_mutexes()
-            if not rolling_over:
-                self._send_notices(table)
-                if not table.idle or self._unacked:
-                    self._busy_at = now
-                elif now >= self._busy_at + IDLE_MS and not self._on_errand:
-                    return
-                self._set_alarm(table, now)
-            # A signal is delivered only if its run is still open when the server gets to it.
-            elif not self._unacked and not self._on_errand:
-                carried = Start(version=VERSION, state=table.state(), limits=start.limits)
-                workflow.continue_as_new(
-                    args=protocol.start_args(self._namespace, resource, carried, go_timeout_ms),
-                    memo={protocol.VALIDITY_MEMO: encode(table.validity())},
-                )
-            await self._next_event()
+    async def _recover_from_reset(self) -> None:
+        self._reset_pending = False
+        await workflow.wait_condition(lambda: not self._machine.activity_running)
+        start = Start(version=VERSION, pool=self._start.state.pool, was_reset=True)
+        self._machine.replace_after_reset(await self._recover(start))
 
-    async def _next_event(self) -> None:
-        self._stirred = False
-        # Counted by the plugin, which also sees the signals that only wake.
-        signals = self._run.signals_received
-        await workflow.wait_condition(lambda: self._stirred or self._run.signals_received > signals)
-
-    async def _recover(self, start: Start) -> Start:
+    async def _recover(self, start: Start) -> Table:
         found = await workflow.execute_local_activity(
             RECOVER_ACTIVITY,
             encode(start),
@@ -145,126 +132,125 @@ class _Lock:
                 timedelta(milliseconds=100), maximum_interval=timedelta(seconds=5)
             ),
         )
-        start = protocol.decode(found, Start)
-        start.state.next_token = max(start.state.next_token, workflow.time_ns() // 1000)
-        return start
+        self._start = protocol.decode(found, Start)
+        state = self._start.state
+        # Tokens start from the time in microseconds, so they rise even if no history was found.
+        state.next_token = max(state.next_token, workflow.time_ns() // 1000)
+        return Table.inherit(state, self._config, policy_for, _now())
 
-    async def _read_inbox(self, table: Table, start: Start, go_timeout_ms: int) -> None:
+    # The inputs of a step.
+
+    def _request_step(self) -> None:
+        self._step_needed = True
+
+    async def _wait_for_event(self) -> None:
+        self._step_needed = False
+        # The plugin's count includes wake signals, which never reach the inbox.
+        signals = self._run.signals_received
+        await workflow.wait_condition(
+            lambda: self._step_needed or self._run.signals_received > signals
+        )
+
+    async def _read_inbox(self) -> None:
         read = 0
-        while self._inbox and not self._was_reset:
+        while self._inbox and not self._reset_pending:
             number, name, args = self._inbox.popleft()
-            if number <= start.copied_signals:
+            if number <= self._start.copied_signals:
+                # A reset copied this signal from an earlier run, so recovery has applied it.
                 continue
-            self._busy_at = _now()
-            try:
-                signal = protocol.read_signal(name, args, go_timeout_ms)
-            except (ValueError, RecursionError) as error:
-                workflow.logger.warning("Ignored a malformed %r signal: %r", name[:100], error)
-                continue
-            table.apply(signal, _now())
-            read += 1
-            if read % _SIGNALS_PER_STEP == 0:
-                await asyncio.sleep(0.001)
+            parse = partial(protocol.read_signal, name, args, self._go_timeout_ms)
+            message = read_or_ignore(name, parse)
+            self._machine.receive(message, _now())
+            if message is not None:
+                read += 1
+                if read % _SIGNALS_PER_ACTIVATION == 0:
+                    await asyncio.sleep(0.001)
 
-    def _must_roll_over(self, table: Table, start: Start) -> bool:
-        info, limits = self._run.info, start.limits
-        used = max(
+    def _history_use(self) -> HistoryUse:
+        info, limits = self._run.info, self._start.limits
+        share = max(
             info.get_current_history_length() / limits.history_events,
             info.get_current_history_size() / limits.history_bytes,
             self._run.signals_received / limits.signals,
         )
-        if used < 0.5 and not info.is_continue_as_new_suggested():
-            return False
-        # A Go caller releases to the run that it asked, and so cannot reach the next.
-        return used >= 0.8 or not table.has_go_callers()
+        return HistoryUse(share, info.is_continue_as_new_suggested())
 
-    def _send_notices(self, table: Table) -> None:
-        while self._unacked < _MAX_UNACKED and (notice := table.take_notice()):
-            self._unacked += 1
-            self._run.spawn_system_task(self._send(table, notice))
+    # The effects of a step.
 
-    async def _send(self, table: Table, notice: Notice) -> None:
-        notice.lock_id = self._run.info.workflow_id
-        target, run_id = notice.workflow_id, notice.run_id or None
-        arrived = await self._signal(target, run_id, notice, hurry=bool(notice.id))
-        if not arrived and notice.kind == Notice.GRANTED:
-            table.grant_undeliverable(notice.token, _now())
+    def _carry_out(self, effect: LockEffect) -> None:
+        match effect:
+            case PublishValidity(validity):
+                workflow.upsert_memo({protocol.VALIDITY_MEMO: encode(validity)})
+            case SignalMutexes(messages):
+                self._signal_mutexes(messages)
+            case StartMutexes(messages):
+                deliveries = [self._delivery_to_mutex(message) for message in messages]
+                self._run.spawn_system_task(self._deliver(deliveries))
+            case SendNotices(notices):
+                self._send_notices(notices)
+            case ProbeHolders(holders):
+                self._run.spawn_system_task(self._probe(holders))
+            case RecallLoan(pool_id, recall):
+                delivery = delivery_of(Address.of(pool_id, self._namespace), recall, pool_id)
+                self._run.spawn_system_task(self._deliver([delivery]))
+            case SetTimer(at_ms):
+                self._alarm.ring_by(at_ms / 1000)
+            case RollOver(state, validity):
+                start = Start(version=VERSION, state=state, limits=self._start.limits)
+                names = self._namespace, self._resource
+                workflow.continue_as_new(
+                    args=protocol.start_args(*names, start, self._go_timeout_ms),
+                    memo={protocol.VALIDITY_MEMO: encode(validity)},
+                )
 
-    def _send_letters(self, table: PoolTable, *, only_returns: bool) -> None:
-        while self._unacked < _MAX_UNACKED and (
-            letter := table.loans.take_letter(table.next_token, only_returns=only_returns)
-        ):
-            self._unacked += 1
-            self._run.spawn_system_task(self._send_letter(letter))
+    def _send_notices(self, notices: list[Notice]) -> None:
+        for notice in notices:
+            self._run.spawn_system_task(self._send_notice(notice))
 
-    async def _send_letter(self, letter: Letter) -> None:
-        mutex_id, message, member = letter
-        arrived = await self._signal(mutex_id, None, message, hurry=True)
-        if not arrived and member and isinstance(message, Request | Release):
-            delivery = delivery_of(Address("mutex", self._namespace, member), message, mutex_id)
-            self._undelivered[mutex_id, message.id, type(message)] = delivery
+    async def _send_notice(self, notice: Notice) -> None:
+        arrived = await self._run.settings.waker.send(
+            notice.workflow_id,
+            protocol.signal_for(notice),
+            run_id=notice.run_id or None,
+            # A Go caller, whose notice has no ID, does not know the wake signal.
+            hurry=bool(notice.id),
+        )
+        self._machine.notice_sent(notice, _now(), arrived=arrived)
+        self._request_step()
 
-    async def _signal(
-        self, target: str, run_id: str | None, message: Message | str, *, hurry: bool
-    ) -> bool:
-        envelope = protocol.signal_for(message, self._run.info.workflow_id)
-        arrived = await self._run.settings.waker.send(target, envelope, run_id=run_id, hurry=hurry)
-        self._unacked -= 1
-        self._stir()
-        return arrived
+    def _signal_mutexes(self, messages: list[MutexMessage]) -> None:
+        for message in messages:
+            self._run.spawn_system_task(self._signal_mutex(message))
 
-    def _start_mutexes(self) -> None:
-        if self._undelivered and not self._on_errand:
-            keys = list(islice(self._undelivered, DELIVERIES_PER_CALL))
-            self._begin_errand(_deliver([self._undelivered.pop(key) for key in keys]))
+    async def _signal_mutex(self, outgoing: MutexMessage) -> None:
+        envelope = protocol.signal_for(outgoing.message, self._run.info.workflow_id)
+        arrived = await self._run.settings.waker.send(outgoing.mutex_id, envelope, hurry=True)
+        self._machine.mutex_message_sent(outgoing, arrived=arrived)
+        self._request_step()
 
-    def _begin_errand(self, errand: Awaitable[None]) -> None:
-        async def run() -> None:
-            await errand
-            self._on_errand = False
-            self._stir()
+    def _delivery_to_mutex(self, outgoing: MutexMessage) -> Delivery:
+        mutex_id, message, member = outgoing
+        assert isinstance(message, Request | Release)
+        return delivery_of(Address("mutex", self._namespace, member), message, mutex_id)
 
-        self._on_errand = True
-        self._run.spawn_system_task(run())
+    async def _deliver(self, deliveries: list[Delivery]) -> None:
+        refusals = await deliver_from_workflow(deliveries)
+        for delivery, refusal in zip(deliveries, refusals, strict=True):
+            if refusal:
+                workflow.logger.warning(
+                    "Lock %r takes no signal now: %s", delivery.lock_id, refusal
+                )
+        self._machine.activity_finished(_now())
+        self._request_step()
 
-    def _set_alarm(self, table: Table, now: int) -> None:
-        times = [table.next_due(), self._busy_at + IDLE_MS if table.idle else None]
-        standing = [ticket for ticket in table.holders.values() if not ticket.free_at_ms]
-        if standing and table.awaited and not self._on_errand:
-            due = max(self._probed_at, min(ticket.granted_ms for ticket in standing))
-            due += self._between_probes(table, standing)
-            if now < due and not table.must_recall:
-                times.append(due)
-            else:
-                self._probed_at, table.doubts_holder = now, False
-                lent = table.borrower
-                self._begin_errand(self._recall(table, lent) if lent else _probe(table, standing))
-        if earliest := min(filter(None, times), default=None):
-            self._alarm.ring_by(earliest / 1000)
-
-    def _between_probes(self, table: Table, standing: list[Ticket]) -> int:
-        if table.borrower and table.queued_since:
-            # A pool that has heard watches its own holder, and many mutexes may be calling it.
-            waited = self._probed_at - max(table.queued_since, table.borrower.granted_ms)
-            return min(max(waited, _PROBE_MS), _SPARING_PROBE_MS)
-        only_go = not any(ticket.request.id for ticket in standing)
-        sparing = only_go and self._run.info.is_continue_as_new_suggested()
-        return _SPARING_PROBE_MS if sparing else _PROBE_MS
-
-    def _recall(self, table: Table, borrower: Ticket) -> Awaitable[None]:
-        """It stands in for a probe: a pool that has closed is started again, and answers."""
-        recall, pool_id = table.recall(), borrower.workflow_id
-        recall.lock_id = self._run.info.workflow_id
-        return _deliver([delivery_of(Address.of(pool_id, self._namespace), recall, pool_id)])
+    async def _probe(self, holders: list[Ticket]) -> None:
+        closed = await _find_closed(holders)
+        self._machine.activity_finished(_now(), [ticket.token for ticket in closed])
+        self._request_step()
 
 
-async def _deliver(deliveries: list[Delivery]) -> None:
-    for delivery, refusal in zip(deliveries, await call_courier(deliveries), strict=True):
-        if refusal:
-            workflow.logger.warning("Lock %r takes no signal now: %s", delivery.lock_id, refusal)
-
-
-async def _probe(table: Table, holders: list[Ticket]) -> None:
+async def _find_closed(holders: list[Ticket]) -> Sequence[Ticket]:
+    """Give the holders whose runs have closed. A failure gives none, and a later probe retries."""
     try:
         closed = await workflow.execute_local_activity(
             PROBE_ACTIVITY,
@@ -275,35 +261,44 @@ async def _probe(table: Table, holders: list[Ticket]) -> None:
         )
     except FailureError:
         workflow.logger.warning("Could not see whether the holders still run", exc_info=True)
-    else:
-        for ticket in wire.decode(closed, Holders).holders:
-            table.holder_closed(ticket.token, _now())
+        return []
+    return wire.decode(closed, Holders).holders
 
 
 def _now() -> int:
     return workflow.time_ns() // 1_000_000
 
 
-# The same workflow under each type that Go callers start. It is library code that keeps no
-# global state, so a sandbox would only slow it.
+def _new_id() -> str:
+    return workflow.uuid4().hex
+
+
+# The same workflow is registered under each type name that Go callers start. It is library code
+# that keeps no global state, so a sandbox would only slow it down.
 @workflow.defn(name=protocol.WORKFLOW_TYPE, sandboxed=False)
 class MutexWorkflow(_Lock):
+    """The lock workflow, under the type name that our own callers start too."""
+
     @workflow.run
-    async def run(self, *args: Any) -> None:
+    async def run(self, *args: object) -> None:
         await self.serve(args)
 
 
 @workflow.defn(name="mutexWorkflow", sandboxed=False)
 class LowerCaseMutexWorkflow(_Lock):
+    """The lock workflow, for Go callers that start it as ``mutexWorkflow``."""
+
     @workflow.run
-    async def run(self, *args: Any) -> None:
+    async def run(self, *args: object) -> None:
         await self.serve(args)
 
 
 @workflow.defn(name="perf.mutex-lock", sandboxed=False)
 class PerfMutexWorkflow(_Lock):
+    """The lock workflow, for Go callers that start it as ``perf.mutex-lock``."""
+
     @workflow.run
-    async def run(self, *args: Any) -> None:
+    async def run(self, *args: object) -> None:
         await self.serve(args)
 
 

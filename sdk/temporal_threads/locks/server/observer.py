@@ -1,4 +1,4 @@
-"""What locks tell whoever watches a workflow run."""
+"""The hook through which ``observe`` sees a lock's table change."""
 
 from __future__ import annotations
 
@@ -16,4 +16,4 @@ class TableObserver:
         pass
 
     def lock_changed(self, table: Table, namespace: str) -> None:
-        """The lock has acted on a batch of signals and timers."""
+        """See the table after a step, in which the lock acted on a batch of signals and timers."""

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Collection, Hashable, Iterable, Iterator
-from typing import Generic, TypeVar
+from collections.abc import Collection, Iterable, Iterator
 
+from temporal_threads.locks.table.tickets import TicketKey, key_of
 from temporal_threads.proto.locks_pb2 import Member, Ticket
 
 Label = tuple[str, str]
 Wants = tuple[Label, ...]
-"""The labels that a request asks for."""
-
-K = TypeVar("K", bound=Hashable)
+"""The labels that a request asks for, in sorted order."""
 
 
 def wants_of(ticket: Ticket) -> Wants:
@@ -20,19 +18,22 @@ def wants_of(ticket: Ticket) -> Wants:
 
 
 def suits(member: Member, wants: Wants) -> bool:
+    """Say whether ``member`` has every label in ``wants``."""
     return all(member.labels.get(name) == value for name, value in wants)
 
 
 class Members:
+    """A pool's members, indexed by name and by label."""
+
     def __init__(self, members: Iterable[Member]) -> None:
         self.by_name: dict[str, Member] = {}
-        """Longest unused first."""
+        """The member that has been unused for longest comes first."""
         self._by_label: dict[Label, dict[str, None]] = {}
         for member in members:
             self.put(member)
 
     def put(self, member: Member) -> None:
-        """At the back."""
+        """Add ``member`` at the back, in place of any member that has its name."""
         self.discard(member.name)
         self.by_name[member.name] = member
         for label in member.labels.items():
@@ -45,9 +46,11 @@ class Members:
                 del self._by_label[label]
 
     def having(self, label: Label) -> Collection[str]:
+        """Give the names of the members that have ``label``."""
         return self._by_label.get(label, ())
 
     def suiting(self, wants: Wants, among: Collection[str]) -> Iterator[str]:
+        """Give the names in ``among`` of the members that have every label in ``wants``."""
         shortest, *others = sorted([among, *map(self.having, wants)], key=len)
         names = iter(shortest)
         for other in others:
@@ -55,34 +58,38 @@ class Members:
         return names
 
 
-class Queues(Generic[K]):
-    """Waiters, in a queue for each set of labels that is asked for."""
+class Queues:
+    """A pool's waiters, in one queue for each set of labels that is asked for.
+
+    Each queue is in order of arrival, and exists only while it has a waiter.
+    """
 
     def __init__(self, members: Members) -> None:
         self._members = members
-        self.by_wants: dict[Wants, OrderedDict[K, Ticket]] = {}
+        self.by_wants: dict[Wants, OrderedDict[TicketKey, Ticket]] = {}
         self._by_label: dict[Label | None, dict[Wants, None]] = {}
-        """Each queue under one of its labels, that which the fewest members had."""
+        """Each queue is indexed under the one of its labels that the fewest members had."""
         self._filed_under: dict[Wants, Label | None] = {}
 
-    def append(self, key: K, ticket: Ticket) -> None:
+    def append(self, ticket: Ticket) -> None:
         wants = wants_of(ticket)
         if wants not in self.by_wants:
             rarest = min(wants, key=lambda label: len(self._members.having(label)), default=None)
             self.by_wants[wants], self._filed_under[wants] = OrderedDict(), rarest
             self._by_label.setdefault(rarest, {})[wants] = None
-        self.by_wants[wants][key] = ticket
+        self.by_wants[wants][key_of(ticket)] = ticket
 
-    def remove(self, key: K, ticket: Ticket) -> None:
+    def remove(self, ticket: Ticket) -> None:
         wants = wants_of(ticket)
-        del self.by_wants[wants][key]
+        del self.by_wants[wants][key_of(ticket)]
         if not self.by_wants[wants]:
             label = self._filed_under.pop(wants)
             del self.by_wants[wants], self._by_label[label][wants]
             if not self._by_label[label]:
                 del self._by_label[label]
 
-    def suited_by(self, name: str) -> Iterator[OrderedDict[K, Ticket]]:
+    def suited_by(self, name: str) -> Iterator[OrderedDict[TicketKey, Ticket]]:
+        """Give the queues whose waiters the member ``name`` could serve."""
         member = self._members.by_name[name]
         for label in (None, *sorted(member.labels.items())):
             for wants in self._by_label.get(label, ()):
@@ -90,5 +97,6 @@ class Queues(Generic[K]):
                     yield self.by_wants[wants]
 
     def earliest_for(self, name: str) -> Ticket | None:
+        """Give the earliest waiter that the member ``name`` could serve."""
         heads = (next(iter(queue.values())) for queue in self.suited_by(name))
         return min(heads, key=lambda ticket: ticket.place, default=None)

@@ -1,4 +1,7 @@
-"""Bounds on a lock table's size as JSON. It has to fit one payload to be carried over."""
+"""Upper bounds on the size of a lock's state as JSON, which has to fit one payload.
+
+Tickets and members may take ``TableConfig.max_bytes``. Unsent notices and returns get the rest.
+"""
 
 from __future__ import annotations
 
@@ -9,54 +12,55 @@ from google.protobuf.message import Message
 
 from temporal_threads.proto.locks_pb2 import Loan, Member, Notice, State, Ticket
 
-MAX_LOAD = 1_900_000
-"""For tickets and members. The rest of the payload is for notices that have yet to be sent."""
-_MAX_BYTES = 2_050_000
-_RETURNS = 30_000
-"""On top of that."""
+_MAX_BYTES_WITH_NOTICES = 2_050_000
+_MAX_BYTES_OF_RETURNS = 30_000
+"""This comes on top of ``_MAX_BYTES_WITH_NOTICES``."""
 
-GRANT = 190
-"""What a ticket gains by being granted, apart from its member's name."""
-_TICKET = 85
-_LOAN = 160
+GRANT_BYTES = 190
+"""How much a ticket grows when it is granted, apart from its member's name."""
+_TICKET_BYTES = 85
+_LOAN_BYTES = 160
 
 
 def of_ticket(ticket: Ticket) -> int:
-    """As a waiter."""
-    return _TICKET + _of_text(ticket.workflow_id) + _of_fields(ticket.request)
+    """Give the size of a ticket while it waits."""
+    return _TICKET_BYTES + _of_text(ticket.workflow_id) + _of_fields(ticket.request)
 
 
 def of_member(member: Member) -> int:
-    """With its loan, and what its holder's ticket gains, so that a grant never needs more room."""
-    loan = _LOAN + _of_text(member.name) + _of_text(member.mutex_id)
-    return _of_fields(member) + loan + _of_text(member.name) + GRANT
+    """Give the size of a member, its loan and the growth of its holder's ticket.
+
+    All three are counted from the start, so that a grant never needs more room.
+    """
+    loan = _LOAN_BYTES + _of_text(member.name) + _of_text(member.mutex_id)
+    return _of_fields(member) + loan + _of_text(member.name) + GRANT_BYTES
 
 
 def removed_member(name: str, loan: Loan | None) -> Member:
-    """What to count for one that is still held."""
+    """Give a stand-in by which to count a member that has been removed and is still held."""
     return Member(name=name, mutex_id=loan.mutex_id if loan else "")
 
 
 def held_members(state: State) -> dict[str, Member]:
+    """Give a ``removed_member`` for each member that has a holder, by name."""
     loans = {loan.member: loan for loan in state.loans}
     names = (ticket.member for ticket in state.holders if ticket.member)
     return {name: removed_member(name, loans.get(name)) for name in names}
 
 
-def load(state: State) -> int:
-    """Of the tickets and members, which include those removed but still held."""
+def of_members(state: State) -> int:
+    """Give the size of all the members, including those that were removed and are still held."""
     members = held_members(state) | {member.name: member for member in state.members}
-    tickets = (*state.holders, *state.waiters)
-    return sum(map(of_ticket, tickets)) + sum(map(of_member, members.values()))
+    return sum(map(of_member, members.values()))
 
 
-def notices_that_fit(notices: Collection[Notice], beside: int) -> list[Notice]:
-    """Those to carry over, in their order.
+def notices_that_fit(notices: Collection[Notice], used_bytes: int) -> list[Notice]:
+    """Give the notices to carry over beside ``used_bytes`` of tickets and members, in order.
 
     Nothing else tells a holder that its lease was revoked, so such notices get room first. The next
-    run makes up a grant that was left out, and a caller that has no answer asks again.
+    run makes a grant again if it was left out, and a caller that has no answer asks again.
     """
-    room, kept = _MAX_BYTES - beside, set()
+    room, kept = _MAX_BYTES_WITH_NOTICES - used_bytes, set()
     for index, notice in sorted(enumerate(notices), key=lambda n: n[1].kind != Notice.REVOKED):
         if (room := room - _of_fields(notice)) < 0:
             break
@@ -65,8 +69,8 @@ def notices_that_fit(notices: Collection[Notice], beside: int) -> list[Notice]:
 
 
 def returns_that_fit(loans: Iterable[Loan]) -> Iterator[Loan]:
-    """A loan whose release is left out goes back when its mutex recalls it."""
-    room = _RETURNS
+    """Give the returns to carry over. A loan that is left out goes back at its next recall."""
+    room = _MAX_BYTES_OF_RETURNS
     for loan in loans:
         if (room := room - _of_fields(loan)) < 0:
             return

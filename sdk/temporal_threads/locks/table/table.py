@@ -1,23 +1,24 @@
-"""Every decision that a mutex or a semaphore makes, as a state machine with no I/O and no clock.
-
-Invariants, which ``check`` tests whenever the table is carried over or restored:
-- no ticket both holds and waits;
-- waiters are in order of place, and no waiter could be granted;
-- every token is below ``next_token``.
-
-No step looks at every waiter: thousands of signals can arrive in one workflow task.
-"""
+"""The holders and waiters of one lock, and the rules that every kind of lock shares."""
 
 from __future__ import annotations
 
 import math
 from collections import OrderedDict, deque
-from collections.abc import Iterable
-from typing import Self
+from collections.abc import Callable
 
-from temporal_threads.locks.protocol import VERSION, Signal
+from temporal_threads.locks.protocol import VERSION, GoCallerRelease, LockMessage
+from temporal_threads.locks.protocol.go import is_go_caller
 from temporal_threads.locks.table import sizes
+from temporal_threads.locks.table.config import TableConfig
 from temporal_threads.locks.table.loans import borrower_of
+from temporal_threads.locks.table.policy import GrantPolicy
+from temporal_threads.locks.table.tickets import (
+    TicketKey,
+    grace_is_over,
+    has_ended,
+    key_answered_by,
+    key_of,
+)
 from temporal_threads.proto.locks_pb2 import (
     Extend,
     InUse,
@@ -30,320 +31,412 @@ from temporal_threads.proto.locks_pb2 import (
     Validity,
 )
 
-MAX_WAITERS = 5_000
-
-Key = tuple[str, str]
-Queue = OrderedDict[Key, Ticket]
-
-
-def key_of(ticket: Ticket) -> Key:
-    request = ticket.request
-    return (request.id, request.run_id) if request.id else ("", str(ticket.place))
+PolicyFactory = Callable[["Table", State], GrantPolicy]
 
 
 class Table:
-    def __init__(self, state: State) -> None:
+    """One lock's holders, waiters and unsent notices, with a policy that chooses whom to grant.
+
+    Times are passed in, as milliseconds. Other code may read the public fields, and changes them
+    only through the methods. ``check`` tests these invariants whenever a table is saved or resumed:
+
+    - No ticket both holds and waits.
+    - The waiters are in order of place, and the policy would grant none of them.
+    - Every token is below ``next_token``.
+
+    No message makes the table look at every waiter, because thousands of messages can arrive in
+    one workflow task.
+    """
+
+    def __init__(self, state: State, config: TableConfig, make_policy: PolicyFactory) -> None:
+        """Load ``state`` as it is. A running lock uses ``resume`` or ``inherit`` instead."""
+        self.config = config
         self.next_token = state.next_token
         self.next_place = max(state.next_place, 1)
         self.holders = {key_of(ticket): ticket for ticket in state.holders}
-        """With those whose lease has ended, until the grace period is over."""
-        self.waiters: Queue = OrderedDict()
+        """This includes those whose leases have ended, until their grace periods are over."""
+        self.waiters: OrderedDict[TicketKey, Ticket] = OrderedDict()
+        self.try_waiters: dict[TicketKey, Ticket] = {}
+        """The waiters that set ``only_if_free``. They stay only until another lock has answered."""
         self.unsent = deque(state.unsent)
-        self.validity_changed = False
-        self.doubts_holder = False
-        """A request was turned away, though the holder may have closed."""
         self.must_recall = False
-        """A pool has this mutex, and has yet to hear that somebody wants it."""
-        self._tries: dict[Key, Ticket] = {}
-        """The waiters that will not queue, until another lock has said whether it is free."""
-        self._weight = sizes.load(state)
-        self._go_callers = sum(not t.request.id for t in (*state.holders, *state.waiters))
-        self._due: float = 0
-        """No lease ends and no grace period is over before this."""
+        """A pool has borrowed this mutex, and has yet to be told that someone else wants it."""
+        self._probe_requested = False
+        self._validity_changed = False
+        self._ticket_bytes = sum(map(sizes.of_ticket, state.holders))
+        self._go_callers = sum(map(is_go_caller, state.holders))
+        self._nothing_due_before: float = 0
+        self.policy = make_policy(self, state)
         for ticket in state.waiters:
-            self._enqueue(ticket)
-        self.check()
-        # Grants that there was no room to carry over.
-        queued = {notice.token for notice in self.unsent if notice.kind == Notice.GRANTED}
-        for ticket in self.holders.values():
-            if not (ticket.grants_sent or ticket.free_at_ms or ticket.token in queued):
-                self._tell(ticket, Notice.GRANTED)
+            self.enqueue(ticket)
+
+    # Passing from one run to the next.
 
     @classmethod
-    def inherit(cls, state: State, now: int) -> Self:
-        """Take over from a run that was stopped, and may not have told anyone anything."""
+    def resume(cls, state: State, config: TableConfig, make_policy: PolicyFactory) -> Table:
+        """Carry on from the state that a run saved when it continued as new."""
+        table = cls(state, config, make_policy)
+        table.check()
+        # Make the grants again that there was no room to carry over.
+        carried = {notice.token for notice in table.unsent if notice.kind == Notice.GRANTED}
+        for ticket in table.holders.values():
+            if not (ticket.grants_sent or has_ended(ticket) or ticket.token in carried):
+                table._notify(ticket, Notice.GRANTED)
+        return table
+
+    @classmethod
+    def inherit(
+        cls, state: State, config: TableConfig, make_policy: PolicyFactory, now: int
+    ) -> Table:
+        """Take over a state that was recovered from the history of a stopped run.
+
+        That run's signals may not have arrived, so every holder is told again where it stands. The
+        run may not have judged its waiters either, so each is admitted as a new request would be.
+        """
         held = State()
         held.CopyFrom(state)
         del held.waiters[:], held.unsent[:]
-        table = cls(held)
-        table.validity_changed = True
+        table = cls.resume(held, config, make_policy)
+        table._validity_changed = True
         for ticket in table.holders.values():
-            if ticket.grants_sent or ticket.free_at_ms:
-                table._remind(ticket)
+            if ticket.grants_sent or has_ended(ticket):
+                table._repeat_answer(ticket)
         for ticket in state.waiters:
             table._request(ticket, now)
-            table._grant(now)
+            table.grant_waiters(now)
         return table
 
     def state(self) -> State:
+        """Save the table. The result fits one payload, for which some notices may be left out."""
         self.check()
-        return State(
+        state = State(
             version=VERSION,
             next_token=self.next_token,
             next_place=self.next_place,
             holders=self.holders.values(),
             waiters=self.waiters.values(),
-            unsent=sizes.notices_that_fit(self.unsent, self._weight + self._room_for_grants()),
+            unsent=sizes.notices_that_fit(self.unsent, self.used_bytes()),
         )
+        self.policy.save(state)
+        return state
 
     def check(self) -> None:
         places = [ticket.place for ticket in self.waiters.values()]
         assert not self.holders.keys() & self.waiters.keys(), "a ticket both holds and waits"
         assert places == sorted(places), "waiters are out of order"
-        assert self._next_grant() is None, "a waiter could be granted"
+        assert self.policy.next_grant() is None, "a waiter could be granted"
         assert all(0 < t.token < self.next_token for t in self.holders.values()), "a bad token"
+        self.policy.check()
 
-    def validity(self) -> Validity:
-        standing = {t.token: t.deadline_ms for t in self.holders.values() if not t.free_at_ms}
-        return Validity(version=VERSION, through=self.next_token - 1, deadlines_ms=standing)
+    # Questions.
 
     @property
     def idle(self) -> bool:
-        return not (self.holders or self.waiters or self.unsent)
+        """Whether nothing would be lost if the lock's workflow ended."""
+        return not (self.holders or self.waiters or self.unsent) and self.policy.idle
 
     @property
-    def awaited(self) -> bool:
-        """Whether anyone would gain by its finding that a holder has closed."""
-        return bool(self.waiters) or self.doubts_holder
-
-    @property
-    def queued_since(self) -> int | None:
-        """When the first waiter asked, unless one is there that will not queue."""
-        first = next(iter(self.waiters.values()), None)
-        return first.asked_ms if first and not self._tries else None
+    def needs_probes(self) -> bool:
+        """Whether anyone would gain if the lock found that a holder's run has closed."""
+        return bool(self.waiters) or self._probe_requested or self.policy.needs_probes
 
     @property
     def borrower(self) -> Ticket | None:
+        """The pool that has borrowed this mutex, if one has."""
         return borrower_of(self.holders.values())
 
-    def recall(self) -> Recall:
-        """What to tell the ``borrower``, again and again while anyone waits."""
-        assert self.borrower is not None
-        self.must_recall = False
-        return Recall(
-            version=VERSION,
-            id=self.borrower.request.id,
-            contended=len(self.waiters) > len(self._tries),
-            place=self.next_place - 1 if self._tries else 0,
-        )
-
+    @property
     def has_go_callers(self) -> bool:
         return self._go_callers > 0
 
+    def find(self, key: TicketKey) -> Ticket | None:
+        return self.holders.get(key) or self.waiters.get(key)
+
+    def valid_holders(self) -> list[Ticket]:
+        """Give the holders whose leases have not ended."""
+        return [ticket for ticket in self.holders.values() if not has_ended(ticket)]
+
+    def leases(self, token: int | None) -> list[Ticket]:
+        """Give the holder that has ``token``, or every holder for None.
+
+        A loan is never among them, because only its pool's release may end it.
+        """
+        return [t for t in self.holders.values() if token in (None, t.token) and not t.request.loan]
+
+    def validity(self) -> Validity:
+        deadlines = {ticket.token: ticket.deadline_ms for ticket in self.valid_holders()}
+        return Validity(version=VERSION, through=self.next_token - 1, deadlines_ms=deadlines)
+
+    def used_bytes(self, newcomer: Ticket | None = None) -> int:
+        """Give how much of ``config.max_bytes`` is used, or would be with one more waiter."""
+        more = sizes.of_ticket(newcomer) if newcomer else 0
+        return self._ticket_bytes + more + self.policy.reserved_bytes(newcomer)
+
     def next_due(self) -> int | None:
-        """When ``advance`` next has something to do."""
-        times = (t.free_at_ms or t.deadline_ms for t in self.holders.values())
-        return min(filter(None, times), default=None)
+        """Give the time at which ``advance`` next has something to do."""
+        times = [t.free_at_ms or t.deadline_ms for t in self.holders.values()]
+        return min(filter(None, [*times, self.policy.next_due()]), default=None)
+
+    # Inputs.
+
+    def apply(self, message: LockMessage, now: int) -> None:
+        """Act on one message. Any message may be repeated, late or out of order."""
+        self.policy.receive(message, now)
+        match message:
+            case Ticket():
+                self._request(message, now)
+            case Release():
+                self._release(message, now)
+            case GoCallerRelease():
+                for ticket in self.leases(message.token):
+                    self.remove(key_of(ticket))
+            case Extend():
+                self._extend(message, now)
+            case Revoke():
+                self._revoke(message, now)
+            case InUse():
+                self._loan_in_use(message)
+        self.grant_waiters(now)
 
     def advance(self, now: int) -> None:
-        if now >= self._due:
+        """End the leases and the grace periods that have run out, and grant what is then free."""
+        if now >= self._nothing_due_before:
             for ticket in list(self.holders.values()):
                 if 0 < ticket.deadline_ms <= now:
-                    self._void(ticket, now, "its unlock_timeout passed")
-                if 0 < ticket.free_at_ms <= now:
-                    self._remove(key_of(ticket))
-            self._due = self.next_due() or math.inf
-        self._grant(now)
-
-    def apply(self, signal: Signal, now: int) -> None:
-        """Act on one signal. Any of them may be repeated, late or out of order."""
-        match signal:
-            case Ticket():
-                self._request(signal, now)
-            case Release():
-                key = (signal.id, signal.run_id)
-                if key in self.holders:
-                    self.next_token = max(self.next_token, signal.next_token)
-                if signal.unquiet and key in self.holders and not self.borrower:
-                    self._void(self.holders[key], now, None)
-                elif signal.id:
-                    self._remove(key)
-            case int():
-                for ticket in self._with_token(signal):
-                    self._remove(key_of(ticket))
-            case Extend():
-                self._extend(signal, now)
-            case Revoke():
-                reason = signal.reason or "an operator released it"
-                for ticket in self._with_token(signal.token or None):
-                    self._void(ticket, now, reason)
-                if self.borrower:
-                    self._tell(self.borrower, Notice.REVOKED, reason)
-                    self.unsent[-1].token = signal.token
-            case InUse():
-                if (signal.id, "") in self.holders:
-                    for ticket in [t for t in self._tries.values() if t.place <= signal.place]:
-                        self._turn_away(ticket)
-        self._grant(now)
+                    self.end_lease(ticket, now, "its unlock_timeout passed")
+                if grace_is_over(ticket, now):
+                    self.remove(key_of(ticket))
+            self._nothing_due_before = self.next_due() or math.inf
+        self.grant_waiters(now)
 
     def holder_closed(self, token: int, now: int) -> None:
-        for ticket in self._with_token(token):
-            self._void(ticket, now, None)
+        """End the lease of a holder whose run has closed. Its activities may still be running."""
+        for ticket in self.leases(token):
+            self.end_lease(ticket, now)
 
     def grant_undeliverable(self, token: int, now: int) -> None:
-        for ticket in self._with_token(token):
+        """Take back a grant whose caller could not be signalled."""
+        for ticket in self.leases(token):
             if ticket.grants_sent > 1:
                 # An earlier copy may have arrived, and work may have begun.
-                self._void(ticket, now, None)
+                self.end_lease(ticket, now)
             else:
-                self._remove(key_of(ticket))
-                self.validity_changed = True
-        self._grant(now)
+                self.remove(key_of(ticket))
+                self._validity_changed = True
+        self.grant_waiters(now)
+
+    # Outputs. Each method gives a thing once, and the caller has to send it.
+
+    def take_validity(self) -> Validity | None:
+        """Give the validity if activities need a new one. A grant or a release needs none."""
+        changed, self._validity_changed = self._validity_changed, False
+        return self.validity() if changed else None
 
     def take_notice(self) -> Notice | None:
-        """The next thing to tell a caller."""
+        """Give the next notice for a caller. A grant whose lease has ended meanwhile is dropped."""
         while self.unsent:
             notice = self.unsent.popleft()
             if notice.kind != Notice.GRANTED:
                 return notice
-            ticket = self.holders.get(
-                (notice.id, notice.run_id if notice.id else str(notice.place))
-            )
-            if ticket is not None and ticket.token == notice.token and not ticket.free_at_ms:
+            ticket = self.holders.get(key_answered_by(notice))
+            if ticket is not None and ticket.token == notice.token and not has_ended(ticket):
                 ticket.grants_sent += 1
                 notice.contended = bool(self.waiters)
                 return notice
         return None
 
-    def _request(self, ticket: Ticket, now: int) -> None:
-        """``ticket`` has a place already if it is inherited."""
-        request = ticket.request
-        if request.id and (key := key_of(ticket)) in self.holders:
-            self._remind(self.holders[key])
-            return
-        if request.id and key in self.waiters:
-            return
-        self.advance(now)
+    def take_recall(self) -> Recall:
+        """Give the recall for the ``borrower``. It is sent repeatedly while anyone waits."""
+        assert self.borrower is not None
+        self.must_recall = False
+        return Recall(
+            version=VERSION,
+            id=self.borrower.request.id,
+            contended=len(self.waiters) > len(self.try_waiters),
+            place=self.next_place - 1 if self.try_waiters else 0,
+        )
+
+    def probe_started(self) -> None:
+        """Note that the probe which ``request_probe`` asked for is under way."""
+        self._probe_requested = False
+
+    # Operations. The rules below, the policies and recovery are all made of these.
+
+    def raise_counters(self, *, next_token: int = 0, next_place: int = 0) -> None:
+        """Make sure that no later token or place is below these."""
+        self.next_token = max(self.next_token, next_token)
+        self.next_place = max(self.next_place, next_place)
+
+    def assign_place(self, ticket: Ticket, now: int) -> None:
+        """Number a request in order of arrival. An inherited one keeps its place and its time."""
         ticket.place = ticket.place or self.next_place
         ticket.asked_ms = ticket.asked_ms or now
-        self.next_place = max(self.next_place, ticket.place + 1)
-        if (request.permits or 1) != (permits := self._permits(ticket)):
-            self._tell(ticket, Notice.PERMITS_DIFFER, f"it is in use with permits={permits}")
-            return
-        more = sizes.of_ticket(ticket) + self._room_for_grants(ticket)
-        if len(self.waiters) >= MAX_WAITERS or self._weight + more > sizes.MAX_LOAD:
-            self._tell(ticket, Notice.QUEUE_FULL, f"{len(self.waiters):,} requests are waiting")
-            return
-        self._weight += sizes.of_ticket(ticket)
-        self._go_callers += not request.id
-        self._admit(ticket, now)
+        self.raise_counters(next_place=ticket.place + 1)
 
-    def _admit(self, ticket: Ticket, now: int) -> None:
-        self._enqueue(ticket)
-        only_if_free = ticket.request.only_if_free
-        if self.borrower:
-            self.must_recall |= only_if_free or len(self.waiters) == len(self._tries) + 1
-        elif only_if_free:
-            self._grant(now)
-            if key_of(ticket) in self._tries:
-                self._turn_away(ticket)
-
-    def _turn_away(self, ticket: Ticket) -> None:
-        self._remove(key_of(ticket))
-        self._tell(ticket, Notice.BUSY)
-        self.doubts_holder |= not self.borrower
-
-    def _enqueue(self, ticket: Ticket) -> None:
+    def enqueue(self, ticket: Ticket) -> None:
+        """Add a ticket that has a place to the back of the queue, whatever the limits."""
         self.waiters[key_of(ticket)] = ticket
         if ticket.request.only_if_free:
-            self._tries[key_of(ticket)] = ticket
+            self.try_waiters[key_of(ticket)] = ticket
+        self._ticket_bytes += sizes.of_ticket(ticket)
+        self._go_callers += is_go_caller(ticket)
+        self.policy.enqueued(ticket)
 
-    def _dequeue(self, ticket: Ticket) -> None:
-        del self.waiters[key_of(ticket)]
-        self._tries.pop(key_of(ticket), None)
+    def grant_waiters(self, now: int) -> None:
+        """Grant each waiter that the policy chooses, until it chooses none."""
+        self.policy.advance(now)
+        while chosen := self.policy.next_grant():
+            ticket, member = chosen
+            timeout_ms = ticket.request.timeout_ms
+            deadline_ms = now + timeout_ms if timeout_ms else 0
+            self.start_lease(
+                ticket, now, token=self.next_token, member=member, deadline_ms=deadline_ms
+            )
+            self._notify(ticket, Notice.GRANTED)
+            self.must_recall = False
+            self.policy.granted(ticket)
 
-    def _room_for_grants(self, newcomer: Ticket | None = None) -> int:
-        """A ticket grows when it is granted."""
-        tickets = len(self.holders) + len(self.waiters) + 1
-        return sizes.GRANT * min(self._permits(newcomer or Ticket()), tickets)
-
-    def _permits(self, default: Ticket) -> int:
-        """What those now in the table agree on."""
-        ticket = next(iter((self.holders or self.waiters).values()), default)
-        return ticket.request.permits or 1
-
-    def _next_grant(self) -> tuple[Ticket, str] | None:
-        """Who is to be granted now, and in a pool which member."""
-        first = next(iter(self.waiters.values()), None)
-        return (first, "") if first and len(self.holders) < self._permits(first) else None
-
-    def _grant(self, now: int) -> None:
-        while found := self._next_grant():
-            ticket, member = found
-            ticket.member, ticket.token, ticket.granted_ms = member, self.next_token, now
-            ticket.deadline_ms = now + ticket.request.timeout_ms if ticket.request.timeout_ms else 0
-            self._due = min(self._due, ticket.deadline_ms or math.inf)
-            self.next_token += 1
+    def start_lease(
+        self, ticket: Ticket, now: int, *, token: int, member: str, deadline_ms: int
+    ) -> None:
+        """Make a ticket that is in the table the holder of a valid lease, and tell nobody."""
+        ticket.token, ticket.member, ticket.granted_ms = token, member, now
+        ticket.deadline_ms, ticket.free_at_ms = deadline_ms, 0
+        self._note_due(deadline_ms)
+        self.raise_counters(next_token=token + 1)
+        if key_of(ticket) in self.waiters:
             self._dequeue(ticket)
-            self.holders[key_of(ticket)] = ticket
-            self._tell(ticket, Notice.GRANTED)
-            self._granted(ticket)
+        self.holders[key_of(ticket)] = ticket
 
-    def _granted(self, ticket: Ticket) -> None:
-        self.must_recall = False
-        for other in list(self._tries.values()):
-            self._turn_away(other)
+    def set_deadline(self, ticket: Ticket, deadline_ms: int) -> None:
+        ticket.deadline_ms = deadline_ms
+        self._note_due(deadline_ms)
+        self._validity_changed = True
+
+    def end_lease(self, ticket: Ticket, now: int, reason: str | None = None) -> None:
+        """Start a holder's grace period if it has not begun, and send it any ``reason``."""
+        if not has_ended(ticket):
+            ticket.free_at_ms = now + ticket.request.grace_ms
+            self._note_due(ticket.free_at_ms)
+            self._validity_changed = True
+            if reason is not None:
+                self._notify(ticket, Notice.REVOKED, reason)
+
+    def remove(self, key: TicketKey) -> None:
+        """Take a waiter or a holder out of the table at once, if it is there."""
+        if ticket := self.waiters.get(key):
+            self._dequeue(ticket)
+        elif ticket := self.holders.pop(key, None):
+            self.policy.holder_removed(ticket)
+        else:
+            return
+        self._ticket_bytes -= sizes.of_ticket(ticket)
+        self._go_callers -= is_go_caller(ticket)
+
+    def refuse(self, waiter: Ticket, kind: Notice.Kind) -> None:
+        """Take a waiter out of the table, and tell its caller why."""
+        self.remove(key_of(waiter))
+        self._notify(waiter, kind)
+        if kind == Notice.BUSY and not self.borrower:
+            # The holder may have closed, and then the caller's next try should succeed.
+            self.request_probe()
+
+    def request_probe(self) -> None:
+        """Have the holders' runs checked once, even if nobody is waiting."""
+        self._probe_requested = True
+
+    # The rules for each message.
+
+    def _request(self, ticket: Ticket, now: int) -> None:
+        if not is_go_caller(ticket):
+            if holder := self.holders.get(key_of(ticket)):
+                self._repeat_answer(holder)
+                return
+            if key_of(ticket) in self.waiters:
+                return
+        self.advance(now)
+        self.assign_place(ticket, now)
+        if conflict := self.policy.conflict(ticket):
+            self._notify(ticket, Notice.PERMITS_DIFFER, conflict)
+        elif not self._has_room_for(ticket):
+            self._notify(ticket, Notice.QUEUE_FULL, f"{len(self.waiters):,} requests are waiting")
+        else:
+            self.enqueue(ticket)
+            if self.borrower:
+                is_first_to_queue = len(self.waiters) == len(self.try_waiters) + 1
+                self.must_recall |= ticket.request.only_if_free or is_first_to_queue
+            self.policy.admitted(ticket, now)
+
+    def _has_room_for(self, ticket: Ticket) -> bool:
+        return (
+            len(self.waiters) < self.config.max_waiters
+            and self.used_bytes(ticket) <= self.config.max_bytes
+        )
+
+    def _release(self, release: Release, now: int) -> None:
+        key = (release.id, release.run_id)
+        holder = self.holders.get(key)
+        if holder:
+            self.raise_counters(next_token=release.next_token)
+        work_may_be_running = release.unquiet
+        if holder and work_may_be_running and not holder.request.loan:
+            self.end_lease(holder, now)
+        elif release.id:
+            self.remove(key)
 
     def _extend(self, extend: Extend, now: int) -> None:
         self.advance(now)
-        ticket = self.holders.get((extend.id, extend.run_id))
-        if ticket is None or not extend.id or ticket.free_at_ms:
+        holder = self.holders.get((extend.id, extend.run_id))
+        if holder is None or is_go_caller(holder) or has_ended(holder):
             return
-        if 0 < ticket.deadline_ms < extend.deadline_ms:
-            ticket.deadline_ms = extend.deadline_ms
-            self.validity_changed = True
-        self._tell(ticket, Notice.EXTENDED)
+        if 0 < holder.deadline_ms < extend.deadline_ms:
+            self.set_deadline(holder, extend.deadline_ms)
+        self._notify(holder, Notice.EXTENDED)
 
-    def _void(self, ticket: Ticket, now: int, reason: str | None) -> None:
-        if not ticket.free_at_ms:
-            ticket.free_at_ms = now + ticket.request.grace_ms
-            self._due = min(self._due, ticket.free_at_ms)
-            self.validity_changed = True
-            if reason is not None:
-                self._tell(ticket, Notice.REVOKED, reason)
+    def _revoke(self, revoke: Revoke, now: int) -> None:
+        reason = revoke.reason or "an operator released it"
+        for ticket in self.leases(revoke.token or None):
+            self.end_lease(ticket, now, reason)
+        if self.borrower:
+            # The lease in question is the pool's to end, so pass the operator's token on to it.
+            self._notify(self.borrower, Notice.REVOKED, reason)
+            self.unsent[-1].token = revoke.token
 
-    def _remove(self, key: Key) -> None:
-        if ticket := self.waiters.get(key):
-            self._dequeue(ticket)
-        elif not (ticket := self.holders.pop(key, None)):
+    def _loan_in_use(self, in_use: InUse) -> None:
+        """Refuse the requests that were waiting to hear whether the borrower is using the loan."""
+        if (in_use.id, "") in self.holders:
+            for ticket in [t for t in self.try_waiters.values() if t.place <= in_use.place]:
+                self.refuse(ticket, Notice.BUSY)
+
+    def _dequeue(self, ticket: Ticket) -> None:
+        del self.waiters[key_of(ticket)]
+        self.try_waiters.pop(key_of(ticket), None)
+        self.policy.dequeued(ticket)
+
+    def _note_due(self, at_ms: int) -> None:
+        self._nothing_due_before = min(self._nothing_due_before, at_ms or math.inf)
+
+    def _repeat_answer(self, holder: Ticket) -> None:
+        if has_ended(holder):
+            self._notify(holder, Notice.REVOKED, "it has ended")
+        elif not is_go_caller(holder):
+            self._notify(holder, Notice.GRANTED)
+
+    def _notify(self, ticket: Ticket, kind: Notice.Kind, reason: str = "") -> None:
+        if is_go_caller(ticket) and kind != Notice.GRANTED:
             return
-        self._weight -= sizes.of_ticket(ticket)
-        self._go_callers -= not ticket.request.id
-
-    def _remind(self, ticket: Ticket) -> None:
-        if ticket.free_at_ms:
-            self._tell(ticket, Notice.REVOKED, "it has ended")
-        elif ticket.request.id:
-            # A Go caller would take a second copy for the answer to its next request.
-            self._tell(ticket, Notice.GRANTED)
-
-    def _tell(self, ticket: Ticket, kind: Notice.Kind, reason: str = "") -> None:
-        if ticket.request.id or kind == Notice.GRANTED:
-            self.unsent.append(
-                Notice(
-                    version=VERSION,
-                    kind=kind,
-                    workflow_id=ticket.workflow_id,
-                    run_id=ticket.request.run_id,
-                    id=ticket.request.id,
-                    token=ticket.token,
-                    deadline_ms=ticket.deadline_ms,
-                    member=ticket.member,
-                    place=ticket.place,
-                    reason=reason,
-                )
-            )
-
-    def _with_token(self, token: int | None) -> Iterable[Ticket]:
-        """Never a loan, which only its pool's release may end."""
-        return [t for t in self.holders.values() if token in (None, t.token) and not t.request.loan]
+        notice = Notice(
+            version=VERSION,
+            kind=kind,
+            workflow_id=ticket.workflow_id,
+            run_id=ticket.request.run_id,
+            id=ticket.request.id,
+            token=ticket.token,
+            deadline_ms=ticket.deadline_ms,
+            member=ticket.member,
+            place=ticket.place,
+            reason=reason,
+        )
+        if kind == Notice.GRANTED:
+            self.policy.annotate_grant(notice)
+        self.unsent.append(notice)

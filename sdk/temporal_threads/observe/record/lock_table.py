@@ -9,14 +9,14 @@ from itertools import islice
 from temporalio import workflow
 
 from temporal_threads.locks.server.observer import TableObserver
-from temporal_threads.locks.table.pool import PoolTable
 from temporal_threads.locks.table.table import Table
+from temporal_threads.locks.table.tickets import has_ended
 from temporal_threads.observe.labels import LAST_SECOND, literal
 from temporal_threads.observe.record.metrics import instruments, lock_attributes
 from temporal_threads.proto.locks_pb2 import Ticket
 from temporal_threads.runtime.run import Run
 
-_LISTED = 10
+_MAX_LISTED = 10
 
 
 class TableRecorder(TableObserver):
@@ -35,7 +35,7 @@ class TableRecorder(TableObserver):
 
 
 def lock_details(table: Table) -> str:
-    """It costs the same however long the queue is."""
+    """Describe the holders and the head of the queue in Markdown, at a cost that is bounded."""
     lines = ["**Held by**" if table.holders else "**Free**", ""]
     lines += _listed((f"- {_holder(t)}" for t in table.holders.values()), len(table.holders))
     if table.waiters:
@@ -43,14 +43,13 @@ def lock_details(table: Table) -> str:
         queue = enumerate(table.waiters.values(), 1)
         entries = (f"{n}. {_who(t)}, since {_time(t.asked_ms)}" for n, t in queue)
         lines += _listed(entries, len(table.waiters))
-    if isinstance(table, PoolTable):
-        lines.append(f"Members: {len(table.members):,}")
+    lines += [f"{caption}: {count:,}" for caption, count in table.policy.counts().items()]
     return "\n".join(lines).strip()
 
 
 def _listed(entries: Iterable[str], count: int) -> list[str]:
-    more = [f"and {count - _LISTED:,} more", ""] if count > _LISTED else []
-    return [*islice(entries, _LISTED), "", *more]
+    more = [f"and {count - _MAX_LISTED:,} more", ""] if count > _MAX_LISTED else []
+    return [*islice(entries, _MAX_LISTED), "", *more]
 
 
 def _who(ticket: Ticket) -> str:
@@ -65,12 +64,12 @@ def _who(ticket: Ticket) -> str:
 def _holder(ticket: Ticket) -> str:
     member = f" has {literal(ticket.member, 100)}" if ticket.member else ""
     text = f"{_who(ticket)}{member}, token {ticket.token}, since {_time(ticket.granted_ms)}"
-    if ticket.free_at_ms:
+    if has_ended(ticket):
         return f"{text}; the lease has ended, and the lock moves on by {_time(ticket.free_at_ms)}"
     return f"{text}, until {_time(ticket.deadline_ms)}" if ticket.deadline_ms else text
 
 
 def _time(ms: int) -> str:
-    # An extension can ask for any deadline, and a date has its last year.
+    # An extension can ask for any deadline, but a datetime cannot go past the year 9999.
     moment = datetime.fromtimestamp(min(max(ms // 1000, 0), LAST_SECOND), UTC)
     return f"{moment.isoformat(' ')[:19]} UTC"

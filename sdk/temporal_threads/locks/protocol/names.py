@@ -1,0 +1,20 @@
+"""The names and defaults that locks and their callers agree on. All of them are stored formats."""
+
+VERSION = 1
+"""The highest protocol version that this code can read."""
+
+REQUEST_LOCK_SIGNAL_NAME = "request-lock-event"
+ACQUIRE_LOCK_SIGNAL_NAME = "acquire-lock-event"
+NOTICE_SIGNAL = "lock-notice-event"
+RELEASE_SIGNAL = "release-lock-event"
+EXTEND_SIGNAL = "extend-lock-event"
+REVOKE_SIGNAL = "revoke-lock-event"
+MEMBER_SIGNAL = "pool-member-event"
+RECALL_SIGNAL = "recall-loan-event"
+IN_USE_SIGNAL = "loan-in-use-event"
+STATUS_QUERY = "status"
+VALIDITY_MEMO = "temporal-threads.leases"
+
+WORKFLOW_TYPE = "MutexWorkflow"
+DEFAULT_TASK_QUEUE = "temporal-threads-locks"
+DEFAULT_GRACE_SECONDS = 10

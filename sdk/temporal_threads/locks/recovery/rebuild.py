@@ -1,0 +1,230 @@
+"""Rebuilding a lock's table from the history of one of its runs.
+
+The history has the run's first state, the signals that it received, the signals that it sent and
+its memos. It does not show which received signals the run had acted on, nor whether the sent ones
+arrived. Running the lock's policy over the signals again could therefore grant other callers than
+the run did. So the table is driven by its own operations, under a policy that decides nothing:
+
+- A request waits until the history shows an answer being sent.
+- A grant that was sent counts, because it may have arrived.
+- Time alone ends no lease. A grace period starts only at a release, or at a memo that told the
+  holder's activities to stop.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from temporalio.api.common.v1 import Payload
+from temporalio.api.history.v1 import HistoryEvent
+
+from temporal_threads import compat
+from temporal_threads.locks import protocol
+from temporal_threads.locks.protocol import GoCallerRelease, LockMessage, go
+from temporal_threads.locks.recovery.recorded_policy import RecordedPolicy
+from temporal_threads.locks.table import sizes
+from temporal_threads.locks.table.config import TableConfig
+from temporal_threads.locks.table.policies.permits import agreeing_with_latest
+from temporal_threads.locks.table.policies.pool import latest_for_each_member
+from temporal_threads.locks.table.table import Table
+from temporal_threads.locks.table.tickets import TicketKey, grace_is_over, key_answered_by, key_of
+from temporal_threads.proto.locks_pb2 import (
+    Member,
+    Notice,
+    Recall,
+    Release,
+    Request,
+    Revoke,
+    Start,
+    State,
+    Ticket,
+    Validity,
+)
+from temporal_threads.runtime import wire
+
+_REFUSALS = (Notice.BUSY, Notice.QUEUE_FULL, Notice.PERMITS_DIFFER, Notice.GO_HOSTED)
+
+
+def rebuild_state(
+    events: Sequence[HistoryEvent],
+    config: TableConfig,
+    *,
+    unread: Sequence[HistoryEvent] = (),
+    pool: bool = False,
+) -> State:
+    """Give the state that a successor of the run with these ``events`` has to inherit.
+
+    ``unread`` has the signals that later runs received and never acted on. If there are no
+    ``events``, those signals are applied to an empty lock.
+    """
+    started = (events or [HistoryEvent()])[0].workflow_execution_started_event_attributes
+    start, go_timeout_ms = protocol.read_start(started.input.payloads)
+    if events and not start.HasField("state"):
+        # The run began by recovering too, and that was its first local activity.
+        recovered = next(filter(None, map(compat.local_activity_result, events)))
+        start = protocol.decode(recovered, Start)
+    start.state.pool |= pool
+    rebuilder, at = TableRebuilder(start.state, config), 0
+    for event in (*events, *unread):
+        at = event.event_time.ToMilliseconds()
+        if event.HasField("workflow_execution_signaled_event_attributes"):
+            received = event.workflow_execution_signaled_event_attributes
+            with suppress(ValueError, RecursionError, protocol.NewerProtocolError):
+                name, args = received.signal_name, received.input.payloads
+                rebuilder.received(protocol.read_signal(name, args, go_timeout_ms), at)
+        elif event.HasField("signal_external_workflow_execution_initiated_event_attributes"):
+            sent = event.signal_external_workflow_execution_initiated_event_attributes
+            target = sent.workflow_execution.workflow_id
+            rebuilder.sent(target, sent.signal_name, sent.input.payloads, at)
+        elif event.HasField("workflow_properties_modified_event_attributes"):
+            memo = event.workflow_properties_modified_event_attributes.upserted_memo
+            rebuilder.published(wire.decode(memo.fields[protocol.VALIDITY_MEMO], Validity), at)
+    return rebuilder.state(at)
+
+
+class TableRebuilder:
+    """Applies the events of one history, in their order, to a table that grants nothing itself.
+
+    That table may have more holders and waiters than the run's ever had, because some tickets
+    leave a table without a trace in the history. ``state`` drops the surplus.
+    """
+
+    def __init__(self, state: State, config: TableConfig) -> None:
+        self._is_pool = state.pool
+        self._table = Table(state, config, RecordedPolicy)
+        assert isinstance(self._table.policy, RecordedPolicy)
+        self._policy = self._table.policy
+        self._refused: dict[TicketKey, Ticket] = {}
+        """A second copy of such a request may have been granted before the refusal was sent."""
+
+    def received(self, message: LockMessage, at: int) -> None:
+        """Follow a signal that the run received. An extension counts only once it is answered."""
+        table = self._table
+        match message:
+            case Ticket():
+                self._request_received(message, at)
+            case Release():
+                if table.find((message.id, message.run_id)):
+                    # A ticket that still waits here may have held in the run's own table.
+                    table.raise_counters(next_token=message.next_token)
+                table.apply(message, at)
+            case Revoke():
+                # The run may have closed before it told the holder's activities. With a deadline
+                # that has passed, the successor ends the lease and gives it a whole grace period.
+                for ticket in table.leases(message.token or None):
+                    table.set_deadline(ticket, at)
+            case GoCallerRelease() | Member() | Notice() | Recall():
+                table.apply(message, at)
+
+    def sent(self, workflow_id: str, signal: str, args: Sequence[Payload], at: int) -> None:
+        """Follow a signal that the run sent to ``workflow_id``."""
+        match signal:
+            case protocol.REQUEST_LOCK_SIGNAL_NAME:
+                self._policy.request_sent(workflow_id, protocol.decode(args[1], Request))
+            case protocol.RELEASE_SIGNAL:
+                self._policy.release_sent(workflow_id, protocol.decode(args[0], Release))
+            case protocol.ACQUIRE_LOCK_SIGNAL_NAME if len(args) == 1:
+                token = go.released_token(go.read_release_name(args[0]))
+                self._go_grant_sent(workflow_id, token or 0, at)
+            case protocol.ACQUIRE_LOCK_SIGNAL_NAME | protocol.NOTICE_SIGNAL:
+                self._notice_sent(protocol.decode(args[-1], Notice), at)
+
+    def published(self, validity: Validity, at: int) -> None:
+        """Follow a memo that the run wrote."""
+        for ticket in self._table.holders.values():
+            if ticket.token <= validity.through and ticket.token not in validity.deadlines_ms:
+                self._table.end_lease(ticket, at)
+
+    def state(self, closed_at: int) -> State:
+        """Give the state for ``Table.inherit``. It fits one payload."""
+        table = self._table
+        state = State(
+            version=protocol.VERSION,
+            pool=self._is_pool,
+            next_token=table.next_token,
+            next_place=table.next_place,
+            holders=self._remaining_holders(closed_at),
+        )
+        for ticket in state.holders:
+            # The grant may have arrived, so the successor must not treat its own copy as the first.
+            # A Go caller is sent its grant only once, so for it the count shows whether it was.
+            if ticket.grants_sent or not go.is_go_caller(ticket):
+                ticket.grants_sent = 2
+        self._add_what_fits(state)
+        for loan in state.loans:
+            # What a terminated run has sent may never arrive.
+            loan.sent = False
+        return state
+
+    def _request_received(self, ticket: Ticket, at: int) -> None:
+        known = None if go.is_go_caller(ticket) else self._table.find(key_of(ticket))
+        if known is None or grace_is_over(known, at):
+            self._table.assign_place(ticket, at)
+            self._table.remove(key_of(ticket))
+            self._table.enqueue(ticket)
+
+    def _notice_sent(self, notice: Notice, at: int) -> None:
+        table, key = self._table, key_answered_by(notice)
+        table.raise_counters(next_place=notice.place + 1)
+        if notice.kind == Notice.GRANTED:
+            refused = self._refused.pop(key, None)
+            if refused and not table.find(key):
+                table.enqueue(refused)
+        ticket = table.find(key)
+        if ticket is None:
+            return
+        if notice.kind == Notice.GRANTED and notice.token != ticket.token:
+            self._grant_sent(ticket, at, notice.token, notice.member, notice.deadline_ms)
+            self._policy.member_granted(notice.member)
+        elif notice.kind == Notice.EXTENDED:
+            table.set_deadline(ticket, notice.deadline_ms)
+        elif notice.kind in _REFUSALS and key in table.waiters:
+            table.remove(key)
+            self._refused[key] = ticket
+
+    def _go_grant_sent(self, workflow_id: str, token: int, at: int) -> None:
+        """Find the request that a Go caller's grant answers, which the grant does not name.
+
+        It is the holder with that token, if the run began with it, or else the earliest waiter.
+        """
+        for ticket in (*self._table.leases(token), *self._table.waiters.values()):
+            if go.is_go_caller(ticket) and ticket.workflow_id == workflow_id:
+                self._grant_sent(ticket, at, token, ticket.member, at + ticket.request.timeout_ms)
+                return
+
+    def _grant_sent(
+        self, ticket: Ticket, at: int, token: int, member: str, deadline_ms: int
+    ) -> None:
+        self._table.start_lease(ticket, at, token=token, member=member, deadline_ms=deadline_ms)
+        ticket.grants_sent = 1
+
+    def _remaining_holders(self, closed_at: int) -> list[Ticket]:
+        """Give the holders, without those that must have left the run's own table."""
+        holders = latest_for_each_member(self._table.holders.values())
+        return agreeing_with_latest([t for t in holders if not grace_is_over(t, closed_at)])
+
+    def _add_what_fits(self, state: State) -> None:
+        """Add the loans, members and waiters to a state that has its holders.
+
+        The history does not show a member or a Go caller being refused for lack of room, so the
+        limits have to be applied again. A waiter that is left out will repeat its request.
+        """
+        config = self._table.config
+        loans = {loan.member: loan for loan in self._policy.loans.values()}
+        in_use = [loans.pop(t.member) for t in state.holders if t.member in loans]
+        state.loans.extend(loan for loan in in_use if loan.ends_ms)
+        room = config.max_bytes - sum(map(sizes.of_ticket, state.holders)) - sizes.of_members(state)
+        room -= 0 if state.pool else sizes.GRANT_BYTES * len(state.holders)
+        held = sizes.held_members(state)
+        for member in self._policy.members.values():
+            counted = sizes.of_member(held[member.name]) if member.name in held else 0
+            if (more := sizes.of_member(member) - counted) <= room:
+                room -= more
+                state.members.append(member)
+                if member.name in loans:
+                    state.loans.append(loans[member.name])
+        waiters = sorted(self._table.waiters.values(), key=lambda ticket: ticket.place)
+        for ticket in waiters[: config.max_waiters]:
+            if (room := room - sizes.of_ticket(ticket)) >= 0:
+                state.waiters.append(ticket)

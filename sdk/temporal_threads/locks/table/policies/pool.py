@@ -1,0 +1,266 @@
+"""The rules of a pool: its members, and the labels that requests ask for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from itertools import islice
+
+from temporal_threads.locks.protocol import GoHostGrant, GoHostRelease, LockMessage
+from temporal_threads.locks.table import sizes
+from temporal_threads.locks.table.config import TableConfig
+from temporal_threads.locks.table.effects import MutexMessage
+from temporal_threads.locks.table.loans import Loans
+from temporal_threads.locks.table.matching import Members, Queues, wants_of
+from temporal_threads.locks.table.policies.permits import permits_conflict
+from temporal_threads.locks.table.policy import GrantPolicy, NextGrant
+from temporal_threads.locks.table.table import Table
+from temporal_threads.locks.table.tickets import key_of
+from temporal_threads.proto.locks_pb2 import Loan, Member, Notice, Recall, State, Ticket
+
+
+class PoolPolicy(GrantPolicy):
+    """Grants each free member to the earliest waiter whose labels it has.
+
+    A member is free if it has no holder and the pool has borrowed its mutex; loans.py has the rules
+    for borrowing. A member that is removed keeps its holder, and is granted to nobody else.
+    """
+
+    def __init__(self, table: Table, state: State) -> None:
+        self._table = table
+        self.members = Members(state.members)
+        self.loans = Loans(state, self.members, table.config)
+        self._queues = Queues(self.members)
+        self._member_bytes = sizes.of_members(state)
+        self._held = {ticket.member for ticket in state.holders}
+        self._free = dict.fromkeys(filter(self._is_free, self.members.by_name))
+        self._candidates = dict(self._free)
+        """The free members that may match a waiter. The other free ones are known to match none."""
+        self._demand_may_have_dropped = True
+        # A recovered state can have loans that should have been returned already.
+        for loan in list(self.loans.by_id.values()):
+            self._return_if_due(loan)
+
+    # Decisions.
+
+    def conflict(self, ticket: Ticket) -> str | None:
+        return permits_conflict(self._table, ticket)
+
+    def next_grant(self) -> NextGrant | None:
+        while name := next(iter(self._candidates), None):
+            if ticket := self._queues.earliest_for(name):
+                return NextGrant(ticket, name)
+            del self._candidates[name]
+        return None
+
+    def reserved_bytes(self, newcomer: Ticket | None) -> int:
+        # Each member's size allows for the growth of its holder's ticket.
+        return self._member_bytes
+
+    def is_too_full_for(self, member: Member) -> bool:
+        """Say whether adding or relabelling ``member`` would take the table past its size limit."""
+        more = sizes.of_member(member) - self._bytes_of(member.name)
+        return more > 0 and self._table.used_bytes() + more > self._table.config.max_bytes
+
+    # What has happened in the table.
+
+    def receive(self, message: LockMessage, now: int) -> None:
+        match message:
+            case Ticket() if key_of(message) in self._table.waiters:
+                # A waiter has repeated its request, so the pool repeats its own to the mutexes.
+                self.loans.repeat_requests(now)
+            case Member():
+                self._change_member(message)
+            case Notice():
+                self._on_mutex_notice(message, now)
+            case Recall():
+                self._on_recall(message)
+            case GoHostGrant():
+                self._on_go_host_grant(message)
+
+    def advance(self, now: int) -> None:
+        while (loan := self.loans.first_to_end()) and loan.ends_ms <= now:
+            self.loans.recall(loan)
+            self._return_if_due(loan)
+
+    def enqueued(self, ticket: Ticket) -> None:
+        self._queues.append(ticket)
+
+    def admitted(self, ticket: Ticket, now: int) -> None:
+        if name := next(self.members.suiting(wants_of(ticket), self._free), None):
+            self._candidates[name] = None
+
+    def dequeued(self, ticket: Ticket) -> None:
+        self._queues.remove(ticket)
+        self._demand_may_have_dropped |= wants_of(ticket) not in self._queues.by_wants
+
+    def granted(self, ticket: Ticket) -> None:
+        name = ticket.member
+        # The member goes to the back, so that the members are used in turn.
+        self.members.put(self.members.by_name[name])
+        self._held.add(name)
+        self._mark_not_free(name)
+
+    def holder_removed(self, ticket: Ticket) -> None:
+        self._member_bytes -= self._bytes_of(ticket.member)
+        self._held.remove(ticket.member)
+        self._member_bytes += self._bytes_of(ticket.member)
+        self._return_or_free(ticket.member)
+
+    def annotate_grant(self, notice: Notice) -> None:
+        if loan := self.loans.by_member.get(notice.member):
+            notice.mutex_id = loan.mutex_id
+
+    # What the lock does in each step.
+
+    def end_batch(self, new_id: Callable[[], str]) -> None:
+        """Ask for the mutexes that the waiters need, and withdraw the requests that none needs."""
+        queues = self._queues.by_wants
+        servable = self.loans.borrow(queues, new_id)
+        for key, ticket in list(self._table.try_waiters.items()):
+            wants = wants_of(ticket)
+            if wants in servable and key not in islice(queues[wants], servable[wants]):
+                self._table.refuse(ticket, Notice.BUSY)
+        if self._demand_may_have_dropped:
+            self._demand_may_have_dropped = False
+            for loan in self.loans.unanswered:
+                if not any(self._queues.suited_by(loan.member)):
+                    self.loans.give_back(loan)
+
+    def take_mutex_message(self, *, rolling_over: bool) -> MutexMessage | None:
+        return self.loans.take_message(self._table.next_token, only_returns=rolling_over)
+
+    def next_due(self) -> int | None:
+        loan = self.loans.first_to_end()
+        return loan.ends_ms if loan else None
+
+    @property
+    def idle(self) -> bool:
+        return self.loans.idle and not self.members.by_name
+
+    @property
+    def needs_probes(self) -> bool:
+        return any(loan.contended for loan in self.loans.by_id.values())
+
+    # The policy's own state.
+
+    def save(self, state: State) -> None:
+        state.pool = True
+        state.members.extend(self.members.by_name.values())
+        state.loans.extend(self.loans.by_member.values())
+        state.returned.extend(sizes.returns_that_fit(self.loans.unsent_returns()))
+
+    def check(self) -> None:
+        assert len(self._held) == len(self._table.holders), "a member has two holders"
+
+    def counts(self) -> dict[str, int]:
+        return {"Members": len(self.members.by_name)}
+
+    # Members.
+
+    def _change_member(self, member: Member) -> None:
+        if not member.remove and self.is_too_full_for(member):
+            return
+        name = member.name
+        self._member_bytes -= self._bytes_of(name)
+        self.members.discard(name)
+        self._mark_not_free(name)
+        self._demand_may_have_dropped = True
+        if not member.remove:
+            self.members.put(member)
+        self.loans.member_changed(name)
+        self._member_bytes += self._bytes_of(name)
+        self._return_or_free(name)
+
+    def _bytes_of(self, name: str) -> int:
+        """Give the room that a member takes. A removed one takes some for as long as it is held."""
+        if member := self.members.by_name.get(name):
+            return sizes.of_member(member)
+        if name in self._held:
+            return sizes.of_member(sizes.removed_member(name, self.loans.by_member.get(name)))
+        return 0
+
+    def _is_free(self, name: str) -> bool:
+        return name in self.members.by_name and name not in self._held and self.loans.has(name)
+
+    def _mark_if_free(self, name: str) -> None:
+        if self._is_free(name):
+            self._free[name] = self._candidates[name] = None
+
+    def _mark_not_free(self, name: str) -> None:
+        self._free.pop(name, None)
+        self._candidates.pop(name, None)
+
+    # Loans.
+
+    def _return_or_free(self, name: str) -> None:
+        """After a change to a member, return its loan if that is due, or see whether it is free."""
+        if loan := self.loans.by_member.get(name):
+            self._return_if_due(loan)
+        self._mark_if_free(name)
+
+    def _return_if_due(self, loan: Loan) -> None:
+        """Return a granted loan with no holder, if it was recalled or its member was removed."""
+        name = loan.member
+        unwanted = loan.recalled or name not in self.members.by_name
+        if loan.ends_ms and name not in self._held and unwanted:
+            self._mark_not_free(name)
+            self.loans.give_back(loan)
+
+    def _on_mutex_notice(self, notice: Notice, now: int) -> None:
+        loan = self.loans.by_id.get(notice.id)
+        if loan is None:
+            if notice.kind == Notice.GRANTED:
+                self.loans.decline(notice.lock_id, notice.id)
+        elif notice.kind == Notice.REVOKED:
+            # The mutex has passed on an operator's release.
+            for ticket in self._table.leases(notice.token or None):
+                if ticket.member == loan.member:
+                    self._table.end_lease(ticket, now, notice.reason)
+        elif notice.kind != Notice.GRANTED:
+            self.loans.refused(loan)
+        elif not loan.ends_ms:
+            self._table.raise_counters(next_token=notice.token + 1)
+            self.loans.granted(loan, now)
+            # Even a recalled loan serves one holder, or two pools could starve each other.
+            self._mark_if_free(loan.member)
+            self._table.grant_waiters(now)
+            if notice.contended or loan.recalled:
+                self.loans.recall(loan, contended=notice.contended)
+                self._return_if_due(loan)
+
+    def _on_recall(self, recall: Recall) -> None:
+        loan = self.loans.by_id.get(recall.id)
+        if loan is None:
+            self.loans.decline(recall.lock_id, recall.id)
+            return
+        held = loan.member in self._held
+        if held:
+            self._table.request_probe()
+        if recall.contended or (loan.ends_ms and not held):
+            self.loans.recall(loan, contended=recall.contended)
+            self._return_if_due(loan)
+        if recall.place and recall.id in self.loans.by_id:
+            self.loans.say_in_use(loan, recall.place)
+
+    def _on_go_host_grant(self, grant: GoHostGrant) -> None:
+        """Give up every unanswered loan, because the grant does not say which mutex sent it."""
+        for loan in self.loans.unanswered:
+            self.loans.give_back(loan, go_release=GoHostRelease(grant.release_name))
+            while ticket := self._queues.earliest_for(loan.member):
+                self._table.refuse(ticket, Notice.GO_HOSTED)
+
+
+def is_too_full_for(pool: State, member: Member, config: TableConfig) -> bool:
+    """Say whether a pool with this state would ignore ``member`` for lack of room."""
+    policy = Table(pool, config, PoolPolicy).policy
+    assert isinstance(policy, PoolPolicy)
+    return policy.is_too_full_for(member)
+
+
+def latest_for_each_member(holders: Iterable[Ticket]) -> list[Ticket]:
+    """Give those of the recovered ``holders`` whose members were not granted again afterwards.
+
+    A member has one holder at a time, so an earlier one must have left before the later grant.
+    """
+    in_order = sorted(holders, key=lambda ticket: ticket.token)
+    return list({ticket.member or ticket.token: ticket for ticket in in_order}.values())

@@ -1,0 +1,195 @@
+"""A lock as a state machine: messages and the time go in, and effects come out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from temporal_threads.locks.protocol import LockMessage
+from temporal_threads.locks.protocol.go import is_go_caller
+from temporal_threads.locks.table.effects import (
+    CloseLock,
+    LockEffect,
+    MutexMessage,
+    ProbeHolders,
+    PublishValidity,
+    RecallLoan,
+    RollOver,
+    SendNotices,
+    SetTimer,
+    SignalMutexes,
+    StartMutexes,
+)
+from temporal_threads.locks.table.table import Table
+from temporal_threads.proto.locks_pb2 import Notice, Release, Request, Ticket
+from temporal_threads.runtime import shares
+
+# A closed holder has to be noticed within 5 s, and a timer can be a second late.
+_PROBE_INTERVAL_MS = 3_500
+_LONGEST_PROBE_INTERVAL_MS = 60_000
+_MAX_SIGNALS_IN_FLIGHT = 200
+_MUTEX_STARTS_PER_ACTIVITY = 25
+
+
+class HistoryUse(NamedTuple):
+    """How full the history of the lock's run is."""
+
+    share: float
+    """The largest share that it has used of its limits on events, bytes and signals."""
+    continue_as_new_suggested: bool
+
+
+class LockStateMachine:
+    """Everything that one run of a lock's workflow decides.
+
+    The driver passes it a batch of messages with ``receive``, calls ``step``, and carries out the
+    effects in order. It reports the outcome of each signal and local activity as soon as it has
+    it, and takes another step after any message, report or timer.
+
+    The effects become the workflow's commands, so their order is a stored format.
+    """
+
+    def __init__(self, table: Table, lock_id: str, new_id: Callable[[], str], now: int) -> None:
+        """``new_id`` must give an ID that no run of this lock has ever used."""
+        self.table = table
+        self.activity_running = False
+        """Only one local activity runs at a time, because two could replay in another order."""
+        self._lock_id = lock_id
+        self._new_id = new_id
+        self._was_reset = False
+        self._signals_in_flight = 0
+        self._undelivered: dict[tuple[str, str, type], MutexMessage] = {}
+        """Messages for mutexes that were not running, by mutex, loan and type of message."""
+        self._probed_at = 0
+        self._busy_at = now
+
+    def receive(self, message: LockMessage | None, now: int) -> None:
+        """Act on a signal. None stands for a malformed one, which only puts off an idle exit."""
+        self._busy_at = now
+        if message is not None:
+            self.table.apply(message, now)
+
+    def notice_sent(self, notice: Notice, now: int, *, arrived: bool) -> None:
+        """Report the outcome of one notice of ``SendNotices``."""
+        self._signals_in_flight -= 1
+        # After a reset, any notice in flight came from the table that has been replaced.
+        if not arrived and notice.kind == Notice.GRANTED and not self._was_reset:
+            self.table.grant_undeliverable(notice.token, now)
+
+    def mutex_message_sent(self, sent: MutexMessage, *, arrived: bool) -> None:
+        """Report the outcome of one message of ``SignalMutexes``."""
+        self._signals_in_flight -= 1
+        if not arrived and sent.member and isinstance(sent.message, Request | Release):
+            self._undelivered[sent.mutex_id, sent.message.id, type(sent.message)] = sent
+
+    def activity_finished(self, now: int, closed_tokens: Iterable[int] = ()) -> None:
+        """Report the end of the local activity, with the holders that a probe found closed."""
+        self.activity_running = False
+        for token in closed_tokens:
+            self.table.holder_closed(token, now)
+
+    def replace_after_reset(self, table: Table) -> None:
+        """Go on with the table that was recovered from the run which a reset ended.
+
+        A reset takes back no grant, so that table is the one that counts. Recovery can start only
+        from a run's first state, so this run sends no more signals and rolls over when it can.
+        """
+        self.table = table
+        self._was_reset = True
+
+    def step(self, now: int, history: HistoryUse) -> list[LockEffect]:
+        """Bring the table up to ``now``, and give what the workflow has to do."""
+        self.table.advance(now)
+        self.table.policy.end_batch(self._new_id)
+        return list(self._effects(now, history))
+
+    def _effects(self, now: int, history: HistoryUse) -> Iterator[LockEffect]:
+        if validity := self.table.take_validity():
+            yield PublishValidity(validity)
+        rolling_over = self._was_reset or self._must_roll_over(history)
+        if not self._was_reset:
+            yield from self._signal_mutexes(rolling_over)
+            yield from self._start_mutexes()
+        if rolling_over:
+            # A signal is delivered only if its run is still open when the server gets to it.
+            if not self._signals_in_flight and not self.activity_running:
+                yield RollOver(self.table.state(), self.table.validity())
+            return
+        yield from self._send_notices()
+        if not self.table.idle or self._signals_in_flight:
+            self._busy_at = now
+        elif now >= self._busy_at + self.table.config.idle_ms and not self.activity_running:
+            yield CloseLock()
+            return
+        yield from self._probe_and_set_timer(now, history)
+
+    def _must_roll_over(self, history: HistoryUse) -> bool:
+        if history.share < shares.LOCK_ROLLOVER and not history.continue_as_new_suggested:
+            return False
+        # A Go caller sends its release to the run that it asked, and so cannot reach the next run.
+        return history.share >= shares.LOCK_FORCED_ROLLOVER or not self.table.has_go_callers
+
+    def _signal_mutexes(self, rolling_over: bool) -> Iterator[SignalMutexes]:
+        messages = []
+        while self._signals_in_flight < _MAX_SIGNALS_IN_FLIGHT and (
+            message := self.table.policy.take_mutex_message(rolling_over=rolling_over)
+        ):
+            self._signals_in_flight += 1
+            messages.append(message)
+        if messages:
+            yield SignalMutexes(messages)
+
+    def _start_mutexes(self) -> Iterator[StartMutexes]:
+        if self._undelivered and not self.activity_running:
+            self.activity_running = True
+            keys = list(islice(self._undelivered, _MUTEX_STARTS_PER_ACTIVITY))
+            yield StartMutexes([self._undelivered.pop(key) for key in keys])
+
+    def _send_notices(self) -> Iterator[SendNotices]:
+        notices = []
+        while self._signals_in_flight < _MAX_SIGNALS_IN_FLIGHT and (
+            notice := self.table.take_notice()
+        ):
+            self._signals_in_flight += 1
+            notice.lock_id = self._lock_id
+            notices.append(notice)
+        if notices:
+            yield SendNotices(notices)
+
+    def _probe_and_set_timer(self, now: int, history: HistoryUse) -> Iterator[LockEffect]:
+        table = self.table
+        times = [table.next_due(), self._busy_at + table.config.idle_ms if table.idle else None]
+        holders = table.valid_holders()
+        if holders and table.needs_probes and not self.activity_running:
+            last_known_open = max(self._probed_at, min(ticket.granted_ms for ticket in holders))
+            probe_at = last_known_open + self._probe_interval(holders, history)
+            if now >= probe_at or table.must_recall:
+                yield self._start_probe(holders, now)
+            else:
+                times.append(probe_at)
+        if earliest := min(filter(None, times), default=None):
+            yield SetTimer(earliest)
+
+    def _probe_interval(self, holders: list[Ticket], history: HistoryUse) -> int:
+        table = self.table
+        if table.borrower and table.waiters and not table.try_waiters:
+            # The interval doubles with each recall. A pool that has heard one watches its own
+            # holder, and many mutexes may be recalling from that pool.
+            first_waiter = next(iter(table.waiters.values()))
+            waited = self._probed_at - max(first_waiter.asked_ms, table.borrower.granted_ms)
+            return min(max(waited, _PROBE_INTERVAL_MS), _LONGEST_PROBE_INTERVAL_MS)
+        if history.continue_as_new_suggested and all(map(is_go_caller, holders)):
+            # Probes use up history, which has to last while Go callers put off the rollover.
+            return _LONGEST_PROBE_INTERVAL_MS
+        return _PROBE_INTERVAL_MS
+
+    def _start_probe(self, holders: list[Ticket], now: int) -> ProbeHolders | RecallLoan:
+        self.activity_running = True
+        self._probed_at = now
+        self.table.probe_started()
+        if borrower := self.table.borrower:
+            recall = self.table.take_recall()
+            recall.lock_id = self._lock_id
+            return RecallLoan(borrower.workflow_id, recall)
+        return ProbeHolders(holders)
