@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from unittest.mock import AsyncMock
 
 import pytest
 from temporalio import workflow
@@ -10,7 +11,6 @@ from temporalio.worker import (
     Interceptor,
     Worker,
     WorkflowInboundInterceptor,
-    WorkflowOutboundInterceptor,
 )
 
 from temporal_threads import ChildWorkflow, Mutex, ResourcePool, ThreadsPlugin, spawn, thread
@@ -87,13 +87,15 @@ async def test_every_run_is_found_without_the_servers_list(runner, unlisted):
 
 
 async def test_a_locks_own_history_is_replayed(runner, unlisted, monkeypatch):
-    async def drop_grants(self, input):
-        if input.signal != "acquire-lock-event":
-            await self.next.signal_external_workflow(input)
+    real_handle = workflow.get_external_workflow_handle
+
+    def silent_in_locks(*args, **options):
+        in_lock = workflow.info().workflow_type == "MutexWorkflow"
+        return AsyncMock() if in_lock else real_handle(*args, **options)
 
     await runner.run(locks)
     with monkeypatch.context() as patch:
-        patch.setattr(WorkflowOutboundInterceptor, "signal_external_workflow", drop_grants)
+        patch.setattr(workflow, "get_external_workflow_handle", silent_in_locks)
         with pytest.raises(ReplayFailed, match=r"\(MutexWorkflow\) .* \(acquire-lock-event\)"):
             await runner.temporal.replay()
 

@@ -96,8 +96,8 @@ def has_progress(history: WorkflowHistory) -> bool:
 class Replay:
     """A running replayer, which checks any number of histories, one at a time.
 
-    Make one with ``Replay.open``. A history's workflow type selects only among the classes that
-    the replayer was given and those that its plugins add.
+    Make one with ``open``. A history's workflow type selects only among the classes that the
+    replayer was given and those that its plugins add.
     """
 
     def __init__(
