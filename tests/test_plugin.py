@@ -209,10 +209,19 @@ async def test_fleets_with_different_codecs_share_a_lock_and_outlive_its_host(
         temporal.plugin.lock_task_queue = runner.temporal.plugin.lock_task_queue
         async with other.worker(holder):
             async with runner.worker(holder):
-                await Lock(runner).held_by(holder, "plain", unlock_timeout=3, grace=0)
+                lock = Lock(runner)
+                await lock.held_by(holder, "plain")
                 id = f"{runner.temporal.task_queue}-encrypted"
-                await other.start(holder, "encrypted", Terms(), id=id)
-            await other.seen("encrypted")
+                second = await other.start(holder, "encrypted", Terms(), id=id)
+                state = await lock.until(holders=1, waiters=1)
+                assert ([t.workflow_id for t in state.waiters], other.trace) == ([id], [])
+                runner.open("plain")
+                await other.seen("encrypted")
+                assert runner.trace == ["plain", "plain leaves"]
+            # The first fleet has gone, so only the encrypting one can serve this release.
+            other.open("encrypted")
+            assert await other.result(second) > state.holders[0].token
+            await lock.until(holders=0, waiters=0)
 
 
 async def test_two_workers_share_a_client_and_one_lock_host(runner):

@@ -23,7 +23,7 @@ _MAX_NAMED_FAILURES = 5
 
 @dataclass(frozen=True)
 class ThreadInfo:
-    """Which thread this is.
+    """The identity of a thread.
 
     ``number`` is 0 for the entrypoint, else 1, 2, ... in its parent's spawn order. ``path`` joins
     the numbers from the entrypoint down, as in ``"0.2.1"``.
@@ -101,7 +101,7 @@ class ThreadFailedError(ThreadsError):
 
 
 def _summary(error: BaseException) -> str:
-    """The message at the root of a chain of wrappers, such as "Activity task failed"."""
+    """Give the message at the root of a chain of wrappers, such as "Activity task failed"."""
     while error.__cause__ is not None and not isinstance(error, ApplicationError | TimeoutError):
         error = error.__cause__
     return (str(error) or type(error).__name__)[:300]
@@ -128,7 +128,7 @@ class LimitError(ThreadsError):
 
 
 class ItemFailedError(ThreadsError):
-    """A fan-out gave up at the item at ``index``, its failure number ``failed``.
+    """A fan-out gave up at the item at ``index``, when ``failed`` items had failed.
 
     ``cause`` is that item's error.
     """
@@ -142,7 +142,7 @@ class ItemFailedError(ThreadsError):
 
 
 class ChannelClosedError(ThreadsError):
-    """A send on a closed channel, or a receive from one that is closed and empty."""
+    """The code sent on a closed channel, or received from one that is closed and empty."""
 
 
 class WouldBlockError(ThreadsError):
@@ -150,7 +150,7 @@ class WouldBlockError(ThreadsError):
 
 
 class LockError(ThreadsError):
-    """The lock on ``resource`` cannot be had. The base of the other lock errors."""
+    """The lock on ``resource`` cannot be had. This is the base of the other lock errors."""
 
     fields: ClassVar[tuple[str, ...]] = ("resource",)
 

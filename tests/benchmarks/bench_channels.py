@@ -80,6 +80,21 @@ async def wake_by_channel(count):
     return watch.seconds
 
 
+async def wake_by_event(count):
+    events = [asyncio.Event() for _ in range(count + 1)]
+
+    async def relay(n):
+        await events[n].wait()
+        events[n + 1].set()
+
+    tasks = [asyncio.create_task(relay(n)) for n in range(count)]
+    await asyncio.sleep(0)
+    with Stopwatch() as watch:
+        events[0].set()
+        await tasks[-1]
+    return watch.seconds
+
+
 async def wake_by_condition(count):
     turn = -1
 
@@ -142,8 +157,10 @@ class Measure:
             partial(ping_pong_queues, TRIPS),
         )
         threads, tasks = await medians(partial(join_threads, THREADS), partial(join_tasks, THREADS))
-        few, many = await medians(
-            partial(wake_by_channel, THREADS // 10), partial(wake_by_channel, THREADS)
+        few, many, by_event = await medians(
+            partial(wake_by_channel, THREADS // 10),
+            partial(wake_by_channel, THREADS),
+            partial(wake_by_event, THREADS),
         )
         (conditions,) = await medians(partial(wake_by_condition, THREADS), rounds=1)
         group, event = WaitGroup(), asyncio.Event()
@@ -158,6 +175,8 @@ class Measure:
             f"{threads / tasks:.2f}x their time",
             f"wake {THREADS:,} one by one: {many * 1e3:.0f} ms, wait_condition "
             f"{conditions * 1e3:,.0f} ms (one round), {conditions / many:.0f}x faster",
+            f"the same with an asyncio.Event each: {by_event * 1e3:.0f} ms, so ours take "
+            f"{many / by_event:.1f}x their time",
             f"wake {THREADS // 10:,} one by one: {few * 1e3:.1f} ms, so ten times as many take "
             f"{many / few:.1f}x as long",
             f"memory while idle: {per_thread:,.0f} bytes a thread, {per_task:,.0f} a bare task",

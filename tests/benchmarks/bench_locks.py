@@ -12,6 +12,7 @@ from temporalio.worker import Worker
 from temporal_threads import Mutex, ThreadsPlugin
 from temporal_threads.locks.delivery import status
 from temporal_threads_dev_server import DevServer
+from tests.benchmarks import lock_baseline
 from tests.benchmarks import lock_workflows as workflows
 from tests.benchmarks.grant_times import GRANT_TIMES
 from tests.interop.program import has_go, start_go_baseline
@@ -50,8 +51,9 @@ async def sides(stack, address):
     baseline = Worker(
         plain,
         task_queue="plain",
-        workflows=[workflows.PlainCaller, workflows.PlainLock],
-        activities=[workflows.signal_with_start],
+        workflows=[lock_baseline.PlainCaller, lock_baseline.PlainLock],
+        activities=[lock_baseline.signal_with_start],
+        max_cached_workflows=2000,
     )
     await stack.enter_async_context(baseline)
     await stack.enter_async_context(

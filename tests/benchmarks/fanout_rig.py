@@ -10,6 +10,10 @@ from dataclasses import dataclass
 
 from temporalio.client import Client
 
+# Each is a worker's module, and the way that warms it up.
+OURS = "tests.benchmarks.fanout_programs", "per_item"
+BASELINES = "tests.benchmarks.fanout_baselines", "batches 100"
+
 
 @dataclass
 class Fleet:
@@ -27,18 +31,19 @@ class Fleet:
 
 
 @asynccontextmanager
-async def fleet(address, processes=1):
+async def fleet(address, processes=1, program=OURS):
     """Fresh worker processes, on a task queue of their own."""
+    module, warm_up = program
     workers = Fleet(await Client.connect(address), uuid.uuid4().hex, [])
     async with AsyncExitStack() as stack:
         for _ in range(processes):
-            program = ("-m", "tests.benchmarks.fanout_programs", address, workers.task_queue)
+            arguments = ("-m", module, address, workers.task_queue)
             process = await asyncio.create_subprocess_exec(
-                sys.executable, *program, stdin=PIPE, stdout=PIPE
+                sys.executable, *arguments, stdin=PIPE, stdout=PIPE
             )
             stack.push_async_callback(process.wait)
             stack.callback(process.stdin.close)
             assert await process.stdout.readline() == b"ready\n"
             workers.pids.append(process.pid)
-        await workers.seconds("per_item", 1000)
+        await workers.seconds(warm_up, 1000)
         yield workers

@@ -1,11 +1,8 @@
-"""The contenders of the lock benchmark: ours, and the Go protocol with nothing added."""
+"""The library's contender in the lock benchmark."""
 
-from collections import deque
-from datetime import timedelta
+from temporalio import workflow
 
-from temporalio import activity, workflow
-
-from temporal_threads import ACQUIRE_LOCK_SIGNAL_NAME, REQUEST_LOCK_SIGNAL_NAME, Mutex
+from temporal_threads import Mutex
 
 with workflow.unsafe.imports_passed_through():
     from tests.benchmarks.grant_times import note_grant
@@ -18,67 +15,3 @@ class Caller:
         for _ in range(rounds):
             async with Mutex("bench").lock(resource, 600):
                 note_grant(resource)
-
-
-@activity.defn
-async def signal_with_start(resource: str) -> str:
-    handle = await activity.client().start_workflow(
-        "PlainLock",
-        args=["plain", resource, 600 * 10**9],
-        id=f"mutex:plain:{resource}",
-        task_queue="plain",
-        start_signal=REQUEST_LOCK_SIGNAL_NAME,
-        start_signal_args=[activity.info().workflow_id],
-    )
-    return handle.result_run_id
-
-
-@workflow.defn
-class PlainCaller:
-    def __init__(self):
-        self.grants = deque()
-
-    @workflow.run
-    async def run(self, resource: str, rounds: int) -> None:
-        for _ in range(rounds):
-            run_id = await workflow.execute_local_activity(
-                signal_with_start, resource, start_to_close_timeout=timedelta(minutes=1)
-            )
-            await workflow.wait_condition(lambda: self.grants)
-            lock = workflow.get_external_workflow_handle(f"mutex:plain:{resource}", run_id=run_id)
-            await lock.signal(self.grants.popleft(), "releaseLock")
-
-    @workflow.signal(name=ACQUIRE_LOCK_SIGNAL_NAME)
-    def granted(self, release_name: str) -> None:
-        self.grants.append(release_name)
-
-
-@workflow.defn
-class PlainLock:
-    """It stays a while when idle, as ours does: a stock server starts an ID only once a second."""
-
-    def __init__(self):
-        self.waiting = deque()
-        self.released = False
-
-    @workflow.run
-    async def run(self, namespace: str, resource: str, nanoseconds: int) -> None:
-        while True:
-            if not self.waiting:
-                try:
-                    await workflow.wait_condition(lambda: self.waiting, timeout=30)
-                except TimeoutError:
-                    return
-            caller, self.released = self.waiting.popleft(), False
-            workflow.set_signal_handler(f"unlock-event-{caller}", self.release)
-            handle = workflow.get_external_workflow_handle(caller)
-            await handle.signal(ACQUIRE_LOCK_SIGNAL_NAME, f"unlock-event-{caller}")
-            if not self.released:
-                await workflow.wait_condition(lambda: self.released, timeout=nanoseconds / 1e9)
-
-    def release(self, _: str) -> None:
-        self.released = True
-
-    @workflow.signal(name=REQUEST_LOCK_SIGNAL_NAME)
-    def request(self, caller: str) -> None:
-        self.waiting.append(caller)

@@ -6,6 +6,7 @@ import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 from temporalio import activity, workflow
@@ -19,12 +20,14 @@ from temporalio.worker import (
     Interceptor,
     UnsandboxedWorkflowRunner,
     Worker,
+    WorkflowInboundInterceptor,
 )
 
 from temporal_threads import compat
 from tests.support import MINUTE, ONCE, events, until
 
 SEEN = []
+LOOPS_AT_INIT = []
 
 
 @activity.defn
@@ -39,7 +42,16 @@ def waits_for_a_cancel() -> bool:
 RUNNING = threading.Event()
 
 
+class NotesLoop(WorkflowInboundInterceptor):
+    def init(self, outbound):
+        LOOPS_AT_INIT.append(compat.workflow_loop())
+        super().init(outbound)
+
+
 class Cancels(Interceptor):
+    def workflow_interceptor_class(self, input):
+        return NotesLoop
+
     def intercept_activity(self, next):
         class Inbound(ActivityInboundInterceptor):
             async def execute_activity(self, input):
@@ -76,6 +88,16 @@ class Probe:
         await compat.loop_idle()
         return task.done()
 
+    async def own_loop(self):
+        return compat.workflow_loop() is asyncio.get_running_loop() is LOOPS_AT_INIT[-1]
+
+    async def amended(self):
+        try:
+            workflow.continue_as_new("amended")
+        except workflow.ContinueAsNewError as error:
+            compat.amend_continue_as_new(error, lambda input: replace(input, args=["idling"]))
+            raise
+
     async def signals(self):
         got = []
         handler = compat.raw_signal_handler(lambda args: got.append(args), 1)
@@ -92,7 +114,7 @@ class Probe:
 @pytest.fixture
 async def probe(temporal_server):
     client = await Client.connect(temporal_server.address)
-    queue = f"quirks-{uuid.uuid4()}"
+    queue = f"compat-{uuid.uuid4()}"
 
     async def start(fact):
         return await client.start_workflow("Probe", fact, id=queue, task_queue=queue)
@@ -118,6 +140,15 @@ async def test_eviction_can_be_told_from_running(probe):
     await probe("eviction")
     await until(evicted)
     assert SEEN[:2] == [False, True]
+
+
+async def test_the_workflows_loop_is_known_while_its_interceptors_are_set_up(probe):
+    assert await (await probe("own_loop")).result() is True
+    assert compat.workflow_loop() is None
+
+
+async def test_a_continue_as_new_can_be_amended_after_it_is_raised(probe):
+    assert await (await probe("amended")).result() is True
 
 
 async def test_a_condition_that_raises_fails_the_task(probe):

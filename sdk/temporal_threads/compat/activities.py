@@ -21,22 +21,22 @@ def says_unregistered(error: BaseException | None) -> bool:
 
 
 def local_activity_timeout() -> timedelta:
-    """Short enough that a local activity ends within its workflow task.
+    """Give a timeout short enough that a local activity ends within its workflow task.
 
-    One that does not has the task renewed. If that task had sent no command, a replay merges the
-    two, and the code before the activity then sees the later one's time and history length.
+    Otherwise temporalio completes the task and starts another. If the first had sent no command, a
+    replay merges the two, and the code before the activity then sees the later time and history.
     """
     return max(workflow.info().task_timeout / 2, timedelta(seconds=1))
 
 
 def local_activity_result(event: HistoryEvent) -> Payload | None:
-    """What a local activity returned, if ``event`` is its marker."""
+    """Give what a local activity returned, if ``event`` is its marker."""
     details = event.marker_recorded_event_attributes.details
     return details["result"].payloads[0] if "result" in details else None
 
 
 def local_activity_type(event: HistoryEvent) -> str | None:
-    """Which local activity ran, if ``event`` is its marker."""
+    """Give the type of the local activity that ran, if ``event`` is its marker."""
     marker = event.marker_recorded_event_attributes
     if marker.marker_name != "core_local_activity":
         return None

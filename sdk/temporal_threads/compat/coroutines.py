@@ -18,13 +18,13 @@ def swallowed_by_wait_for(cancel: BaseException) -> bool:
 
 
 def suspended_at(awaited: object) -> tuple[FrameType | None, object]:
-    """One link in a chain of awaits: its frame if it has one, and what it awaits in turn."""
+    """Follow one link in a chain of awaits. Give its frame, if any, and what it awaits."""
     if type(awaited) is CoroutineType:
         return awaited.cr_frame, awaited.cr_await
     if type(awaited) is GeneratorType:
         return awaited.gi_frame, awaited.gi_yieldfrom
     if type(awaited) is AsyncGeneratorType:
         return awaited.ag_frame, awaited.ag_await
-    # What __await__() and __anext__() give shows its coroutine only to the garbage collector.
+    # The objects from __await__() and __anext__() show their coroutine only to the collector.
     inner = gc.get_referents(awaited)
     return None, next((x for x in inner if type(x) in (CoroutineType, AsyncGeneratorType)), None)

@@ -7,13 +7,13 @@ from typing import Any
 from temporalio.common import RawValue
 from temporalio.converter import DefaultPayloadConverter, PayloadConverter
 
-# Where temporalio's decorators keep their definitions.
+# temporalio's decorators keep their definitions in these attributes.
 WORKFLOW_MARK = "__temporal_workflow_definition"
 ACTIVITY_MARK = "__temporal_activity_definition"
 
 
 def raw_signal_handler(handle: Callable[[Sequence[Any]], None], arity: int) -> Callable[..., None]:
-    """A signal handler that no number of arguments can wedge.
+    """Make a signal handler that accepts any number of arguments without failing the task.
 
     ``handle`` gets ``RawValue``s when there are ``arity`` of them. With any other number
     temporalio drops the type hints, so it gets decoded values.
@@ -31,19 +31,19 @@ def raw_signal_handler(handle: Callable[[Sequence[Any]], None], arity: int) -> C
 
 
 def workflow_type(cls: type) -> str | None:
-    """The name that a workflow class is registered under; None for a dynamic workflow."""
+    """Give the name that a workflow class is registered under, or None if it is dynamic."""
     definition = getattr(cls, WORKFLOW_MARK, None)
     return definition.name if definition else cls.__name__
 
 
 def failure_exception_types(cls: type) -> Sequence[type]:
-    """What a workflow class was given as ``failure_exception_types``."""
+    """Give what a workflow class was given as ``failure_exception_types``."""
     types: Sequence[type] = getattr(cls, WORKFLOW_MARK).failure_exception_types
     return types
 
 
 def activity_definition(fn: object) -> tuple[str | None, Any]:
-    """An activity's name and return type. No name for a dynamic one, or for anything else."""
+    """Give an activity's name and return type. A dynamic one, or anything else, has no name."""
     definition = getattr(fn, ACTIVITY_MARK, None)
     return (definition.name, definition.ret_type) if definition else (None, None)
 

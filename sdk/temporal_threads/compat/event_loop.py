@@ -35,7 +35,7 @@ def evicting() -> bool:
     if not workflow.unsafe.is_replaying():
         return False
     try:
-        # Sends no command, but is refused like one during eviction.
+        # This sends no command, but during eviction it is refused like one.
         workflow.set_current_details(workflow.get_current_details())
     except workflow.ReadOnlyContextError:
         return False
@@ -47,7 +47,7 @@ def evicting() -> bool:
 def fail_workflow_task(error: BaseException) -> None:
     """Fail this workflow task with ``error``, from any asyncio task.
 
-    An exception in a sub-task is only logged, but one in a condition leaves the event loop.
+    An exception in a task is only logged, but one in a condition fails the activation.
     """
 
     def throw() -> NoReturn:
@@ -91,12 +91,12 @@ def on_reset(callback: Callable[[], None]) -> None:
 
 
 def task_brings_cancel() -> bool:
-    """Whether this workflow task has the workflow's cancel, which too comes after its signals."""
+    """Whether this task has the workflow's cancel, which temporalio applies after its signals."""
     return any(job.HasField("cancel_workflow") for job in _jobs())
 
 
 def _jobs() -> Sequence[Any]:
-    """All that temporalio has for the workflow in this activation, be it applied yet or not."""
+    """Give all the jobs of this activation, including those that are not applied yet."""
     frame: FrameType | None = sys._getframe()
     while frame and (frame.f_code.co_name != "_run_once" or "jobs" not in frame.f_code.co_varnames):
         frame = frame.f_back
@@ -104,10 +104,10 @@ def _jobs() -> Sequence[Any]:
 
 
 def intercept_timers(loop: Any, intercept: Callable[..., asyncio.TimerHandle]) -> None:
-    """Have each timer started by ``intercept(start, its summary, delay)``, where
-    ``start(summary)`` starts it. Interceptors see no timers, and ``asyncio.sleep`` has no summary.
+    """Have ``intercept(start, summary, delay)`` start each timer, by calling ``start(summary)``.
 
-    On a temporalio that starts them some other way this does nothing.
+    Interceptors see no timers, and ``asyncio.sleep`` takes no summary. On a temporalio that starts
+    timers some other way, this does nothing.
     """
     inner: Any = getattr(loop, "_timer_impl", None)
     code = getattr(inner, "__code__", None)

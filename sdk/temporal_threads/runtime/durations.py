@@ -1,4 +1,4 @@
-"""Durations as users give them."""
+"""Durations as users give them: a ``timedelta``, or a number of seconds."""
 
 from datetime import timedelta
 

@@ -1,1 +1,1 @@
-"""The thread tree, its two placements, and what threads share."""
+"""The tree of threads: spawning them, their scopes, waiting for them, and interrupts."""
