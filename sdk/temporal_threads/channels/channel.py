@@ -7,7 +7,7 @@ from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from temporal_threads.channels.queue import BLOCKED, CLOSED, ChannelQueue
 from temporal_threads.errors import ChannelClosedError, WouldBlockError
-from temporal_threads.runtime.driver import WaitReason, checkpoint, waiting_for
+from temporal_threads.runtime.driver import WaitReason, checkpoint
 from temporal_threads.runtime.durations import Duration
 from temporal_threads.runtime.run import current_run
 from temporal_threads.runtime.timers import deadline_after
@@ -91,8 +91,8 @@ class Channel(Selectable[T]):
         outcome = queue.put(value)
         if outcome is BLOCKED:
             make_caller_a_thread()
-            with waiting_for(run, self._why_sending_waits):
-                woken = await park(run, [(queue.senders, (0, value))], deadline)
+            spot = queue.senders, (0, value)
+            woken = await park(run, [spot], deadline, reason=self._why_sending_waits)
             if woken is TIMED_OUT:
                 raise TimeoutError(f"nothing received from {self} within the timeout")
             # A paused sender's value is taken like any other, so a sender is never passed over.
@@ -123,8 +123,8 @@ class Channel(Selectable[T]):
             value = queue.get()
             if value is BLOCKED:
                 make_caller_a_thread()
-                with waiting_for(run, self._why_receiving_waits):
-                    woken = await park(run, [(queue.receivers, (0, None))], deadline)
+                spot = queue.receivers, (0, None)
+                woken = await park(run, [spot], deadline, reason=self._why_receiving_waits)
                 if woken is RETRY:
                     continue
                 if woken is TIMED_OUT:

@@ -2,7 +2,7 @@
 
 from typing import NoReturn
 
-from temporal_threads.runtime.driver import WaitReason, checkpoint, waiting_for
+from temporal_threads.runtime.driver import WaitReason, checkpoint
 from temporal_threads.runtime.durations import Duration
 from temporal_threads.runtime.run import current_run
 from temporal_threads.runtime.timers import deadline_after
@@ -49,8 +49,9 @@ class WaitGroup:
         checkpoint(self._run)
         if self._count:
             make_caller_a_thread()
-            with waiting_for(self._run, self._wait_reason):
-                woken = await park(self._run, [(self._waiters, None)], deadline)
+            woken = await park(
+                self._run, [(self._waiters, None)], deadline, reason=self._wait_reason
+            )
             if woken is TIMED_OUT:
                 raise TimeoutError(f"the wait group's count is still {self._count} at the timeout")
 

@@ -13,26 +13,46 @@ from __future__ import annotations
 
 import asyncio
 import types
-from collections.abc import Callable, Coroutine, Generator
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Coroutine, Generator, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from temporalio import workflow
 from temporalio.exceptions import ActivityError, is_cancelled_exception
 
 from temporal_threads import compat
+from temporal_threads.runtime.pauses import Pauses
 from temporal_threads.runtime.place import Place
-from temporal_threads.runtime.run import Run
 
 T = TypeVar("T")
+
+
+class DrivenRun(Protocol):
+    """What a driver needs of its workflow run. ``Run`` implements and explains it."""
+
+    loop: asyncio.AbstractEventLoop
+    drivers: Drivers
+    pauses: Pauses
+    used: bool
+    evicted: bool
+
+    @property
+    def checks_each_resume(self) -> bool: ...
+    def check_clock(self) -> None: ...
+    def alive(self) -> bool: ...
 
 
 class CancelMark(NamedTuple):
     """How many cancels a task had been given at some moment, to compare a later moment with."""
 
-    raised: int = 0
+    raised: int
     """Those requested through the driver."""
-    foreign: int = 0
+    foreign: int
     """Those that came straight from ``Task.cancel``, as ``asyncio.timeout``'s do."""
+
+
+NO_CANCELS = CancelMark(0, 0)
+"""The mark of a task that has yet to start."""
 
 
 class WaitReason(NamedTuple):
@@ -52,10 +72,9 @@ class TaskDriver:
     ``CancelledError``. A source cancels a task at most once, unless it withdraws its request.
     """
 
-    def __init__(self, run: Run, place: Place | None) -> None:
+    def __init__(self, run: DrivenRun, place: Place | None) -> None:
         """``place`` is None for a bare task."""
         self._run = run
-        self._drivers = run.part(_Drivers)
         self._place = place
         self._task: asyncio.Task[Any] | None = None
         self._pausable = True
@@ -71,12 +90,12 @@ class TaskDriver:
         self.coroutine: Coroutine[Any, Any, object] | None = None
         """The coroutine that is being driven, for those who read its stack."""
         self.wait_reason: Callable[[], WaitReason] | None = None
-        """What ``waiting_for`` has recorded, while the task is in such a block."""
+        """What ``record_wait`` was given, while that wait lasts."""
 
     @staticmethod
-    def current(run: Run) -> TaskDriver:
+    def current(run: DrivenRun) -> TaskDriver:
         """Give the driver of the current task. A bare task gets one when it first needs it."""
-        drivers = run.part(_Drivers)
+        drivers = run.drivers
         if drivers.running is not None:
             return drivers.running
         task = asyncio.current_task()
@@ -92,6 +111,20 @@ class TaskDriver:
         """The task, which a thread's driver has only during ``drive``."""
         assert self._task is not None
         return self._task
+
+    def record_wait(self, reason: Callable[[], WaitReason]) -> bool:
+        """Record why the task is about to wait, unless that is part of a wait which has a reason.
+
+        If this returns True, call ``clear_wait`` afterwards. Only a query calls ``reason``, so
+        making the words costs a wait nothing, and it must change nothing.
+        """
+        if self.wait_reason is not None:
+            return False
+        self.wait_reason = reason
+        return True
+
+    def clear_wait(self) -> None:
+        self.wait_reason = None
 
     def set_pausable(self, pausable: bool) -> None:
         """Say whether a pause of the task's place holds the task still."""
@@ -180,12 +213,13 @@ class TaskDriver:
     @types.coroutine
     def drive(self, coroutine: Coroutine[Any, Any, T]) -> Generator[Any, None, T]:
         """Await ``coroutine`` in the current task, adding no trip round the event loop."""
-        run, drivers = self._run, self._drivers
+        run, drivers = self._run, self._run.drivers
         self._task, self.coroutine = asyncio.current_task(), coroutine
         error: BaseException | None = None
         try:
             while True:
-                error = yield from self._before_resume(error)
+                if error or self._pending or self._on_workflow_cancel or run.checks_each_resume:
+                    error = yield from self._before_resume(error)
                 self._awaited = None
                 drivers.running = self
                 try:
@@ -279,46 +313,32 @@ class TaskDriver:
             self.task.cancel()
 
 
-class _Drivers:
+class Drivers:
     """The drivers of one run."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self) -> None:
         self.running: TaskDriver | None = None
+        """The driver of the thread whose code is running now, or None in any other code."""
         self.of_bare_tasks: dict[asyncio.Task[Any], TaskDriver] = {}
 
 
-def running_driver(run: Run) -> TaskDriver | None:
-    """Give the driver of the thread whose code is running now, or None in any other code."""
-    return run.part(_Drivers).running
-
-
-def checkpoint(run: Run) -> None:
+def checkpoint(run: DrivenRun) -> None:
     """Raise a pending cancel. A call that need not wait uses this to be a place to stop anyway."""
-    driver = run.part(_Drivers).running
-    if driver is not None and driver.has_pending_cancel:
+    driver = run.drivers.running
+    if driver is not None and driver._pending:
         raise driver.take_pending_cancels()
 
 
-class waiting_for:
-    """A block that records why the current thread waits. The outermost such block counts.
-
-    Only a query calls ``reason``, so it costs a wait nothing, and it must change nothing.
-    """
-
-    __slots__ = ("_driver",)
-
-    def __init__(self, run: Run, reason: Callable[[], WaitReason]) -> None:
-        driver = run.part(_Drivers).running
-        self._driver = None
-        if driver is not None and driver.wait_reason is None:
-            self._driver, driver.wait_reason = driver, reason
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: object) -> None:
-        if self._driver is not None:
-            self._driver.wait_reason = None
+@contextmanager
+def waiting_for(run: DrivenRun, reason: Callable[[], WaitReason]) -> Iterator[None]:
+    """Record why the current thread waits during this block. See ``TaskDriver.record_wait``."""
+    driver = run.drivers.running
+    recorded = driver is not None and driver.record_wait(reason)
+    try:
+        yield
+    finally:
+        if driver is not None and recorded:
+            driver.clear_wait()
 
 
 def _cancel_again(task: asyncio.Task[Any], count: int) -> None:

@@ -16,6 +16,7 @@ from temporalio.converter import (
 )
 
 from temporal_threads import compat
+from temporal_threads.runtime.driver import Drivers
 from temporal_threads.runtime.pauses import Pauses
 from temporal_threads.runtime.place import outside_threads
 from temporal_threads.runtime.settings import Settings
@@ -41,6 +42,7 @@ class Run:
         self.settings = settings
         self.info = info
         self.pauses = Pauses(loop)
+        self.drivers = Drivers()
         self.used = False
         """Whether the workflow's code has called the library."""
         self.evicted = False
@@ -123,6 +125,11 @@ class Run:
 
     def unwatch_clock(self, watcher: Callable[[], None]) -> None:
         self._clock_watchers.remove(watcher)
+
+    @property
+    def checks_each_resume(self) -> bool:
+        """Whether a deadline or a pause may keep a thread from simply going on when it is woken."""
+        return bool(self._clock_watchers or self.pauses.count)
 
     def check_clock(self) -> None:
         """Call the clock's watchers, if time has moved since they were last called."""

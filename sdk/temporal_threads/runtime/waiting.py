@@ -10,7 +10,7 @@ from typing import Any, Final, Generic, Literal, TypeVar
 
 from temporalio import workflow
 
-from temporal_threads.runtime.driver import TaskDriver, running_driver
+from temporal_threads.runtime.driver import TaskDriver, WaitReason
 from temporal_threads.runtime.place import Place, current_place
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.timers import Alarm as Alarm
@@ -94,14 +94,20 @@ Notifier = WaitQueue[None, None]
 
 
 async def park(
-    run: Run, spots: Sequence[tuple[WaitQueue[Data, Value], Data]], deadline: float | None = None
+    run: Run,
+    spots: Sequence[tuple[WaitQueue[Data, Value], Data]],
+    deadline: float | None = None,
+    *,
+    reason: Callable[[], WaitReason] | None = None,
 ) -> Value | Unserved:
     """Join every queue of ``spots`` with its data, and wait until one of them gives a value.
 
     If a cancel comes after the value, the value is returned all the same, and the cancel is
     raised at the caller's next await. ``RETRY`` is returned only once the caller's pause is over.
+    ``reason`` is recorded as by ``waiting_for``.
     """
-    if running_driver(run) is None and not run.alive():
+    driver = run.drivers.running
+    if driver is None and not run.alive():
         raise asyncio.CancelledError
     place = current_place()
     future: asyncio.Future[Value | Unserved] = run.loop.create_future()
@@ -112,6 +118,7 @@ async def park(
         timer = call_at(run, deadline, lambda: resolve(future, TIMED_OUT))
     for queue, data in spots:
         queue._waiters.setdefault(future, (place, data))
+    recorded = driver is not None and reason is not None and driver.record_wait(reason)
     try:
         value = await future
     except asyncio.CancelledError:
@@ -120,6 +127,8 @@ async def park(
         TaskDriver.current(run).postpone_cancel()
         value = future.result()
     finally:
+        if driver is not None and recorded:
+            driver.clear_wait()
         for queue, _ in spots:
             queue._waiters.pop(future, None)
         if timer is not None and run.alive():

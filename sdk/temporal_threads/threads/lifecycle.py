@@ -15,7 +15,6 @@ from temporalio.worker import ContinueAsNewInput
 
 from temporal_threads import compat
 from temporal_threads.runtime.continuation import Participant
-from temporal_threads.runtime.driver import running_driver
 from temporal_threads.runtime.place import set_place
 from temporal_threads.runtime.run import Run
 from temporal_threads.threads.failures import find_bug, is_cancel, portable, qualified_name, ungroup
@@ -190,7 +189,7 @@ class ContinuationRule(Participant):
         self._top_may_continue = True
 
     def on_request(self, request: ContinueAsNewInput) -> ContinueAsNewInput:
-        in_top_thread = running_driver(self._run) is self._tree.top.driver
+        in_top_thread = self._run.drivers.running is self._tree.top.driver
         if self._run.used and not (self._top_may_continue and in_top_thread):
             raise RuntimeError(
                 "only the entrypoint may continue as new, not a thread, handler or task: "

@@ -15,7 +15,7 @@ from temporalio import workflow
 
 from temporal_threads import compat
 from temporal_threads.errors import ThreadFailedError, ThreadInfo
-from temporal_threads.runtime.driver import CancelMark, TaskDriver, WaitReason, waiting_for
+from temporal_threads.runtime.driver import NO_CANCELS, TaskDriver, WaitReason, waiting_for
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import resolve, wait_deferring_cancel, wait_ignoring_cancel
 from temporal_threads.threads.failures import is_cancel
@@ -107,7 +107,7 @@ class Scope(Generic[ThreadT]):
         self._abort_error: BaseException | None = None
         self._cancelling_background = self._cancelling_all = False
         self._members_changed: asyncio.Future[None] | None = None
-        self._opened = CancelMark()
+        self._opened = NO_CANCELS
 
     def open_block(self) -> Scope[ThreadT]:
         """Make a scope inside this one, for code of the current task."""
@@ -228,6 +228,10 @@ class Scope(Generic[ThreadT]):
         act on what ``outcome_of`` makes of them. Gives the exception to raise, if any.
         """
         driver = self.driver
+        if error is None and self._has_nothing_to_settle():
+            driver.withdraw_cancel(self)
+            self.closed = True
+            return None
         closing, cancelled_own_code = driver.mark(), driver.has_raised(self)
         ending = _ending_of(error)
         returned = ending is not Ending.CUT_SHORT
@@ -287,6 +291,10 @@ class Scope(Generic[ThreadT]):
         self.closed = True
         self.driver.withdraw_cancel(self)
         self._log_uncollected_failures()
+
+    def _has_nothing_to_settle(self) -> bool:
+        left = self._members or self._finalizers or self._uncollected_failures
+        return not (left or self._aborted or self.driver.has_raised(self))
 
     def _pass_on_caught_cancel(self) -> None:
         """The code caught a cancel and went on. Cancel the threads that it had at that time."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar, cast
 
 from temporalio import workflow
@@ -13,7 +14,7 @@ from temporalio.exceptions import CancelledError
 from temporal_threads.errors import ThreadInfo
 from temporal_threads.proto.threads_pb2 import ThreadStart
 from temporal_threads.runtime import wire
-from temporal_threads.runtime.driver import TaskDriver, WaitReason, checkpoint, waiting_for
+from temporal_threads.runtime.driver import TaskDriver, WaitReason, checkpoint
 from temporal_threads.runtime.place import current_place
 from temporal_threads.runtime.run import Run, current_run
 from temporal_threads.runtime.waiting import WaitQueue, park
@@ -136,11 +137,12 @@ class ThreadNode(Thread[T]):
         self._path: str | None = None
         self._status = ThreadStatus.RUNNING
         self._owner: ThreadScope | None = None
-        self._running_children: dict[AnyThread, None] = {}
         self._attachments: tuple[Attachment, ...] = ()
+        self._on_end: tuple[Callable[[], object], ...] = ()
+        # These are made when they are first needed, which for most threads is never.
+        self._running_children: dict[AnyThread, None] | None = None
+        self._on_stop: dict[Callable[[], object], None] | None = None
         self._end_waiters: EndWaiters | None = None
-        self._on_end: list[Callable[[], object]] = []
-        self._on_stop: dict[Callable[[], object], None] = {}
 
     @staticmethod
     def top_of(tree: LocalTree, info: ThreadInfo) -> AnyThread:
@@ -186,11 +188,11 @@ class ThreadNode(Thread[T]):
 
     def descendants(self) -> Iterator[AnyThread]:
         """Give its descendants in this run that have not ended, each before its children."""
-        stack = list(self._running_children)[::-1]
+        stack = list(self._running_children or ())[::-1]
         while stack:
             thread = stack.pop()
             yield thread
-            stack.extend(reversed(thread._running_children))
+            stack.extend(reversed(thread._running_children or {}))
 
     def join_tree(self, owner: ThreadScope) -> None:
         """Become a member of ``owner``, and so a child of the thread that it is in."""
@@ -203,8 +205,13 @@ class ThreadNode(Thread[T]):
             self.cancel()
             return
         self._owner = owner
-        parent._running_children[self] = None
+        parent._children()[self] = None
         owner.add_member(self)
+
+    def _children(self) -> dict[AnyThread, None]:
+        if self._running_children is None:
+            self._running_children = {}
+        return self._running_children
 
     def become_thread(self) -> None:
         """Make a handler a child of the top thread, unless it is one already or has ended."""
@@ -277,18 +284,18 @@ class ThreadNode(Thread[T]):
         self.ended_at = self.run.loop.time()
         self.tree.observer.thread_ended(self)
         if self._owner is not None:
-            del self._owner.thread._running_children[self]
+            del self._owner.thread._children()[self]
             self._owner.remove_member(self, failed=failed and not reported)
         for callback in self._on_end:
             callback()
-        self._on_end.clear()
+        self._on_end = ()
         while self._end_waiters and (waiter := self._end_waiters.take()):
             future, on_end = waiter
             on_end(future, self)
 
     def when_ended(self, callback: Callable[[], object]) -> None:
         """Call ``callback`` at the thread's end, before anyone who waits for it is woken."""
-        self._on_end.append(callback)
+        self._on_end += (callback,)
 
     # Pausing.
 
@@ -339,15 +346,17 @@ class ThreadNode(Thread[T]):
         if self.stopping:
             return
         self.stopping = True
-        for callback in list(self._on_stop):
+        for callback in list(self._on_stop or ()):
             callback()
         if self.run.pauses.count:
             self.tree.announce_pauses()
 
     def when_stopping(self, callback: Callable[[], object]) -> Callable[[], object]:
         """Call ``callback`` when the thread begins to unwind. Gives what to call to undo this."""
+        if self._on_stop is None:
+            self._on_stop = {}
         self._on_stop[callback] = None
-        return lambda: self._on_stop.pop(callback)
+        return partial(self._on_stop.pop, callback)
 
     def cancel_as_loser(self) -> None:
         """Cancel a thread that has lost a race. If it fails on its way out, that aborts nobody."""
@@ -378,9 +387,11 @@ class ThreadNode(Thread[T]):
         if not self.done():
             refuse_wait_for_ancestor([self])
             refuse_wait_for_paused([self])
-            with waiting_for(self.run, lambda: WaitReason("threads", named(self.info))):
-                await park(self.run, [(self.end_waiters(), _wake)])
+            await park(self.run, [(self.end_waiters(), _wake)], reason=self._reason_to_wait)
         return self.outcome()
+
+    def _reason_to_wait(self) -> WaitReason:
+        return WaitReason("threads", named(self.info))
 
 
 AnyThread = ThreadNode[Any]

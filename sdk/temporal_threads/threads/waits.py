@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -126,7 +127,7 @@ def _checked(
     return nodes
 
 
-def _waiting_for_threads(how: str, nodes: Sequence[AnyThread]) -> waiting_for:
+def _waiting_for_threads(how: str, nodes: Sequence[AnyThread]) -> AbstractContextManager[None]:
     def reason() -> WaitReason:
         left = [node for node in nodes if not node.done()]
         names = listed((named(node.info) for node in left), len(left))

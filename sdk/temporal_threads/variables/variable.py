@@ -156,8 +156,7 @@ class Variable(Generic[T]):
             if holds(value):
                 return value
             if cell is not None:
-                with waiting_for(thread.run, self._wait_reason):
-                    await park(thread.run, [(cell.changed, None)])
+                await park(thread.run, [(cell.changed, None)], reason=self._wait_reason)
 
     def _find(self) -> tuple[AnyThread, Cell | None]:
         """Give the calling thread and the variable's cell, or None if it may be further up."""

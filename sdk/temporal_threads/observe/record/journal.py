@@ -39,7 +39,8 @@ class ThreadRecord(NamedTuple):
 
     @classmethod
     def of(cls, thread: AnyThread) -> ThreadRecord:
-        error = thread.error if thread.status is ThreadStatus.FAILED else None
+        status = thread.status
+        error = thread.error if status is ThreadStatus.FAILED else None
         return cls(
             thread.path,
             thread.name,
@@ -47,7 +48,7 @@ class ThreadRecord(NamedTuple):
             thread.ended_at,
             thread.spawned,
             thread.child_workflow_id or "",
-            thread.status.value,
+            status,
             None if error is None else headline(error),
             () if error is None else raised_at(error),
             {name: cell.payload for name, cell in thread.cells.items()},
