@@ -18,8 +18,12 @@ from temporalio.worker import (
 
 from temporal_threads import compat
 from temporal_threads.locks import protocol
-from temporal_threads.locks.in_workflow.holds import LEASES_HEADER, Hold, holds_at
-from temporal_threads.locks.in_workflow.requests import Claims
+from temporal_threads.locks.in_workflow.attachment import (
+    LEASES_HEADER,
+    LeaseAttachment,
+    leases_over,
+)
+from temporal_threads.locks.in_workflow.request_table import RequestTable
 from temporal_threads.locks.protocol import ACQUIRE_LOCK_SIGNAL_NAME, NOTICE_SIGNAL
 from temporal_threads.proto.locks_pb2 import Leases, Notice
 from temporal_threads.runtime import wire
@@ -28,15 +32,20 @@ from temporal_threads.runtime.run import Run
 from temporal_threads.threads.tree import LocalTree, scope_of_caller
 
 ActivityInput = TypeVar("ActivityInput", StartActivityInput, StartLocalActivityInput)
-Marked = TypeVar("Marked", StartActivityInput, StartLocalActivityInput, StartChildWorkflowInput)
+StartInput = TypeVar(
+    "StartInput", StartActivityInput, StartLocalActivityInput, StartChildWorkflowInput
+)
 
 _ARITIES = {ACQUIRE_LOCK_SIGNAL_NAME: 2, NOTICE_SIGNAL: 1}
+"""The signals that this library's locks send to a caller, and how many arguments each has."""
 
 
 def listen_for_notices() -> None:
-    """Make sure that locks' signals have a handler, as a grant can come before the run has asked.
+    """Make sure that locks' signals have a handler, so that they reach ``take_notice``.
 
-    A workflow may use these signal names for a lock of its own, and then keeps its handlers.
+    This is done for every run, because a grant can come before the run has asked for it: a failed
+    workflow task may have sent the request. A workflow that uses these signal names for a lock of
+    its own keeps its handlers.
     """
     if workflow.get_dynamic_signal_handler() is None:
         for name, arity in _ARITIES.items():
@@ -62,47 +71,51 @@ def take_notice(run: Run, input: HandleSignalInput) -> bool:
         except ValueError:
             return False
         if notice.lock_id and notice.id:
-            run.part(Claims).on_notice(notice)
+            run.part(RequestTable).on_notice(notice)
             return True
     elif len(args) == 1 and run.used:
+        # A Go host's grant has one argument, which names the signal that releases it.
         name = args[0]
         if isinstance(name, RawValue):
             name = workflow.payload_converter().from_payload(name.payload)
-        return isinstance(name, str) and run.part(Claims).on_bare_grant(name)
+        return isinstance(name, str) and run.part(RequestTable).on_go_grant(name)
     return False
 
 
 def inherit_leases(run: Run) -> None:
-    """Put a child-workflow thread under the leases that its header names."""
+    """If this run is a child-workflow thread, put it under the leases that its header names."""
     tree = run.part(LocalTree)
     inherited = wire.header(run.info.headers, LEASES_HEADER, Leases) if tree.start else None
-    for ref in inherited.leases if inherited else ():
-        hold = Hold(run, ref, in_block=True)
-        tree.top.scope.attach(hold)
-        tree.top.scope.add_finalizer(hold, hold.end_in_child)
+    for description in inherited.leases if inherited else ():
+        lease = LeaseAttachment(run, description, in_block=True)
+        tree.top.scope.attach(lease)
+        tree.top.scope.add_finalizer(lease, lease.finalize_inherited)
 
 
 def leases_for_new_work(run: Run) -> WorkLeases:
     """Give the leases that the caller's next command runs under. Raises if one of them is lost."""
-    holds = [] if current_place() is None else holds_at(scope_of_caller(run))
-    if holds:
-        # A bare task can resume ahead of the check of deadlines that every thread goes through.
+    leases = [] if current_place() is None else leases_over(scope_of_caller(run))
+    if leases:
+        # Deadlines are checked before any thread resumes, but a bare task can run ahead of that.
         run.check_clock()
-    for hold in holds:
-        if hold.lost:
-            raise hold.loss()
-    return WorkLeases(holds)
+    for lease in leases:
+        lease.raise_if_lost()
+    return WorkLeases(leases)
 
 
 class WorkLeases:
-    """The leases over one activity or child workflow. With none, every method does nothing."""
+    """The leases that one activity or child workflow is about to be started under.
 
-    def __init__(self, holds: Sequence[Hold]) -> None:
-        self._holds = holds
+    The interceptor has them *mark* the command before it is sent, and *track* the handle
+    afterwards. If there are no leases, every method does nothing.
+    """
+
+    def __init__(self, leases: Sequence[LeaseAttachment]) -> None:
+        self._leases = leases
 
     def mark_activity(self, input: ActivityInput) -> ActivityInput:
         """Name the leases in a header, and have a cancel wait until the activity has stopped."""
-        if not self._holds:
+        if not self._leases:
             return input
         wait = workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED
         return replace(self._with_header(input), cancellation_type=wait)
@@ -111,8 +124,9 @@ class WorkLeases:
         """Keep the leases from being released while the activity runs."""
         timeouts = input.start_to_close_timeout, getattr(input, "heartbeat_timeout", None)
         retried = input.retry_policy is None or input.retry_policy.maximum_attempts != 1
-        for hold in self._holds:
-            hold.track(handle, min(filter(None, timeouts), default=None) if retried else None)
+        for lease in self._leases:
+            attempt_timeout = min(filter(None, timeouts), default=None) if retried else None
+            lease.work.track_activity(handle, attempt_timeout)
 
     def inherited_by_child(self) -> WorkLeases:
         """Give the leases that a child-workflow thread inherits, which are those with a block.
@@ -120,17 +134,20 @@ class WorkLeases:
         Only a block outlasts the threads in it. Any other lease could be released while the child
         still counted on it.
         """
-        return WorkLeases([hold for hold in self._holds if hold.in_block])
+        return WorkLeases([lease for lease in self._leases if lease.in_block])
 
     def mark_child(self, input: StartChildWorkflowInput) -> StartChildWorkflowInput:
-        return self._with_header(input) if self._holds else input
+        """Name the leases in a header, which ``inherit_leases`` reads in the child."""
+        return self._with_header(input) if self._leases else input
 
     def track_child(self, handle: asyncio.Future[Any], input: StartChildWorkflowInput) -> None:
-        for hold in self._holds:
-            hold.track_child(handle)
-            # Nothing would tell the holder of a run that timed out and was retried.
-            hold.unquiet |= bool(input.retry_policy and input.run_timeout)
+        """Have the leases note it if the child may leave activities running behind it."""
+        for lease in self._leases:
+            lease.work.track_child(handle)
+            if input.retry_policy and input.run_timeout:
+                # If a run of the child times out and is retried, its parent is never told.
+                lease.work.note_work_may_be_running()
 
-    def _with_header(self, input: Marked) -> Marked:
-        leases = protocol.encode(Leases(leases=[hold.ref for hold in self._holds]))
-        return replace(input, headers={**input.headers, LEASES_HEADER: leases.payload})
+    def _with_header(self, input: StartInput) -> StartInput:
+        header = LeaseAttachment.header_for(self._leases)
+        return replace(input, headers={**input.headers, LEASES_HEADER: header})

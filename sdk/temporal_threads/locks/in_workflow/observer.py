@@ -1,17 +1,20 @@
-"""What a workflow's use of locks tells whoever watches the run."""
+"""The hooks through which ``observe`` learns of a workflow's use of locks."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from temporal_threads.locks.in_workflow.holds import Hold
+from temporal_threads.locks.in_workflow.attachment import LeaseAttachment
 from temporal_threads.locks.protocol import Address
 from temporal_threads.runtime.run import Run
 from temporal_threads.threads.tree import AnyThread
 
+WaitResult = LeaseAttachment | BaseException | None
+"""How a wait for a lock ended: with the lease, with an error, or with None if the lock was busy."""
+
 
 class LeaseObserver:
-    """Is told of lock waits and holds. This one does nothing; ``observe`` replaces it.
+    """Is told when waits and leases begin and end. This one does nothing; ``observe`` replaces it.
 
     An observer sends no command, wakes no task and draws nothing from ``workflow.random()``.
     """
@@ -19,11 +22,9 @@ class LeaseObserver:
     def __init__(self, run: Run) -> None:
         pass
 
-    def lock_asked(
-        self, thread: AnyThread, address: Address
-    ) -> Callable[[Hold | BaseException | None], None]:
-        """Give what to call when the wait ends: with the lease, the error, or None if busy."""
+    def wait_began(self, thread: AnyThread, address: Address) -> Callable[[WaitResult], None]:
+        """``thread`` has asked for a lock. Give the function to call when its wait ends."""
         return lambda _: None
 
-    def lease_ended(self, hold: Hold) -> None:
+    def lease_ended(self, lease: LeaseAttachment) -> None:
         """The lease has been released or lost. This may be called again for the same lease."""

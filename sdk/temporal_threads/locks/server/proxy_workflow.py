@@ -1,7 +1,7 @@
 """The workflow that waits for and holds a lock on behalf of a process outside Temporal.
 
-The process shows that it lives by heartbeating one of this workflow's activities, which adds
-nothing to any history, so a hold can last any time.
+The process shows that it is alive by heartbeating one of this workflow's activities. Heartbeats add
+nothing to any history, so a lease can last any time. ``in_process.proxy`` is the process's side.
 """
 
 from __future__ import annotations
@@ -9,18 +9,20 @@ from __future__ import annotations
 import asyncio
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, cast
+from enum import Enum, auto
+from typing import cast
 
 from temporalio import activity, exceptions, workflow
 from temporalio.common import RawValue, RetryPolicy
 
 from temporal_threads.errors import LockLostError, ThreadsError
 from temporal_threads.locks import protocol
-from temporal_threads.locks.in_workflow import lease as workflow_lease
-from temporal_threads.locks.in_workflow.lease import WorkflowLease
+from temporal_threads.locks.in_workflow.lease import WorkflowLease, acquire
 from temporal_threads.locks.protocol import Address, encode
+from temporal_threads.locks.protocol.address import AddressKind
 from temporal_threads.proto.locks_pb2 import Errand, Standing
 from temporal_threads.runtime.durations import MAX_SECONDS
+from temporal_threads.runtime.timers import SHORTEST_TIMER_SECONDS
 from temporal_threads.threads.spawn import spawn
 
 HEARTBEAT_ACTIVITY_ID = "alive"
@@ -28,41 +30,63 @@ HEARTBEAT_ACTIVITY_ID = "alive"
 
 @activity.defn(name="temporal-threads.stay-alive")
 async def stay_alive() -> None:
+    """Leave the activity open and free the worker. The process heartbeats it by its ID."""
     activity.raise_complete_async()
 
 
-def _silence_ms(errand: Errand) -> int:
-    """After this long without a heartbeat, the process has noticed and had its grace period."""
-    return min(errand.terms.grace_ms + errand.heartbeat_timeout_ms, int(MAX_SECONDS * 1000 / 4))
+class _ProcessState(Enum):
+    """What the proxy knows of the process's work under the lease. It never goes back."""
+
+    RUNNING = auto()
+    """The process may be working, and may not know of a loss."""
+    STOPPING = auto()
+    """The process knows that the lease is gone, or can no longer heartbeat."""
+    STOPPED = auto()
+    """The process has released the lease, or has been silent for longer than its grace period."""
 
 
 @workflow.defn(name="temporal-threads.proxy", sandboxed=False)
 class ProxyWorkflow:
+    """Holds one lease for one process, and releases it only once that process has stopped.
+
+    To the lock it is an ordinary workflow. The process follows it with the update ``watch``, whose
+    answer has one of these phases:
+
+    ================= =========================================================== ========
+    From              Event                                                       To
+    ================= =========================================================== ========
+    unspecified       The lock is granted.                                        HELD
+    unspecified       The lock is taken, and the request will not queue.          BUSY
+    unspecified       The request fails. ``watch`` then raises that error.        RELEASED
+    unspecified, HELD The heartbeat activity ends.                                LOST
+    HELD              The lease is lost, or this workflow is cancelled.           LOST
+    unspecified, HELD This workflow ends for any other reason, such as a release. RELEASED
+    ================= =========================================================== ========
+    """
+
     def __init__(self) -> None:
         self._lease: WorkflowLease | None = None
         self._phase = Standing.PHASE_UNSPECIFIED
-        self._reason = ""
+        self._loss_reason = ""
         self._refusal: ThreadsError | None = None
-        self._stopping = False
-        """The process knows that the lease is gone, or has been silent long enough to assume so."""
-        self._stopped = False
+        self._process = _ProcessState.RUNNING
 
     @workflow.run
     async def run(self, sent: RawValue) -> None:
-        errand = protocol.decode(sent, Errand)
-        alive = workflow.start_activity(
+        start = protocol.decode(sent, Errand)
+        heartbeats = workflow.start_activity(
             stay_alive,
             activity_id=HEARTBEAT_ACTIVITY_ID,
             start_to_close_timeout=timedelta(seconds=MAX_SECONDS / 2),
-            # With the grace period in it, the server times both while no worker is up.
-            heartbeat_timeout=timedelta(milliseconds=_silence_ms(errand)),
+            # This includes the grace period, so that the server times both even with no worker up.
+            heartbeat_timeout=timedelta(milliseconds=_silence_until_stopped_ms(start)),
             retry_policy=RetryPolicy(non_retryable_error_types=["TemporalTimeout:Heartbeat"]),
         )
-        alive.add_done_callback(self._on_silence)
-        holder = spawn(self._hold, errand, name="holder")
+        heartbeats.add_done_callback(self._on_heartbeats_ended)
+        holder = spawn(self._hold, start, name="holder")
         try:
-            # Also after a refusal, which a slow process may not have come to fetch yet.
-            await workflow.wait_condition(lambda: self._stopped or alive.done())
+            # The proxy stays open after a refusal too, as the process may not have fetched it yet.
+            await workflow.wait_condition(lambda: self._process_stopped() or heartbeats.done())
         finally:
             holder.cancel()
             with suppress(ThreadsError):
@@ -70,23 +94,47 @@ class ProxyWorkflow:
             self._end(Standing.RELEASED)
             await workflow.wait_condition(workflow.all_handlers_finished)
 
-    def _on_silence(self, alive: asyncio.Future[None]) -> None:
-        self._end(Standing.LOST, "this process sent no heartbeat in time")
-        cause = None if alive.cancelled() else getattr(alive.exception(), "cause", None)
-        self._stopping = True
-        self._stopped |= isinstance(cause, exceptions.TimeoutError)
+    @workflow.update
+    async def watch(self, known: int) -> RawValue:
+        """Answer once the phase is no longer ``known``, or raise why the request failed."""
+        await workflow.wait_condition(lambda: self._phase != known)
+        if self._refusal is not None:
+            raise self._refusal
+        return self._status()
 
-    async def _hold(self, errand: Errand) -> None:
+    @workflow.update
+    async def extend(self, seconds: float) -> RawValue:
+        """Extend the lease, and answer once the lock has confirmed that or the lease is lost."""
+        if self._lease is not None and self._lease.held:
+            with suppress(LockLostError):
+                await self._lease.extend(seconds)
+        if self._lease is not None and self._lease.attachment.loss_reason:
+            self._end(Standing.LOST, self._lease.attachment.loss_reason)
+        return self._status()
+
+    @workflow.signal
+    def stopping(self) -> None:
+        """The process has learned that its lease is lost, so its grace period begins."""
+        self._note_process_stopping()
+
+    @workflow.signal
+    def release(self) -> None:
+        """The process has finished with the lease, or no longer waits for it."""
+        self._process = _ProcessState.STOPPED
+
+    async def _hold(self, start: Errand) -> None:
+        """Take the lease and keep it. This runs as a thread, whose end releases the lease."""
         namespace, resource = (
-            text.decode(errors="surrogatepass") for text in (errand.namespace, errand.resource)
+            text.decode(errors="surrogatepass") for text in (start.namespace, start.resource)
         )
-        grace = errand.terms.grace_ms / 1000
-        # A process that is cut off learns of nothing until its own heartbeat timeout.
-        errand.terms.grace_ms = _silence_ms(errand)
-        wait = errand.wait_timeout_ms / 1000 if errand.HasField("wait_timeout_ms") else None
-        address = Address(cast(Any, errand.kind), namespace, resource)
+        address = Address(cast(AddressKind, start.kind), namespace, resource)
+        wait = start.wait_timeout_ms / 1000 if start.HasField("wait_timeout_ms") else None
+        grace = start.terms.grace_ms / 1000
+        # A process that is cut off from the server notices only at its heartbeat timeout, so the
+        # lock has to allow for that on top of the grace period.
+        start.terms.grace_ms = _silence_until_stopped_ms(start)
         try:
-            lease = self._lease = await workflow_lease.acquire(address, errand.terms, wait)
+            lease = self._lease = await acquire(address, start.terms, wait)
         except ThreadsError as refusal:
             self._refusal = refusal
             self._end(Standing.RELEASED)
@@ -94,62 +142,60 @@ class ProxyWorkflow:
         if lease is None:
             self._end(Standing.BUSY)
             return
-        self._phase = self._phase or Standing.HELD
+        if self._phase == Standing.PHASE_UNSPECIFIED:
+            self._phase = Standing.HELD
         try:
             await asyncio.Future()
         finally:
-            if not self._stopped:
-                self._end(Standing.LOST, lease.hold.lost or "its proxy workflow was cancelled")
-                await self._await_stop(grace)
+            if not self._process_stopped():
+                reason = lease.attachment.loss_reason or "its proxy workflow was cancelled"
+                self._end(Standing.LOST, reason)
+                await self._wait_for_process(grace)
 
-    async def _await_stop(self, grace: float) -> None:
-        """The thread's end releases the lease, so this holds on until the process has stopped."""
-        give_up = None
-        while not self._stopped and (give_up is None or workflow.time() < give_up):
+    async def _wait_for_process(self, grace: float) -> None:
+        """Wait until the process has stopped, or has had ``grace`` seconds since it began to."""
+        give_up_at = None
+        while not self._process_stopped() and (give_up_at is None or workflow.time() < give_up_at):
             # The lease's loss and the run method each cancel this thread once.
             with suppress(asyncio.CancelledError, TimeoutError):
-                if give_up is None:
-                    await workflow.wait_condition(lambda: self._stopping or self._stopped)
-                    give_up = workflow.time() + grace
+                if give_up_at is None:
+                    await workflow.wait_condition(lambda: self._process != _ProcessState.RUNNING)
+                    give_up_at = workflow.time() + grace
                 else:
-                    left = max(give_up - workflow.time(), 0.001)
-                    await workflow.wait_condition(lambda: self._stopped, timeout=left)
+                    left = max(give_up_at - workflow.time(), SHORTEST_TIMER_SECONDS)
+                    await workflow.wait_condition(self._process_stopped, timeout=left)
 
-    def _end(self, phase: Standing.Phase, reason: str = "") -> None:
+    def _on_heartbeats_ended(self, heartbeats: asyncio.Future[None]) -> None:
+        self._end(Standing.LOST, "this process sent no heartbeat in time")
+        cause = None if heartbeats.cancelled() else getattr(heartbeats.exception(), "cause", None)
+        if isinstance(cause, exceptions.TimeoutError):
+            # The timeout included the grace period.
+            self._process = _ProcessState.STOPPED
+        else:
+            self._note_process_stopping()
+
+    def _note_process_stopping(self) -> None:
+        if self._process is _ProcessState.RUNNING:
+            self._process = _ProcessState.STOPPING
+
+    def _process_stopped(self) -> bool:
+        return self._process is _ProcessState.STOPPED
+
+    def _end(self, phase: Standing.Phase, loss_reason: str = "") -> None:
+        """Move to a final phase, unless one has been reached already."""
         if self._phase in (Standing.PHASE_UNSPECIFIED, Standing.HELD):
-            self._phase, self._reason = phase, reason
+            self._phase, self._loss_reason = phase, loss_reason
 
-    def _standing(self) -> RawValue:
-        standing = Standing(
-            phase=self._phase, reason=self._reason, now_ms=workflow.time_ns() // 1_000_000
+    def _status(self) -> RawValue:
+        status = Standing(
+            phase=self._phase, reason=self._loss_reason, now_ms=workflow.time_ns() // 1_000_000
         )
         if self._lease is not None:
-            ref = self._lease.hold.ref
-            standing.token, standing.deadline_ms = ref.token, ref.deadline_ms
-            standing.member = self._lease.member
-        return encode(standing)
+            status.token, status.deadline_ms = self._lease.token, self._lease.deadline_ms
+            status.member = self._lease.member
+        return encode(status)
 
-    @workflow.update
-    async def watch(self, known: int) -> RawValue:
-        """Answers once the phase is no longer ``known``."""
-        await workflow.wait_condition(lambda: self._phase != known)
-        if self._refusal is not None:
-            raise self._refusal
-        return self._standing()
 
-    @workflow.update
-    async def extend(self, seconds: float) -> RawValue:
-        if self._lease is not None and self._lease.held:
-            with suppress(LockLostError):
-                await self._lease.extend(seconds)
-        if self._lease is not None and self._lease.hold.lost:
-            self._end(Standing.LOST, self._lease.hold.lost)
-        return self._standing()
-
-    @workflow.signal
-    def stopping(self) -> None:
-        self._stopping = True
-
-    @workflow.signal
-    def release(self) -> None:
-        self._stopped = True
+def _silence_until_stopped_ms(start: Errand) -> int:
+    """After this long without a heartbeat, the process has noticed and had its grace period."""
+    return min(start.terms.grace_ms + start.heartbeat_timeout_ms, int(MAX_SECONDS * 1000 / 4))

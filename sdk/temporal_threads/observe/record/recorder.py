@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from temporal_threads.errors import LockTimeoutError
 from temporal_threads.fanout.observer import FanOutObserver
-from temporal_threads.locks.in_workflow.holds import Hold
-from temporal_threads.locks.in_workflow.observer import LeaseObserver
+from temporal_threads.locks.in_workflow.attachment import LeaseAttachment
+from temporal_threads.locks.in_workflow.observer import LeaseObserver, WaitResult
 from temporal_threads.locks.protocol import Address, fit
 from temporal_threads.observe.record.journal import Journal
 from temporal_threads.observe.record.metrics import instruments, lock_attributes
@@ -38,54 +38,63 @@ class ThreadRecorder(ThreadObserver):
 
 
 class LeaseRecorder(LeaseObserver):
-    """Records each wait for a lock, and each hold of one, as an interval, a span and a duration."""
+    """Records each wait for a lock, and each lease from its grant to its end.
+
+    Each becomes an interval in the journal, a span if tracing is on, and a duration in the metrics.
+    Nothing is recorded as ended while the run is being evicted, as the workflow is not over then.
+    """
 
     def __init__(self, run: Run, tracing: Tracing | None) -> None:
         self._run = run
         self._journal = run.part(Journal)
         self._tracing = tracing
-        self._held: dict[Hold, Address] = {}
+        self._held: dict[LeaseAttachment, Address] = {}
 
-    def lock_asked(
-        self, thread: AnyThread, address: Address
-    ) -> Callable[[Hold | BaseException | None], None]:
-        def answered(answer: Hold | BaseException | None) -> None:
+    def wait_began(self, thread: AnyThread, address: Address) -> Callable[[WaitResult], None]:
+        def wait_ended(result: WaitResult) -> None:
             if not self._run.alive():
                 return
-            outcome = _outcome_of(answer)
-            error = type(answer).__name__ if outcome in ("timed_out", "failed") else None
-            seconds = self._end(answered, outcome, error)
+            outcome = _outcome_of(result)
+            error = type(result).__name__ if outcome in ("timed_out", "failed") else None
+            seconds = self._end(wait_ended, outcome, error)
             if meters := instruments():
                 meters.lock_wait.record(seconds, {**_attributes(address), _OUTCOME: outcome})
-            if isinstance(answer, Hold):
-                self._held[answer] = address
-                self._begin(answer, "lock hold", thread, address, answer)
+            if isinstance(result, LeaseAttachment):
+                self._held[result] = address
+                self._begin(result, "lock hold", thread, address, result)
 
-        self._begin(answered, "lock wait", thread, address, None)
-        return answered
+        # The function is unique to this wait, so it also serves as the wait's key.
+        self._begin(wait_ended, "lock wait", thread, address, None)
+        return wait_ended
 
-    def lease_ended(self, hold: Hold) -> None:
-        if hold not in self._held or not self._run.alive():
+    def lease_ended(self, lease: LeaseAttachment) -> None:
+        if lease not in self._held or not self._run.alive():
             return
-        attributes, lost = _attributes(self._held.pop(hold)), bool(hold.lost)
+        attributes, lost = _attributes(self._held.pop(lease)), bool(lease.loss_reason)
         outcome = "lost" if lost else "released"
-        seconds = self._end(hold, outcome, "LockLostError" if lost else None)
+        seconds = self._end(lease, outcome, "LockLostError" if lost else None)
         if meters := instruments():
             meters.lock_hold.record(seconds, {**attributes, _OUTCOME: outcome})
             # Adding 0 creates the series, so that an alert sees its first rise.
             meters.leases_lost.add(int(lost), attributes)
 
     def _begin(
-        self, key: object, name: str, thread: AnyThread, address: Address, hold: Hold | None
+        self,
+        key: object,
+        name: str,
+        thread: AnyThread,
+        address: Address,
+        lease: LeaseAttachment | None,
     ) -> None:
-        lock_id = hold.locked_id if hold else address.lock_id
-        self._journal.interval_began(key, thread, lock_id, hold.ref.token if hold else 0)
+        """Begin a wait, or with ``lease`` a hold, which ``_end`` will find under ``key``."""
+        lock_id = lease.locked_id if lease else address.lock_id
+        self._journal.interval_began(key, thread, lock_id, lease.token if lease else 0)
         if self._tracing:
             attributes: dict[str, str | int] = {**_attributes(address)}
-            resource = hold.ref.resource if hold else fit(address.resource)
+            resource = lease.resource if lease else fit(address.resource)
             attributes["temporal_threads.lock.resource"] = resource
-            if hold:
-                attributes["temporal_threads.lock.token"] = hold.ref.token
+            if lease:
+                attributes["temporal_threads.lock.token"] = lease.token
             self._tracing.begin(key, name, thread, attributes)
 
     def _end(self, key: object, outcome: str, error_type: str | None) -> float:
@@ -106,9 +115,9 @@ class FanOutRecorder(FanOutObserver):
                 meters.items.add(count, attributes)
 
 
-def _outcome_of(answer: Hold | BaseException | None) -> str:
-    match answer:
-        case Hold():
+def _outcome_of(result: WaitResult) -> str:
+    match result:
+        case LeaseAttachment():
             return "granted"
         case None:
             return "busy"

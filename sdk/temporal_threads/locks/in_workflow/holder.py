@@ -1,0 +1,48 @@
+"""Who a lock's requests and leases belong to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from temporal_threads.locks.protocol import VERSION
+from temporal_threads.proto.locks_pb2 import Extend, Notice, Release, Request
+from temporal_threads.runtime.run import Run
+
+
+@dataclass(frozen=True)
+class Holder:
+    """The workflow run in whose name a lock is asked for, held and released.
+
+    A lock knows a request by its ID and its holder's run ID together, and ends the lease when that
+    run closes. Every message that names the holder is made here.
+    """
+
+    workflow_id: str
+    run_id: str
+
+    @classmethod
+    def of(cls, run: Run) -> Holder:
+        """Give the holder of the requests that ``run`` makes.
+
+        A reset makes a new run, which replays the old run's requests under its own run ID. The
+        lock has no such requests, so the new run can neither extend nor release the old leases.
+        """
+        return cls(run.info.workflow_id, run.info.run_id)
+
+    def named_in(self, grant: Notice) -> Holder:
+        """Give the holder that the lock made ``grant`` to. After a reset, that is the old run."""
+        return replace(self, run_id=grant.run_id)
+
+    def request_message(self, terms: Request) -> Request:
+        """Make a request on these terms. The caller has yet to give it an ID."""
+        message = Request(version=VERSION, run_id=self.run_id)
+        message.MergeFrom(terms)
+        return message
+
+    def extend_message(self, request_id: str, deadline_ms: int) -> Extend:
+        return Extend(version=VERSION, id=request_id, run_id=self.run_id, deadline_ms=deadline_ms)
+
+    def release_message(self, request_id: str, *, work_may_be_running: bool = False) -> Release:
+        return Release(
+            version=VERSION, id=request_id, run_id=self.run_id, unquiet=work_may_be_running
+        )

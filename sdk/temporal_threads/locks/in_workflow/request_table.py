@@ -1,0 +1,124 @@
+"""All of one workflow run's requests to locks, and the timer that they share."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from functools import partial
+
+from temporalio import workflow
+
+from temporal_threads import compat
+from temporal_threads.locks import protocol
+from temporal_threads.locks.in_workflow.holder import Holder
+from temporal_threads.locks.in_workflow.request import GO_HOSTED, LockRequest, RequestState
+from temporal_threads.locks.protocol import Address
+from temporal_threads.proto.locks_pb2 import Notice, Release, Request
+from temporal_threads.runtime import signals
+from temporal_threads.runtime.run import Run
+from temporal_threads.runtime.timers import Alarm
+from temporal_threads.threads.tree import LocalTree
+
+
+class RequestTable:
+    """The requests that one run has made and that have not closed.
+
+    It gives each request its ID, and passes on the locks' notices, the time and any reset. A grant
+    that answers none of its requests is released at once.
+
+    One durable timer serves all the requests. They are also checked whenever workflow time moves,
+    before any thread resumes, so that no thread runs under a lease that has expired.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._holder = Holder.of(run)
+        self._requests: dict[tuple[str, str], LockRequest] = {}
+        """The keys are the lock's ID and the request's ID."""
+        self._spent_ids: set[str] = set()
+        """The IDs in notices that matched no request. No later request may have one of them."""
+        self._next_check = math.inf
+        self._alarm = Alarm(run, self._on_alarm)
+        self._reset_pending = False
+        compat.on_reset(self._on_reset)
+
+    def ask(self, address: Address, terms: Request) -> LockRequest:
+        """Make a request on these terms, and send it to the lock.
+
+        The request leaves before this workflow task commits. If the task fails, its next attempt
+        may draw the same random ID for a different request, or get the answer before it has asked.
+        So the ID includes a checksum of the terms, and an ID that was answered early is skipped.
+        """
+        message = self._holder.request_message(terms)
+        checksum = zlib.crc32(terms.SerializeToString(deterministic=True))
+        while not message.id or message.id in self._spent_ids:
+            message.id = f"{workflow.uuid4().hex[:24]}{checksum:08x}"
+        request = LockRequest(self._run, self._holder, address, message, self._check_by)
+        if not self._requests:
+            self._run.watch_clock(self._check)
+        key = address.lock_id, message.id
+        self._requests[key] = request
+        request.when_closed(partial(self._remove, key))
+        request.send()
+        return request
+
+    def on_notice(self, notice: Notice) -> None:
+        """Pass a notice on to the request that it names."""
+        if request := self._requests.get((notice.lock_id, notice.id)):
+            request.on_notice(notice)
+            return
+        self._spent_ids.add(notice.id)
+        if notice.kind == Notice.GRANTED:
+            # The request was delivered twice, or by a workflow task that then failed.
+            self._release_unwanted(notice.lock_id, self._holder.release_message(notice.id))
+
+    def on_go_grant(self, release_name: str) -> bool:
+        """Handle a Go host's grant. Give False if no request of this run can have caused it.
+
+        Such a grant has only the name of the signal that releases it. As it does not say which lock
+        sent it, every waiting request is refused, and each of their locks is sent that signal.
+        """
+        waiting = [each for each in self._requests.values() if each.state is RequestState.WAITING]
+        for request in waiting:
+            self._release_unwanted(request.address.lock_id, release_name)
+            request.refuse(GO_HOSTED)
+        return bool(waiting)
+
+    def _remove(self, key: tuple[str, str]) -> None:
+        del self._requests[key]
+        if not self._requests:
+            self._run.unwatch_clock(self._check)
+
+    def _release_unwanted(self, lock_id: str, release: Release | str) -> None:
+        sending = self._run.spawn_system_task(
+            signals.try_send(lock_id, protocol.signal_for(release))
+        )
+        # The server delivers a signal only if its sender is still open when it gets to it.
+        self._run.part(LocalTree).top.scope.keep_open_until(sending)
+
+    def _check_by(self, at: float) -> None:
+        """Make sure that the requests are checked at workflow time ``at``, or before it."""
+        self._next_check = min(self._next_check, at)
+        self._alarm.ring_by(self._next_check)
+
+    def _on_alarm(self) -> None:
+        self._check()
+        self._alarm.ring_by(self._next_check)
+
+    def _on_reset(self) -> None:
+        # No workflow code is running at this point, so the requests are told at the next check.
+        self._reset_pending = bool(self._requests)
+        self._run.loop.call_soon(self._check)
+
+    def _check(self) -> None:
+        if self._reset_pending:
+            self._reset_pending = False
+            for request in list(self._requests.values()):
+                request.on_reset()
+        now = workflow.time()
+        if now >= self._next_check:
+            self._next_check = math.inf
+            for request in list(self._requests.values()):
+                request.check_time(now)
+            times = (request.next_check for request in self._requests.values())
+            self._check_by(min(times, default=math.inf))

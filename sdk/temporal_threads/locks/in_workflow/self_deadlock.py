@@ -1,0 +1,78 @@
+"""Refusing a request that could be granted only after its own caller had gone on."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import NamedTuple
+
+from temporal_threads.errors import LockError
+from temporal_threads.locks.in_workflow.attachment import LeaseAttachment, leases_over
+from temporal_threads.locks.lease import already_held
+from temporal_threads.locks.protocol import Address
+from temporal_threads.proto.locks_pb2 import Request
+from temporal_threads.runtime.run import Run
+from temporal_threads.threads.tree import AnyThread, ThreadScope
+
+
+class _TakenLease(NamedTuple):
+    """A lease, with the thread and the task that took it."""
+
+    lease: LeaseAttachment
+    thread: AnyThread
+    task: asyncio.Task[object] | None
+
+
+class SelfDeadlockCheck:
+    """Knows which thread and task took each of one run's leases, and checks new requests.
+
+    It finds two cases: the caller holds every permit itself, or every permit is held by threads
+    that are paused until the caller ends. It does not look for cycles among several callers.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._by_lock: dict[str, dict[LeaseAttachment, _TakenLease]] = {}
+        """The keys are ``LeaseAttachment.locked_id``."""
+
+    def add(self, lease: LeaseAttachment, thread: AnyThread) -> None:
+        """Note that the current task, in ``thread``, has taken ``lease``."""
+        taken = _TakenLease(lease, thread, asyncio.current_task())
+        self._by_lock.setdefault(lease.locked_id, {})[lease] = taken
+
+    def remove(self, lease: LeaseAttachment) -> None:
+        del self._by_lock[lease.locked_id][lease]
+        if not self._by_lock[lease.locked_id]:
+            del self._by_lock[lease.locked_id]
+
+    def check(self, scope: ThreadScope, address: Address, terms: Request) -> None:
+        """Raise if the current task, whose scope is ``scope``, would wait for ever for the lock."""
+        # A request that will not queue never waits, and a pool can be given more members.
+        if terms.only_if_free or address.kind == "pool":
+            return
+        lock_id, permits = address.lock_id, terms.permits or 1
+        held = [taken for taken in self._by_lock.get(lock_id, {}).values() if taken.lease.held]
+
+        # A block cannot end before the code in it has. A lease with no block counts only against
+        # the task that took it, as that task can release it while another one waits.
+        task = asyncio.current_task()
+        own = {each for each in leases_over(scope) if each.in_block and each.locked_id == lock_id}
+        own.update(taken.lease for taken in held if taken.task is task and not taken.lease.in_block)
+        if len(own) >= permits:
+            raise already_held(address.resource)
+
+        interrupted_by_caller = {
+            thread.parent
+            for thread in scope.thread.lineage()
+            if thread.parent and thread.parent.interrupter is thread
+        }
+        paused_holders = [
+            taken.thread
+            for taken in held
+            if taken.thread.paused and not interrupted_by_caller.isdisjoint(taken.thread.lineage())
+        ]
+        if len(paused_holders) >= permits:
+            # This depends on when the interrupt came, so it is a failure to catch and not a bug.
+            raise LockError(
+                f"locking {address.resource!r} would wait for ever: {paused_holders[0].info} holds "
+                "it, and is paused until this interrupt handler ends",
+                resource=address.resource,
+            )
