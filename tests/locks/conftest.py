@@ -1,3 +1,5 @@
+"""Fixtures that give a test a lock, and serve locks while it runs."""
+
 import pytest
 
 from tests.locks.support import KINDS, Lock
@@ -12,5 +14,6 @@ async def lock(runner, request):
 
 @pytest.fixture
 async def mutex(runner):
+    """A mutex, for behaviour that does not depend on the kind of lock."""
     async with runner.temporal.plugin.serve_locks(runner.client):
         yield Lock(runner)

@@ -9,8 +9,8 @@ from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 
 from temporal_threads import LockError, Mutex, ResourcePool, Semaphore, thread
 from temporal_threads.client.lookup import plain_client
-from temporal_threads.locks.delivery import status
 from temporal_threads.locks.protocol import REVOKE_SIGNAL, Address, encode
+from temporal_threads.locks.status.query import query_state
 from temporal_threads.proto.locks_pb2 import Revoke
 from tests.support import events, gate, note, own_name, until
 
@@ -18,7 +18,7 @@ KINDS = ["mutex", "semaphore", "pool"]
 
 
 def take(kind, unlock_timeout=60, *, namespace=None, client=None, resource="r", **options):
-    """Ask for a lock of that kind which one caller may hold. A pool has the one member "r"."""
+    """Ask for a lock of this kind that admits one holder. A pool has the one member "r"."""
     namespace = namespace or own_name()
     if kind == "mutex":
         return Mutex(namespace, client=client).lock(resource, unlock_timeout, **options)
@@ -30,6 +30,8 @@ def take(kind, unlock_timeout=60, *, namespace=None, client=None, resource="r", 
 
 @dataclass
 class Terms:
+    """The arguments of ``take``, in a form that a test can pass to a workflow."""
+
     kind: str = "mutex"
     unlock_timeout: float | None = 60
     grace: float = 60
@@ -43,7 +45,7 @@ class Terms:
 
 @thread
 async def holder(name: str, terms: Terms) -> int | str:
-    """Holds until the test opens the gate ``name``. Gives its token, or its error's class."""
+    """Hold the lock until the gate ``name`` opens. Give the token, or the error's class name."""
     try:
         async with terms.take() as lease:
             await gate(name)
@@ -55,7 +57,7 @@ async def holder(name: str, terms: Terms) -> int | str:
 
 @thread
 async def sleeper(name: str, terms: Terms) -> None:
-    """Holds for ever, with no activity running."""
+    """Hold the lock for ever, with no activity running."""
     async with terms.take():
         await note(name)
         await asyncio.Future()
@@ -63,7 +65,7 @@ async def sleeper(name: str, terms: Terms) -> None:
 
 @workflow.defn
 class Mailbox:
-    """Stands for a caller that a test speaks for."""
+    """Collects the grants for a caller whose requests the test sends itself."""
 
     def __init__(self):
         self.signals = []
@@ -82,13 +84,13 @@ class Mailbox:
 
 
 async def signals(handle, name):
-    """Those of that name which a workflow has received."""
+    """Give the signals called ``name`` that a workflow has received."""
     received = await events(handle, "workflow_execution_signaled")
     return [signal for signal in received if signal.signal_name == name]
 
 
 class Lock:
-    """The lock that ``take`` asks for, seen from outside."""
+    """The lock that ``take`` asks for, with ways for a test to look at it and to start callers."""
 
     def __init__(self, runner, kind="mutex", resource="r"):
         self.runner = runner
@@ -98,6 +100,7 @@ class Lock:
         self.handle = plain_client(runner.client).get_workflow_handle(self.id)
 
     async def prepare(self):
+        """Give a pool its member. The other kinds need no preparing."""
         if self.kind == "pool":
             await ResourcePool(self.namespace, "r", client=self.runner.client).add("r")
         return self
@@ -106,14 +109,16 @@ class Lock:
         return Terms(self.kind, **terms)
 
     def take(self, unlock_timeout=60, **options):
-        """From this process."""
+        """Ask for the lock from the test's own process."""
         client = self.runner.client
         return take(self.kind, unlock_timeout, namespace=self.namespace, client=client, **options)
 
     async def state(self):
-        return await status(plain_client(self.runner.client), self.id)
+        return await query_state(plain_client(self.runner.client), self.id)
 
     async def until(self, holders, waiters):
+        """Wait until the lock has this many holders and waiters, and give its state."""
+
         async def reached():
             state = await self.state()
             return (
@@ -141,6 +146,7 @@ class Lock:
 
 
 async def revoke(lock):
+    """End every lease on the lock, as an operator would."""
     await lock.handle.signal(REVOKE_SIGNAL, encode(Revoke(reason="the operator said so")))
 
 

@@ -1,7 +1,7 @@
 """Workflow tasks that fail at the worst moments.
 
-Two things happen before a task commits: a request leaves by local activity, and on a paced server
-an empty signal wakes the other side.
+Two things take effect even if their workflow task then fails. A request is sent by a local
+activity, and on a server that paces its queues, an empty signal is sent to wake the other side.
 """
 
 import asyncio
@@ -23,6 +23,8 @@ from tests.support import LIGHT_RUNNER, MINUTE, events, note, until
 
 
 class Section:
+    """A critical section that records who was inside it at the same time."""
+
     def __init__(self):
         self.inside = set()
         self.overlaps = []
@@ -42,7 +44,7 @@ async def contender(name: str, resource: str) -> list[int]:
     tokens = []
     for _ in range(2):
         async with support.mutex().lock(resource, 600, grace=600) as lease:
-            # The hard case: it runs, and the release follows, within one uncommitted task.
+            # This is the hard case, as the work and the release are in one uncommitted task.
             await workflow.execute_local_activity("critical", name, start_to_close_timeout=MINUTE)
             tokens.append(lease.token)
     return tokens
@@ -81,7 +83,7 @@ async def test_a_task_fails_at_each_step_and_is_retried_with_more_events(runner,
 
 @workflow.defn
 class Fickle:
-    """Asks for another lease, or for none, if a signal has come by the time that it asks."""
+    """Asks for a longer lease, or for none, if a signal has said so by the time that it asks."""
 
     def __init__(self):
         self.then = "the same"
@@ -139,7 +141,7 @@ async def test_an_ack_and_a_release_in_one_task_leave_the_lock_free(runner):
         if workflow_id != lock.id or "resolve_signal_external_workflow" not in kinds:
             return False
         tasks.append(kinds)
-        # The release comes while this task runs, so its retry has both.
+        # The release comes while this task runs, so the retry has it and the acknowledgement.
         await asyncio.to_thread(released.wait, 60)
         return len(tasks) == 1
 

@@ -1,4 +1,4 @@
-"""Exclusive, fair and owned."""
+"""A lock has one holder, grants in arrival order, and is released when its owner ends."""
 
 import asyncio
 from contextlib import aclosing
@@ -114,8 +114,11 @@ async def ends(how: str) -> None:
 
 @workflow.defn
 class Endings:
+    """Ends a thread that holds the lock in each way, and gives those after which it was free."""
+
     @workflow.run
-    async def run(self, placement: str) -> None:
+    async def run(self, placement: str) -> list[str]:
+        freed_by = []
         for how in ("returns", "fails", "is cancelled"):
             self.thread = spawn(ends, how, placement=where(placement))
             if how == "returns":
@@ -123,8 +126,10 @@ class Endings:
             else:
                 with pytest.raises(ThreadFailedError):
                     await self.thread
-            lease = await support.mutex().try_lock("r", 60)
-            await lease.unlock()
+            if lease := await support.mutex().try_lock("r", 60):
+                freed_by.append(how)
+                await lease.unlock()
+        return freed_by
 
     @workflow.signal
     def cancel(self) -> None:
@@ -135,7 +140,7 @@ async def test_a_lease_is_released_however_its_thread_ends(replaying_runner, pla
     async with replaying_runner.running(Endings, placement) as handle:
         await replaying_runner.seen("holds, then is cancelled")
         await handle.signal(Endings.cancel)
-        await replaying_runner.result(handle)
+        assert await replaying_runner.result(handle) == ["returns", "fails", "is cancelled"]
 
 
 @thread
