@@ -6,6 +6,6 @@ from tests.fanout.scaled import low_limits_runner, low_limits_server, scalable_r
 
 @pytest.fixture(autouse=True)
 def calls():
-    """What the test's items have been called with, in order."""
+    """The items that the test's functions have been called with, in order."""
     support.CALLS.clear()
     return support.CALLS

@@ -32,7 +32,10 @@ _CONFIG = {
 
 @asynccontextmanager
 async def _strict_runner(address, limits, scale):
-    """Fails the test if the server refused a workflow task, which a worker never learns of."""
+    """Give a runner that fails the test if the server refused a workflow task.
+
+    A worker never learns of such a refusal, so only the histories show it.
+    """
     async with Harness.connect(address, limits=limits) as harness:
         runner = ProgramRunner(harness)
         runner.scale = scale

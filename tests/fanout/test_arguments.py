@@ -1,4 +1,4 @@
-"""Mistakes end in a message that names the cause."""
+"""A mistake in calling a fan-out ends in a message that names the cause."""
 
 import logging
 from datetime import timedelta

@@ -1,4 +1,4 @@
-"""Retries, splitting, the report, and giving up."""
+"""How a fan-out retries items, splits failed batches, reports failures and gives up."""
 
 import asyncio
 import time
@@ -240,7 +240,7 @@ async def checkpointed(n: int) -> list[int]:
     if resumed := activity.info().heartbeat_details:
         return list(resumed)
     activity.heartbeat(n)
-    # Long enough for the library's own heartbeats to follow that one.
+    # Wait long enough for the library to send heartbeats of its own after the item's.
     await asyncio.sleep(1.2)
     raise ValueError
 

@@ -1,4 +1,4 @@
-"""Users' converters, codecs and worker set-ups."""
+"""Fan-outs under users' own converters, codecs, interceptors and worker set-ups."""
 
 import base64
 import uuid
@@ -34,7 +34,7 @@ from tests.support import LIGHT_RUNNER, ProgramRunner, note, until
 
 
 class Cipher(PayloadCodec, WithSerializationContext):
-    """Its key is the workflow's ID, so a payload that strays to another cannot be read."""
+    """A codec keyed by workflow ID, so that a payload encoded for another one is unreadable."""
 
     def __init__(self, key=""):
         self._key = key
@@ -90,7 +90,7 @@ async def follow_up(visit: Visit, suffix: str) -> Visit:
 async def confidential() -> None:
     found = await parallel_map(follow_up, paged(visits, "secret"), " secret", **QUICKLY)
     assert found == [Visit(day=date(2020, 1, 2), who="secret secret")] * 4
-    # More than the first message holds.
+    # These are more items than fit in the first message to the fan-out's workflow.
     assert len(await parallel_map(follow_up, found * 700, "", **QUICKLY)) == 2800
     nobody = [Visit(day=date(2020, 1, 1), who="")] * 2
     report = await for_each(follow_up, nobody, "", batch_size=2, tolerated_failures=2, **QUICKLY)

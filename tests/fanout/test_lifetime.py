@@ -51,7 +51,7 @@ async def stick(n: int) -> None:
         try:
             await asyncio.Future()
         finally:
-            # A lost lease cancels it twice: through its guard, and through its workflow.
+            # A lost lease cancels the item twice: through its guard, and through its workflow.
             with suppress(asyncio.CancelledError):
                 await asyncio.sleep(0.1)
             CALLS.remove("running")

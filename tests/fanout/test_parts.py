@@ -1,4 +1,4 @@
-"""The parts that need no server."""
+"""The parts of a fan-out that can be tested without a server."""
 
 import pytest
 from hypothesis import given
@@ -7,9 +7,11 @@ from temporalio.converter import DataConverter
 
 from temporal_threads import compat
 from temporal_threads.fanout import values
-from temporal_threads.fanout.workflow.backlog import MAX_BATCH, Backlog, Piece, batch_size, observe
-from temporal_threads.fanout.workflow.outbox import Outbox
-from temporal_threads.proto.fanout_pb2 import Speed, State
+from temporal_threads.fanout.sizes import packed_size
+from temporal_threads.fanout.workflow.backlog import Backlog, ItemRange
+from temporal_threads.fanout.workflow.batching import MAX_BATCH, batch_size, record_speed
+from temporal_threads.fanout.workflow.outbox import ResultOutbox
+from temporal_threads.proto.fanout_pb2 import FanOutState, ItemSpeed
 from temporal_threads.runtime import wire
 
 CONVERTER = DataConverter.default.payload_converter
@@ -17,11 +19,11 @@ BLOBS = st.lists(st.binary(min_size=1, max_size=40), max_size=30)
 
 
 @given(BLOBS)
-def test_packed_values_come_back_and_take_no_more_than_their_weight(blobs):
+def test_packed_values_come_back_and_take_no_more_than_their_packed_size(blobs):
     indexes = range(2**32, 2**32 + len(blobs))
     packed = values.pack(blobs, indexes)
     assert values.unpack_indexed(packed) == dict(zip(indexes, blobs, strict=True))
-    assert len(packed) <= values.weigh(blobs) + 8
+    assert len(packed) <= packed_size(blobs) + 8
 
 
 @given(st.lists(st.integers() | st.text() | st.booleans() | st.floats(-9, 9), max_size=4))
@@ -43,36 +45,37 @@ def test_the_shortcut_for_keys_cannot_be_told_from_the_default_converter(items):
 @given(BLOBS, st.lists(st.tuples(st.integers(1, 9), st.sampled_from("dsrc")), max_size=30))
 def test_a_backlog_gives_each_item_once_whatever_is_split_retried_or_carried(blobs, moves):
     backlog, done = Backlog(), []
-    backlog.add(Piece(0, blobs))
+    backlog.add(ItemRange(0, blobs))
     for count, move in [*moves, *[(9, "d")] * len(blobs)]:
         if move == "c":
             carried = backlog.carry()
             assert (
-                wire.encode(State(pieces=carried)).payload.ByteSize() < backlog.weight * 4 / 3 + 50
+                wire.encode(FanOutState(pieces=carried)).payload.ByteSize()
+                < backlog.size * 4 / 3 + 50
             )
             backlog = Backlog(carried)
-        elif piece := backlog.take_retry(2) or backlog.take(count, 100):
-            assert len(piece.items) <= min(count, piece.most or count)
+        elif span := backlog.take_retry(2) or backlog.take(count, 100):
+            assert len(span.items) <= min(count, span.max_batch or count)
             if move == "s":
-                backlog.add(piece.split())
+                backlog.add(span.split())
             elif move == "r":
-                backlog.add(Piece(piece.first, piece.items[:1], retry_at=1))
-                backlog.add(piece.after(1))
+                backlog.add(ItemRange(span.first, span.items[:1], retry_at=1))
+                backlog.add(span.after(1))
             else:
-                done += enumerate(piece.items, piece.first)
+                done += enumerate(span.items, span.first)
     assert sorted(done) == [*enumerate(blobs)]
-    assert (backlog.items, backlog.weight) == (0, 0)
+    assert (backlog.item_count, backlog.size) == (0, 0)
 
 
 @given(BLOBS)
 def test_deliveries_hold_every_outcome_and_fit(blobs):
-    outbox, received = Outbox(60), {}
+    outbox, received = ResultOutbox(60), {}
     outbox.add(range(len(blobs)), blobs)
     while outbox:
         part = values.unpack_indexed(outbox.take().results)
-        assert 0 < values.weigh([*part.values()]) <= 60
+        assert 0 < packed_size([*part.values()]) <= 60
         received |= part
-    assert (received, outbox.messages) == (dict(enumerate(blobs)), 0)
+    assert (received, outbox.deliveries_needed) == (dict(enumerate(blobs)), 0)
 
 
 @pytest.mark.parametrize(
@@ -88,6 +91,6 @@ def test_deliveries_hold_every_outcome_and_fit(blobs):
     ],
 )
 def test_batch_sizes_follow_speed_result_size_and_idle_slots(seconds, result_bytes, waiting, size):
-    speed = Speed()
-    observe(speed, 1, seconds, result_bytes)
+    speed = ItemSpeed()
+    record_speed(speed, 1, seconds, result_bytes)
     assert batch_size(speed, waiting, 100, 100_000) == size

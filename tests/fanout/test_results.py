@@ -1,4 +1,4 @@
-"""What runs, where, and what comes back."""
+"""How a fan-out runs its items, and which results it gives."""
 
 import asyncio
 import base64

@@ -1,4 +1,4 @@
-"""The server's limits, which a fan-out stays under or names."""
+"""A fan-out stays under the server's limits, or raises an error that names the limit."""
 
 import asyncio
 
@@ -147,7 +147,7 @@ async def heavy_paged(batched: bool) -> int:
 
 @pytest.mark.parametrize("batched", [True, False])
 async def test_for_each_over_pages_has_no_size_limit_and_drops_results(low_limits_runner, batched):
-    """The items are more than a history holds, and each result more than a payload."""
+    """The items are more than a history holds, and each result is larger than a payload."""
     assert await low_limits_runner.run(heavy_paged, batched, activities=[*REPEATS, texts]) == 40
 
 
@@ -241,7 +241,7 @@ BURSTS = {"activities": [burst.activity, burst_one], "workflow_runner": LIGHT_RU
 async def test_a_burst_of_results_that_no_history_holds_is_refused_in_time(
     low_limits_runner, batched
 ):
-    """No result is known until all are ready, and they are as large as any may be."""
+    """All the results arrive at once, with no warning, and each has the largest size allowed."""
     MEETING[:] = [asyncio.Barrier(LOW_LIMITS.pending)]
     message = await low_limits_runner.run(bursting, batched, LOW_LIMITS.pending, 47_000, **BURSTS)
     assert message.startswith("history_bytes") and "for_each()" in message

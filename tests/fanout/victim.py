@@ -1,4 +1,4 @@
-"""A worker process to kill. It stops in the middle of a batch, and says so."""
+"""A worker process for a test to kill. It stalls in the middle of a batch, and reports that."""
 
 import asyncio
 import sys

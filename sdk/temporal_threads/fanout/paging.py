@@ -18,7 +18,11 @@ Cursor_co = TypeVar("Cursor_co", covariant=True)
 
 @dataclass(frozen=True)
 class Page(Generic[Item_co, Cursor_co]):
-    """What a loader returns. Only a ``next_cursor`` of ``None`` ends the input."""
+    """One page of items, which a loader returns.
+
+    The loader is called again with ``next_cursor``. Only a ``next_cursor`` of ``None`` ends the
+    input: an empty page does not.
+    """
 
     items: Sequence[Item_co]
     next_cursor: Cursor_co | None = None
@@ -26,7 +30,7 @@ class Page(Generic[Item_co, Cursor_co]):
 
 @dataclass(frozen=True)
 class Paged(Generic[Item_co]):
-    """What ``paged`` returns."""
+    """An input that a loader activity reads. Make one with ``paged``, and pass it as the items."""
 
     loader: Callable[..., Any] | str
     args: tuple[Any, ...]
@@ -46,11 +50,11 @@ def paged(
     start_to_close_timeout: Duration = 300,
     retry_policy: RetryPolicy | None = None,
 ) -> Paged[Item]:
-    """The items that the activity ``loader(cursor, limit, *args)`` returns, page after page.
+    """Describe an input that the activity ``loader(cursor, limit, *args)`` reads page by page.
 
     The first cursor is ``None``, and ``limit`` is ``page_size``. ``total`` is only shown in the
-    progress. The other options are the loader's: by default it runs on the items' task queue,
-    and has three attempts.
+    progress. The other options apply to the loader, which by default runs on the same task queue
+    as the items and has three attempts.
     """
     check_count("page_size", page_size)
     if total is not None:

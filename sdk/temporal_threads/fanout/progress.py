@@ -1,4 +1,4 @@
-"""How far a workflow's fan-outs have come, for a client."""
+"""Reading the progress of a workflow's fan-outs. This module runs in a client."""
 
 from __future__ import annotations
 
@@ -10,11 +10,9 @@ from temporalio.client import Client, WorkflowQueryFailedError
 from temporalio.common import RawValue
 from temporalio.service import RPCError, RPCStatusCode
 
-from temporal_threads.fanout.names import WORKFLOW_TYPE
-from temporal_threads.proto import fanout_pb2
+from temporal_threads.fanout.names import PROGRESS_QUERY, WORKFLOW_TYPE
+from temporal_threads.proto.fanout_pb2 import ProgressReply
 from temporal_threads.runtime import wire
-
-PROGRESS_QUERY = "temporal-threads.progress"
 
 _CONCURRENT_CALLS = 8
 _QUERY_TIMEOUT = timedelta(seconds=30)
@@ -22,61 +20,66 @@ _QUERY_TIMEOUT = timedelta(seconds=30)
 
 @dataclass(frozen=True)
 class Progress:
-    """One fan-out, of the function called ``name``, which runs as workflow ``workflow_id``."""
+    """How far one fan-out has come.
+
+    ``name`` is the activity type of its function, and ``workflow_id`` is the ID of the child
+    workflow that runs it.
+    """
 
     workflow_id: str
     name: str
     succeeded: int
     failed: int
     total: int | None
-    """None while a paged input has not ended, unless ``paged`` was told it."""
+    """The number of items. It is None until a paged input ends, unless ``paged`` was given it."""
     rate: float
-    """Items a second, since the start."""
+    """The average number of items that have ended each second, since the fan-out started."""
 
     @property
     def done(self) -> int:
+        """The number of items that have succeeded or failed."""
         return self.succeeded + self.failed
 
 
 async def fan_out_progress(client: Client, workflow_id: str) -> list[Progress]:
-    """The fan-outs now running in a workflow and in its descendants, ordered by workflow ID.
+    """Give the progress of each fan-out that is running in a workflow or in its descendants.
 
-    It adds nothing to any history. Like any query it needs a worker, and raises ``RPCError``
-    if none answers.
+    The list is ordered by workflow ID. Reading it adds nothing to any history. Like any query it
+    needs a worker, and raises ``RPCError`` if none answers.
     """
     slots = asyncio.Semaphore(_CONCURRENT_CALLS)
 
-    async def look(workflow_id: str) -> list[Progress]:
+    async def search(workflow_id: str) -> list[Progress]:
         handle = client.get_workflow_handle(workflow_id)
         async with slots:
             run = await handle.describe()
             if run.close_time is not None:
                 return []
             if run.workflow_type == WORKFLOW_TYPE:
-                sent = await handle.query(
+                reply = await handle.query(
                     PROGRESS_QUERY, result_type=RawValue, rpc_timeout=_QUERY_TIMEOUT
                 )
-                return [_read(workflow_id, wire.decode(sent, fanout_pb2.Progress))]
+                return [_from_reply(workflow_id, wire.decode(reply, ProgressReply))]
         children = sorted(child.workflow_id for child in run.raw_description.pending_children)
         return [
-            each for found in await asyncio.gather(*map(look_at_child, children)) for each in found
+            each for found in await asyncio.gather(*map(search_child, children)) for each in found
         ]
 
-    async def look_at_child(workflow_id: str) -> list[Progress]:
+    async def search_child(workflow_id: str) -> list[Progress]:
         try:
-            return await look(workflow_id)
+            return await search(workflow_id)
         except WorkflowQueryFailedError:
-            # It was closed before its first task.
+            # The child was closed before its first workflow task, so it cannot answer a query.
             return []
         except RPCError as error:
-            # A pending child need not have started yet.
+            # A child that its parent lists as pending may not have started yet.
             if error.status != RPCStatusCode.NOT_FOUND:
                 raise
             return []
 
-    return await look(workflow_id)
+    return await search(workflow_id)
 
 
-def _read(workflow_id: str, sent: fanout_pb2.Progress) -> Progress:
-    total = sent.total if sent.HasField("total") else None
-    return Progress(workflow_id, sent.name, sent.succeeded, sent.failed, total, sent.rate)
+def _from_reply(workflow_id: str, reply: ProgressReply) -> Progress:
+    total = reply.total if reply.HasField("total") else None
+    return Progress(workflow_id, reply.name, reply.succeeded, reply.failed, total, reply.rate)

@@ -1,15 +1,16 @@
-"""What ``for_each`` returns."""
+"""The report that ``for_each`` returns."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 LISTED_FAILURES = 100
+"""The most failures that a report lists."""
 
 
 @dataclass(frozen=True)
 class ItemFailure:
-    """The item at ``index``, counted from 0, used up its attempts.
+    """An item that failed for good. Its ``index`` in the input is counted from 0.
 
     ``error`` is an ``ApplicationError`` whose ``type`` names what was raised, or Temporal's
     ``TimeoutError``.
@@ -21,7 +22,11 @@ class ItemFailure:
 
 @dataclass(frozen=True)
 class Report:
-    """``failures`` holds the hundred with the lowest indexes, in order; ``failed`` counts all."""
+    """How many items of a fan-out succeeded, and how many failed.
+
+    ``failed`` counts every failed item. ``failures`` lists the hundred with the lowest indexes, in
+    order.
+    """
 
     succeeded: int
     failed: int

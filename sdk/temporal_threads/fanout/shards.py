@@ -1,4 +1,4 @@
-"""Talend's sharded jobs: the same code in several threads, each with its share of the lines."""
+"""Running the same code in several threads, each on its share of the input, as Talend does."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ Args = TypeVarTuple("Args")
 
 @dataclass(frozen=True)
 class Shard:
-    """Thread ``num_thread`` of ``nb_threads``, counted from 1. It can be passed to activities."""
+    """One thread's share of a sharded job: number ``num_thread`` of ``nb_threads``, counted from 1.
+
+    A shard can be passed to activities.
+    """
 
     num_thread: int
     nb_threads: int
@@ -31,11 +34,11 @@ class Shard:
             )
 
     def owns(self, line_number: int) -> bool:
-        """Whether that line, counted from 1, is this shard's. Each has exactly one owner."""
+        """Whether this shard owns that line, counted from 1. Every line has exactly one owner."""
         return line_number % self.nb_threads == self.num_thread - 1
 
     def take(self, items: Iterable[T]) -> list[T]:
-        """This shard's items, in order; the first item is line 1."""
+        """Give the items that this shard owns, in order. The first of ``items`` is line 1."""
         return list(islice(items, (self.num_thread - 2) % self.nb_threads, None, self.nb_threads))
 
 

@@ -1,7 +1,8 @@
-"""Many of the user's values in one payload, and how large each part of that may be.
+"""Serializing the user's values and failures, and packing many of them into one field.
 
-A value is converted once, by the user's converter, and travels as its serialized ``Payload``.
-So a fan-out's workflow can count, cut and forward values whose types it does not know.
+The user's converter converts each value once, and the value then travels as a serialized
+``Payload``. So a fan-out's workflow can count, split and forward values whose types it does not
+know.
 """
 
 from __future__ import annotations
@@ -16,54 +17,37 @@ from temporalio.common import RawValue
 from temporalio.converter import FailureConverter, PayloadConverter
 
 from temporal_threads import compat
-from temporal_threads.errors import LimitError
-from temporal_threads.proto.fanout_pb2 import Values
+from temporal_threads.proto.fanout_pb2 import PackedValues
 
-VALUE_OVERHEAD = 10
-"""The most that packing adds to a value: its tag, length and index."""
-EFFORT_PER_MESSAGE = 100_000
-"""What a caller can convert in one workflow task, far inside temporalio's two seconds."""
-MIN_EFFORT = 10
+JSON_METADATA = Payload(metadata={"encoding": b"json/plain"}).SerializeToString()
+"""The bytes that a serialized payload begins with, if the default converter wrote it as JSON."""
 
-_MAX_EFFORT = 100
-_MAX_PREFIX = 100
-_MESSAGE_OVERHEAD = 4096
+# Most items are integers or strings. The default converter takes ten times as long over those as
+# these functions do, and gives the same bytes.
+_FAST_ENCODERS: dict[type, Callable[[Any], str]] = {int: repr, str: json.JSONEncoder().encode}
 
-# Integers and strings, the usual keys, take ten times as long to pass through the default
-# converter as to write. These give the same bytes that it would.
-_JSON = Payload(metadata={"encoding": b"json/plain"}).SerializeToString()
-_SHORTCUTS: dict[type, Callable[[Any], str]] = {int: repr, str: json.JSONEncoder().encode}
+_MAX_PREFIX_BYTES = 100
 
 
-class Sizes:
-    """Shares of one payload, in bytes. What travels together never adds up to more than it."""
-
-    def __init__(self, max_payload: int) -> None:
-        # Our messages are JSON, where bytes are base64.
-        room = max(max_payload * 3 // 4 - _MESSAGE_OVERHEAD, max_payload // 2)
-        self.value = room * 7 // 8
-        """One item, result or page."""
-        self.batch = room // 8
-        """The items of a batch, or its results before the last."""
-        self.args = room // 32
-        """The arguments that every item shares, and the loader's."""
-        self.carried = self.value + room // 32
-        """The items that a run hands to the next."""
-
-
-def serialize(converter: PayloadConverter, value: Any) -> bytes:
-    if (write := _SHORTCUTS.get(type(value))) and compat.is_default_converter(converter):
-        return _JSON + Payload(data=write(value).encode()).SerializeToString()
+def serialize(converter: PayloadConverter, value: object) -> bytes:
+    """Convert one of the user's values to a serialized ``Payload``."""
+    if (encode := _FAST_ENCODERS.get(type(value))) and compat.is_default_converter(converter):
+        return JSON_METADATA + Payload(data=encode(value).encode()).SerializeToString()
     return converter.to_payloads((value,))[0].SerializeToString(deterministic=True)
 
 
-def deserialize(converter: PayloadConverter, values: Collection[bytes], hint: Any) -> list[Any]:
+def deserialize(
+    converter: PayloadConverter, values: Collection[bytes], hint: type | None
+) -> list[Any]:
+    """Convert serialized payloads back to the user's values, which all have the type ``hint``."""
     payloads = [*map(Payload.FromString, values)]
     if (
         hint in (int, str)
         and compat.is_default_converter(converter)
-        and all(value.startswith(_JSON) for value in values)
+        and all(value.startswith(JSON_METADATA) for value in values)
     ):
+        # Parsing them as one array is much faster. If any is of another type, the converter
+        # decides below what to make of it.
         read: list[Any] = json.loads(b"[%b]" % b",".join([payload.data for payload in payloads]))
         if len(read) == len(payloads) and all(type(value) is hint for value in read):
             return read
@@ -71,64 +55,57 @@ def deserialize(converter: PayloadConverter, values: Collection[bytes], hint: An
 
 
 def raw(value: bytes) -> RawValue:
+    """Wrap a serialized payload, so that temporalio sends it without converting it again."""
     return RawValue(Payload.FromString(value))
 
 
-def weigh(values: Sequence[bytes]) -> int:
-    return sum(map(len, values)) + VALUE_OVERHEAD * len(values)
-
-
-def effort(value: bytes) -> int:
-    """A guess at the work of converting it: a record with fields costs ten times a number."""
-    return min(max(len(value) - len(_JSON), MIN_EFFORT), _MAX_EFFORT)
-
-
 def pack(values: Sequence[bytes], indexes: Iterable[int] = ()) -> bytes:
-    # A small value is mostly its metadata, which its neighbours share.
+    """Make a serialized ``PackedValues`` of ``values``, and of their items' ``indexes`` if any."""
+    # A small value is mostly metadata that the others share, so the common prefix is stored once.
+    # What the lowest and the highest value have in common, all values have in common.
     low, high = min(values, default=b""), max(values, default=b"")
-    most = min(len(low), _MAX_PREFIX)
-    cut = next((n for n in range(most) if low[n] != high[n]), most)
-    packed = Values(prefix=low[:cut], rests=[value[cut:] for value in values], indexes=indexes)
-    return packed.SerializeToString()
+    longest = min(len(low), _MAX_PREFIX_BYTES)
+    cut = next((n for n in range(longest) if low[n] != high[n]), longest)
+    rests = [value[cut:] for value in values]
+    return PackedValues(prefix=low[:cut], rests=rests, indexes=indexes).SerializeToString()
 
 
 def unpack(packed: bytes) -> list[bytes]:
-    return _whole(Values.FromString(packed))
+    """Give the values that ``pack`` was given."""
+    return _with_prefix(PackedValues.FromString(packed))
 
 
 def unpack_indexed(packed: bytes) -> dict[int, bytes]:
-    values = Values.FromString(packed)
-    return dict(zip(values.indexes, _whole(values), strict=True))
+    """Give the values that ``pack`` was given, by the indexes of their items."""
+    values = PackedValues.FromString(packed)
+    return dict(zip(values.indexes, _with_prefix(values), strict=True))
 
 
-def _whole(values: Values) -> list[bytes]:
+def _with_prefix(values: PackedValues) -> list[bytes]:
     prefix = values.prefix
     return [prefix + rest for rest in values.rests]
 
 
-def too_large(what: str, size: int, most: int, fix: str = "") -> LimitError:
-    return LimitError(
-        f"{what} takes {size:,} bytes, and a fan-out can carry {most:,} in one payload: "
-        + (fix or "keep the data in a store and pass its key"),
-        limit="payload_bytes",
-    )
+def serialize_failure(converter: PayloadConverter, error: BaseException, max_size: int) -> bytes:
+    """Convert ``error`` to a serialized ``Failure``.
 
-
-def serialize_failure(converter: PayloadConverter, error: BaseException, most: int) -> bytes:
-    """``error`` as a Failure. One of more than ``most`` bytes keeps its type and its beginning."""
+    If that takes more than ``max_size`` bytes, it loses its cause and details. It keeps its type,
+    the beginning of its message and the end of its stack trace.
+    """
     failure = Failure()
     FailureConverter.default.to_failure(error, converter, failure)
-    if failure.ByteSize() > most:
+    if failure.ByteSize() > max_size:
         for field in ("cause", "encoded_attributes"):
             failure.ClearField(field)
         if failure.HasField("application_failure_info"):
             failure.application_failure_info.ClearField("details")
         if failure.HasField("timeout_failure_info"):
             failure.timeout_failure_info.ClearField("last_heartbeat_details")
-        failure.message = failure.message.encode()[: most // 2].decode(errors="ignore")
-        failure.stack_trace = failure.stack_trace.encode()[-most // 4 :].decode(errors="ignore")
+        failure.message = failure.message.encode()[: max_size // 2].decode(errors="ignore")
+        failure.stack_trace = failure.stack_trace.encode()[-max_size // 4 :].decode(errors="ignore")
     return failure.SerializeToString(deterministic=True)
 
 
 def deserialize_failure(converter: PayloadConverter, failure: bytes) -> BaseException:
+    """Convert a serialized ``Failure`` to the exception that temporalio would raise for it."""
     return FailureConverter.default.from_failure(Failure.FromString(failure), converter)

@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
-class Values(_message.Message):
+class PackedValues(_message.Message):
     __slots__ = ("prefix", "rests", "indexes")
     PREFIX_FIELD_NUMBER: _ClassVar[int]
     RESTS_FIELD_NUMBER: _ClassVar[int]
@@ -16,7 +16,7 @@ class Values(_message.Message):
     indexes: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, prefix: _Optional[bytes] = ..., rests: _Optional[_Iterable[bytes]] = ..., indexes: _Optional[_Iterable[int]] = ...) -> None: ...
 
-class Retry(_message.Message):
+class RetrySpec(_message.Message):
     __slots__ = ("initial_seconds", "coefficient", "maximum_seconds", "attempts", "non_retryable_types")
     INITIAL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     COEFFICIENT_FIELD_NUMBER: _ClassVar[int]
@@ -30,7 +30,7 @@ class Retry(_message.Message):
     non_retryable_types: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, initial_seconds: _Optional[float] = ..., coefficient: _Optional[float] = ..., maximum_seconds: _Optional[float] = ..., attempts: _Optional[int] = ..., non_retryable_types: _Optional[_Iterable[str]] = ...) -> None: ...
 
-class Call(_message.Message):
+class ActivitySpec(_message.Message):
     __slots__ = ("activity", "args", "task_queue", "start_to_close_seconds", "schedule_to_close_seconds", "schedule_to_start_seconds", "heartbeat_seconds", "retry", "cancellation_type", "summary", "priority_key", "fairness_key", "fairness_weight")
     ACTIVITY_FIELD_NUMBER: _ClassVar[int]
     ARGS_FIELD_NUMBER: _ClassVar[int]
@@ -52,15 +52,15 @@ class Call(_message.Message):
     schedule_to_close_seconds: float
     schedule_to_start_seconds: float
     heartbeat_seconds: float
-    retry: Retry
+    retry: RetrySpec
     cancellation_type: int
     summary: str
     priority_key: int
     fairness_key: str
     fairness_weight: float
-    def __init__(self, activity: _Optional[str] = ..., args: _Optional[bytes] = ..., task_queue: _Optional[str] = ..., start_to_close_seconds: _Optional[float] = ..., schedule_to_close_seconds: _Optional[float] = ..., schedule_to_start_seconds: _Optional[float] = ..., heartbeat_seconds: _Optional[float] = ..., retry: _Optional[_Union[Retry, _Mapping]] = ..., cancellation_type: _Optional[int] = ..., summary: _Optional[str] = ..., priority_key: _Optional[int] = ..., fairness_key: _Optional[str] = ..., fairness_weight: _Optional[float] = ...) -> None: ...
+    def __init__(self, activity: _Optional[str] = ..., args: _Optional[bytes] = ..., task_queue: _Optional[str] = ..., start_to_close_seconds: _Optional[float] = ..., schedule_to_close_seconds: _Optional[float] = ..., schedule_to_start_seconds: _Optional[float] = ..., heartbeat_seconds: _Optional[float] = ..., retry: _Optional[_Union[RetrySpec, _Mapping]] = ..., cancellation_type: _Optional[int] = ..., summary: _Optional[str] = ..., priority_key: _Optional[int] = ..., fairness_key: _Optional[str] = ..., fairness_weight: _Optional[float] = ...) -> None: ...
 
-class Job(_message.Message):
+class FanOutJob(_message.Message):
     __slots__ = ("work", "batched", "loader", "page_size", "concurrency", "batch_size", "keep_results", "tolerated_failures", "total", "caller_path", "caller_name", "started_at")
     WORK_FIELD_NUMBER: _ClassVar[int]
     BATCHED_FIELD_NUMBER: _ClassVar[int]
@@ -74,9 +74,9 @@ class Job(_message.Message):
     CALLER_PATH_FIELD_NUMBER: _ClassVar[int]
     CALLER_NAME_FIELD_NUMBER: _ClassVar[int]
     STARTED_AT_FIELD_NUMBER: _ClassVar[int]
-    work: Call
+    work: ActivitySpec
     batched: bool
-    loader: Call
+    loader: ActivitySpec
     page_size: int
     concurrency: int
     batch_size: int
@@ -86,9 +86,9 @@ class Job(_message.Message):
     caller_path: str
     caller_name: str
     started_at: float
-    def __init__(self, work: _Optional[_Union[Call, _Mapping]] = ..., batched: bool = ..., loader: _Optional[_Union[Call, _Mapping]] = ..., page_size: _Optional[int] = ..., concurrency: _Optional[int] = ..., batch_size: _Optional[int] = ..., keep_results: bool = ..., tolerated_failures: _Optional[int] = ..., total: _Optional[int] = ..., caller_path: _Optional[str] = ..., caller_name: _Optional[str] = ..., started_at: _Optional[float] = ...) -> None: ...
+    def __init__(self, work: _Optional[_Union[ActivitySpec, _Mapping]] = ..., batched: bool = ..., loader: _Optional[_Union[ActivitySpec, _Mapping]] = ..., page_size: _Optional[int] = ..., concurrency: _Optional[int] = ..., batch_size: _Optional[int] = ..., keep_results: bool = ..., tolerated_failures: _Optional[int] = ..., total: _Optional[int] = ..., caller_path: _Optional[str] = ..., caller_name: _Optional[str] = ..., started_at: _Optional[float] = ...) -> None: ...
 
-class Piece(_message.Message):
+class CarriedRange(_message.Message):
     __slots__ = ("first", "items", "most", "retry_at")
     FIRST_FIELD_NUMBER: _ClassVar[int]
     ITEMS_FIELD_NUMBER: _ClassVar[int]
@@ -100,7 +100,7 @@ class Piece(_message.Message):
     retry_at: float
     def __init__(self, first: _Optional[int] = ..., items: _Optional[bytes] = ..., most: _Optional[int] = ..., retry_at: _Optional[float] = ...) -> None: ...
 
-class Speed(_message.Message):
+class ItemSpeed(_message.Message):
     __slots__ = ("items", "seconds", "result_bytes")
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -110,7 +110,7 @@ class Speed(_message.Message):
     result_bytes: float
     def __init__(self, items: _Optional[float] = ..., seconds: _Optional[float] = ..., result_bytes: _Optional[float] = ...) -> None: ...
 
-class State(_message.Message):
+class FanOutState(_message.Message):
     __slots__ = ("job", "pieces", "loaded", "exhausted", "cursor", "succeeded", "failed", "listed", "speed", "deliveries")
     JOB_FIELD_NUMBER: _ClassVar[int]
     PIECES_FIELD_NUMBER: _ClassVar[int]
@@ -122,39 +122,39 @@ class State(_message.Message):
     LISTED_FIELD_NUMBER: _ClassVar[int]
     SPEED_FIELD_NUMBER: _ClassVar[int]
     DELIVERIES_FIELD_NUMBER: _ClassVar[int]
-    job: Job
-    pieces: _containers.RepeatedCompositeFieldContainer[Piece]
+    job: FanOutJob
+    pieces: _containers.RepeatedCompositeFieldContainer[CarriedRange]
     loaded: int
     exhausted: bool
     cursor: bytes
     succeeded: int
     failed: int
     listed: _containers.RepeatedScalarFieldContainer[int]
-    speed: Speed
+    speed: ItemSpeed
     deliveries: int
-    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ..., loaded: _Optional[int] = ..., exhausted: bool = ..., cursor: _Optional[bytes] = ..., succeeded: _Optional[int] = ..., failed: _Optional[int] = ..., listed: _Optional[_Iterable[int]] = ..., speed: _Optional[_Union[Speed, _Mapping]] = ..., deliveries: _Optional[int] = ...) -> None: ...
+    def __init__(self, job: _Optional[_Union[FanOutJob, _Mapping]] = ..., pieces: _Optional[_Iterable[_Union[CarriedRange, _Mapping]]] = ..., loaded: _Optional[int] = ..., exhausted: bool = ..., cursor: _Optional[bytes] = ..., succeeded: _Optional[int] = ..., failed: _Optional[int] = ..., listed: _Optional[_Iterable[int]] = ..., speed: _Optional[_Union[ItemSpeed, _Mapping]] = ..., deliveries: _Optional[int] = ...) -> None: ...
 
-class Role(_message.Message):
+class ActivityRole(_message.Message):
     __slots__ = ("kind", "value_bytes", "allowance")
-    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    class RoleKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
-        KIND_UNSPECIFIED: _ClassVar[Role.Kind]
-        BATCH: _ClassVar[Role.Kind]
-        LOADER: _ClassVar[Role.Kind]
-        ITEM: _ClassVar[Role.Kind]
-    KIND_UNSPECIFIED: Role.Kind
-    BATCH: Role.Kind
-    LOADER: Role.Kind
-    ITEM: Role.Kind
+        KIND_UNSPECIFIED: _ClassVar[ActivityRole.RoleKind]
+        BATCH: _ClassVar[ActivityRole.RoleKind]
+        LOADER: _ClassVar[ActivityRole.RoleKind]
+        ITEM: _ClassVar[ActivityRole.RoleKind]
+    KIND_UNSPECIFIED: ActivityRole.RoleKind
+    BATCH: ActivityRole.RoleKind
+    LOADER: ActivityRole.RoleKind
+    ITEM: ActivityRole.RoleKind
     KIND_FIELD_NUMBER: _ClassVar[int]
     VALUE_BYTES_FIELD_NUMBER: _ClassVar[int]
     ALLOWANCE_FIELD_NUMBER: _ClassVar[int]
-    kind: Role.Kind
+    kind: ActivityRole.RoleKind
     value_bytes: int
     allowance: int
-    def __init__(self, kind: _Optional[_Union[Role.Kind, str]] = ..., value_bytes: _Optional[int] = ..., allowance: _Optional[int] = ...) -> None: ...
+    def __init__(self, kind: _Optional[_Union[ActivityRole.RoleKind, str]] = ..., value_bytes: _Optional[int] = ..., allowance: _Optional[int] = ...) -> None: ...
 
-class Claim(_message.Message):
+class ResultReservation(_message.Message):
     __slots__ = ("activity_id", "size")
     ACTIVITY_ID_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -162,7 +162,7 @@ class Claim(_message.Message):
     size: int
     def __init__(self, activity_id: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
 
-class Batch(_message.Message):
+class BatchRequest(_message.Message):
     __slots__ = ("first", "items", "args", "alone", "item_seconds", "slice_seconds", "outcome_bytes", "value_bytes")
     FIRST_FIELD_NUMBER: _ClassVar[int]
     ITEMS_FIELD_NUMBER: _ClassVar[int]
@@ -182,7 +182,7 @@ class Batch(_message.Message):
     value_bytes: int
     def __init__(self, first: _Optional[int] = ..., items: _Optional[bytes] = ..., args: _Optional[bytes] = ..., alone: bool = ..., item_seconds: _Optional[float] = ..., slice_seconds: _Optional[float] = ..., outcome_bytes: _Optional[int] = ..., value_bytes: _Optional[int] = ...) -> None: ...
 
-class Outcome(_message.Message):
+class BatchResult(_message.Message):
     __slots__ = ("ran", "seconds", "results", "failures")
     RAN_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -194,7 +194,7 @@ class Outcome(_message.Message):
     failures: bytes
     def __init__(self, ran: _Optional[int] = ..., seconds: _Optional[float] = ..., results: _Optional[bytes] = ..., failures: _Optional[bytes] = ...) -> None: ...
 
-class Supply(_message.Message):
+class ItemPage(_message.Message):
     __slots__ = ("packed", "items", "last", "cursor", "answers")
     PACKED_FIELD_NUMBER: _ClassVar[int]
     ITEMS_FIELD_NUMBER: _ClassVar[int]
@@ -208,7 +208,7 @@ class Supply(_message.Message):
     answers: int
     def __init__(self, packed: bool = ..., items: _Optional[bytes] = ..., last: bool = ..., cursor: _Optional[bytes] = ..., answers: _Optional[int] = ...) -> None: ...
 
-class Delivery(_message.Message):
+class ResultDelivery(_message.Message):
     __slots__ = ("workflow_id", "number", "results", "failures", "wants_from", "succeeded", "failed")
     WORKFLOW_ID_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
@@ -226,7 +226,7 @@ class Delivery(_message.Message):
     failed: int
     def __init__(self, workflow_id: _Optional[str] = ..., number: _Optional[int] = ..., results: _Optional[bytes] = ..., failures: _Optional[bytes] = ..., wants_from: _Optional[int] = ..., succeeded: _Optional[int] = ..., failed: _Optional[int] = ...) -> None: ...
 
-class Progress(_message.Message):
+class ProgressReply(_message.Message):
     __slots__ = ("name", "succeeded", "failed", "total", "rate")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SUCCEEDED_FIELD_NUMBER: _ClassVar[int]

@@ -13,7 +13,8 @@ from temporalio.worker import (
     ExecuteActivityInput,
 )
 
-from temporal_threads.fanout.activity.roles import AutoHeartbeat, run_in_role
+from temporal_threads.fanout.activity.heartbeat import AutoHeartbeat
+from temporal_threads.fanout.activity.roles import run_in_role
 from temporal_threads.threads.current import with_current_thread
 
 

@@ -26,7 +26,7 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from temporal_threads import compat
 from temporal_threads.client.lookup import plain_client
-from temporal_threads.fanout.workflow.pump import fan_out, pinned_fan_out
+from temporal_threads.fanout.workflow.coordinator import fan_out, pinned_fan_out
 from temporal_threads.locks.delivery import Courier
 from temporal_threads.locks.in_activity.guard import GuardInbound
 from temporal_threads.locks.in_process.hosting import register_plugin_class

@@ -1,1 +1,1 @@
-"""What runs on the workers of a fan-out's activities."""
+"""The part of a fan-out that runs on the workers of its activities."""

@@ -1,28 +1,24 @@
-"""What an activity's worker adds to an activity that has a role in a fan-out."""
+"""What the plugin does around an activity that a fan-out has started."""
 
 from __future__ import annotations
 
-import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
 
 from temporalio import activity
 from temporalio.api.common.v1 import Payload
 from temporalio.client import Client
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
-from temporalio.worker import ActivityOutboundInterceptor
 
 from temporal_threads.fanout import values
-from temporal_threads.fanout.claims import claim
+from temporal_threads.fanout.activity.heartbeat import AutoHeartbeat
+from temporal_threads.fanout.activity.reservation import reserve_room
 from temporal_threads.fanout.names import ROLE_HEADER
 from temporal_threads.fanout.paging import Page
-from temporal_threads.proto.fanout_pb2 import Role, Supply
+from temporal_threads.fanout.sizes import packed_size, too_large
+from temporal_threads.proto.fanout_pb2 import ActivityRole, ItemPage
 from temporal_threads.runtime import wire
-
-_MAX_BEAT_SECONDS = 1.0
 
 
 async def run_in_role(
@@ -31,12 +27,17 @@ async def run_in_role(
     heartbeat: AutoHeartbeat,
     client: Callable[[], Client],
 ) -> object:
-    """Run an activity by calling ``execute``, and give what the fan-out needs of its result."""
-    role = wire.header(headers, ROLE_HEADER, Role)
+    """Run an activity by calling ``execute``, and give the result that it should complete with.
+
+    An activity that no fan-out started is left alone. Batches and loaders get heartbeats, a
+    loader's page is packed, and a result that the caller does not want is dropped. Room is reserved
+    for a result that is larger than the activity's allowance.
+    """
+    role = wire.header(headers, ROLE_HEADER, ActivityRole)
     if role is None:
         return await execute()
     began = time.monotonic()
-    if role.kind == Role.ITEM:
+    if role.kind == ActivityRole.ITEM:
         result = await execute()
         if not role.value_bytes:
             return None
@@ -44,50 +45,27 @@ async def run_in_role(
     else:
         with heartbeat.beating():
             result = await execute()
-        if role.kind == Role.LOADER:
-            return _packed_page(result, role.value_bytes)
+        if role.kind == ActivityRole.LOADER:
+            return _pack_page(result, role.value_bytes)
         size = result.payload.ByteSize() if isinstance(result, RawValue) else 0
     if 0 < role.allowance < size:
         with heartbeat.beating():
-            await claim(client(), size, began)
+            await reserve_room(client(), size, began)
     return result
 
 
-class AutoHeartbeat(ActivityOutboundInterceptor):
-    """Heartbeats from the event loop, so also while a sync function holds its thread."""
-
-    _details: Sequence[Any] | None = None
-
-    def heartbeat(self, *details: Any) -> None:
-        self._details = details
-        super().heartbeat(*details)
-
-    @contextmanager
-    def beating(self) -> Iterator[None]:
-        task = asyncio.create_task(self._keep_up())
-        try:
-            yield
-        finally:
-            task.cancel()
-
-    async def _keep_up(self) -> None:
-        info = self.info()
-        if info.heartbeat_timeout is None:
-            return
-        while True:
-            await asyncio.sleep(min(info.heartbeat_timeout.total_seconds() / 4, _MAX_BEAT_SECONDS))
-            # An empty one would wipe out the checkpoint that the user's code resumes from.
-            self.heartbeat(*(info.heartbeat_details if self._details is None else self._details))
-
-
-def _checked_size(result: Any, most: int) -> int:
-    if (size := len(values.serialize(activity.payload_converter(), result))) > most:
-        raise values.too_large(f"the result of {activity.info().activity_type}()", size, most)
+def _checked_size(result: object, max_size: int) -> int:
+    """Give the serialized size of ``result``, or raise ``LimitError`` if it is too large."""
+    if (size := len(values.serialize(activity.payload_converter(), result))) > max_size:
+        raise too_large(f"the result of {activity.info().activity_type}()", size, max_size)
     return size
 
 
-def _packed_page(page: Any, most: int) -> RawValue:
-    """Converts the items one by one, here where their types are known."""
+def _pack_page(page: object, max_size: int) -> RawValue:
+    """Turn a loader's ``Page`` into an ``ItemPage``, in which each item is a payload of its own.
+
+    The workflow could not do this, because it does not know the types of the items.
+    """
     name = activity.info().activity_type
     if not isinstance(page, Page):
         raise ApplicationError(
@@ -99,7 +77,7 @@ def _packed_page(page: Any, most: int) -> RawValue:
     converter, last = activity.payload_converter(), page.next_cursor is None
     items = [values.serialize(converter, item) for item in page.items]
     cursor = b"" if last else values.serialize(converter, page.next_cursor)
-    if (size := values.weigh(items) + len(cursor)) > most:
+    if (size := packed_size(items) + len(cursor)) > max_size:
         fix = "lower page_size" if len(items) > 1 else ""
-        raise values.too_large(f"what {name}() returned", size, most, fix)
-    return wire.encode(Supply(packed=True, items=values.pack(items), last=last, cursor=cursor))
+        raise too_large(f"what {name}() returned", size, max_size, fix)
+    return wire.encode(ItemPage(packed=True, items=values.pack(items), last=last, cursor=cursor))

@@ -1,1 +1,1 @@
-"""The child workflow that runs one fan-out."""
+"""The child workflow that runs one fan-out. Start reading at ``coordinator``."""

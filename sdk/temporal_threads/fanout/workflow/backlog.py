@@ -1,4 +1,4 @@
-"""The items that wait to run, and how many of them to run together. No I/O."""
+"""The items that are waiting to run. This module does no I/O."""
 
 from __future__ import annotations
 
@@ -9,119 +9,117 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from temporal_threads.fanout import values
-from temporal_threads.proto import fanout_pb2
-from temporal_threads.proto.fanout_pb2 import Speed
+from temporal_threads.fanout.sizes import VALUE_OVERHEAD, packed_size
+from temporal_threads.proto.fanout_pb2 import CarriedRange
 
-MAX_BATCH = 1000
-
-_TARGET_SECONDS = 0.5
-# A shorter batch is mostly the cost of its activity, so idle slots are no reason to make one.
-_WORTHWHILE_SECONDS = 0.1
-_FADE = 0.7
-# Each round of splitting may cost a whole timeout, so there are at most three.
+# Each round of splitting a failed batch may cost a whole timeout. Splitting in ten takes the
+# largest automatic batch down to single items in three rounds.
 _SPLIT_WAYS = 10
-_PIECE_OVERHEAD = 100
+# The most bytes that a ``CarriedRange`` takes besides its items.
+_RANGE_OVERHEAD = 100
 
 
 @dataclass
-class Piece:
-    """Consecutive items. The fields are those of the message."""
+class ItemRange:
+    """Consecutive items of the input, serialized, of which the first has the index ``first``."""
 
     first: int
     items: list[bytes]
-    most: int = 0
+    max_batch: int = 0
+    """The most of these items that may share a batch, or zero for no limit."""
     retry_at: float = 0
-    weight: int = field(init=False)
+    """When the second attempt is due, for a single item that failed in a batch. Otherwise zero."""
+    size: int = field(init=False)
+    """The most bytes that carrying this range to the next run can take."""
 
     def __post_init__(self) -> None:
-        self.weight = values.weigh(self.items) + _PIECE_OVERHEAD
+        self.size = packed_size(self.items) + _RANGE_OVERHEAD
 
-    def after(self, count: int) -> Piece:
-        return Piece(self.first + count, self.items[count:], self.most)
+    def after(self, count: int) -> ItemRange:
+        """Give the range without its first ``count`` items."""
+        return ItemRange(self.first + count, self.items[count:], self.max_batch)
 
-    def split(self) -> Piece:
-        """The same items, to be run in smaller batches than they were."""
-        return Piece(self.first, self.items, math.ceil(len(self.items) / _SPLIT_WAYS))
+    def split(self) -> ItemRange:
+        """Give the same items, marked to run in smaller batches than this one."""
+        return ItemRange(self.first, self.items, math.ceil(len(self.items) / _SPLIT_WAYS))
 
 
 class Backlog:
-    """Gives out retries that are due, then the lowest indexes, so that old work never lingers."""
+    """The items that are ready to run, and the items that are waiting for a retry.
 
-    def __init__(self, carried: Iterable[fanout_pb2.Piece] = ()) -> None:
+    Ready items leave in order of index, so an item that was put back does not wait behind newer
+    ones. Retries leave in the order in which they are due.
+    """
+
+    def __init__(self, carried: Iterable[CarriedRange] = ()) -> None:
+        # Both lists are heaps. Their entries are (first, items, max_batch) and
+        # (retry_at, first, range).
         self._ready: list[tuple[int, deque[bytes], int]] = []
-        self._retries: list[tuple[float, int, Piece]] = []
-        self.items = 0
-        self.weight = 0
-        """No less than the bytes that it takes to carry."""
-        for piece in carried:
-            self.add(Piece(piece.first, values.unpack(piece.items), piece.most, piece.retry_at))
+        self._retries: list[tuple[float, int, ItemRange]] = []
+        self.item_count = 0
+        """The number of items, including those that are waiting for a retry."""
+        self.size = 0
+        """The most bytes that carrying the backlog to the next run can take."""
+        for each in carried:
+            self.add(ItemRange(each.first, values.unpack(each.items), each.most, each.retry_at))
 
     @property
-    def retries(self) -> int:
+    def retry_count(self) -> int:
         return len(self._retries)
 
     @property
-    def next_retry(self) -> float:
+    def next_retry_at(self) -> float:
+        """When the earliest retry is due, or infinity if there is none."""
         return self._retries[0][0] if self._retries else math.inf
 
-    def add(self, piece: Piece) -> None:
-        if not piece.items:
+    def add(self, span: ItemRange) -> None:
+        if not span.items:
             return
-        if piece.retry_at:
-            heapq.heappush(self._retries, (piece.retry_at, piece.first, piece))
+        if span.retry_at:
+            heapq.heappush(self._retries, (span.retry_at, span.first, span))
         else:
-            heapq.heappush(self._ready, (piece.first, deque(piece.items), piece.most))
-        self.items += len(piece.items)
-        self.weight += piece.weight
+            heapq.heappush(self._ready, (span.first, deque(span.items), span.max_batch))
+        self.item_count += len(span.items)
+        self.size += span.size
 
-    def take_retry(self, now: float) -> Piece | None:
-        if self.next_retry > now:
+    def take_retry(self, now: float) -> ItemRange | None:
+        """Remove and give the earliest retry, if it is due."""
+        if self.next_retry_at > now:
             return None
         return self._taken(heapq.heappop(self._retries)[2])
 
-    def take(self, count: int, size: int) -> Piece | None:
-        """Up to ``count`` items and ``size`` bytes, but at least one item."""
+    def take(self, count: int, size: int) -> ItemRange | None:
+        """Remove and give up to ``count`` ready items, of up to ``size`` bytes in all.
+
+        If any item is ready, at least one is given, however large it is.
+        """
         if not self._ready:
             return None
-        first, waiting, most = heapq.heappop(self._ready)
+        first, waiting, max_batch = heapq.heappop(self._ready)
         items = [waiting.popleft()]
         size -= len(items[0])
-        for _ in range(min(count, most or count, len(waiting) + 1) - 1):
-            size -= len(waiting[0]) + values.VALUE_OVERHEAD
+        for _ in range(min(count, max_batch or count, len(waiting) + 1) - 1):
+            size -= len(waiting[0]) + VALUE_OVERHEAD
             if size < 0:
                 break
             items.append(waiting.popleft())
         if waiting:
-            heapq.heappush(self._ready, (first + len(items), waiting, most))
-            self.weight += _PIECE_OVERHEAD
-        return self._taken(Piece(first, items, most))
+            heapq.heappush(self._ready, (first + len(items), waiting, max_batch))
+            # One range has become two, and the one that is taken subtracts its overhead below.
+            self.size += _RANGE_OVERHEAD
+        return self._taken(ItemRange(first, items, max_batch))
 
-    def _taken(self, piece: Piece) -> Piece:
-        self.items -= len(piece.items)
-        self.weight -= piece.weight
-        return piece
+    def _taken(self, span: ItemRange) -> ItemRange:
+        self.item_count -= len(span.items)
+        self.size -= span.size
+        return span
 
-    def carry(self) -> list[fanout_pb2.Piece]:
+    def carry(self) -> list[CarriedRange]:
+        """Give the whole backlog in the form that the next run starts from."""
         return [
-            fanout_pb2.Piece(first=first, items=values.pack([*items]), most=most)
-            for first, items, most in self._ready
+            CarriedRange(first=first, items=values.pack([*items]), most=max_batch)
+            for first, items, max_batch in self._ready
         ] + [
-            fanout_pb2.Piece(first=first, items=values.pack(piece.items), retry_at=at)
-            for at, first, piece in self._retries
+            CarriedRange(first=first, items=values.pack(span.items), retry_at=at)
+            for at, first, span in self._retries
         ]
-
-
-def observe(speed: Speed, items: int, seconds: float, result_bytes: int) -> None:
-    speed.items = speed.items * _FADE + items
-    speed.seconds = speed.seconds * _FADE + seconds
-    speed.result_bytes = speed.result_bytes * _FADE + result_bytes
-
-
-def batch_size(speed: Speed, waiting: int, free_slots: int, outcome_bytes: int) -> int:
-    """Half a second's worth, or less where that spreads the items over the free slots."""
-    if not speed.items:
-        return 1
-    per_second = speed.items / max(speed.seconds, 1e-9)
-    share = max(math.ceil(waiting / free_slots), per_second * _WORTHWHILE_SECONDS)
-    fitting = outcome_bytes * speed.items / max(speed.result_bytes, 1)
-    return max(int(min(MAX_BATCH, per_second * _TARGET_SECONDS, share, fitting)), 1)

@@ -7,9 +7,9 @@ from dataclasses import replace
 from temporalio.api.common.v1 import Payload
 from temporalio.worker import ContinueAsNewInput, StartActivityInput
 
-from temporal_threads.fanout import values
 from temporal_threads.fanout.names import ROLE_HEADER
-from temporal_threads.proto.fanout_pb2 import Job, Role
+from temporal_threads.fanout.sizes import PayloadSizes
+from temporal_threads.proto.fanout_pb2 import ActivityRole, FanOutJob
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.continuation import Participant
 from temporal_threads.runtime.run import Run
@@ -17,33 +17,43 @@ from temporal_threads.threads.current import headers_naming
 
 
 class RoleHeaders:
-    """The headers for each of a fan-out's activity types. In any other workflow there are none."""
+    """The headers to add to each of a fan-out's activity types.
+
+    The workflow interceptor consults this in every workflow. Only a fan-out's own workflow calls
+    ``configure``, so nothing is added elsewhere.
+    """
 
     def __init__(self, run: Run) -> None:
         self._by_activity: dict[str, dict[str, Payload]] = {}
 
-    def describe(self, job: Job, sizes: values.Sizes, allowance: int) -> None:
+    def configure(self, job: FanOutJob, sizes: PayloadSizes, allowance: int) -> None:
         """Work out the headers for the activities of ``job``."""
-        work = Role(kind=Role.BATCH if job.batched else Role.ITEM)
+        work = ActivityRole(kind=ActivityRole.BATCH if job.batched else ActivityRole.ITEM)
         if job.keep_results:
             work.value_bytes, work.allowance = sizes.value, allowance
         roles = {
-            job.loader.activity: Role(kind=Role.LOADER, value_bytes=sizes.value),
+            job.loader.activity: ActivityRole(kind=ActivityRole.LOADER, value_bytes=sizes.value),
             job.work.activity: work,
         }
-        # To an item, the current thread is the one that called the fan-out.
+        # In the activities, ``current_thread()`` gives the thread that called the fan-out.
         caller = headers_naming(job.caller_path, job.caller_name)
         for name, role in roles.items():
             self._by_activity[name] = {**caller, ROLE_HEADER: wire.encode(role).payload}
 
     def add_to(self, input: StartActivityInput) -> StartActivityInput:
-        """An activity that one of the user's interceptors starts here gets no headers."""
+        """Add the headers for the activity's type.
+
+        A user's interceptor may start other activities in this workflow, and those get none.
+        """
         headers = self._by_activity.get(input.activity)
         return replace(input, headers={**input.headers, **headers}) if headers else input
 
 
 class KeepHeaders(Participant):
-    """Gives the next run this run's headers, which make it the same thread with the same leases."""
+    """The participant in continue-as-new that passes this run's headers on to the next run.
+
+    The headers make the next run the same thread, under the same leases.
+    """
 
     def __init__(self, run: Run) -> None:
         self._run = run

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable
 
 from temporal_threads.errors import LockTimeoutError
-from temporal_threads.fanout.observer import FanOutObserver
+from temporal_threads.fanout.workflow.observer import FanOutObserver
 from temporal_threads.locks.in_workflow.attachment import LeaseAttachment
 from temporal_threads.locks.in_workflow.observer import LeaseObserver, WaitResult
 from temporal_threads.locks.protocol import Address, fit

@@ -6,7 +6,7 @@ from temporalio import workflow
 from temporalio.common import RawValue
 
 from temporal_threads import compat
-from temporal_threads.fanout.observer import FanOutObserver
+from temporal_threads.fanout.workflow.observer import FanOutObserver
 from temporal_threads.locks.in_workflow.observer import LeaseObserver
 from temporal_threads.locks.server.observer import TableObserver
 from temporal_threads.observe.record import snapshot, tracing

@@ -1,0 +1,212 @@
+"""Starting a fan-out's workflow, sending it items, and collecting its results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, cast
+
+from temporalio import workflow
+from temporalio.common import RawValue
+from temporalio.exceptions import ActivityError, ApplicationError, TerminatedError
+
+from temporal_threads.errors import LimitError, ThreadFailedError, ThreadsError
+from temporal_threads.fanout import values
+from temporal_threads.fanout.caller.history_room import HistoryRoom
+from temporal_threads.fanout.caller.job import PreparedJob
+from temporal_threads.fanout.caller.throttle import ConversionThrottle
+from temporal_threads.fanout.names import ACKNOWLEDGEMENT_SIGNAL, DELIVERY_SIGNAL
+from temporal_threads.fanout.report import LISTED_FAILURES, ItemFailure, Report
+from temporal_threads.fanout.sizes import (
+    MAX_COST_PER_MESSAGE,
+    MIN_COST_PER_VALUE,
+    VALUE_OVERHEAD,
+    PayloadSizes,
+    conversion_cost,
+    too_large,
+)
+from temporal_threads.fanout.workflow.coordinator import fan_out
+from temporal_threads.proto.fanout_pb2 import CarriedRange, FanOutState, ItemPage, ResultDelivery
+from temporal_threads.runtime import signals, wire
+from temporal_threads.runtime.budget import Budget
+from temporal_threads.runtime.driver import WaitReason, checkpoint, waiting_for
+from temporal_threads.runtime.run import Run
+from temporal_threads.runtime.waiting import Notifier, WaitQueue, park
+from temporal_threads.threads.block import scope
+from temporal_threads.threads.child.placement import ChildWorkflow
+from temporal_threads.threads.spawn import spawn
+from temporal_threads.threads.thread import Thread
+from temporal_threads.threads.tree import ThreadNode
+
+
+class _DeliveryRouter:
+    """The run's one handler of the delivery signal, which passes each to the call that it is for.
+
+    A delivery from a workflow that no call is waiting for is dropped.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._receivers: dict[str, Callable[[ResultDelivery], None]] = {}
+        DELIVERY_SIGNAL.listen(self._route)
+
+    @contextmanager
+    def routing(
+        self, workflow_id: str, receive: Callable[[ResultDelivery], None]
+    ) -> Iterator[None]:
+        """Pass the deliveries from the workflow ``workflow_id`` to ``receive``, in this block."""
+        self._receivers[workflow_id] = receive
+        try:
+            yield
+        finally:
+            del self._receivers[workflow_id]
+
+    def _route(self, delivery: ResultDelivery) -> None:
+        if receive := self._receivers.get(delivery.workflow_id):
+            receive(delivery)
+
+
+class FanOutCall:
+    """One call of ``parallel_map`` or ``for_each``, in the workflow that made it.
+
+    It runs the fan-out's workflow as a child thread, and acknowledges each delivery from it. If the
+    items are a sequence, they go a page at a time: the first page in the workflow's argument, and
+    the others in acknowledgements.
+    """
+
+    def __init__(self, run: Run, prepared: PreparedJob) -> None:
+        self._run = run
+        self._job = prepared.job
+        self._items = prepared.items
+        self._result_type = prepared.result_type
+        self._sizes = PayloadSizes(run.part(Budget).max_payload)
+        self._router = run.part(_DeliveryRouter)
+        self._throttle = run.part(ConversionThrottle)
+        self._room = HistoryRoom(run, prepared.job)
+        self._converter = workflow.payload_converter()
+        self._deliveries: list[ResultDelivery] = []
+        self._delivered_or_ended: Notifier = WaitQueue()
+        self._failures: dict[int, bytes] = {}
+        self.results: dict[int, Any] = {}
+        """The results that have been collected, by the indexes of their items."""
+
+    async def run(self) -> Report:
+        """Run the fan-out to its end. If it keeps results, they are then all in ``results``."""
+        with waiting_for(self._run, lambda: WaitReason("fan_out", "a fan-out")):
+            return await self._run_to_end()
+
+    async def _run_to_end(self) -> Report:
+        checkpoint(self._run)
+        if self._items is not None and not self._items:
+            return Report(0, 0, ())
+        state = FanOutState(job=self._job)
+        if self._items is not None:
+            page, count = await self._page_from(0)
+            state.pieces.append(CarriedRange(items=page.items))
+            state.loaded, state.exhausted = count, page.last
+        try:
+            last = await self._run_workflow(state)
+        finally:
+            self._room.release()
+        await self._collect(last)
+        if self._job.keep_results and len(self.results) != last.succeeded:
+            raise ThreadsError(
+                f"some results of {self._job.work.activity}() went to an earlier run of this "
+                "workflow: reset it to a point before parallel_map()",
+                non_retryable=True,
+            )
+        failures = (
+            ItemFailure(index, values.deserialize_failure(self._converter, failure))
+            for index, failure in self._failures.items()
+        )
+        return Report(last.succeeded, last.failed, tuple(failures))
+
+    async def _run_workflow(self, state: FanOutState) -> ResultDelivery:
+        """Start the fan-out's workflow, serve it until it ends, and give its last delivery."""
+        name, argument = self._job.work.activity, wire.encode(state)
+        await self._room.make_room(argument.payload.ByteSize())
+        placement = ChildWorkflow(static_summary=name, task_timeout=self._run.info.task_timeout)
+        async with scope():
+            child = spawn(fan_out, argument, name=name, placement=placement)
+            with self._router.routing(child.workflow_id, self._receive):
+                try:
+                    await self._serve(child)
+                    return wire.decode(await child, ResultDelivery)
+                except ThreadFailedError as wrapper:
+                    error = self._error_for_user(wrapper)
+        raise error
+
+    def _receive(self, delivery: ResultDelivery) -> None:
+        self._deliveries.append(delivery)
+        self._delivered_or_ended.wake_all(None)
+
+    async def _serve(self, child: Thread[RawValue]) -> None:
+        """Acknowledge and collect each delivery, until the fan-out's workflow has ended."""
+        node = cast("ThreadNode[RawValue]", child)
+        node.when_ended(lambda: self._delivered_or_ended.wake_all(None))
+        while self._deliveries or not child.done():
+            if not self._deliveries:
+                await park(self._run, [(self._delivered_or_ended, None)])
+                continue
+            delivery, page = self._deliveries.pop(0), ItemPage()
+            if delivery.HasField("wants_from"):
+                page, _ = await self._page_from(delivery.wants_from)
+            page.answers = delivery.number
+            envelope = ACKNOWLEDGEMENT_SIGNAL.of(page)
+            await self._room.make_room(envelope.size)
+            try:
+                await signals.send(child.workflow_id, envelope)
+            except LimitError:
+                raise
+            except ApplicationError:
+                # The fan-out's workflow has closed. Awaiting the child thread will tell why.
+                pass
+            await self._collect(delivery)
+
+    async def _page_from(self, first: int) -> tuple[ItemPage, int]:
+        """Give a page of as many items from ``first`` on as fit one message, and their number."""
+        assert self._items is not None
+        await self._throttle.wait_for_turn()
+        converter, max_size = self._converter, self._sizes.value
+        max_count = MAX_COST_PER_MESSAGE // MIN_COST_PER_VALUE
+        items: list[bytes] = []
+        size = cost = 0
+        for item in self._items[first : first + max_count]:
+            value = values.serialize(converter, item)
+            if len(value) > max_size:
+                raise too_large(f"item {first + len(items)}", len(value), max_size)
+            size += len(value) + VALUE_OVERHEAD
+            if items and size > max_size:
+                break
+            items.append(value)
+            cost += conversion_cost(value)
+            if cost >= MAX_COST_PER_MESSAGE:
+                break
+        self._throttle.spend(cost)
+        last = first + len(items) == len(self._items)
+        return ItemPage(items=values.pack(items), last=last), len(items)
+
+    async def _collect(self, delivery: ResultDelivery) -> None:
+        """Keep the results of ``delivery``, and those of its failures that the report lists."""
+        failures = self._failures | values.unpack_indexed(delivery.failures)
+        self._failures = dict(sorted(failures.items())[:LISTED_FAILURES])
+        if results := values.unpack_indexed(delivery.results):
+            await self._throttle.wait_for_turn()
+            self._throttle.spend(sum(map(conversion_cost, results.values())))
+            converted = values.deserialize(self._converter, results.values(), self._result_type)
+            self.results.update(zip(results, converted, strict=True))
+
+    def _error_for_user(self, wrapper: ThreadFailedError) -> BaseException:
+        """Give the error to raise when the fan-out's workflow has failed.
+
+        The user did not start that thread, so the errors that a fan-out documents are unwrapped.
+        """
+        error = wrapper.failures[0]
+        if isinstance(error, TerminatedError) and self._job.keep_results:
+            explained = ThreadsError(
+                f"the workflow that ran {self._job.work.activity}() was terminated. If no operator "
+                "did that, its results came too large at once for a history: lower concurrency, "
+                "or store each result and use for_each()"
+            )
+            explained.__cause__ = error
+            return explained
+        return error if isinstance(error, ThreadsError | ActivityError) else wrapper

@@ -1,0 +1,85 @@
+"""Keeping room in the caller's history for the messages that it exchanges with its fan-outs."""
+
+from __future__ import annotations
+
+from temporal_threads.errors import LimitError
+from temporal_threads.proto.fanout_pb2 import FanOutJob
+from temporal_threads.runtime import shares
+from temporal_threads.runtime.budget import CHILD_EVENTS, Budget, Reservation
+from temporal_threads.runtime.run import Run
+from temporal_threads.runtime.waiting import Notifier, WaitQueue, park
+
+
+class _RoomQueue:
+    """The ``parallel_map`` calls of one run that are waiting for another to free its room."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._waiting: Notifier = WaitQueue()
+        self.reserved = 0
+        """The bytes that all the fan-outs of this run have reserved."""
+
+    def resize(self, reservation: Reservation, size: int) -> None:
+        """Resize one fan-out's reservation, and keep the total up to date."""
+        self.reserved += size - reservation.size
+        reservation.resize(size=size)
+
+    async def wait(self) -> None:
+        await park(self._run, [(self._waiting, None)])
+
+    def wake_next(self) -> None:
+        """Let the call that has waited longest check again whether it fits."""
+        if self._run.alive():
+            self._waiting.wake_one(None)
+
+
+class HistoryRoom:
+    """One fan-out's room in its caller's history.
+
+    A delivery enters the history before the caller's code sees it. So before each message to the
+    fan-out's workflow, a ``parallel_map`` reserves room for the largest delivery that could follow.
+    """
+
+    def __init__(self, run: Run, job: FanOutJob) -> None:
+        self._run = run
+        self._job = job
+        self._budget = run.part(Budget)
+        self._queue = run.part(_RoomQueue)
+        self._reservation = self._budget.reserve()
+
+    async def make_room(self, sending: int) -> None:
+        """Make sure of room for a message of ``sending`` bytes, and for the next delivery.
+
+        It waits while other fan-outs have reserved the room, and raises ``LimitError`` if the
+        history is too full even without them.
+        """
+        queue = self._queue
+        queue.resize(self._reservation, 0)
+        delivery = self._budget.max_payload if self._job.keep_results else 0
+        # This cannot deadlock: a fan-out that has a reservation is not waiting here, and it wakes
+        # the next one in the queue when it ends.
+        while delivery and queue.reserved and not self._fits_beside_others(sending + delivery):
+            await queue.wait()
+        try:
+            self._budget.admit("a fan-out", events=CHILD_EVENTS, size=sending + delivery)
+        except LimitError as full:
+            what, fix = "items", "read them with paged()"
+            if self._job.keep_results:
+                what, fix = "items and results", "store each result and use for_each() over paged()"
+            elif self._job.HasField("loader"):
+                raise
+            raise LimitError(
+                f"the {what} of {self._job.work.activity}() pass through the history of workflow "
+                f"{self._run.info.workflow_id!r}, which has no room for more: {fix}",
+                limit=full.limit,
+            ) from None
+        queue.resize(self._reservation, delivery)
+        queue.wake_next()
+
+    def release(self) -> None:
+        """Free the room, once the fan-out's workflow has ended."""
+        self._queue.resize(self._reservation, 0)
+        self._queue.wake_next()
+
+    def _fits_beside_others(self, size: int) -> bool:
+        return self._budget.has_room(shares.CONCURRENT_MAPS, events=CHILD_EVENTS, size=size)

@@ -1,0 +1,78 @@
+"""The workflow's side of its exchange with the caller: results go out, and items come in."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from temporal_threads.fanout.names import ACKNOWLEDGEMENT_SIGNAL, DELIVERY_SIGNAL
+from temporal_threads.fanout.sizes import results_overflow
+from temporal_threads.fanout.workflow.events import EventQueue
+from temporal_threads.fanout.workflow.outbox import ResultOutbox
+from temporal_threads.fanout.workflow.reservations import ResultReservations
+from temporal_threads.fanout.workflow.source import ItemSource
+from temporal_threads.proto.fanout_pb2 import FanOutState, ItemPage, ResultDelivery
+from temporal_threads.runtime import signals
+from temporal_threads.runtime.run import Run
+
+
+class CallerLink:
+    """The sender of deliveries to the fan-out's caller. It owns the state's ``deliveries``.
+
+    Only one delivery may be unacknowledged at a time. The caller acknowledges it only once its own
+    history has room for another, so the results cannot overrun the caller.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        state: FanOutState,
+        *,
+        events: EventQueue,
+        reservations: ResultReservations,
+        outbox: ResultOutbox,
+        source: ItemSource,
+    ) -> None:
+        self._run = run
+        self._state = state
+        self._events = events
+        self._reservations = reservations
+        self._outbox = outbox
+        self._source = source
+        self.awaiting_acknowledgement = False
+
+    def listen(self) -> None:
+        """Start to receive the caller's acknowledgements."""
+        ACKNOWLEDGEMENT_SIGNAL.listen(
+            lambda page: self._events.post(partial(self._on_acknowledgement, page))
+        )
+
+    def next_delivery(self) -> ResultDelivery:
+        """Make the next delivery from the outbox, without sending it."""
+        delivery, state = self._outbox.take(), self._state
+        state.deliveries += 1
+        delivery.workflow_id, delivery.number = self._run.info.workflow_id, state.deliveries
+        delivery.succeeded, delivery.failed = state.succeeded, state.failed
+        return delivery
+
+    def deliver(self, ask_for_items: bool) -> None:
+        """Signal the next delivery to the caller.
+
+        Raises ``LimitError`` if this run's own history has no room for the signal.
+        """
+        delivery, job = self.next_delivery(), self._state.job
+        if ask_for_items:
+            delivery.wants_from = self._state.loaded
+        assert self._run.info.parent is not None
+        caller_id, envelope = self._run.info.parent.workflow_id, DELIVERY_SIGNAL.of(delivery)
+        if job.keep_results and not self._reservations.try_admit(envelope.size):
+            raise results_overflow(job.work.activity)
+        sending = self._run.spawn_system_task(signals.send(caller_id, envelope))
+        # If the signal cannot be sent, its error is raised in the coordinator's loop.
+        sending.add_done_callback(lambda _: self._events.post(sending.result))
+        self.awaiting_acknowledgement = True
+
+    def _on_acknowledgement(self, page: ItemPage) -> None:
+        # A caller that was reset acknowledges earlier deliveries again. Those are ignored.
+        if self.awaiting_acknowledgement and page.answers == self._state.deliveries:
+            self.awaiting_acknowledgement = False
+            self._source.add_page(page)

@@ -1,0 +1,39 @@
+"""The activity failures that end a fan-out, however many failed items it tolerates."""
+
+from __future__ import annotations
+
+from temporalio.exceptions import ActivityError, ApplicationError
+
+from temporal_threads import compat
+from temporal_threads.errors import LimitError, LockLostError, ThreadsError
+from temporal_threads.threads.failures import unpack
+
+
+def raise_if_fatal(wrapper: ActivityError, subject: str | None) -> None:
+    """Raise the ``LimitError`` or ``LockLostError`` with which the plugin failed an activity.
+
+    Retrying or running other items would not help. ``subject`` names the item or page, for an
+    activity that does not know its index and so could not put that in the message itself.
+    """
+    error = wrapper.cause
+    if not isinstance(error, ApplicationError) or not error.non_retryable:
+        return
+    original = unpack(error)
+    if isinstance(original, LimitError) and subject:
+        raise LimitError(f"{subject}: {original.message}", limit=original.limit)
+    if isinstance(original, LimitError | LockLostError):
+        raise original
+
+
+def raise_if_unregistered(wrapper: ActivityError, suffix: str = "") -> None:
+    """Raise ``ThreadsError`` if the worker that took the activity does not know its type.
+
+    ``suffix`` is what the user must write after the function's name to register it.
+    """
+    error, name = wrapper.cause, wrapper.activity_type
+    if compat.says_unregistered(error):
+        raise ThreadsError(
+            f"{name}() is not registered on the worker that took it: add {name}{suffix} to the "
+            "activities of every worker on its task queue",
+            non_retryable=True,
+        ) from error

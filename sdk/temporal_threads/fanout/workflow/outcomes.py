@@ -1,0 +1,147 @@
+"""Deciding what the end of a work activity means for each of its items."""
+
+from __future__ import annotations
+
+import asyncio
+import bisect
+
+from temporalio import exceptions, workflow
+from temporalio.common import RawValue
+from temporalio.exceptions import ActivityError, ApplicationError
+
+from temporal_threads.errors import ItemFailedError
+from temporal_threads.fanout import values
+from temporal_threads.fanout.report import LISTED_FAILURES
+from temporal_threads.fanout.sizes import PayloadSizes, packed_size, too_large
+from temporal_threads.fanout.workflow.backlog import Backlog, ItemRange
+from temporal_threads.fanout.workflow.batching import record_speed
+from temporal_threads.fanout.workflow.fatal_errors import raise_if_fatal, raise_if_unregistered
+from temporal_threads.fanout.workflow.observer import FanOutObserver
+from temporal_threads.fanout.workflow.outbox import ResultOutbox
+from temporal_threads.proto.fanout_pb2 import BatchResult, FanOutState
+from temporal_threads.runtime import wire
+from temporal_threads.runtime.run import Run
+
+# Each failure counts as this much running time. A batch stops early once it has many failures, and
+# this makes batches shrink until few of them do.
+_FAILURE_SECONDS = 0.02
+
+
+class ItemOutcomes:
+    """The part of the workflow that counts each item as succeeded or failed, or has it run again.
+
+    Results and listed failures go to the outbox, and items that must run again go back to the
+    backlog. It owns the state's ``succeeded``, ``failed`` and ``listed``.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        state: FanOutState,
+        backlog: Backlog,
+        outbox: ResultOutbox,
+        sizes: PayloadSizes,
+    ) -> None:
+        self._run = run
+        self._state = state
+        self._job = state.job
+        self._backlog = backlog
+        self._outbox = outbox
+        self._sizes = sizes
+        self._converter = workflow.payload_converter()
+
+    def record(self, span: ItemRange, activity: asyncio.Future[RawValue]) -> None:
+        """Handle the end of the activity that ran ``span``. Raises if that ends the fan-out."""
+        state = self._state
+        succeeded, failed = state.succeeded, state.failed
+        try:
+            result = activity.result()
+        except ActivityError as error:
+            self._activity_failed(span, error)
+        else:
+            if self._job.batched:
+                self._batch_completed(span, wire.decode(result, BatchResult))
+            else:
+                self._ordinary_activity_completed(span.first, result)
+        finally:
+            self._run.part(FanOutObserver).items_ended(
+                self._job.work.activity, state.succeeded - succeeded, state.failed - failed
+            )
+
+    def _ordinary_activity_completed(self, index: int, result: RawValue) -> None:
+        self._state.succeeded += 1
+        size = 0
+        if self._job.keep_results:
+            value = result.payload.SerializeToString(deterministic=True)
+            if (size := len(value)) > self._sizes.value:
+                what = f"the result of {self._job.work.activity}() for item {index}"
+                raise too_large(what, size, self._sizes.value)
+            self._outbox.add([index], [value])
+        record_speed(self._state.speed, 1, 0, size)
+
+    def _batch_completed(self, span: ItemRange, batch: BatchResult) -> None:
+        failures = values.unpack_indexed(batch.failures)
+        results = values.unpack(batch.results)
+        self._state.succeeded += batch.ran - len(failures)
+        if self._job.keep_results:
+            ran = range(span.first, span.first + batch.ran)
+            self._outbox.add((index for index in ran if index not in failures), results)
+        seconds = batch.seconds + len(failures) * _FAILURE_SECONDS
+        record_speed(self._state.speed, batch.ran, seconds, packed_size(results))
+        self._backlog.add(span.after(batch.ran))
+        for index, failure in failures.items():
+            error = values.deserialize_failure(self._converter, failure)
+            delay = self._retry_delay(error)
+            if delay is None:
+                self._give_up(index, error)
+            else:
+                item = span.items[index - span.first]
+                self._backlog.add(ItemRange(index, [item], retry_at=workflow.time() + delay))
+
+    def _retry_delay(self, error: BaseException) -> float | None:
+        """Give the delay that the server would put before a second attempt, or None for none."""
+        retry = self._job.work.retry
+        if retry.attempts == 1:
+            return None
+        if isinstance(error, ApplicationError):
+            if error.non_retryable or error.type in retry.non_retryable_types:
+                return None
+            if error.next_retry_delay:
+                return error.next_retry_delay.total_seconds()
+        return retry.initial_seconds
+
+    def _activity_failed(self, span: ItemRange, wrapper: ActivityError) -> None:
+        error = wrapper.cause or wrapper
+        alone = len(span.items) == 1
+        raise_if_fatal(wrapper, f"item {span.first}" if not self._job.batched else None)
+        if alone:
+            raise_if_unregistered(wrapper, ".activity" if self._job.batched else "")
+        never_started = (
+            isinstance(error, exceptions.TimeoutError)
+            and error.type == exceptions.TimeoutType.SCHEDULE_TO_START
+        )
+        if alone or never_started:
+            # The server has already retried a single item, and it never retries an activity that
+            # timed out before it started.
+            for offset in range(len(span.items)):
+                self._give_up(span.first + offset, error)
+        else:
+            # Nothing tells which item is to blame, so they all run again in smaller batches.
+            self._backlog.add(span.split())
+
+    def _give_up(self, index: int, error: BaseException) -> None:
+        """Count an item as finally failed. Raises ``ItemFailedError`` if that is one too many."""
+        state, job = self._state, self._job
+        state.failed += 1
+        if job.HasField("tolerated_failures") and state.failed > job.tolerated_failures:
+            message = f"{job.work.activity}() failed for item {index}: {str(error)[:300]}"
+            if job.tolerated_failures:
+                message += f" (that makes {state.failed}, and {job.tolerated_failures} may fail)"
+            raise ItemFailedError(message, index=index, failed=state.failed) from error
+        # The report lists only the failures with the lowest indexes, so no others are sent.
+        position = bisect.bisect(state.listed, index)
+        if position < LISTED_FAILURES:
+            state.listed.insert(position, index)
+            del state.listed[LISTED_FAILURES:]
+            failure = values.serialize_failure(self._converter, error, self._sizes.batch // 8)
+            self._outbox.add([index], [failure], failed=True)

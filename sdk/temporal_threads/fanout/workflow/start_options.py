@@ -1,0 +1,84 @@
+"""Turning an ``ActivitySpec`` into the keyword arguments of ``workflow.start_activity``."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+from typing import TypedDict
+
+from temporalio import workflow
+from temporalio.common import Priority, RetryPolicy
+
+from temporal_threads.proto.fanout_pb2 import ActivitySpec, RetrySpec
+
+
+class StartOptions(TypedDict):
+    """The keyword arguments of ``workflow.start_activity`` that an ``ActivitySpec`` decides."""
+
+    start_to_close_timeout: timedelta | None
+    schedule_to_close_timeout: timedelta | None
+    schedule_to_start_timeout: timedelta | None
+    heartbeat_timeout: timedelta | None
+    task_queue: str | None
+    retry_policy: RetryPolicy
+    cancellation_type: workflow.ActivityCancellationType
+    summary: str | None
+    priority: Priority
+
+
+def item_seconds(spec: ActivitySpec) -> float:
+    """Give the longest that one attempt at one item may take."""
+    return min(filter(None, (spec.start_to_close_seconds, spec.schedule_to_close_seconds)))
+
+
+def first_attempt(spec: ActivitySpec) -> StartOptions:
+    """Give the options for a loader, or for a single item that has all its attempts left."""
+    return StartOptions(
+        start_to_close_timeout=_timeout(spec.start_to_close_seconds),
+        schedule_to_close_timeout=_timeout(spec.schedule_to_close_seconds),
+        schedule_to_start_timeout=_timeout(spec.schedule_to_start_seconds),
+        heartbeat_timeout=_timeout(spec.heartbeat_seconds),
+        task_queue=spec.task_queue or None,
+        retry_policy=_retry_policy(spec.retry, attempts_used=0),
+        cancellation_type=workflow.ActivityCancellationType(spec.cancellation_type),
+        summary=spec.summary or None,
+        priority=Priority(
+            spec.priority_key or None, spec.fairness_key or None, spec.fairness_weight or None
+        ),
+    )
+
+
+def second_attempt(spec: ActivitySpec) -> StartOptions:
+    """Give the options for a single item whose first attempt failed inside a batch."""
+    options = first_attempt(spec)
+    options["retry_policy"] = _retry_policy(spec.retry, attempts_used=1)
+    return options
+
+
+def whole_batch(spec: ActivitySpec, slice_seconds: float) -> StartOptions:
+    """Give the options for a batch of several items, which starts items for ``slice_seconds``.
+
+    The server does not retry a batch, because the workflow splits a failed one instead. The
+    timeouts are longer, so that the last item to start still has its full timeout.
+    """
+    options = first_attempt(spec)
+    options["retry_policy"] = RetryPolicy(maximum_attempts=1)
+    for name in ("start_to_close_timeout", "schedule_to_close_timeout"):
+        if (timeout := options[name]) is not None:
+            # The extra second lets the batch report that its last item timed out.
+            options[name] = timeout + timedelta(seconds=slice_seconds + 1)
+    return options
+
+
+def _timeout(seconds: float) -> timedelta | None:
+    return timedelta(seconds=seconds) if seconds else None
+
+
+def _retry_policy(retry: RetrySpec, attempts_used: int) -> RetryPolicy:
+    initial = min(retry.initial_seconds * retry.coefficient**attempts_used, retry.maximum_seconds)
+    return RetryPolicy(
+        initial_interval=timedelta(seconds=initial),
+        backoff_coefficient=retry.coefficient,
+        maximum_interval=timedelta(seconds=retry.maximum_seconds),
+        maximum_attempts=retry.attempts and max(retry.attempts - attempts_used, 1),
+        non_retryable_error_types=list(retry.non_retryable_types),
+    )
