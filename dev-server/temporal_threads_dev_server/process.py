@@ -8,7 +8,7 @@ from typing import IO
 
 
 @contextlib.asynccontextmanager
-async def tethered(
+async def child_process(
     command: Sequence[str], *, env: Mapping[str, str], output: IO[bytes]
 ) -> AsyncIterator[asyncio.subprocess.Process]:
     """Run ``command``, and kill it when the block or this process ends, SIGKILL included.

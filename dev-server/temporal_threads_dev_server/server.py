@@ -17,7 +17,7 @@ from temporalio.service import ConnectConfig, RPCError, ServiceClient
 
 from temporal_threads_dev_server.errors import DatabaseInUseError, DevServerError
 from temporal_threads_dev_server.ports import HOST, require_free, reserve_port
-from temporal_threads_dev_server.process import tethered
+from temporal_threads_dev_server.process import child_process
 from temporal_threads_dev_server.program import download_program, find_program
 from temporal_threads_dev_server.settings import TUNED, TUNED_ENVIRONMENT
 
@@ -151,7 +151,7 @@ class DevServer:
                 self._resources.enter_context(_exclusive_use(self.db_file))
             self._log = self._resources.enter_context(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
             return await self._resources.enter_async_context(
-                tethered([str(program), *self._arguments()], env=env, output=self._log)
+                child_process([str(program), *self._arguments()], env=env, output=self._log)
             )
         except OSError as error:
             raise DevServerError(f"cannot start the dev server: {error}") from error

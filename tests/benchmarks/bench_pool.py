@@ -14,7 +14,7 @@ from temporalio.worker import Worker
 
 from temporal_threads import ResourcePool, ThreadsPlugin
 from temporal_threads_dev_server import DevServer
-from temporal_threads_dev_server.process import tethered
+from temporal_threads_dev_server.process import child_process
 from tests.benchmarks.pool_bots import BOTS
 from tests.benchmarks.pool_workflows import AssignedJob, Job
 
@@ -87,7 +87,7 @@ async def pool_runs(server):
     client = await Client.connect(server.address, plugins=[ThreadsPlugin()])
     command = [sys.executable, "-m", "tests.benchmarks.pool_bots", server.address]
     async with (
-        tethered(command, env=os.environ, output=sys.stderr.buffer) as bots,
+        child_process(command, env=os.environ, output=sys.stderr.buffer) as bots,
         Worker(client, task_queue="jobs", workflows=[Job, AssignedJob]),
     ):
         await run_jobs(client, await new_pool(client), 0)

@@ -9,8 +9,8 @@ from temporalio.client import WorkflowFailureError, WorkflowHistory
 from temporalio.exceptions import ApplicationError
 from temporalio.worker import UnsandboxedWorkflowRunner
 
-from temporal_threads.observe.collect.asking import Asker
 from temporal_threads.observe.collect.history import LEASES_HEADER, THREAD_HEADER
+from temporal_threads.observe.collect.queries import RunQuerier
 from temporal_threads.observe.collect.timeline import gather_timeline
 from tests.cli.programs.planting import Planting
 from tests.planted import CLASS, NAMES, PAYLOADS
@@ -105,7 +105,9 @@ async def test_the_timeline_loads_no_class_that_a_summary_header_or_failure_name
 
     with monkeypatch.context() as patch:
         patch.setattr(type(handle), "fetch_history_events", forged_events)
-        timeline = await gather_timeline(Asker(temporal.client, 0.1), [await handle.describe()])
+        timeline = await gather_timeline(
+            RunQuerier(temporal.client, 0.1), [await handle.describe()]
+        )
     [bar] = timeline.sections[0].lanes["0"].bars
     assert (bar.label, bar.details) == (CLASS, [])
     assert bar.failure == "a failure that this client cannot decode"

@@ -14,7 +14,7 @@ from temporal_threads.locks.delivery import deliver, delivery_of
 from temporal_threads.locks.protocol import DEFAULT_TASK_QUEUE, VERSION, Address
 from temporal_threads.proto.locks_pb2 import Member
 from temporal_threads_dev_server import DevServer
-from temporal_threads_dev_server.process import tethered
+from temporal_threads_dev_server.process import child_process
 from tests.faults.node import BUG
 from tests.faults.store import Store
 from tests.faults.workload import MEMBERS, NAMESPACE, POOL
@@ -50,7 +50,7 @@ class Node:
         path = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
         with self.log.open("ab") as output:
             self.process = await self._life.enter_async_context(
-                tethered(command, env={**os.environ, "PYTHONPATH": path}, output=output)
+                child_process(command, env={**os.environ, "PYTHONPATH": path}, output=output)
             )
 
     async def kill(self):

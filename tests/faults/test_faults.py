@@ -10,6 +10,7 @@ LOW_LIMITS = {"workers": 2, "jobs": 6, "rounds": 3}
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.starts_server
 async def test_a_short_seed(tmp_path):
     only = (
         "kill_worker",
@@ -29,6 +30,7 @@ async def test_a_short_seed(tmp_path):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.starts_server
 async def test_the_run_finds_a_planted_bug(tmp_path):
     plan = Plan(seed=1, workers=1, scripts=0, jobs=4, only=("cancel_holder",), plant="one-too-many")
     report = await run(plan, tmp_path)

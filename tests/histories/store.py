@@ -7,7 +7,7 @@ from pathlib import Path
 from temporal_threads import ThreadsPlugin
 from temporal_threads.cli.definitions import find_definitions
 from temporal_threads.cli.history_files import read_history
-from temporal_threads.client.replay import Replay
+from temporal_threads.client.replay import ReplayChecker
 from tests.histories import programs
 
 RECORDED = Path(__file__).with_name("recorded")
@@ -27,7 +27,7 @@ async def divergences(name, folder=RECORDED, **options):
     module = program(name)
     options.setdefault("workflows", find_definitions([module]).workflows)
     plugin = ThreadsPlugin(limits=getattr(module, "LIMITS", None))
-    async with Replay.open(plugins=[plugin], namespace="default", **options) as replay:
+    async with ReplayChecker.open(plugins=[plugin], namespace="default", **options) as replay:
         return [
             f"{file.name} {found}"
             for file in files(name, folder)

@@ -5,7 +5,7 @@ import types
 
 from temporalio.worker import UnsandboxedWorkflowRunner
 
-from temporal_threads.client.replay import Replay
+from temporal_threads.client.replay import ReplayChecker
 from tests.testing.project import examples
 
 
@@ -24,6 +24,6 @@ async def test_only_a_gated_change_replays_and_only_forwards(temporal, monkeypat
     histories = await temporal.histories()
     replays = {}
     for version, cls in classes.items():
-        async with Replay.open(workflows=[cls], workflow_runner=runner) as replay:
+        async with ReplayChecker.open(workflows=[cls], workflow_runner=runner) as replay:
             replays[version] = [await replay.divergence(each) is None for each in histories]
     assert replays == {"before": [True, False], "after": [True, True], "ungated": [False, False]}

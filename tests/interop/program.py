@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from functools import cache
 from pathlib import Path
 
-from temporal_threads_dev_server.process import tethered
+from temporal_threads_dev_server.process import child_process
 
 SOURCE = Path(__file__).parent
 PROGRAM = SOURCE.parents[1] / ".tools" / "interop"
@@ -32,7 +32,7 @@ def build():
 async def go_worker(address, *flags):
     """Run the program during the block; main.go has its flags."""
     command = [str(build()), f"-address={address}", *flags]
-    async with tethered(command, env={}, output=sys.__stderr__) as process:
+    async with child_process(command, env={}, output=sys.__stderr__) as process:
         try:
             yield
         finally:

@@ -1,14 +1,14 @@
 """Looking at a test's workflows as the commands do."""
 
-from temporal_threads.observe.collect.asking import Asker
+from temporal_threads.observe.collect.queries import RunQuerier
 from temporal_threads.observe.collect.tree import thread_tree, walk
 from tests.support import until
 
 HOSTILE = "</script><img src=x onerror=window.hacked=1>`[a](b)`\x1b[2J\n**c**"
 
 
-async def tree_of(handle, client, asker=None, **options):
-    return await thread_tree(asker or Asker(client, 60), await handle.describe(), **options)
+async def tree_of(handle, client, querier=None, **options):
+    return await thread_tree(querier or RunQuerier(client, 60), await handle.describe(), **options)
 
 
 async def tree_when(handle, client, ready, **options):

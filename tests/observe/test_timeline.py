@@ -13,7 +13,7 @@ from temporal_threads import (
     thread,
     wait_all,
 )
-from temporal_threads.observe.collect.asking import Asker
+from temporal_threads.observe.collect.queries import RunQuerier
 from temporal_threads.observe.collect.timeline import gather_timeline
 from temporal_threads.observe.lanes import Bar, Lane, Section, Timeline
 from temporal_threads.observe.render.page import render_page
@@ -55,7 +55,7 @@ async def nightly() -> None:
 
 async def timeline_of(runner, handle, timeout=60, **options):
     return await gather_timeline(
-        Asker(runner.client, timeout), [await handle.describe()], **options
+        RunQuerier(runner.client, timeout), [await handle.describe()], **options
     )
 
 

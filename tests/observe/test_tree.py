@@ -31,8 +31,8 @@ from temporal_threads import (
     wait_any,
 )
 from temporal_threads.cli.tree_report import as_json
-from temporal_threads.observe.collect.asking import Asker, NoAnswerError
-from temporal_threads.observe.collect.replaying import ReplayingAsker
+from temporal_threads.observe.collect.queries import NoAnswerError, RunQuerier
+from temporal_threads.observe.collect.replaying import ReplayingQuerier
 from temporal_threads.observe.collect.tree import UnknownThreadError, not_shown, walk
 from temporal_threads.observe.record.journal import FIRST_FAILURES, RECENT_THREADS
 from temporal_threads.observe.record.snapshot import JOURNAL_QUERY, TREE_QUERY
@@ -109,7 +109,7 @@ async def test_each_kind_of_wait_is_told_by_a_worker_and_by_a_replay(replaying_r
         await handle.query(JOURNAL_QUERY, result_type=RawValue)
         assert (await tree_of(handle, replaying_runner.client)).root == tree.root
         assert (await handle.fetch_history()).events == before.events
-        replaying = ReplayingAsker(replaying_runner.client, 60, workflows_of(waits_in_every_way))
+        replaying = ReplayingQuerier(replaying_runner.client, 60, workflows_of(waits_in_every_way))
         assert (await tree_of(handle, replaying_runner.client, replaying)).root == tree.root
     threads = by_name(tree.root)
     assert {name: waits(thread) for name, thread in threads.items()} == {
@@ -315,8 +315,8 @@ async def test_a_closed_run_shows_how_its_threads_ended(runner):
         assert [at.function for at in failed.stack] == ["fail", "fails_with_a_variable"]
         assert failed.variables[0].json == "13"
     with pytest.raises(NoAnswerError, match="no worker answered on task queue test-"):
-        await tree_of(handle, runner.client, Asker(runner.client, 0.3))
-    replaying = ReplayingAsker(runner.client, 60, workflows_of(closes))
+        await tree_of(handle, runner.client, RunQuerier(runner.client, 0.3))
+    replaying = ReplayingQuerier(runner.client, 60, workflows_of(closes))
     assert (await tree_of(handle, runner.client, replaying)).root == root
 
 
@@ -357,13 +357,13 @@ async def test_a_replay_shows_a_run_whose_task_keeps_failing(runner):
 
         await until(is_retried)
     root = (
-        await tree_of(handle, runner.client, ReplayingAsker(runner.client, 60, [wedges.workflow]))
+        await tree_of(handle, runner.client, ReplayingQuerier(runner.client, 60, [wedges.workflow]))
     ).root
     assert waits(root) == ["thread 0.1 (last seen)"]
     with pytest.raises(NoAnswerError, match="its task has failed"):
-        await tree_of(handle, runner.client, Asker(runner.client, 0.3))
+        await tree_of(handle, runner.client, RunQuerier(runner.client, 0.3))
     with pytest.raises(NoAnswerError, match="has the type wedges: add its module"):
-        await tree_of(handle, runner.client, ReplayingAsker(runner.client, 60, [Ordinary]))
+        await tree_of(handle, runner.client, ReplayingQuerier(runner.client, 60, [Ordinary]))
 
 
 class Auditing(client.Interceptor, worker.Interceptor):
@@ -387,7 +387,7 @@ async def sleeps_for_ages() -> None:
 async def test_a_replay_has_the_clients_interceptors(runner):
     async with runner.running(sleeps_for_ages) as handle:
         await runner.seen("audit", "asleep")
-    replaying = ReplayingAsker(runner.client, 60, workflows_of(sleeps_for_ages))
+    replaying = ReplayingQuerier(runner.client, 60, workflows_of(sleeps_for_ages))
     tree = await tree_of(handle, runner.client, replaying)
     assert waits(tree.root) == ["activity gate"]
     assert as_json(tree)["thread"]["children"][0]["waits"][0]["until"].startswith("9999-")

@@ -30,6 +30,7 @@ def fleet(release, today):
 
 
 @pytest.mark.parametrize(("host", "guest"), [(RELEASE, TODAY), (TODAY, RELEASE)])
+@pytest.mark.starts_server
 async def test_callers_of_both_versions_take_turns(fleet, tmp_path, host, guest):
     async def take_turns(contest):
         callers = [guest, host, host, guest, guest]
@@ -44,6 +45,7 @@ async def test_callers_of_both_versions_take_turns(fleet, tmp_path, host, guest)
         await asyncio.gather(*(take_turns(Contest(client, kind, tmp_path)) for kind in CAPACITY))
 
 
+@pytest.mark.starts_server
 async def test_versions_that_do_not_exclude_each_other_are_caught(fleet, tmp_path):
     async with fleet(TODAY) as client:
         contest = Contest(client, "mutex", tmp_path)

@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from temporal_threads import fan_out_progress
 from tests.upgrade.contest import Contest, result_of, until
 from tests.upgrade.programs import (
@@ -19,6 +21,7 @@ from tests.upgrade.programs import (
 QUEUE = "upgrade"
 
 
+@pytest.mark.starts_server
 async def test_todays_code_finishes_what_the_release_began(release, today, tmp_path):
     arguments = [f"--db-file={tmp_path / 'server.db'}", f"--task-queue={QUEUE}", "--host-locks"]
     async with release.worker(*arguments) as client:

@@ -11,8 +11,8 @@ from temporal_threads.cli.definitions import find_definitions
 from temporal_threads.cli.errors import CommandError, UsageError
 from temporal_threads.cli.modules import load_module
 from temporal_threads.client.lookup import describe
-from temporal_threads.observe.collect.asking import Asker
-from temporal_threads.observe.collect.replaying import ReplayingAsker
+from temporal_threads.observe.collect.queries import RunQuerier
+from temporal_threads.observe.collect.replaying import ReplayingQuerier
 
 RunId = Annotated[
     str | None, Option("--run-id", metavar="ID", help="The run. By default the latest.")
@@ -36,18 +36,18 @@ MaxWorkflows = Annotated[
 ]
 
 
-def asker_for(sources: list[str] | None, timeout: float) -> Callable[[Client], Asker]:
+def querier_for(sources: list[str] | None, timeout: float) -> Callable[[Client], RunQuerier]:
     """Return a factory for what answers the queries: the run's workers, or a local replay.
 
     A replay is used if ``--replay`` gave any ``sources``. They are imported here, so that a wrong
     one is reported before the command connects.
     """
     if not sources:
-        return partial(Asker, timeout=timeout)
+        return partial(RunQuerier, timeout=timeout)
     workflows = find_definitions([load_module(source) for source in sources]).workflows
     if not workflows:
         raise UsageError(f"there is no workflow in {', '.join(sources)}")
-    return partial(ReplayingAsker, timeout=timeout, workflows=workflows)
+    return partial(ReplayingQuerier, timeout=timeout, workflows=workflows)
 
 
 async def find_run(

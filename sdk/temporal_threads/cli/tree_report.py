@@ -8,11 +8,12 @@ from google.protobuf.message import Message
 from rich.text import Text
 
 from temporal_threads.cli.output import printable
-from temporal_threads.observe.code import clip, location
-from temporal_threads.observe.collect.asking import status_of
+from temporal_threads.observe.collect.queries import status_of
 from temporal_threads.observe.collect.tree import ThreadTree, not_shown
+from temporal_threads.observe.grouping import status_rank
 from temporal_threads.observe.labels import LAST_SECOND
-from temporal_threads.observe.likeness import urgency
+from temporal_threads.observe.text import clip
+from temporal_threads.observe.user_code import location
 from temporal_threads.proto import observe_pb2 as pb
 
 _STYLES = {
@@ -30,7 +31,7 @@ def as_text(tree: ThreadTree, now: float) -> Text:
     """Format the tree for a terminal. Durations in an open run are measured up to ``now``."""
     run, status = tree.run, status_of(tree.run)
     total = tree.census.total()
-    counts = sorted(tree.census.items(), key=lambda pair: urgency(pair[0]))
+    counts = sorted(tree.census.items(), key=lambda pair: status_rank(pair[0]))
     head = _line(
         (run.id, "bold"),
         (f"  {run.workflow_type}  ", ""),

@@ -93,7 +93,7 @@ def has_progress(history: WorkflowHistory) -> bool:
     return bool(events.through_last_completed_task(history))
 
 
-class Replay:
+class ReplayChecker:
     """A running replayer, which checks any number of histories, one at a time.
 
     Make one with ``open``. A history's workflow type selects only among the classes that the

@@ -10,7 +10,7 @@ from temporal_threads.client import events
 from temporal_threads.client.events import RunKey
 from temporal_threads.client.replay import (
     Divergence,
-    Replay,
+    ReplayChecker,
     ReplayFailed,
     has_progress,
     replayer_options,
@@ -67,5 +67,5 @@ async def _divergences(
     needed = {None, *map(events.workflow_type, histories)}
     options = worker.options.copy()
     options["workflows"] = [c for c in options["workflows"] if compat.workflow_type(c) in needed]
-    async with Replay.open(**options) as replay:
+    async with ReplayChecker.open(**options) as replay:
         return [found for history in histories if (found := await replay.divergence(history))]

@@ -20,7 +20,7 @@ from temporal_threads.cli.modules import load_module
 from temporal_threads.cli.process.signals import run_until_signal
 from temporal_threads.cli.replay_report import ReplayReport, ReplayVerdict
 from temporal_threads.client import events
-from temporal_threads.client.replay import Divergence, Replay, has_progress, replayer_options
+from temporal_threads.client.replay import Divergence, ReplayChecker, has_progress, replayer_options
 from temporal_threads.compat import error_texts
 
 _NO_ID = "unknown-workflow-id"
@@ -76,10 +76,12 @@ def replay(
 
 
 @contextlib.asynccontextmanager
-async def _replaying(client: Client, source: str, workflows: list[type]) -> AsyncIterator[Replay]:
+async def _replaying(
+    client: Client, source: str, workflows: list[type]
+) -> AsyncIterator[ReplayChecker]:
     async with contextlib.AsyncExitStack() as stack:
         try:
-            opening = Replay.open(**replayer_options(client, {"workflows": workflows}))
+            opening = ReplayChecker.open(**replayer_options(client, {"workflows": workflows}))
             replayer = await stack.enter_async_context(opening)
         except (RuntimeError, ValueError, TypeError) as error:
             raise local_error(f"cannot replay {source}", error.__cause__ or error) from error
@@ -87,7 +89,7 @@ async def _replaying(client: Client, source: str, workflows: list[type]) -> Asyn
 
 
 async def _check_files(
-    replayer: Replay, files: list[str], workflow_id: str | None, report: ReplayReport
+    replayer: ReplayChecker, files: list[str], workflow_id: str | None, report: ReplayReport
 ) -> None:
     for file in _with_folders_expanded(files):
         try:
@@ -109,7 +111,7 @@ def _with_folders_expanded(files: list[str]) -> Iterator[str]:
 
 
 async def _check_query(
-    replayer: Replay, client: Client, query: str, limit: int | None, report: ReplayReport
+    replayer: ReplayChecker, client: Client, query: str, limit: int | None, report: ReplayReport
 ) -> None:
     async for run in client.list_workflows(query, limit=limit):
         try:
@@ -128,7 +130,7 @@ def _identify(workflow_id: str, run_id: str, workflow_type: str) -> ReplayVerdic
     return {"workflow_id": workflow_id or None, "run_id": run_id, "workflow_type": workflow_type}
 
 
-async def _verdict(replayer: Replay, history: WorkflowHistory, run_id: str) -> ReplayVerdict:
+async def _verdict(replayer: ReplayChecker, history: WorkflowHistory, run_id: str) -> ReplayVerdict:
     kind = events.workflow_type(history)
     run = _identify(history.workflow_id, run_id, kind)
     if not replayer.knows(kind):

@@ -13,8 +13,8 @@ from temporal_threads.cli.observe_options import (
     ReplaySources,
     RunId,
     Timeout,
-    asker_for,
     find_run,
+    querier_for,
 )
 from temporal_threads.cli.process.signals import run_until_signal
 from temporal_threads.observe.collect.timeline import gather_timeline
@@ -36,15 +36,15 @@ def timeline(
     """Draw threads, activities, lock waits and holds on a time axis."""
     if run_id and len(workflow_ids) > 1:
         raise UsageError("--run-id goes with one workflow ID")
-    new_asker = asker_for(replay, timeout)
+    new_querier = querier_for(replay, timeout)
 
     async def write_page() -> None:
         async with connection.open() as session:
             runs = [
                 await find_run(session.client, id, run_id) for id in dict.fromkeys(workflow_ids)
             ]
-            asker = new_asker(session.client)
-            found = await gather_timeline(asker, runs, max_workflows=max_workflows)
+            querier = new_querier(session.client)
+            found = await gather_timeline(querier, runs, max_workflows=max_workflows)
         try:
             file.write_text(render_page(found), encoding="utf-8")
         except OSError as error:

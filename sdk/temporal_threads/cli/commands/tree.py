@@ -19,12 +19,12 @@ from temporal_threads.cli.observe_options import (
     ReplaySources,
     RunId,
     Timeout,
-    asker_for,
     find_run,
+    querier_for,
 )
 from temporal_threads.cli.process.signals import run_until_signal
 from temporal_threads.client.lookup import is_running
-from temporal_threads.observe.collect.asking import NoAnswerError
+from temporal_threads.observe.collect.queries import NoAnswerError
 from temporal_threads.observe.collect.tree import ThreadTree, UnknownThreadError, thread_tree
 
 _MIN_POLL_SECONDS = 1.0
@@ -49,16 +49,16 @@ def tree(
     """Show a workflow's threads, and what each waits on."""
     if thread and not re.fullmatch(r"0(\.[1-9][0-9]*)*", thread):
         raise UsageError(f"--thread takes a path such as 0.2.1, not {thread}")
-    new_asker = asker_for(replay, timeout)
+    new_querier = querier_for(replay, timeout)
 
     async def show() -> None:
         async with connection.open() as session:
 
             async def fetch() -> ThreadTree:
                 run = await find_run(session.client, workflow_id, run_id)
-                asker = new_asker(session.client)
+                querier = new_querier(session.client)
                 try:
-                    return await thread_tree(asker, run, path=thread, max_workflows=max_workflows)
+                    return await thread_tree(querier, run, path=thread, max_workflows=max_workflows)
                 except UnknownThreadError as error:
                     raise CommandError(str(error)) from None
                 except NoAnswerError as error:

@@ -21,9 +21,9 @@ from temporal_threads.errors import ThreadInfo
 from temporal_threads.locks import protocol
 from temporal_threads.locks.in_workflow.holds import LEASES_HEADER
 from temporal_threads.observe import labels
-from temporal_threads.observe.code import clip
-from temporal_threads.observe.collect.asking import Asker, activity_context, status_of
+from temporal_threads.observe.collect.queries import RunQuerier, activity_context, status_of
 from temporal_threads.observe.lanes import Bar, Lane, Section
+from temporal_threads.observe.text import clip
 from temporal_threads.proto.locks_pb2 import Leases, Notice, Release
 from temporal_threads.proto.threads_pb2 import Caller, ThreadStart
 from temporal_threads.runtime import wire
@@ -51,8 +51,10 @@ class HistoryReader:
     Call ``read`` once. The public attributes then hold what else the history showed.
     """
 
-    def __init__(self, asker: Asker, run: WorkflowExecutionDescription, section: Section) -> None:
-        self._asker = asker
+    def __init__(
+        self, querier: RunQuerier, run: WorkflowExecutionDescription, section: Section
+    ) -> None:
+        self._querier = querier
         self._run = run
         self._section = section
         self.run_thread = ENTRYPOINT
@@ -71,7 +73,7 @@ class HistoryReader:
 
     async def read(self) -> None:
         run = self._run
-        handle = self._asker.client.get_workflow_handle(run.id, run_id=run.run_id)
+        handle = self._querier.client.get_workflow_handle(run.id, run_id=run.run_id)
         async for event in handle.fetch_history_events():
             await self._read_event(event)
         await self._read_pending_activities()
@@ -161,7 +163,7 @@ class HistoryReader:
         assert isinstance(bar, Bar)
         bar.started = at
         if attempt.attempt > 1:
-            failure = await self._asker.failure(self._contexts[event_id], attempt.last_failure)
+            failure = await self._querier.failure(self._contexts[event_id], attempt.last_failure)
             bar.details.append(f"Attempt {attempt.attempt}, after {failure}")
 
     async def _read_pending_activities(self) -> None:
@@ -247,7 +249,7 @@ class HistoryReader:
         ended = self._open.pop(began_event_id)
         _close(ended, _time_of(event), outcome)
         if (failure := events.failure_of(event)) is not None:
-            ended.failure = await self._asker.failure(self._contexts[began_event_id], failure)
+            ended.failure = await self._querier.failure(self._contexts[began_event_id], failure)
 
     async def _summary(
         self, event: HistoryEvent, context: str | SerializationContext
@@ -256,7 +258,7 @@ class HistoryReader:
         if not event.user_metadata.HasField("summary"):
             return None, ""
         try:
-            (text,) = await self._asker.converter(context).decode([event.user_metadata.summary])
+            (text,) = await self._querier.converter(context).decode([event.user_metadata.summary])
             return labels.read_summary(clip(text, 400))
         except Exception:
             # The summary needs a codec that this client lacks. The bar can be drawn without it.

@@ -22,16 +22,16 @@ from temporal_threads import compat
 from temporal_threads.client import events
 from temporal_threads.client.replay import replayer_options
 from temporal_threads.fanout.names import WORKFLOW_TYPE as FAN_OUT
-from temporal_threads.observe.code import clip
-from temporal_threads.observe.collect.asking import Asker, NoAnswerError
+from temporal_threads.observe.collect.queries import NoAnswerError, RunQuerier
 from temporal_threads.observe.record import snapshot
+from temporal_threads.observe.text import clip
 from temporal_threads.proto import observe_pb2 as pb
 from temporal_threads.runtime.run import Run, find_run
 
 T = TypeVar("T")
 
 
-class ReplayingAsker(Asker):
+class ReplayingQuerier(RunQuerier):
     """Answers queries by replaying each run's history on the classes in ``workflows``.
 
     An answer shows the run as its last completed workflow task left it, so it is also available for

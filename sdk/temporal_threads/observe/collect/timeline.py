@@ -11,16 +11,16 @@ from temporalio.client import WorkflowExecutionDescription
 
 from temporal_threads.client.lookup import describe
 from temporal_threads.errors import ThreadInfo
-from temporal_threads.observe.code import location
-from temporal_threads.observe.collect.asking import (
+from temporal_threads.observe.collect.history import HistoryReader, LinkedRun
+from temporal_threads.observe.collect.queries import (
     CONCURRENT_CALLS,
-    Asker,
     NoAnswerError,
+    RunQuerier,
     status_of,
 )
-from temporal_threads.observe.collect.history import HistoryReader, LinkedRun
+from temporal_threads.observe.grouping import path_key
 from temporal_threads.observe.lanes import Bar, Lane, Section, Timeline
-from temporal_threads.observe.likeness import order
+from temporal_threads.observe.user_code import location
 from temporal_threads.proto import observe_pb2 as pb
 from temporal_threads.threads.tree import ENTRYPOINT
 
@@ -29,17 +29,17 @@ _MISSING_WITHOUT_JOURNAL = "Lock waits and the lives of in-workflow threads are 
 
 
 async def gather_timeline(
-    asker: Asker, runs: Sequence[WorkflowExecutionDescription], *, max_workflows: int = 100
+    querier: RunQuerier, runs: Sequence[WorkflowExecutionDescription], *, max_workflows: int = 100
 ) -> Timeline:
     """Return the timeline of ``runs`` and of up to ``max_workflows`` of their descendants.
 
     Whatever cannot be read is mentioned in the timeline's notes.
     """
-    collector = _TimelineCollector(asker, max_workflows, {run.run_id for run in runs})
+    collector = _TimelineCollector(querier, max_workflows, {run.run_id for run in runs})
     trees = await asyncio.gather(*map(collector.tree, runs))
     sections = [section for tree in trees for section in tree]
     for section in sections:
-        section.lanes = dict(sorted(section.lanes.items(), key=lambda item: order(item[0])))
+        section.lanes = dict(sorted(section.lanes.items(), key=lambda item: path_key(item[0])))
     if (locks := _lock_section(sections)).lanes:
         sections.insert(0, locks)
     return Timeline(", ".join(run.id for run in runs), time.time(), sections, collector.notes())
@@ -48,8 +48,8 @@ async def gather_timeline(
 class _TimelineCollector:
     """Walks down from the requested runs, and counts what it has to leave out."""
 
-    def __init__(self, asker: Asker, workflows: int, requested_run_ids: set[str]) -> None:
-        self._asker = asker
+    def __init__(self, querier: RunQuerier, workflows: int, requested_run_ids: set[str]) -> None:
+        self._querier = querier
         self._workflows_left = workflows
         self._requested_run_ids = requested_run_ids
         self._slots = asyncio.Semaphore(CONCURRENT_CALLS)
@@ -82,11 +82,11 @@ class _TimelineCollector:
         self, run: WorkflowExecutionDescription, section: Section, *, follow: bool
     ) -> list[Section]:
         """Draw one run on ``section``, and return the new sections of the runs that it leads to."""
-        reader = HistoryReader(self._asker, run, section)
+        reader = HistoryReader(self._querier, run, section)
         async with self._slots:
             await reader.read()
         try:
-            journal = await self._asker.journal(run)
+            journal = await self._querier.journal(run)
         except NoAnswerError as error:
             self._unanswered[str(error)] = None
             journal = pb.Journal()
@@ -111,7 +111,7 @@ class _TimelineCollector:
             return []
         self._workflows_left -= 1
         async with self._slots:
-            run = await describe(self._asker.client, child.workflow_id, child.run_id)
+            run = await describe(self._querier.client, child.workflow_id, child.run_id)
         if run is None:
             self._gone += 1
             return []

@@ -15,15 +15,15 @@ from temporalio.service import RPCError
 
 from temporal_threads.client.lookup import describe, is_running, plain_client
 from temporal_threads.locks.status.holders import LockHolder, query_member_holders, query_occupancy
-from temporal_threads.observe.code import clip
-from temporal_threads.observe.collect.asking import (
+from temporal_threads.observe.collect.queries import (
     CONCURRENT_CALLS,
-    Asker,
     NoAnswerError,
+    RunQuerier,
     activity_context,
     status_of,
 )
-from temporal_threads.observe.likeness import generic, groups, order, urgency
+from temporal_threads.observe.grouping import group_similar, path_key, status_rank, without_numbers
+from temporal_threads.observe.text import clip
 from temporal_threads.proto import observe_pb2 as pb
 
 _LIVE = ("running", "pending", "paused")
@@ -46,14 +46,18 @@ class ThreadTree:
 
 
 async def thread_tree(
-    asker: Asker, run: WorkflowExecutionDescription, *, path: str = "", max_workflows: int = 100
+    querier: RunQuerier,
+    run: WorkflowExecutionDescription,
+    *,
+    path: str = "",
+    max_workflows: int = 100,
 ) -> ThreadTree:
     """Return the thread at ``path`` with its descendants. By default it is the run method's thread.
 
     Raises ``NoAnswerError`` if ``run`` does not answer, and ``UnknownThreadError`` if no thread has
     that path. If a child workflow or a lock does not answer, its thread gets a note instead.
     """
-    collector = _TreeCollector(asker, max_workflows)
+    collector = _TreeCollector(querier, max_workflows)
     root = await collector.find(run, path)
     await collector.name_holders(root)
     _regroup(root)
@@ -87,8 +91,8 @@ class _TreeCollector:
     It descends into at most ``workflows`` child workflows, and takes the most urgent threads first.
     """
 
-    def __init__(self, asker: Asker, workflows: int) -> None:
-        self._asker = asker
+    def __init__(self, querier: RunQuerier, workflows: int) -> None:
+        self._querier = querier
         self._workflows_left = workflows
         self._slots = asyncio.Semaphore(CONCURRENT_CALLS)
         self.census: Counter[str] = Counter()
@@ -108,9 +112,9 @@ class _TreeCollector:
     async def _ask(self, run: WorkflowExecutionDescription, path: str = "") -> pb.Thread:
         """Query one run for its threads, and correct the answer by what the server knows."""
         request = pb.TreeRequest(path=path, workflows=self._workflows_left)
-        answer = await self._asker.tree(run, request)
+        answer = await self._querier.tree(run, request)
         census, root = Counter(dict(answer.census)), answer.root
-        converter = self._asker.converter(answer.root_workflow_id).payload_converter
+        converter = self._querier.converter(answer.root_workflow_id).payload_converter
         for thread in walk(root):
             for variable in thread.variables:
                 _decode_variable(variable, converter)
@@ -135,13 +139,13 @@ class _TreeCollector:
         for activity in sorted(retried, key=lambda each: -each.attempt)[:_MAX_RETRIES]:
             name, queue = activity.activity_type.name, activity.activity_options.task_queue.name
             context = activity_context(run, activity.activity_id, name, queue)
-            failure = await self._asker.failure(context, activity.last_failure)
+            failure = await self._querier.failure(context, activity.last_failure)
             notes.append(f"activity {clip(name)} is on attempt {activity.attempt}, after {failure}")
         return notes
 
     async def _descend(self, run: WorkflowExecutionDescription, root: pb.Thread) -> None:
         """Add the threads in the child workflows of ``root`` and of its descendants in ``run``."""
-        threads = sorted(walk(root), key=lambda thread: urgency(thread.status))
+        threads = sorted(walk(root), key=lambda thread: status_rank(thread.status))
         visits = []
         for thread in threads:
             own = [wait.workflow_id for wait in thread.waits if wait.workflow_id]
@@ -179,7 +183,7 @@ class _TreeCollector:
         self, parent: WorkflowExecutionDescription, workflow_id: str
     ) -> WorkflowExecutionDescription | None:
         async with self._slots:
-            run = await describe(self._asker.client, workflow_id)
+            run = await describe(self._querier.client, workflow_id)
         # An unrelated workflow may since have reused the child's ID.
         return run if run and run.parent_id == parent.id else None
 
@@ -215,8 +219,8 @@ class _TreeCollector:
     async def _query_lock(self, lock_id: str) -> _AwaitedLock | None:
         """Return None if no worker answers in time."""
         try:
-            async with asyncio.timeout(self._asker.timeout), self._slots:
-                client = plain_client(self._asker.client)
+            async with asyncio.timeout(self._querier.timeout), self._slots:
+                client = plain_client(self._querier.client)
                 lock = await query_occupancy(client, lock_id)
                 if lock is None:
                     return _AwaitedLock(waiters=0, holders=[])
@@ -267,29 +271,31 @@ def _regroup(thread: pb.Thread) -> Hashable:
 
     Return a key that is equal for threads which may be shown as one group.
     """
-    thread.children.sort(key=lambda child: order(child.path))
+    thread.children.sort(key=lambda child: path_key(child.path))
     keyed = [(_regroup(child), child) for child in thread.children]
     kept = []
-    for members in groups(keyed, lambda pair: pair[0], lambda pair: pair[1].group.count or 1):
+    for members in group_similar(
+        keyed, lambda pair: pair[0], lambda pair: pair[1].group.count or 1
+    ):
         first = members[0][1]
         if len(members) > 1:
             count = sum(child.group.count or 1 for _, child in members)
             path, name = max(
                 ((c.group.last_path or c.path, c.group.last_name or c.name) for _, c in members),
-                key=lambda last: order(last[0]),
+                key=lambda last: path_key(last[0]),
             )
             first.group.CopyFrom(pb.Group(count=count, last_path=path, last_name=name))
         kept.append(first)
     thread.ClearField("children")
-    thread.children.extend(sorted(kept, key=lambda child: order(child.path)))
+    thread.children.extend(sorted(kept, key=lambda child: path_key(child.path)))
     return (
-        generic(thread.name),
+        without_numbers(thread.name),
         thread.status,
         bool(thread.workflow_id),
         tuple((at.file, at.line) for at in thread.stack),
-        (thread.failure.type, generic(thread.failure.message)),
-        tuple(wait.lock_id or generic(wait.what) for wait in thread.waits),
+        (thread.failure.type, without_numbers(thread.failure.message)),
+        tuple(wait.lock_id or without_numbers(wait.what) for wait in thread.waits),
         tuple(hold.lock_id for hold in thread.holds),
-        tuple(map(generic, thread.notes)),
+        tuple(map(without_numbers, thread.notes)),
         frozenset(key for key, _ in keyed),
     )

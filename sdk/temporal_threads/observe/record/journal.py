@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from temporalio.api.common.v1 import Payload
 from temporalio.exceptions import ApplicationError, FailureError
 
-from temporal_threads.observe.code import Stack, clip, raised_at
+from temporal_threads.observe.text import clip
+from temporal_threads.observe.user_code import Stack, raised_at
 from temporal_threads.proto.observe_pb2 import Spell
 from temporal_threads.runtime.run import Run
 from temporal_threads.threads.thread import ThreadStatus

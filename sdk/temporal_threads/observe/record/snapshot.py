@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from temporal_threads.observe.code import Stack, clip, source
-from temporal_threads.observe.likeness import generic, groups, order, urgency
+from temporal_threads.observe.grouping import group_similar, path_key, status_rank, without_numbers
 from temporal_threads.observe.record import waits
 from temporal_threads.observe.record.journal import Journal, ThreadRecord
+from temporal_threads.observe.text import clip
+from temporal_threads.observe.user_code import Stack, source
 from temporal_threads.proto import observe_pb2 as pb
 from temporal_threads.runtime.run import Run
 from temporal_threads.threads.tree import AnyThread, LocalTree
@@ -79,7 +80,7 @@ def journal(run: Run) -> pb.Journal:
     live = [top, *top.descendants()]
     seen = _view_threads(kept, live[:_MAX_IN_JOURNAL], top.path)
     answer, room = pb.Journal(), _MAX_BYTES
-    for each in sorted(seen, key=lambda each: urgency(each.record.status)):
+    for each in sorted(seen, key=lambda each: status_rank(each.record.status)):
         if room < 0 and each is not seen[0]:
             continue
         _describe(each, entry := answer.threads.add())
@@ -121,7 +122,7 @@ def _view_threads(journal: Journal, live: list[AnyThread], path: str) -> list[_T
         seen[record.path] = _ThreadView(record, stack, blocks, holds.get(record.path, []), [])
     if path not in seen:
         return []
-    found = sorted(seen.values(), key=lambda each: order(each.record.path))
+    found = sorted(seen.values(), key=lambda each: path_key(each.record.path))
     for each in found[1:]:
         # An early failure may be remembered for longer than its parent, so skip any gap.
         above = each.record.path.rpartition(".")[0]
@@ -166,18 +167,23 @@ def _waits_of(thread: AnyThread, pending: list[_Wait]) -> tuple[Stack, list[_Wai
 def _compare(seen: list[_ThreadView], workflows: int) -> None:
     """Give the same ``likeness`` to threads that differ only in numbers and values."""
     links = [each for each in seen if each.record.workflow_id]
-    for each in sorted(links, key=lambda each: urgency(each.record.status))[:workflows]:
+    for each in sorted(links, key=lambda each: status_rank(each.record.status))[:workflows]:
         each.apart = True
     kinds: dict[Hashable, int] = {}
     for each in reversed(seen):
         record = each.record
         key = (
             record.workflow_id if each.apart else bool(record.workflow_id),
-            generic(record.name),
+            without_numbers(record.name),
             record.status,
-            record.failure and (record.failure[0], generic(record.failure[1])),
+            record.failure and (record.failure[0], without_numbers(record.failure[1])),
             each.stack,
-            tuple([wait.lock_id or wait.workflow_id or generic(wait.what) for wait in each.waits]),
+            tuple(
+                [
+                    wait.lock_id or wait.workflow_id or without_numbers(wait.what)
+                    for wait in each.waits
+                ]
+            ),
             tuple([hold.lock_id for hold in each.holds]),
             frozenset([child.likeness for child in each.children]),
         )
@@ -191,8 +197,10 @@ def _select(root: _ThreadView, into: pb.Thread, entries: int) -> None:
     queue = deque([(root, into, 1)])
     while queue:
         parent, entry, depth = queue.popleft()
-        alike = groups(parent.children, lambda child: child.likeness)
-        alike.sort(key=lambda members: (urgency(members[0].record.status), not members[0].holds))
+        alike = group_similar(parent.children, lambda child: child.likeness)
+        alike.sort(
+            key=lambda members: (status_rank(members[0].record.status), not members[0].holds)
+        )
         siblings = 0
         for members in alike:
             first, last = members[0], members[-1].record

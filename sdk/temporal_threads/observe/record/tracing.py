@@ -17,8 +17,8 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from temporalio import workflow
 from temporalio.api.common.v1 import Payload
 
-from temporal_threads.observe.code import clip
 from temporal_threads.observe.record.journal import headline
+from temporal_threads.observe.text import clip
 from temporal_threads.proto.observe_pb2 import TraceContext
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.run import Run

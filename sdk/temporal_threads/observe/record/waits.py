@@ -7,7 +7,7 @@ import asyncio
 from temporalio import workflow
 
 from temporal_threads import compat
-from temporal_threads.observe.code import Line, Stack, innermost, is_users, line_of
+from temporal_threads.observe.user_code import Line, Stack, innermost, is_user_frame, line_of
 from temporal_threads.runtime.driver import WaitReason
 from temporal_threads.threads.tree import AnyThread
 
@@ -28,7 +28,7 @@ def inspect(thread: AnyThread) -> tuple[Stack, WaitReason | None]:
         frame, awaited = compat.suspended_at(awaited)
         if frame is None:
             continue
-        if is_users(frame):
+        if is_user_frame(frame):
             lines.append(line_of(frame))
             foreign = None
         elif foreign is None:

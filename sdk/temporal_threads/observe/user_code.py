@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import PureWindowsPath
 from types import FrameType
 
+from temporal_threads.observe.text import clip
 from temporal_threads.proto.observe_pb2 import Source
 
 _LIBRARY_PACKAGES = frozenset({"temporal_threads", "temporalio", "asyncio", "contextlib"})
@@ -19,7 +20,7 @@ Stack = tuple[Line, ...]
 """The last few lines of a call stack, innermost first."""
 
 
-def is_users(frame: FrameType) -> bool:
+def is_user_frame(frame: FrameType) -> bool:
     """Return whether ``frame`` runs the user's code, and not that of this library or below it."""
     return frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARY_PACKAGES
 
@@ -39,7 +40,7 @@ def innermost(lines: Sequence[Line]) -> Stack:
 def raised_at(error: BaseException) -> Stack:
     """Return the lines of the user's code at which ``error`` was raised."""
     frames = traceback.walk_tb(error.__traceback__)
-    return innermost([line_of(frame, number) for frame, number in frames if is_users(frame)])
+    return innermost([line_of(frame, number) for frame, number in frames if is_user_frame(frame)])
 
 
 def source(line: Line) -> Source:
@@ -51,9 +52,3 @@ def location(at: Source) -> str:
     """Format a line as ``file.py:12 in function``."""
     # The worker may run on another operating system, and a Windows path splits at either slash.
     return f"{PureWindowsPath(at.file).name}:{at.line} in {at.function}"
-
-
-def clip(text: str, most: int = 100) -> str:
-    """Shorten ``text`` to ``most`` characters. Replace lone surrogates, which protobuf refuses."""
-    text = text if len(text) <= most else text[: most - 1] + "…"
-    return text if text.isascii() else text.encode(errors="replace").decode()

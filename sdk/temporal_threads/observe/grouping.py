@@ -11,25 +11,25 @@ T = TypeVar("T")
 GROUP_FROM = 5
 
 _NUMBER = re.compile(r"\d+")
-_URGENCY = {"failed": 0, "running": 1, "paused": 1, "pending": 2, "cancelled": 3}
+_STATUS_RANKS = {"failed": 0, "running": 1, "paused": 1, "pending": 2, "cancelled": 3}
 
 
-def generic(text: str) -> str:
+def without_numbers(text: str) -> str:
     """Replace each number in ``text``, so that ``worker-1`` and ``worker-27`` compare equal."""
     return _NUMBER.sub("#", text)
 
 
-def order(path: str) -> tuple[int, ...]:
+def path_key(path: str) -> tuple[int, ...]:
     """Return the sort key of a thread's path, by which ``0.2`` comes before ``0.10``."""
     return tuple(map(int, path.split(".")))
 
 
-def urgency(status: str) -> int:
+def status_rank(status: str) -> int:
     """Return the sort key of a status. If not all threads can be shown, the lowest keys are."""
-    return _URGENCY.get(status, 4)
+    return _STATUS_RANKS.get(status, 4)
 
 
-def groups(
+def group_similar(
     items: Iterable[T], key: Callable[[T], Hashable], weight: Callable[[T], int] = lambda _: 1
 ) -> list[list[T]]:
     """Group the items that have the same key, if their weights add up to ``GROUP_FROM`` or more.

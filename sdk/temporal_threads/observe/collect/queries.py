@@ -35,7 +35,7 @@ class NoAnswerError(Exception):
     """A run did not answer a query. The message says why, and what the user can do."""
 
 
-class Asker:
+class RunQuerier:
     """Queries runs through their workers, and decodes their payloads with the client's converter.
 
     A query that gets no answer within ``timeout`` seconds raises ``NoAnswerError``. If no worker on
