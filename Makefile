@@ -41,10 +41,11 @@ test-full-size: setup ## Run the fan-outs and budgets at a real server's limits;
 test-packaging: setup ## Install a wheel and the last commit outside the checkout, and use them
 	$(BIN)/python -m pytest tests/test_packaging.py $(ARGS)
 
-lint: $(INSTALLED) ## Check style, formatting and types
+lint: $(INSTALLED) ## Check style, formatting, types and the order of imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 proto: $(PROTOC_INSTALLED) ## Generate the protobuf code
 	$(call protoc,sdk)

@@ -10,7 +10,7 @@ from temporalio.client import Client
 from temporalio.worker import Worker
 
 from temporal_threads import Mutex, ThreadsPlugin
-from temporal_threads.locks.delivery import status
+from temporal_threads.locks.status.query import query_state
 from temporal_threads_dev_server import DevServer
 from tests.benchmarks import lock_baseline
 from tests.benchmarks import lock_workflows as workflows
@@ -90,7 +90,7 @@ async def cost_with_queue(side, waiters, timed=400):
     resource = str(uuid.uuid4())
     async with Mutex("bench", client=side.client).lock(resource, None):
         handles = [await side.start(resource, 10**6) for _ in range(waiters)]
-        while len((await status(side.client, f"mutex:bench:{resource}")).waiters) < waiters:
+        while len((await query_state(side.client, f"mutex:bench:{resource}")).waiters) < waiters:
             await asyncio.sleep(1)
     times = GRANT_TIMES[resource]
     while len(times) <= timed:

@@ -23,7 +23,7 @@ from temporal_threads import (
     run_sharded,
     thread,
 )
-from temporal_threads.locks.in_workflow.holds import LEASES_HEADER
+from temporal_threads.locks.in_workflow.attachment import LEASES_HEADER
 from tests.fanout import victim
 from tests.fanout.support import (
     CALLS,

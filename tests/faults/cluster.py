@@ -10,7 +10,8 @@ from pathlib import Path
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from temporal_threads.locks.delivery import deliver, delivery_of
+from temporal_threads.locks.delivery.client import deliver
+from temporal_threads.locks.delivery.messages import delivery_of
 from temporal_threads.locks.protocol import DEFAULT_TASK_QUEUE, VERSION, Address
 from temporal_threads.proto.locks_pb2 import Member
 from temporal_threads_dev_server import DevServer

@@ -8,8 +8,9 @@ from random import Random
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from temporalio.service import RPCError
 
-from temporal_threads.locks.delivery import status, status_through_loan
 from temporal_threads.locks.protocol import Address
+from temporal_threads.locks.status.holders import query_occupancy
+from temporal_threads.locks.status.query import query_state
 from temporal_threads.runtime.waker import WAKE_SIGNAL
 from tests.faults.workload import (
     GRACE,
@@ -97,8 +98,8 @@ class Nemesis:
     async def end_scripts_proxy(self, random):
         section = await self._detain(_in_script, 4 * GRACE)
         async with asyncio.timeout(_AIM_SECONDS):
-            state = await status_through_loan(self._client, _lock_of(section))
-        for ticket in state.holders:
+            occupancy = await query_occupancy(self._client, _lock_of(section))
+        for ticket in (holder.ticket for holder in occupancy.holders):
             if ticket.token == section.token:
                 return await self._end(ticket.workflow_id, random.choice(["terminate", "cancel"]))
         raise TimeoutError("its lease has already ended")
@@ -196,7 +197,7 @@ class Nemesis:
     async def _waiter(self, random):
         async with asyncio.timeout(_AIM_SECONDS):
             while True:
-                state = await status(self._client, random.choice(LOCK_IDS))
+                state = await query_state(self._client, random.choice(LOCK_IDS))
                 if callers := [t for t in state.waiters if not t.request.loan] if state else []:
                     return random.choice(callers).workflow_id
 

@@ -12,7 +12,7 @@ from temporalio.client import WorkflowFailureError
 from temporalio.common import RawValue
 
 from temporal_threads.client.lookup import plain_client
-from temporal_threads.locks.delivery import status
+from temporal_threads.locks.status.query import query_state
 
 
 class Stage:
@@ -87,7 +87,7 @@ class Stage:
 
     async def queued(self, lock_id, holders, waiters):
         while True:
-            state = await status(plain_client(self.client), lock_id)
+            state = await query_state(plain_client(self.client), lock_id)
             if state and (len(state.holders), len(state.waiters)) == (holders, waiters):
                 return state
             await asyncio.sleep(0.02)

@@ -13,7 +13,7 @@ import pytest
 from temporalio import activity, workflow
 
 from temporal_threads import ACQUIRE_LOCK_SIGNAL_NAME, thread
-from temporal_threads.locks import delivery
+from temporal_threads.locks.delivery import activity as delivery
 from temporal_threads.locks.protocol import RELEASE_SIGNAL
 from temporal_threads.runtime.waker import WAKE_SIGNAL
 from tests import support

@@ -168,10 +168,7 @@ async def test_a_workflow_can_manage_a_pool_whose_members_outlast_termination(ru
 
 
 @pytest.mark.tuning(max_table_bytes=1_200)
-async def test_a_full_pool_refuses_a_member(runner, pool, monkeypatch):
-    # The client's side of the check is not handed the plugin's tuning.
-    tuning = runner.temporal.plugin.tuning
-    monkeypatch.setattr("temporal_threads.locks.table.pool.Tuning", lambda: tuning)
+async def test_a_full_pool_refuses_a_member(pool):
     await pool.add("one")
     await pool.add("two")
     with pytest.raises(LimitError, match="cannot take 'three': it is full"):

@@ -23,7 +23,7 @@ from temporal_threads.locks.in_process.proxy import ProxyClient
 from temporal_threads.locks.protocol import RECALL_SIGNAL, REVOKE_SIGNAL, encode
 from temporal_threads.locks.server.host import Host
 from temporal_threads.locks.server.proxy_workflow import ProxyWorkflow
-from temporal_threads.proto.locks_pb2 import Errand, Revoke
+from temporal_threads.proto.locks_pb2 import ProxyStart, Revoke
 from temporal_threads.runtime.tuning import Tuning
 from temporal_threads_dev_server import DevServer
 from tests.locks.support import Lock, holder, signals
@@ -290,11 +290,11 @@ async def test_a_process_that_hosts_no_locks_warns_when_nobody_does(
 
 async def abandoned_proxy(runner, mutex):
     """A proxy that holds the lock for a process which sends no heartbeat."""
-    errand = Errand(version=1, kind="mutex", namespace=mutex.namespace.encode(), resource=b"r")
-    errand.heartbeat_timeout_ms = 3000
+    start = ProxyStart(version=1, kind="mutex", namespace=mutex.namespace.encode(), resource=b"r")
+    start.heartbeat_timeout_ms = 3000
     handle = await plain_client(runner.client).start_workflow(
         ProxyWorkflow.run,
-        encode(errand),
+        encode(start),
         id=f"lock-proxy:{mutex.namespace}",
         task_queue=runner.temporal.plugin.lock_task_queue,
     )

@@ -18,8 +18,8 @@ from temporal_threads import (
     spawn,
     thread,
 )
-from temporal_threads.locks import delivery
 from temporal_threads.locks.protocol import REVOKE_SIGNAL, encode
+from temporal_threads.locks.status.query import query_state
 from temporal_threads.proto.locks_pb2 import Revoke
 from tests.support import MINUTE, ProgramRunner, forever, mutex, note, until
 
@@ -221,7 +221,7 @@ async def test_metrics_count_each_event_once(monkeypatch, temporal):
         lock_id = f"mutex:{temporal.task_queue}:bot"
 
         async def has_a_waiter():
-            return (await delivery.status(runner.client, lock_id)).waiters
+            return (await query_state(runner.client, lock_id)).waiters
 
         await until(has_a_waiter)
         await runner.client.get_workflow_handle(lock_id).signal(REVOKE_SIGNAL, encode(Revoke()))

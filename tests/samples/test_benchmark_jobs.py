@@ -20,7 +20,7 @@ from samples.benchmark_jobs.model import Job, Pair, Run
 from samples.benchmark_jobs.report import median_interval, summarize
 from samples.benchmark_jobs.submit import cancel
 from temporal_threads import ResourcePool, ThreadsPlugin
-from temporal_threads.locks.delivery import status
+from temporal_threads.locks.status.query import query_state
 from temporal_threads_dev_server import DevServer
 from tests.dev_server.processes import is_running, wait_until_gone
 from tests.support import until
@@ -115,7 +115,7 @@ async def test_no_pair_is_interleaved_though_a_job_is_cancelled_and_a_bot_killed
         return (await client.count_workflows(query)).count
 
     async def grace_is_over():
-        return not (await status(client, "pool:perf:bots")).holders
+        return not (await query_state(client, "pool:perf:bots")).holders
 
     async with Worker(client, task_queue="jobs", workflows=[Compare]):
         bots = dict(zip(journals, await asyncio.gather(*map(start_bot, journals)), strict=True))

@@ -44,7 +44,7 @@ def reader_for(session: Session, *, serving: bool = False) -> LockReader:
     return LockReader(
         session.client,
         plugin.lock_task_queue,
-        answer_seconds=plugin.tuning.status_answer_seconds,
+        tuning=plugin.tuning,
         hosted=serving and plugin.host_locks,
     )
 

@@ -12,9 +12,9 @@ from temporal_threads.observe.collect.queries import status_of
 from temporal_threads.observe.collect.tree import ThreadTree, not_shown
 from temporal_threads.observe.grouping import status_rank
 from temporal_threads.observe.labels import LAST_SECOND
-from temporal_threads.observe.text import clip
 from temporal_threads.observe.user_code import location
 from temporal_threads.proto import observe_pb2 as pb
+from temporal_threads.runtime.text import clip
 
 _STYLES = {
     "running": "cyan",
@@ -44,7 +44,7 @@ def as_text(tree: ThreadTree, now: float) -> Text:
     return Text("\n").join([head, *_lines(tree.root, "", "", now)])
 
 
-def _lines(thread: pb.Thread, title_prefix: str, indent: str, now: float) -> Iterator[Text]:
+def _lines(thread: pb.ThreadEntry, title_prefix: str, indent: str, now: float) -> Iterator[Text]:
     """Yield the lines of a thread and its descendants. Only the root has no ``title_prefix``."""
     hidden = not_shown(thread)
     yield Text.assemble((title_prefix, "dim"), _title(thread, now))
@@ -59,7 +59,7 @@ def _lines(thread: pb.Thread, title_prefix: str, indent: str, now: float) -> Ite
         yield Text(f"{indent}└─ {hidden:,} more not shown", "dim")
 
 
-def _title(thread: pb.Thread, now: float) -> Text:
+def _title(thread: pb.ThreadEntry, now: float) -> Text:
     group, status = thread.group, (_words(thread.status), _STYLES.get(thread.status, "dim"))
     if group.count:
         name = thread.name + (f" … {group.last_name}" if group.last_name != thread.name else "")
@@ -79,7 +79,7 @@ def _title(thread: pb.Thread, now: float) -> Text:
     )
 
 
-def _details(thread: pb.Thread, now: float, *, whole: bool) -> Iterator[Text]:
+def _details(thread: pb.ThreadEntry, now: float, *, whole: bool) -> Iterator[Text]:
     """Yield the lines below a thread's title. Unless ``whole`` is set, long values are clipped."""
     verb = "waits for" if thread.status in ("running", "pending", "paused") else "waited for"
     for wait in thread.waits:
@@ -102,7 +102,7 @@ def _details(thread: pb.Thread, now: float, *, whole: bool) -> Iterator[Text]:
         yield _line((f"({note})", "yellow"))
 
 
-def _wait(wait: pb.Wait, now: float) -> str:
+def _wait(wait: pb.WaitEntry, now: float) -> str:
     if wait.until:
         left = wait.until - now
         return f"{wait.what}, due in {_duration(left)}" if left > 0 else f"{wait.what}, now due"
@@ -110,7 +110,7 @@ def _wait(wait: pb.Wait, now: float) -> str:
     return wait.what + held + (f"; {wait.waiters:,} waiting" if wait.waiters else "")
 
 
-def _holder(holder: pb.Holder) -> str:
+def _holder(holder: pb.HolderEntry) -> str:
     if holder.path:
         return f"thread {holder.path} ({holder.name})"
     return f"process {holder.process}" if holder.process else f"workflow {holder.workflow_id}"
@@ -148,7 +148,7 @@ def as_json(tree: ThreadTree) -> dict[str, object]:
     }
 
 
-def _thread_json(thread: pb.Thread) -> dict[str, object]:
+def _thread_json(thread: pb.ThreadEntry) -> dict[str, object]:
     return {
         "path": thread.path,
         "name": thread.name,
@@ -172,7 +172,7 @@ def _thread_json(thread: pb.Thread) -> dict[str, object]:
     }
 
 
-def _wait_json(wait: pb.Wait) -> dict[str, object]:
+def _wait_json(wait: pb.WaitEntry) -> dict[str, object]:
     fields = _fields(wait)
     if wait.until:
         fields["until"] = _timestamp(wait.until)

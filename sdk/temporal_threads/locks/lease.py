@@ -11,6 +11,12 @@ from typing import Any, Self
 from temporal_threads.errors import LockLostError, LockTimeoutError
 from temporal_threads.runtime.durations import Duration
 
+MAX_STALE_GRANTS = 3
+"""How often in a row a grant may expire before its caller sees it, as when that process is paused.
+
+The caller asks again each time. If that keeps happening, the lease is too short to be of any use.
+"""
+
 
 class Lease(ABC):
     """The right to use a resource, until that right is released or lost.

@@ -9,7 +9,7 @@ import json
 import re
 
 from temporal_threads.errors import ThreadInfo
-from temporal_threads.observe.text import clip
+from temporal_threads.runtime.text import clip
 
 HOUSEKEEPING = "temporal-threads"
 """The summary of each timer that the library starts for its own purposes."""

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import PureWindowsPath
 from types import FrameType
 
-from temporal_threads.observe.text import clip
 from temporal_threads.proto.observe_pb2 import Source
+from temporal_threads.runtime.text import clip
 
 _LIBRARY_PACKAGES = frozenset({"temporal_threads", "temporalio", "asyncio", "contextlib"})
 

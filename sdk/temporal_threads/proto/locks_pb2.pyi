@@ -285,7 +285,7 @@ class Validity(_message.Message):
 
 class Leases(_message.Message):
     __slots__ = ("leases",)
-    class Lease(_message.Message):
+    class LeaseRef(_message.Message):
         __slots__ = ("lock_id", "resource", "token", "deadline_ms", "grace_ms", "workflow_id", "run_id", "id", "mutex_id")
         LOCK_ID_FIELD_NUMBER: _ClassVar[int]
         RESOURCE_FIELD_NUMBER: _ClassVar[int]
@@ -307,8 +307,8 @@ class Leases(_message.Message):
         mutex_id: str
         def __init__(self, lock_id: _Optional[str] = ..., resource: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., grace_ms: _Optional[int] = ..., workflow_id: _Optional[str] = ..., run_id: _Optional[str] = ..., id: _Optional[str] = ..., mutex_id: _Optional[str] = ...) -> None: ...
     LEASES_FIELD_NUMBER: _ClassVar[int]
-    leases: _containers.RepeatedCompositeFieldContainer[Leases.Lease]
-    def __init__(self, leases: _Optional[_Iterable[_Union[Leases.Lease, _Mapping]]] = ...) -> None: ...
+    leases: _containers.RepeatedCompositeFieldContainer[Leases.LeaseRef]
+    def __init__(self, leases: _Optional[_Iterable[_Union[Leases.LeaseRef, _Mapping]]] = ...) -> None: ...
 
 class Deliveries(_message.Message):
     __slots__ = ("deliveries",)
@@ -347,7 +347,7 @@ class Holders(_message.Message):
     holders: _containers.RepeatedCompositeFieldContainer[Ticket]
     def __init__(self, holders: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ...) -> None: ...
 
-class Errand(_message.Message):
+class ProxyStart(_message.Message):
     __slots__ = ("version", "kind", "namespace", "resource", "terms", "wait_timeout_ms", "heartbeat_timeout_ms")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
@@ -365,30 +365,30 @@ class Errand(_message.Message):
     heartbeat_timeout_ms: int
     def __init__(self, version: _Optional[int] = ..., kind: _Optional[str] = ..., namespace: _Optional[bytes] = ..., resource: _Optional[bytes] = ..., terms: _Optional[_Union[Request, _Mapping]] = ..., wait_timeout_ms: _Optional[int] = ..., heartbeat_timeout_ms: _Optional[int] = ...) -> None: ...
 
-class Standing(_message.Message):
+class ProxyStatus(_message.Message):
     __slots__ = ("phase", "member", "token", "deadline_ms", "now_ms", "reason")
     class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
-        PHASE_UNSPECIFIED: _ClassVar[Standing.Phase]
-        HELD: _ClassVar[Standing.Phase]
-        BUSY: _ClassVar[Standing.Phase]
-        LOST: _ClassVar[Standing.Phase]
-        RELEASED: _ClassVar[Standing.Phase]
-    PHASE_UNSPECIFIED: Standing.Phase
-    HELD: Standing.Phase
-    BUSY: Standing.Phase
-    LOST: Standing.Phase
-    RELEASED: Standing.Phase
+        PHASE_UNSPECIFIED: _ClassVar[ProxyStatus.Phase]
+        HELD: _ClassVar[ProxyStatus.Phase]
+        BUSY: _ClassVar[ProxyStatus.Phase]
+        LOST: _ClassVar[ProxyStatus.Phase]
+        RELEASED: _ClassVar[ProxyStatus.Phase]
+    PHASE_UNSPECIFIED: ProxyStatus.Phase
+    HELD: ProxyStatus.Phase
+    BUSY: ProxyStatus.Phase
+    LOST: ProxyStatus.Phase
+    RELEASED: ProxyStatus.Phase
     PHASE_FIELD_NUMBER: _ClassVar[int]
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     DEADLINE_MS_FIELD_NUMBER: _ClassVar[int]
     NOW_MS_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
-    phase: Standing.Phase
+    phase: ProxyStatus.Phase
     member: str
     token: int
     deadline_ms: int
     now_ms: int
     reason: str
-    def __init__(self, phase: _Optional[_Union[Standing.Phase, str]] = ..., member: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., now_ms: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+    def __init__(self, phase: _Optional[_Union[ProxyStatus.Phase, str]] = ..., member: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., now_ms: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...

@@ -13,7 +13,7 @@ class TreeRequest(_message.Message):
     workflows: int
     def __init__(self, path: _Optional[str] = ..., workflows: _Optional[int] = ...) -> None: ...
 
-class Tree(_message.Message):
+class TreeAnswer(_message.Message):
     __slots__ = ("root", "root_workflow_id", "census")
     class CensusEntry(_message.Message):
         __slots__ = ("key", "value")
@@ -25,12 +25,12 @@ class Tree(_message.Message):
     ROOT_FIELD_NUMBER: _ClassVar[int]
     ROOT_WORKFLOW_ID_FIELD_NUMBER: _ClassVar[int]
     CENSUS_FIELD_NUMBER: _ClassVar[int]
-    root: Thread
+    root: ThreadEntry
     root_workflow_id: str
     census: _containers.ScalarMap[str, int]
-    def __init__(self, root: _Optional[_Union[Thread, _Mapping]] = ..., root_workflow_id: _Optional[str] = ..., census: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    def __init__(self, root: _Optional[_Union[ThreadEntry, _Mapping]] = ..., root_workflow_id: _Optional[str] = ..., census: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
-class Thread(_message.Message):
+class ThreadEntry(_message.Message):
     __slots__ = ("path", "name", "status", "began", "ended", "workflow_id", "stack", "waits", "holds", "variables", "failure", "spawned", "children", "group", "notes")
     PATH_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -54,15 +54,15 @@ class Thread(_message.Message):
     ended: float
     workflow_id: str
     stack: _containers.RepeatedCompositeFieldContainer[Source]
-    waits: _containers.RepeatedCompositeFieldContainer[Wait]
-    holds: _containers.RepeatedCompositeFieldContainer[Spell]
-    variables: _containers.RepeatedCompositeFieldContainer[Variable]
-    failure: Failure
+    waits: _containers.RepeatedCompositeFieldContainer[WaitEntry]
+    holds: _containers.RepeatedCompositeFieldContainer[LockInterval]
+    variables: _containers.RepeatedCompositeFieldContainer[VariableEntry]
+    failure: FailureEntry
     spawned: int
-    children: _containers.RepeatedCompositeFieldContainer[Thread]
+    children: _containers.RepeatedCompositeFieldContainer[ThreadEntry]
     group: Group
     notes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, path: _Optional[str] = ..., name: _Optional[str] = ..., status: _Optional[str] = ..., began: _Optional[float] = ..., ended: _Optional[float] = ..., workflow_id: _Optional[str] = ..., stack: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., waits: _Optional[_Iterable[_Union[Wait, _Mapping]]] = ..., holds: _Optional[_Iterable[_Union[Spell, _Mapping]]] = ..., variables: _Optional[_Iterable[_Union[Variable, _Mapping]]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., spawned: _Optional[int] = ..., children: _Optional[_Iterable[_Union[Thread, _Mapping]]] = ..., group: _Optional[_Union[Group, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, path: _Optional[str] = ..., name: _Optional[str] = ..., status: _Optional[str] = ..., began: _Optional[float] = ..., ended: _Optional[float] = ..., workflow_id: _Optional[str] = ..., stack: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., waits: _Optional[_Iterable[_Union[WaitEntry, _Mapping]]] = ..., holds: _Optional[_Iterable[_Union[LockInterval, _Mapping]]] = ..., variables: _Optional[_Iterable[_Union[VariableEntry, _Mapping]]] = ..., failure: _Optional[_Union[FailureEntry, _Mapping]] = ..., spawned: _Optional[int] = ..., children: _Optional[_Iterable[_Union[ThreadEntry, _Mapping]]] = ..., group: _Optional[_Union[Group, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Group(_message.Message):
     __slots__ = ("count", "last_path", "last_name")
@@ -84,7 +84,7 @@ class Source(_message.Message):
     function: str
     def __init__(self, file: _Optional[str] = ..., line: _Optional[int] = ..., function: _Optional[str] = ...) -> None: ...
 
-class Wait(_message.Message):
+class WaitEntry(_message.Message):
     __slots__ = ("kind", "what", "until", "workflow_id", "lock_id", "holders", "waiters")
     KIND_FIELD_NUMBER: _ClassVar[int]
     WHAT_FIELD_NUMBER: _ClassVar[int]
@@ -98,11 +98,11 @@ class Wait(_message.Message):
     until: float
     workflow_id: str
     lock_id: str
-    holders: _containers.RepeatedCompositeFieldContainer[Holder]
+    holders: _containers.RepeatedCompositeFieldContainer[HolderEntry]
     waiters: int
-    def __init__(self, kind: _Optional[str] = ..., what: _Optional[str] = ..., until: _Optional[float] = ..., workflow_id: _Optional[str] = ..., lock_id: _Optional[str] = ..., holders: _Optional[_Iterable[_Union[Holder, _Mapping]]] = ..., waiters: _Optional[int] = ...) -> None: ...
+    def __init__(self, kind: _Optional[str] = ..., what: _Optional[str] = ..., until: _Optional[float] = ..., workflow_id: _Optional[str] = ..., lock_id: _Optional[str] = ..., holders: _Optional[_Iterable[_Union[HolderEntry, _Mapping]]] = ..., waiters: _Optional[int] = ...) -> None: ...
 
-class Holder(_message.Message):
+class HolderEntry(_message.Message):
     __slots__ = ("workflow_id", "token", "path", "name", "process")
     WORKFLOW_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
@@ -116,7 +116,7 @@ class Holder(_message.Message):
     process: str
     def __init__(self, workflow_id: _Optional[str] = ..., token: _Optional[int] = ..., path: _Optional[str] = ..., name: _Optional[str] = ..., process: _Optional[str] = ...) -> None: ...
 
-class Variable(_message.Message):
+class VariableEntry(_message.Message):
     __slots__ = ("name", "payload", "size", "json")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
@@ -128,7 +128,7 @@ class Variable(_message.Message):
     json: str
     def __init__(self, name: _Optional[str] = ..., payload: _Optional[bytes] = ..., size: _Optional[int] = ..., json: _Optional[str] = ...) -> None: ...
 
-class Failure(_message.Message):
+class FailureEntry(_message.Message):
     __slots__ = ("type", "message")
     TYPE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
@@ -136,7 +136,7 @@ class Failure(_message.Message):
     message: str
     def __init__(self, type: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
-class Spell(_message.Message):
+class LockInterval(_message.Message):
     __slots__ = ("lock_id", "path", "name", "began", "ended", "token", "outcome")
     LOCK_ID_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
@@ -154,17 +154,17 @@ class Spell(_message.Message):
     outcome: str
     def __init__(self, lock_id: _Optional[str] = ..., path: _Optional[str] = ..., name: _Optional[str] = ..., began: _Optional[float] = ..., ended: _Optional[float] = ..., token: _Optional[int] = ..., outcome: _Optional[str] = ...) -> None: ...
 
-class Journal(_message.Message):
+class JournalAnswer(_message.Message):
     __slots__ = ("threads", "spells", "threads_left_out", "spells_left_out")
     THREADS_FIELD_NUMBER: _ClassVar[int]
     SPELLS_FIELD_NUMBER: _ClassVar[int]
     THREADS_LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
     SPELLS_LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
-    threads: _containers.RepeatedCompositeFieldContainer[Thread]
-    spells: _containers.RepeatedCompositeFieldContainer[Spell]
+    threads: _containers.RepeatedCompositeFieldContainer[ThreadEntry]
+    spells: _containers.RepeatedCompositeFieldContainer[LockInterval]
     threads_left_out: int
     spells_left_out: int
-    def __init__(self, threads: _Optional[_Iterable[_Union[Thread, _Mapping]]] = ..., spells: _Optional[_Iterable[_Union[Spell, _Mapping]]] = ..., threads_left_out: _Optional[int] = ..., spells_left_out: _Optional[int] = ...) -> None: ...
+    def __init__(self, threads: _Optional[_Iterable[_Union[ThreadEntry, _Mapping]]] = ..., spells: _Optional[_Iterable[_Union[LockInterval, _Mapping]]] = ..., threads_left_out: _Optional[int] = ..., spells_left_out: _Optional[int] = ...) -> None: ...
 
 class TraceContext(_message.Message):
     __slots__ = ("fields",)

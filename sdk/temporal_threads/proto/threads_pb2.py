@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$temporal_threads/proto/threads.proto\x12\x18temporal_threads.threads\"$\n\x06\x43\x61ller\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"p\n\x0bThreadStart\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x18\n\x10root_workflow_id\x18\x03 \x01(\t\x12\x14\n\x0cwants_estate\x18\x04 \x01(\x08\x12\x15\n\rfailure_types\x18\x05 \x03(\t\"\xcb\x01\n\x11\x46\x61iledThreadState\x12M\n\tvariables\x18\x01 \x03(\x0b\x32:.temporal_threads.threads.FailedThreadState.VariablesEntry\x12\x0f\n\x07spawned\x18\x02 \x01(\r\x12\x11\n\ttoo_large\x18\x03 \x01(\x08\x12\x11\n\tcancelled\x18\x04 \x01(\x08\x1a\x30\n\x0eVariablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x87\x02\n\x0f\x41ncestorRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x46\n\toperation\x18\x02 \x01(\x0e\x32\x33.temporal_threads.threads.AncestorRequest.Operation\x12\x10\n\x08variable\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x05 \x01(\t\x12\x0b\n\x03via\x18\x06 \x01(\t\"`\n\tOperation\x12\x19\n\x15OPERATION_UNSPECIFIED\x10\x00\x12\x07\n\x03GET\x10\x01\x12\x07\n\x03SET\x10\x02\x12\x07\n\x03\x41\x44\x44\x10\x03\x12\x08\n\x04SWAP\x10\x04\x12\t\n\x05WATCH\x10\x05\x12\x08\n\x04PASS\x10\x06\"\xf6\x01\n\rAncestorReply\x12\n\n\x02id\x18\x01 \x01(\t\x12@\n\x07outcome\x18\x02 \x01(\x0e\x32/.temporal_threads.threads.AncestorReply.Outcome\x12\x0f\n\x07version\x18\x03 \x01(\t\x12\r\n\x05limit\x18\x04 \x01(\t\x12\x0f\n\x07message\x18\x05 \x01(\t\"f\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x08\n\x04\x44ONE\x10\x01\x12\x0c\n\x08\x43ONFLICT\x10\x02\x12\x0e\n\nUNDECLARED\x10\x03\x12\x0e\n\nOVER_LIMIT\x10\x04\x12\n\n\x06RAISED\x10\x05\")\n\x05Pause\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x0e\n\x06paused\x18\x02 \x01(\x08\"\x85\x01\n\rUnreadSignals\x12\x45\n\x08\x63hannels\x18\x01 \x03(\x0b\x32\x33.temporal_threads.threads.UnreadSignals.OpenChannel\x1a-\n\x0bOpenChannel\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08payloads\x18\x02 \x03(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$temporal_threads/proto/threads.proto\x12\x18temporal_threads.threads\"$\n\x06\x43\x61ller\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"p\n\x0bThreadStart\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x18\n\x10root_workflow_id\x18\x03 \x01(\t\x12\x14\n\x0cwants_estate\x18\x04 \x01(\x08\x12\x15\n\rfailure_types\x18\x05 \x03(\t\"\xcb\x01\n\x11\x46\x61iledThreadState\x12M\n\tvariables\x18\x01 \x03(\x0b\x32:.temporal_threads.threads.FailedThreadState.VariablesEntry\x12\x0f\n\x07spawned\x18\x02 \x01(\r\x12\x11\n\ttoo_large\x18\x03 \x01(\x08\x12\x11\n\tcancelled\x18\x04 \x01(\x08\x1a\x30\n\x0eVariablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x87\x02\n\x0f\x41ncestorRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x46\n\toperation\x18\x02 \x01(\x0e\x32\x33.temporal_threads.threads.AncestorRequest.Operation\x12\x10\n\x08variable\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x05 \x01(\t\x12\x0b\n\x03via\x18\x06 \x01(\t\"`\n\tOperation\x12\x19\n\x15OPERATION_UNSPECIFIED\x10\x00\x12\x07\n\x03GET\x10\x01\x12\x07\n\x03SET\x10\x02\x12\x07\n\x03\x41\x44\x44\x10\x03\x12\x08\n\x04SWAP\x10\x04\x12\t\n\x05WATCH\x10\x05\x12\x08\n\x04PASS\x10\x06\"\x80\x02\n\rAncestorReply\x12\n\n\x02id\x18\x01 \x01(\t\x12\x45\n\x07outcome\x18\x02 \x01(\x0e\x32\x34.temporal_threads.threads.AncestorReply.ReplyOutcome\x12\x0f\n\x07version\x18\x03 \x01(\t\x12\r\n\x05limit\x18\x04 \x01(\t\x12\x0f\n\x07message\x18\x05 \x01(\t\"k\n\x0cReplyOutcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x08\n\x04\x44ONE\x10\x01\x12\x0c\n\x08\x43ONFLICT\x10\x02\x12\x0e\n\nUNDECLARED\x10\x03\x12\x0e\n\nOVER_LIMIT\x10\x04\x12\n\n\x06RAISED\x10\x05\")\n\x05Pause\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x0e\n\x06paused\x18\x02 \x01(\x08\"\x85\x01\n\rUnreadSignals\x12\x45\n\x08\x63hannels\x18\x01 \x03(\x0b\x32\x33.temporal_threads.threads.UnreadSignals.OpenChannel\x1a-\n\x0bOpenChannel\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08payloads\x18\x02 \x03(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,13 +36,13 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_ANCESTORREQUEST_OPERATION']._serialized_start=592
   _globals['_ANCESTORREQUEST_OPERATION']._serialized_end=688
   _globals['_ANCESTORREPLY']._serialized_start=691
-  _globals['_ANCESTORREPLY']._serialized_end=937
-  _globals['_ANCESTORREPLY_OUTCOME']._serialized_start=835
-  _globals['_ANCESTORREPLY_OUTCOME']._serialized_end=937
-  _globals['_PAUSE']._serialized_start=939
-  _globals['_PAUSE']._serialized_end=980
-  _globals['_UNREADSIGNALS']._serialized_start=983
-  _globals['_UNREADSIGNALS']._serialized_end=1116
-  _globals['_UNREADSIGNALS_OPENCHANNEL']._serialized_start=1071
-  _globals['_UNREADSIGNALS_OPENCHANNEL']._serialized_end=1116
+  _globals['_ANCESTORREPLY']._serialized_end=947
+  _globals['_ANCESTORREPLY_REPLYOUTCOME']._serialized_start=840
+  _globals['_ANCESTORREPLY_REPLYOUTCOME']._serialized_end=947
+  _globals['_PAUSE']._serialized_start=949
+  _globals['_PAUSE']._serialized_end=990
+  _globals['_UNREADSIGNALS']._serialized_start=993
+  _globals['_UNREADSIGNALS']._serialized_end=1126
+  _globals['_UNREADSIGNALS_OPENCHANNEL']._serialized_start=1081
+  _globals['_UNREADSIGNALS_OPENCHANNEL']._serialized_end=1126
 # @@protoc_insertion_point(module_scope)

@@ -81,31 +81,31 @@ class AncestorRequest(_message.Message):
 
 class AncestorReply(_message.Message):
     __slots__ = ("id", "outcome", "version", "limit", "message")
-    class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    class ReplyOutcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
-        OUTCOME_UNSPECIFIED: _ClassVar[AncestorReply.Outcome]
-        DONE: _ClassVar[AncestorReply.Outcome]
-        CONFLICT: _ClassVar[AncestorReply.Outcome]
-        UNDECLARED: _ClassVar[AncestorReply.Outcome]
-        OVER_LIMIT: _ClassVar[AncestorReply.Outcome]
-        RAISED: _ClassVar[AncestorReply.Outcome]
-    OUTCOME_UNSPECIFIED: AncestorReply.Outcome
-    DONE: AncestorReply.Outcome
-    CONFLICT: AncestorReply.Outcome
-    UNDECLARED: AncestorReply.Outcome
-    OVER_LIMIT: AncestorReply.Outcome
-    RAISED: AncestorReply.Outcome
+        OUTCOME_UNSPECIFIED: _ClassVar[AncestorReply.ReplyOutcome]
+        DONE: _ClassVar[AncestorReply.ReplyOutcome]
+        CONFLICT: _ClassVar[AncestorReply.ReplyOutcome]
+        UNDECLARED: _ClassVar[AncestorReply.ReplyOutcome]
+        OVER_LIMIT: _ClassVar[AncestorReply.ReplyOutcome]
+        RAISED: _ClassVar[AncestorReply.ReplyOutcome]
+    OUTCOME_UNSPECIFIED: AncestorReply.ReplyOutcome
+    DONE: AncestorReply.ReplyOutcome
+    CONFLICT: AncestorReply.ReplyOutcome
+    UNDECLARED: AncestorReply.ReplyOutcome
+    OVER_LIMIT: AncestorReply.ReplyOutcome
+    RAISED: AncestorReply.ReplyOutcome
     ID_FIELD_NUMBER: _ClassVar[int]
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     id: str
-    outcome: AncestorReply.Outcome
+    outcome: AncestorReply.ReplyOutcome
     version: str
     limit: str
     message: str
-    def __init__(self, id: _Optional[str] = ..., outcome: _Optional[_Union[AncestorReply.Outcome, str]] = ..., version: _Optional[str] = ..., limit: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., outcome: _Optional[_Union[AncestorReply.ReplyOutcome, str]] = ..., version: _Optional[str] = ..., limit: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Pause(_message.Message):
     __slots__ = ("sequence", "paused")

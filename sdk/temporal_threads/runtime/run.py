@@ -53,10 +53,6 @@ class Run:
         self._watched_time = 0
         self._parts: dict[object, Any] = {}
 
-    @property
-    def dead(self) -> bool:
-        return self.evicted
-
     def part(self, kind: Callable[[Run], T]) -> T:
         """Give this run's one instance of ``kind``, which is made as ``kind(run)`` if need be."""
         part: T | None = self._parts.get(kind)

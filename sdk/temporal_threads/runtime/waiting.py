@@ -13,7 +13,6 @@ from temporalio import workflow
 from temporal_threads.runtime.driver import TaskDriver, WaitReason
 from temporal_threads.runtime.place import Place, current_place
 from temporal_threads.runtime.run import Run
-from temporal_threads.runtime.timers import Alarm as Alarm
 from temporal_threads.runtime.timers import call_at
 
 T = TypeVar("T")

@@ -19,7 +19,7 @@ from temporalio.worker import (
 from temporal_threads import compat
 from temporal_threads.client.replay import replayer_options
 from temporal_threads.compat import task_logs
-from temporal_threads.locks.delivery import DELIVER_ACTIVITY
+from temporal_threads.locks.delivery.messages import DELIVER_ACTIVITY
 from temporal_threads.proto.locks_pb2 import Deliveries
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.settings import Limits

@@ -123,7 +123,7 @@ class VariableService:
         self,
         cell: Cell,
         request: AncestorRequest,
-        outcome: AncestorReply.Outcome = AncestorReply.DONE,
+        outcome: AncestorReply.ReplyOutcome = AncestorReply.DONE,
     ) -> None:
         size, what = cell.payload.ByteSize(), f"the value of variable {request.variable!r}"
         try:

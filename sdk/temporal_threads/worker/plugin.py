@@ -27,7 +27,7 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 from temporal_threads import compat
 from temporal_threads.client.lookup import plain_client
 from temporal_threads.fanout.workflow.coordinator import fan_out, pinned_fan_out
-from temporal_threads.locks.delivery import Courier
+from temporal_threads.locks.delivery.activity import DeliveryActivity
 from temporal_threads.locks.in_activity.guard import GuardInbound
 from temporal_threads.locks.in_process.hosting import register_plugin_class
 from temporal_threads.locks.protocol import DEFAULT_TASK_QUEUE
@@ -70,7 +70,9 @@ class ThreadsPlugin(SimplePlugin):
 
     def serve_locks(self, client: Client) -> AbstractAsyncContextManager[None]:
         """Serve the lock task queue during an ``async with``, with no worker of your own."""
-        return Host.shared(client, self.lock_task_queue, self.limits, self._host_plugin)
+        return Host.shared(
+            client, self.lock_task_queue, Settings(self.limits, self.tuning), self._host_plugin
+        )
 
     def _host_plugin(self) -> ThreadsPlugin:
         return ThreadsPlugin(
@@ -108,7 +110,8 @@ class ThreadsPlugin(SimplePlugin):
         if workflows:
             # Ours are local. Polling for activities would take those of an activity-only fleet.
             config["no_remote_activities"] = config.get("no_remote_activities") or not activities
-            config["activities"] = [*activities, Courier(self.lock_task_queue).deliver_all]
+            delivery = DeliveryActivity(self.lock_task_queue, self.tuning)
+            config["activities"] = [*activities, delivery.deliver_all]
             config["workflow_runner"] = _pass_through(config["workflow_runner"])
         return config
 

@@ -12,8 +12,8 @@ from temporal_threads.errors import LimitError
 from temporal_threads.locks.api.base import BaseLock, terms_of
 from temporal_threads.locks.delivery.client import change_member
 from temporal_threads.locks.delivery.messages import delivery_of
-from temporal_threads.locks.in_process.hosting import serving_locks
-from temporal_threads.locks.in_workflow.requests import Claims
+from temporal_threads.locks.in_process.hosting import plugin_of, serving_locks
+from temporal_threads.locks.in_workflow.outbox import LockOutbox
 from temporal_threads.locks.lease import Acquisition, Lease
 from temporal_threads.locks.protocol import DEFAULT_GRACE_SECONDS, VERSION, Address
 from temporal_threads.proto.locks_pb2 import Member, Request
@@ -84,10 +84,11 @@ class ResourcePool(BaseLock):
         delivery, client = delivery_of(self._address, member), self._checked_client()
         if client is None:
             run = current_run()
-            refusal = await wait_deferring_cancel(run, run.part(Claims).deliver(delivery))
+            refusal = await wait_deferring_cancel(run, run.part(LockOutbox).deliver(delivery))
         else:
+            tuning = plugin_of(client).tuning
             async with serving_locks(client) as task_queue:
-                refusal = await change_member(plain_client(client), task_queue, delivery)
+                refusal = await change_member(plain_client(client), task_queue, delivery, tuning)
         if refusal:
             raise LimitError(
                 f"pool {self.name!r} cannot take {member.name!r}: {refusal}. Remove members, or "

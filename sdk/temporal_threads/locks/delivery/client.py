@@ -10,8 +10,10 @@ from temporal_threads.locks import protocol
 from temporal_threads.locks.delivery.messages import Delivery
 from temporal_threads.locks.protocol import VERSION
 from temporal_threads.locks.status.query import query_state
-from temporal_threads.locks.table.pool import PoolTable
+from temporal_threads.locks.table.config import TableConfig
+from temporal_threads.locks.table.policies.pool import is_too_full_for
 from temporal_threads.proto.locks_pb2 import Start
+from temporal_threads.runtime.tuning import Tuning
 
 
 async def deliver(client: Client, task_queue: str, delivery: Delivery, sender: str = "") -> None:
@@ -43,7 +45,7 @@ async def deliver(client: Client, task_queue: str, delivery: Delivery, sender: s
     )
 
 
-async def change_member(client: Client, task_queue: str, delivery: Delivery) -> str:
+async def change_member(client: Client, task_queue: str, delivery: Delivery, tuning: Tuning) -> str:
     """Add or remove a pool's member. Return why the pool refused it, or "" if it did not."""
     await deliver(client, task_queue, delivery)
     member = delivery.member
@@ -51,4 +53,4 @@ async def change_member(client: Client, task_queue: str, delivery: Delivery) -> 
     if state is None or member in state.members:
         return ""
     # If the pool has room, it took the member, and somebody else has since changed or removed it.
-    return "it is full" if PoolTable(state).is_too_full_for(member) else ""
+    return "it is full" if is_too_full_for(state, member, TableConfig.of(tuning)) else ""

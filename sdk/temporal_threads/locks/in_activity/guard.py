@@ -22,7 +22,7 @@ from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput
 
 from temporal_threads import compat
 from temporal_threads.client.lookup import describe, is_running
-from temporal_threads.locks.in_workflow.holds import LEASES_HEADER, unquiet_notice
+from temporal_threads.locks.in_workflow.attachment import LEASES_HEADER, running_work_notice
 from temporal_threads.locks.lease import lost
 from temporal_threads.locks.protocol import NOTICE_SIGNAL, VALIDITY_MEMO
 from temporal_threads.proto.locks_pb2 import Leases, Validity
@@ -78,7 +78,7 @@ class GuardInbound(ActivityInboundInterceptor):
 class _Guard:
     """Checks with the server whether one attempt of an activity may still run."""
 
-    def __init__(self, client: Client, leases: Sequence[Leases.Lease]) -> None:
+    def __init__(self, client: Client, leases: Sequence[Leases.LeaseRef]) -> None:
         self._client = client
         self._leases = leases
         self._info = activity.info()
@@ -147,11 +147,11 @@ class _Guard:
         if not self._warned and (failure.HasField("timeout_failure_info") or unconfirmed):
             for lease in self._leases:
                 holder = self._client.get_workflow_handle(lease.workflow_id, run_id=lease.run_id)
-                await holder.signal(NOTICE_SIGNAL, unquiet_notice(lease))
+                await holder.signal(NOTICE_SIGNAL, running_work_notice(lease))
             self._warned = True
 
     def _why_ended(
-        self, lease: Leases.Lease, lock: WorkflowExecutionDescription | None
+        self, lease: Leases.LeaseRef, lock: WorkflowExecutionDescription | None
     ) -> str | None:
         """Return why ``lease`` has ended according to its lock's memo, or None if it is valid."""
         if lock is None or lock.status == WorkflowExecutionStatus.COMPLETED:

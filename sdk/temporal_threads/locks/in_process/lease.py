@@ -21,16 +21,13 @@ from temporalio.client import Client
 from temporal_threads.locks.background import in_background
 from temporal_threads.locks.in_process.hosting import plugin_of
 from temporal_threads.locks.in_process.proxy import ProxyClient, wait_out_dead_holder
-from temporal_threads.locks.lease import Lease, already_held, lost, timed_out
+from temporal_threads.locks.lease import MAX_STALE_GRANTS, Lease, already_held, lost, timed_out
 from temporal_threads.locks.protocol import Address, fit
-from temporal_threads.proto.locks_pb2 import Request, Standing
+from temporal_threads.proto.locks_pb2 import ProxyStatus, Request
 from temporal_threads.runtime.durations import Duration, seconds
 
 logger = logging.getLogger(__name__)
 
-# A lease can be granted and end while this process is paused. If that keeps happening, the lease
-# is too short ever to be used.
-_MAX_STALE_GRANTS = 3
 
 # The leases whose ``async with`` blocks enclose the running code, outermost first.
 _ENCLOSING_BLOCKS: ContextVar[tuple[ProcessLease, ...]] = ContextVar(
@@ -66,17 +63,17 @@ async def acquire(
             raise timed_out(address.resource)
         lease = ProcessLease(client, address, terms, left, owner)
         answer = await lease._request()
-        if answer.phase == Standing.HELD and lease._accept_grant():
+        if answer.phase == ProxyStatus.HELD and lease._accept_grant():
             return lease
         await lease._release()
-        if answer.phase == Standing.BUSY:
+        if answer.phase == ProxyStatus.BUSY:
             if asked_twice or not await wait_out_dead_holder(client, address):
                 return None
             asked_twice = True
         elif answer.token:
             # This process was paused or cut off for so long that its lease ended unused.
             stale_grants += 1
-        if stale_grants == _MAX_STALE_GRANTS:
+        if stale_grants == MAX_STALE_GRANTS:
             reason = f"{stale_grants} grants ended before they arrived: use a longer unlock_timeout"
             raise lost(address.resource, answer.token, reason)
 
@@ -232,7 +229,7 @@ class ProcessLease(Lease):
                 self._state = _ProcessLeaseState.RELEASED
             self._loop.call_soon_threadsafe(self._begin_release)
 
-    async def _request(self) -> Standing:
+    async def _request(self) -> ProxyStatus:
         """Ask for the lock and return the proxy's answer. On any error, withdraw the request."""
         # The proxy workflow enforces the wait. This timeout is for a server that does not answer.
         limit = None if self._wait is None else self._wait + self._tuning.server_patience_seconds

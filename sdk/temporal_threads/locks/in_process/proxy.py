@@ -34,7 +34,7 @@ from temporal_threads.locks.server.proxy_workflow import HEARTBEAT_ACTIVITY_ID, 
 from temporal_threads.locks.status.holders import query_occupancy
 from temporal_threads.locks.status.query import has_pollers, query_state
 from temporal_threads.locks.table.loans import borrowed_members
-from temporal_threads.proto.locks_pb2 import Errand, Request, Standing, State
+from temporal_threads.proto.locks_pb2 import ProxyStart, ProxyStatus, Request, State
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.tuning import Tuning
 from temporal_threads.threads.failures import unpack
@@ -100,7 +100,7 @@ class ProxyClient:
         *,
         on_loss: Callable[[], object],
     ) -> None:
-        self.grant = Standing()
+        self.grant = ProxyStatus()
         """The proxy's latest answer in the phase HELD. It is empty until the lock is granted."""
         self.loss_reason: str | None = None
         """The first reason for a loss, from the proxy or from the holder's own clock."""
@@ -121,7 +121,7 @@ class ProxyClient:
         self._handle: WorkflowHandle[Any, Any] = self._client.get_workflow_handle(
             f"{_ID_PREFIX}{uuid.uuid4()}"
         )
-        self._start_argument = Errand(
+        self._start_argument = ProxyStart(
             version=VERSION,
             kind=address.kind,
             namespace=address.namespace.encode(errors="surrogatepass"),
@@ -162,7 +162,7 @@ class ProxyClient:
         self._on_validity = listener
         listener(self.valid_until)
 
-    async def request(self) -> Standing:
+    async def request(self) -> ProxyStatus:
         """Start the proxy, and wait until it has the lock or has given up."""
         async with self._starting:
             task_queue = await self._cleanup.enter_async_context(serving_locks(self._users_client))
@@ -175,11 +175,13 @@ class ProxyClient:
             self._cleanup.push_async_callback(self._release)
             self._start_task(self._keep_heartbeating())
             self._start_task(self._warn_if_unserved(task_queue))
-            asking = self._start_task(self._update(ProxyWorkflow.watch, Standing.PHASE_UNSPECIFIED))
+            asking = self._start_task(
+                self._update(ProxyWorkflow.watch, ProxyStatus.PHASE_UNSPECIFIED)
+            )
         answer = await asking
         self._record(answer)
-        if answer.phase == Standing.HELD and not self._closed:
-            self._start_task(self._update_and_record(ProxyWorkflow.watch, Standing.HELD))
+        if answer.phase == ProxyStatus.HELD and not self._closed:
+            self._start_task(self._update_and_record(ProxyWorkflow.watch, ProxyStatus.HELD))
             if self.why_ended():
                 # The last heartbeat may merely be old, as after a pause. A new one settles it.
                 await self._heartbeat()
@@ -251,9 +253,9 @@ class ProxyClient:
             return bool(state.holders or mutex_returned)
         return True
 
-    def _record(self, answer: Standing) -> None:
+    def _record(self, answer: ProxyStatus) -> None:
         """Take in an answer of the proxy. Answers can cross, so an earlier deadline is ignored."""
-        if answer.phase != Standing.HELD:
+        if answer.phase != ProxyStatus.HELD:
             self._record_loss(answer.reason or "its proxy workflow has ended")
             self._on_loss()
         elif answer.deadline_ms >= (known := self.grant.deadline_ms):
@@ -301,9 +303,9 @@ class ProxyClient:
         try:
             self._record(await self._update(update, argument))
         except RPCError as error:
-            self._record(Standing(reason=f"the server refuses to tell of it: {error}"))
+            self._record(ProxyStatus(reason=f"the server refuses to tell of it: {error}"))
 
-    async def _update(self, update: _Update, argument: float) -> Standing:
+    async def _update(self, update: _Update, argument: float) -> ProxyStatus:
         """Send an update to the proxy, retrying through any outage of the server.
 
         If the proxy has closed, the answer is that the lease is lost.
@@ -312,7 +314,7 @@ class ProxyClient:
         while True:
             try:
                 answer: RawValue = await self._handle.execute_update(update, argument, id=update_id)
-                return wire.decode(answer, Standing)
+                return wire.decode(answer, ProxyStatus)
             except WorkflowUpdateFailedError as failure:
                 if isinstance(refusal := unpack(failure.cause), ThreadsError):
                     raise refusal from None
@@ -327,4 +329,4 @@ class ProxyClient:
                 if error.status in _PERMANENT_UPDATE_ERRORS:
                     raise
             await asyncio.sleep(_UPDATE_RETRY_SECONDS)
-        return Standing(phase=Standing.LOST, reason="its proxy workflow has closed")
+        return ProxyStatus(phase=ProxyStatus.LOST, reason="its proxy workflow has closed")

@@ -30,7 +30,7 @@ class LeaseAttachment(Attachment):
     the lock: whoever owns the lease tells it of each change.
     """
 
-    def __init__(self, run: Run, description: Leases.Lease, *, in_block: bool) -> None:
+    def __init__(self, run: Run, description: Leases.LeaseRef, *, in_block: bool) -> None:
         self.work = WorkTracker(run)
         self._run = run
         self._description = description
@@ -110,7 +110,7 @@ class LeaseAttachment(Attachment):
         return encode(Leases(leases=[lease._description for lease in leases])).payload
 
 
-def running_work_notice(lease: Leases.Lease) -> RawValue:
+def running_work_notice(lease: Leases.LeaseRef) -> RawValue:
     """Make the notice which tells the holder that work under ``lease`` may outlast its release."""
     return encode(Notice(version=VERSION, kind=Notice.UNQUIET, lock_id=lease.lock_id, id=lease.id))
 

@@ -22,7 +22,7 @@ from temporal_threads.locks.in_workflow.request import (
 )
 from temporal_threads.locks.in_workflow.request_table import RequestTable
 from temporal_threads.locks.in_workflow.self_deadlock import SelfDeadlockCheck
-from temporal_threads.locks.lease import Lease, lost, timed_out
+from temporal_threads.locks.lease import MAX_STALE_GRANTS, Lease, lost, timed_out
 from temporal_threads.locks.protocol import Address, fit
 from temporal_threads.proto.locks_pb2 import Leases, Request
 from temporal_threads.runtime import shares
@@ -41,10 +41,6 @@ from temporal_threads.runtime.waiting import (
 from temporal_threads.threads.block import Block
 from temporal_threads.threads.scope import Ending
 from temporal_threads.threads.tree import AnyThread, ThreadScope, owning_scope
-
-# A grant can expire while the caller's worker is down, and then the caller asks again. If that
-# keeps happening, the lease is too short to be of any use.
-_MAX_STALE_GRANTS = 3
 
 
 async def acquire(
@@ -96,7 +92,7 @@ async def _acquire(
         await wait_deferring_cancel(run, request.release())
         thread_scope.remove_finalizer(request)
         stale_grants += granted
-        if stale_grants == _MAX_STALE_GRANTS:
+        if stale_grants == MAX_STALE_GRANTS:
             raise LockLostError(
                 f"the lease on {address.resource!r} expired before it arrived, {stale_grants} "
                 "times in a row: give it a longer unlock_timeout",
@@ -249,12 +245,12 @@ class WorkflowLease(Lease):
         assert self._block is not None
         await self._block.exit(error)
 
-    def _description(self) -> Leases.Lease:
+    def _description(self) -> Leases.LeaseRef:
         """Describe the lease for the activities and child workflows that run under it."""
         request, grant = self._request, self._request.grant
         # After a reset this is the old run, so an activity's guard finds that its holder closed.
         holder = request.holder.named_in(grant)
-        return Leases.Lease(
+        return Leases.LeaseRef(
             lock_id=request.address.lock_id,
             resource=fit(self.resource),
             token=grant.token,

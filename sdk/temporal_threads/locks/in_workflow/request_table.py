@@ -80,7 +80,7 @@ class RequestTable:
         """
         waiting = [each for each in self._requests.values() if each.state is RequestState.WAITING]
         for request in waiting:
-            self._release_unwanted(request.address.lock_id, release_name)
+            self._release_unwanted(request.address.lock_id, protocol.GoHostRelease(release_name))
             request.refuse(GO_HOSTED)
         return bool(waiting)
 
@@ -89,7 +89,7 @@ class RequestTable:
         if not self._requests:
             self._run.unwatch_clock(self._check)
 
-    def _release_unwanted(self, lock_id: str, release: Release | str) -> None:
+    def _release_unwanted(self, lock_id: str, release: Release | protocol.GoHostRelease) -> None:
         sending = self._run.spawn_system_task(
             signals.try_send(lock_id, protocol.signal_for(release))
         )

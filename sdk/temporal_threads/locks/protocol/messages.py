@@ -46,13 +46,8 @@ _MESSAGE_TYPES: dict[str, type[_ProtobufMessage]] = {
 _SIGNAL_NAMES: dict[type[Message], str] = {kind: name for name, kind in _MESSAGE_TYPES.items()}
 
 
-def signal_for(message: Message | GoHostRelease | str, sender: str = "") -> Envelope:
-    """Give the signal that carries ``message``. A request needs its ``sender``'s workflow ID.
-
-    A string stands for the ``GoHostRelease`` of that name.
-    """
-    if isinstance(message, str):
-        message = GoHostRelease(message)
+def signal_for(message: Message | GoHostRelease, sender: str = "") -> Envelope:
+    """Give the signal that carries ``message``. A request needs its ``sender``'s workflow ID."""
     if isinstance(message, GoHostRelease):
         return message.envelope()
     if isinstance(message, Request):

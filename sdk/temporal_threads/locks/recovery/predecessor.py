@@ -26,7 +26,7 @@ _SENT: Final = "signal_external_workflow_execution_initiated_event_attributes"
 
 
 async def inherited_state(
-    client: Client, lock_id: str, run_id: str, start: Start, tuning: Tuning | None = None
+    client: Client, lock_id: str, run_id: str, start: Start, tuning: Tuning
 ) -> State:
     """Give the state that the run ``run_id`` has to take over from the lock's earlier runs.
 
@@ -57,7 +57,7 @@ async def inherited_state(
         # worker hosted it. Its signals still count, unless it sent any and so had acted on them.
         if not any(event.HasField(_SENT) for event in history[copied:]):
             unread[:0] = [event for event in history[copied:] if event.HasField(_RECEIVED)]
-    config = TableConfig.of(tuning or Tuning())
+    config = TableConfig.of(tuning)
     return await asyncio.to_thread(rebuild_state, events, config, unread=unread, pool=start.pool)
 
 

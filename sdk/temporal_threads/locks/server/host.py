@@ -27,7 +27,7 @@ from temporal_threads.locks.server.lock_workflow import (
 from temporal_threads.locks.server.proxy_workflow import ProxyWorkflow, stay_alive
 from temporal_threads.proto.locks_pb2 import Holders, HostLimits, Start, Ticket
 from temporal_threads.runtime import wire
-from temporal_threads.runtime.settings import Limits
+from temporal_threads.runtime.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,8 @@ HOSTED_WORKFLOWS = (*LOCK_WORKFLOWS, ProxyWorkflow)
 class _LockActivities:
     """The activities through which a lock workflow reads from the server."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, settings: Settings) -> None:
+        limits, self._tuning = settings.limits, settings.tuning
         self._limits = HostLimits(
             history_events=limits.history_events,
             history_bytes=limits.history_bytes,
@@ -57,7 +58,9 @@ class _LockActivities:
         run = activity.client(), info.workflow_id, info.workflow_run_id
         start = protocol.decode(sent, Start)
         found = Start(
-            version=protocol.VERSION, state=await inherited_state(*run, start), limits=self._limits
+            version=protocol.VERSION,
+            state=await inherited_state(*run, start, self._tuning),
+            limits=self._limits,
         )
         if start.was_reset:
             found.copied_signals = await copied_signals(*run)
@@ -89,8 +92,8 @@ class Host:
     _stay_until: ClassVar[float] = 0.0
     """The monotonic time before which no host in this process shuts down."""
 
-    def __init__(self, client: Client, task_queue: str, limits: Limits, plugin: Plugin) -> None:
-        activities = _LockActivities(limits)
+    def __init__(self, client: Client, task_queue: str, settings: Settings, plugin: Plugin) -> None:
+        activities = _LockActivities(settings)
         self._users = 0
         self._worker = Worker(
             plain_client(client),
@@ -108,13 +111,13 @@ class Host:
     @classmethod
     @asynccontextmanager
     async def shared(
-        cls, client: Client, task_queue: str, limits: Limits, plugin: Callable[[], Plugin]
+        cls, client: Client, task_queue: str, settings: Settings, plugin: Callable[[], Plugin]
     ) -> AsyncIterator[None]:
         """Serve ``task_queue`` for as long as anyone in this process is inside this block.
 
         ``plugin`` makes the worker's plugin, and is called only if a new worker is needed.
         """
-        joined = in_background(cls._join(client, task_queue, limits, plugin))
+        joined = in_background(cls._join(client, task_queue, settings, plugin))
 
         async def leave() -> None:
             await in_background((await joined)._leave())
@@ -136,14 +139,14 @@ class Host:
 
     @classmethod
     async def _join(
-        cls, client: Client, task_queue: str, limits: Limits, plugin: Callable[[], Plugin]
+        cls, client: Client, task_queue: str, settings: Settings, plugin: Callable[[], Plugin]
     ) -> Host:
         key = (id(client.service_client), client.namespace, task_queue)
         # A host with no users is shutting down, and has to be gone before another can start.
         while (host := cls._running.get(key)) and not host._users:
             await asyncio.wait([host._task])
         if host is None:
-            host = cls._running[key] = cls(client, task_queue, limits, plugin())
+            host = cls._running[key] = cls(client, task_queue, settings, plugin())
             host._task.add_done_callback(lambda _: cls._running.pop(key))
         host._users += 1
         return host

@@ -43,7 +43,7 @@ from temporal_threads.proto.locks_pb2 import Holders, Notice, Release, Request, 
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.run import find_run
 from temporal_threads.runtime.signals import read_or_ignore
-from temporal_threads.runtime.waiting import Alarm
+from temporal_threads.runtime.timers import Alarm
 
 RECOVER_ACTIVITY = "temporal-threads.recover-lock"
 PROBE_ACTIVITY = "temporal-threads.find-closed-holders"

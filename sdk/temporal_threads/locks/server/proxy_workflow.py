@@ -20,7 +20,7 @@ from temporal_threads.locks import protocol
 from temporal_threads.locks.in_workflow.lease import WorkflowLease, acquire
 from temporal_threads.locks.protocol import Address, encode
 from temporal_threads.locks.protocol.address import AddressKind
-from temporal_threads.proto.locks_pb2 import Errand, Standing
+from temporal_threads.proto.locks_pb2 import ProxyStart, ProxyStatus
 from temporal_threads.runtime.durations import MAX_SECONDS
 from temporal_threads.runtime.timers import SHORTEST_TIMER_SECONDS
 from temporal_threads.threads.spawn import spawn
@@ -66,14 +66,14 @@ class ProxyWorkflow:
 
     def __init__(self) -> None:
         self._lease: WorkflowLease | None = None
-        self._phase = Standing.PHASE_UNSPECIFIED
+        self._phase = ProxyStatus.PHASE_UNSPECIFIED
         self._loss_reason = ""
         self._refusal: ThreadsError | None = None
         self._process = _ProcessState.RUNNING
 
     @workflow.run
     async def run(self, sent: RawValue) -> None:
-        start = protocol.decode(sent, Errand)
+        start = protocol.decode(sent, ProxyStart)
         heartbeats = workflow.start_activity(
             stay_alive,
             activity_id=HEARTBEAT_ACTIVITY_ID,
@@ -91,7 +91,7 @@ class ProxyWorkflow:
             holder.cancel()
             with suppress(ThreadsError):
                 await holder
-            self._end(Standing.RELEASED)
+            self._end(ProxyStatus.RELEASED)
             await workflow.wait_condition(workflow.all_handlers_finished)
 
     @workflow.update
@@ -109,7 +109,7 @@ class ProxyWorkflow:
             with suppress(LockLostError):
                 await self._lease.extend(seconds)
         if self._lease is not None and self._lease.attachment.loss_reason:
-            self._end(Standing.LOST, self._lease.attachment.loss_reason)
+            self._end(ProxyStatus.LOST, self._lease.attachment.loss_reason)
         return self._status()
 
     @workflow.signal
@@ -122,7 +122,7 @@ class ProxyWorkflow:
         """The process has finished with the lease, or no longer waits for it."""
         self._process = _ProcessState.STOPPED
 
-    async def _hold(self, start: Errand) -> None:
+    async def _hold(self, start: ProxyStart) -> None:
         """Take the lease and keep it. This runs as a thread, whose end releases the lease."""
         namespace, resource = (
             text.decode(errors="surrogatepass") for text in (start.namespace, start.resource)
@@ -137,19 +137,19 @@ class ProxyWorkflow:
             lease = self._lease = await acquire(address, start.terms, wait)
         except ThreadsError as refusal:
             self._refusal = refusal
-            self._end(Standing.RELEASED)
+            self._end(ProxyStatus.RELEASED)
             return
         if lease is None:
-            self._end(Standing.BUSY)
+            self._end(ProxyStatus.BUSY)
             return
-        if self._phase == Standing.PHASE_UNSPECIFIED:
-            self._phase = Standing.HELD
+        if self._phase == ProxyStatus.PHASE_UNSPECIFIED:
+            self._phase = ProxyStatus.HELD
         try:
             await asyncio.Future()
         finally:
             if not self._process_stopped():
                 reason = lease.attachment.loss_reason or "its proxy workflow was cancelled"
-                self._end(Standing.LOST, reason)
+                self._end(ProxyStatus.LOST, reason)
                 await self._wait_for_process(grace)
 
     async def _wait_for_process(self, grace: float) -> None:
@@ -166,7 +166,7 @@ class ProxyWorkflow:
                     await workflow.wait_condition(self._process_stopped, timeout=left)
 
     def _on_heartbeats_ended(self, heartbeats: asyncio.Future[None]) -> None:
-        self._end(Standing.LOST, "this process sent no heartbeat in time")
+        self._end(ProxyStatus.LOST, "this process sent no heartbeat in time")
         cause = None if heartbeats.cancelled() else getattr(heartbeats.exception(), "cause", None)
         if isinstance(cause, exceptions.TimeoutError):
             # The timeout included the grace period.
@@ -181,13 +181,13 @@ class ProxyWorkflow:
     def _process_stopped(self) -> bool:
         return self._process is _ProcessState.STOPPED
 
-    def _end(self, phase: Standing.Phase, loss_reason: str = "") -> None:
+    def _end(self, phase: ProxyStatus.Phase, loss_reason: str = "") -> None:
         """Move to a final phase, unless one has been reached already."""
-        if self._phase in (Standing.PHASE_UNSPECIFIED, Standing.HELD):
+        if self._phase in (ProxyStatus.PHASE_UNSPECIFIED, ProxyStatus.HELD):
             self._phase, self._loss_reason = phase, loss_reason
 
     def _status(self) -> RawValue:
-        status = Standing(
+        status = ProxyStatus(
             phase=self._phase, reason=self._loss_reason, now_ms=workflow.time_ns() // 1_000_000
         )
         if self._lease is not None:
@@ -196,6 +196,6 @@ class ProxyWorkflow:
         return encode(status)
 
 
-def _silence_until_stopped_ms(start: Errand) -> int:
+def _silence_until_stopped_ms(start: ProxyStart) -> int:
     """After this long without a heartbeat, the process has noticed and had its grace period."""
     return min(start.terms.grace_ms + start.heartbeat_timeout_ms, int(MAX_SECONDS * 1000 / 4))

@@ -23,6 +23,7 @@ from temporal_threads.locks.status.holders import LockHolder, read_occupancy
 from temporal_threads.locks.status.query import has_pollers, query_state
 from temporal_threads.locks.table.loans import borrowed_members
 from temporal_threads.proto.locks_pb2 import Start, State
+from temporal_threads.runtime.tuning import Tuning
 
 _CONCURRENT_READS = 16
 # The statuses with which the server says that it found no worker to answer a query.
@@ -73,17 +74,17 @@ class LockReader:
 
     Args:
         task_queue: The task queue on which a lock that is not running would start.
-        answer_seconds: How long to wait for the answer to a query.
+        tuning: Says how long to wait for the answer to a query, among other things.
         hosted: Whether this process serves ``task_queue``. The server may not yet have seen its
             first poll.
     """
 
     def __init__(
-        self, client: Client, task_queue: str, *, answer_seconds: float, hosted: bool = False
+        self, client: Client, task_queue: str, *, tuning: Tuning, hosted: bool = False
     ) -> None:
         self._client = plain_client(client)
         self._task_queue = task_queue
-        self._answer_seconds = answer_seconds
+        self._tuning = tuning
         self._hosted_queue = task_queue if hosted else None
         self._slots = asyncio.Semaphore(_CONCURRENT_READS)
         self._silent_queues: set[str] = set()
@@ -146,7 +147,7 @@ class LockReader:
         """Query the lock's table, and return None if there is no answer."""
         try:
             with suppress(TimeoutError):
-                async with asyncio.timeout(self._answer_seconds):
+                async with asyncio.timeout(self._tuning.status_answer_seconds):
                     return await query_state(self._client, run.id)
         except WorkflowQueryFailedError as error:
             raise LockError(
@@ -162,4 +163,4 @@ class LockReader:
     async def _state_from_history(self, run: WorkflowExecutionDescription) -> State:
         """Return the table that a successor of ``run`` would recover from its history."""
         start = Start(pool=run.id.startswith("pool:"), looked=True, previous_run_id=run.run_id)
-        return await inherited_state(self._client, run.id, "", start)
+        return await inherited_state(self._client, run.id, "", start, self._tuning)

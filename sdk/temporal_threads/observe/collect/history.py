@@ -19,14 +19,14 @@ from temporal_threads import compat
 from temporal_threads.client import events
 from temporal_threads.errors import ThreadInfo
 from temporal_threads.locks import protocol
-from temporal_threads.locks.in_workflow.holds import LEASES_HEADER
+from temporal_threads.locks.in_workflow.attachment import LEASES_HEADER
 from temporal_threads.observe import labels
 from temporal_threads.observe.collect.queries import RunQuerier, activity_context, status_of
 from temporal_threads.observe.lanes import Bar, Lane, Section
-from temporal_threads.observe.text import clip
 from temporal_threads.proto.locks_pb2 import Leases, Notice, Release
 from temporal_threads.proto.threads_pb2 import Caller, ThreadStart
 from temporal_threads.runtime import wire
+from temporal_threads.runtime.text import clip
 from temporal_threads.threads.tree import ENTRYPOINT, THREAD_HEADER
 
 M = TypeVar("M", bound=Message)

@@ -50,13 +50,15 @@ class RunQuerier:
         self._served_queues: set[str] = set()
         self._slots = asyncio.Semaphore(CONCURRENT_CALLS)
 
-    async def tree(self, run: WorkflowExecutionDescription, request: pb.TreeRequest) -> pb.Tree:
+    async def tree(
+        self, run: WorkflowExecutionDescription, request: pb.TreeRequest
+    ) -> pb.TreeAnswer:
         """Return the run's threads, and what each of them waits for."""
-        return await self._query_message(run, TREE_QUERY, pb.Tree, request)
+        return await self._query_message(run, TREE_QUERY, pb.TreeAnswer, request)
 
-    async def journal(self, run: WorkflowExecutionDescription) -> pb.Journal:
+    async def journal(self, run: WorkflowExecutionDescription) -> pb.JournalAnswer:
         """Return the run's record of its threads, lock waits and lock holds."""
-        return await self._query_message(run, JOURNAL_QUERY, pb.Journal)
+        return await self._query_message(run, JOURNAL_QUERY, pb.JournalAnswer)
 
     async def _query_message(
         self,

@@ -24,9 +24,9 @@ from temporal_threads.client.replay import replayer_options
 from temporal_threads.fanout.names import WORKFLOW_TYPE as FAN_OUT
 from temporal_threads.observe.collect.queries import NoAnswerError, RunQuerier
 from temporal_threads.observe.record import snapshot
-from temporal_threads.observe.text import clip
 from temporal_threads.proto import observe_pb2 as pb
 from temporal_threads.runtime.run import Run, find_run
+from temporal_threads.runtime.text import clip
 
 T = TypeVar("T")
 
@@ -45,10 +45,12 @@ class ReplayingQuerier(RunQuerier):
         # Replays run one at a time, because each is bound by the CPU and holds a run in memory.
         self._one_replay = asyncio.Lock()
 
-    async def tree(self, run: WorkflowExecutionDescription, request: pb.TreeRequest) -> pb.Tree:
+    async def tree(
+        self, run: WorkflowExecutionDescription, request: pb.TreeRequest
+    ) -> pb.TreeAnswer:
         return await self._replay(run, partial(snapshot.tree, request=request))
 
-    async def journal(self, run: WorkflowExecutionDescription) -> pb.Journal:
+    async def journal(self, run: WorkflowExecutionDescription) -> pb.JournalAnswer:
         return await self._replay(run, snapshot.journal)
 
     async def _replay(self, run: WorkflowExecutionDescription, read: Callable[[Run], T]) -> T:
@@ -96,7 +98,7 @@ class _FinalStateProbe(Interceptor, Generic[T]):
         self.state: T | None = None
 
     def _condition(self, run: Run) -> bool:
-        if not run.dead and run.info.get_current_history_length() >= self._last_task_start:
+        if not run.evicted and run.info.get_current_history_length() >= self._last_task_start:
             self.state = self._read(run)
         return False
 

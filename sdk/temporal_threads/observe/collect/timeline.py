@@ -89,7 +89,7 @@ class _TimelineCollector:
             journal = await self._querier.journal(run)
         except NoAnswerError as error:
             self._unanswered[str(error)] = None
-            journal = pb.Journal()
+            journal = pb.JournalAnswer()
         self._threads_left_out += journal.threads_left_out
         self._lock_bars_left_out += journal.spells_left_out
         _draw_journal(journal, reader, run, section)
@@ -121,7 +121,10 @@ class _TimelineCollector:
 
 
 def _draw_journal(
-    journal: pb.Journal, history: HistoryReader, run: WorkflowExecutionDescription, section: Section
+    journal: pb.JournalAnswer,
+    history: HistoryReader,
+    run: WorkflowExecutionDescription,
+    section: Section,
 ) -> None:
     """Add what only the workflow knows: when its threads ran, and their lock waits and holds."""
     closed = run.close_time.timestamp() if run.close_time else 0
@@ -150,7 +153,7 @@ def _draw_journal(
                 _add_lock_bar(section, holder, bar)
 
 
-def _annotate(lane: Lane, thread: pb.Thread) -> None:
+def _annotate(lane: Lane, thread: pb.ThreadEntry) -> None:
     if thread.HasField("failure"):
         lane.failure = f"{thread.failure.type}: {thread.failure.message}"
     if not thread.workflow_id:

@@ -23,8 +23,8 @@ from temporal_threads.observe.collect.queries import (
     status_of,
 )
 from temporal_threads.observe.grouping import group_similar, path_key, status_rank, without_numbers
-from temporal_threads.observe.text import clip
 from temporal_threads.proto import observe_pb2 as pb
+from temporal_threads.runtime.text import clip
 
 _LIVE = ("running", "pending", "paused")
 _MAX_HOLDERS = 5
@@ -40,7 +40,7 @@ class ThreadTree:
     """The threads of one run at one moment, including those in its child workflows."""
 
     run: WorkflowExecutionDescription
-    root: pb.Thread
+    root: pb.ThreadEntry
     census: Counter[str]
     """How many threads have each status, in the workflows that were queried."""
 
@@ -64,14 +64,14 @@ async def thread_tree(
     return ThreadTree(run, root, +collector.census)
 
 
-def walk(thread: pb.Thread) -> Iterator[pb.Thread]:
+def walk(thread: pb.ThreadEntry) -> Iterator[pb.ThreadEntry]:
     """Yield ``thread`` and all its descendants, each parent before its children."""
     yield thread
     for child in thread.children:
         yield from walk(child)
 
 
-def not_shown(thread: pb.Thread) -> int:
+def not_shown(thread: pb.ThreadEntry) -> int:
     """Count the threads that ``thread`` spawned which the tree shows neither alone nor grouped."""
     own = (child for child in thread.children if child.path.rpartition(".")[0] == thread.path)
     return thread.spawned - sum(child.group.count or 1 for child in own)
@@ -97,7 +97,7 @@ class _TreeCollector:
         self._slots = asyncio.Semaphore(CONCURRENT_CALLS)
         self.census: Counter[str] = Counter()
 
-    async def find(self, run: WorkflowExecutionDescription, path: str) -> pb.Thread:
+    async def find(self, run: WorkflowExecutionDescription, path: str) -> pb.ThreadEntry:
         """Return the whole subtree at ``path``, following child workflows down to that thread."""
         root = await self._ask(run, path)
         while path and root.path != path:
@@ -109,7 +109,7 @@ class _TreeCollector:
         await self._descend(run, root)
         return root
 
-    async def _ask(self, run: WorkflowExecutionDescription, path: str = "") -> pb.Thread:
+    async def _ask(self, run: WorkflowExecutionDescription, path: str = "") -> pb.ThreadEntry:
         """Query one run for its threads, and correct the answer by what the server knows."""
         request = pb.TreeRequest(path=path, workflows=self._workflows_left)
         answer = await self._querier.tree(run, request)
@@ -143,7 +143,7 @@ class _TreeCollector:
             notes.append(f"activity {clip(name)} is on attempt {activity.attempt}, after {failure}")
         return notes
 
-    async def _descend(self, run: WorkflowExecutionDescription, root: pb.Thread) -> None:
+    async def _descend(self, run: WorkflowExecutionDescription, root: pb.ThreadEntry) -> None:
         """Add the threads in the child workflows of ``root`` and of its descendants in ``run``."""
         threads = sorted(walk(root), key=lambda thread: status_rank(thread.status))
         visits = []
@@ -159,7 +159,7 @@ class _TreeCollector:
         await asyncio.gather(*visits)
 
     async def _visit(
-        self, parent: WorkflowExecutionDescription, thread: pb.Thread, workflow_id: str
+        self, parent: WorkflowExecutionDescription, thread: pb.ThreadEntry, workflow_id: str
     ) -> None:
         """Query one child workflow, and attach its threads to ``thread``."""
         try:
@@ -187,7 +187,7 @@ class _TreeCollector:
         # An unrelated workflow may since have reused the child's ID.
         return run if run and run.parent_id == parent.id else None
 
-    async def name_holders(self, root: pb.Thread) -> None:
+    async def name_holders(self, root: pb.ThreadEntry) -> None:
         """Add to each wait for a lock the length of the lock's queue, and who holds the lock."""
         threads = list(walk(root))
         waits = [
@@ -207,7 +207,7 @@ class _TreeCollector:
             for holder in lock.holders[:_MAX_HOLDERS]:
                 ticket = holder.ticket
                 # A holder's thread can be named only if that thread is in this tree.
-                hold = ours.get((holder.locked_id, ticket.token), pb.Spell())
+                hold = ours.get((holder.locked_id, ticket.token), pb.LockInterval())
                 wait.holders.add(
                     workflow_id=ticket.workflow_id,
                     token=ticket.token,
@@ -230,7 +230,7 @@ class _TreeCollector:
             return None
 
 
-def _decode_variable(variable: pb.Variable, converter: PayloadConverter) -> None:
+def _decode_variable(variable: pb.VariableEntry, converter: PayloadConverter) -> None:
     """Replace the variable's payload with its value as JSON."""
     if not variable.payload:
         return
@@ -247,7 +247,7 @@ def _decode_variable(variable: pb.Variable, converter: PayloadConverter) -> None
         variable.json = json.dumps(repr(value))
 
 
-def _merge(outer: pb.Thread, inner: pb.Thread) -> None:
+def _merge(outer: pb.ThreadEntry, inner: pb.ThreadEntry) -> None:
     """Merge a child workflow's own view of its thread, ``inner``, into its parent's, ``outer``.
 
     The status stays as the parent sees it.
@@ -266,7 +266,7 @@ def _merge(outer: pb.Thread, inner: pb.Thread) -> None:
     outer.notes.extend(inner.notes)
 
 
-def _regroup(thread: pb.Thread) -> Hashable:
+def _regroup(thread: pb.ThreadEntry) -> Hashable:
     """Fold similar sibling threads into groups, now that their child workflows are known.
 
     Return a key that is equal for threads which may be shown as one group.

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from temporalio.api.common.v1 import Payload
 from temporalio.exceptions import ApplicationError, FailureError
 
-from temporal_threads.observe.text import clip
 from temporal_threads.observe.user_code import Stack, raised_at
-from temporal_threads.proto.observe_pb2 import Spell
+from temporal_threads.proto.observe_pb2 import LockInterval
 from temporal_threads.runtime.run import Run
+from temporal_threads.runtime.text import clip
 from temporal_threads.threads.thread import ThreadStatus
 from temporal_threads.threads.tree import AnyThread
 
@@ -77,8 +77,8 @@ class Journal:
         self.work: dict[asyncio.Future[Any], PendingWork] = {}
         self._timers: list[tuple[str, asyncio.TimerHandle]] = []
         self._sweep_at = 16
-        self.open_intervals: dict[object, Spell] = {}
-        self.past_intervals: deque[Spell] = deque(maxlen=RECENT_INTERVALS)
+        self.open_intervals: dict[object, LockInterval] = {}
+        self.past_intervals: deque[LockInterval] = deque(maxlen=RECENT_INTERVALS)
         self.intervals_ended = 0
 
     def thread_ended(self, thread: AnyThread) -> None:
@@ -116,7 +116,7 @@ class Journal:
         return [(path, t) for path, t in self._timers if t.when() > now and not t.cancelled()]
 
     def interval_began(self, key: object, thread: AnyThread, lock_id: str, token: int = 0) -> None:
-        self.open_intervals[key] = Spell(
+        self.open_intervals[key] = LockInterval(
             lock_id=lock_id,
             path=thread.path,
             name=clip(thread.name),
@@ -124,7 +124,7 @@ class Journal:
             token=token,
         )
 
-    def interval_ended(self, key: object, outcome: str) -> Spell:
+    def interval_ended(self, key: object, outcome: str) -> LockInterval:
         interval = self.open_intervals.pop(key)
         interval.ended, interval.outcome = self._run.loop.time(), outcome
         self.past_intervals.append(interval)

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from temporal_threads.observe.grouping import group_similar, path_key, status_rank, without_numbers
 from temporal_threads.observe.record import waits
 from temporal_threads.observe.record.journal import Journal, ThreadRecord
-from temporal_threads.observe.text import clip
 from temporal_threads.observe.user_code import Stack, source
 from temporal_threads.proto import observe_pb2 as pb
 from temporal_threads.runtime.run import Run
+from temporal_threads.runtime.text import clip
 from temporal_threads.threads.tree import AnyThread, LocalTree
 
 TREE_QUERY = "temporal-threads.tree"
@@ -51,7 +51,7 @@ class _ThreadView:
     record: ThreadRecord
     stack: Stack
     waits: list[_Wait]
-    holds: list[pb.Spell]
+    holds: list[pb.LockInterval]
     children: list[_ThreadView]
     apart: bool = False
     """It is never grouped, because the client will query its workflow to see what it is doing."""
@@ -59,13 +59,13 @@ class _ThreadView:
     """Siblings that have the same number here may be shown as one group."""
 
 
-def tree(run: Run, request: pb.TreeRequest) -> pb.Tree:
+def tree(run: Run, request: pb.TreeRequest) -> pb.TreeAnswer:
     """Answer the tree query: the requested thread, with as many descendants as fit."""
     threads, journal = run.part(LocalTree), run.part(Journal)
     live = [threads.top, *threads.top.descendants()]
     census = Counter(thread.status.value for thread in live[threads.start is not None :])
     census += journal.unsuccessful + Counter(completed=journal.completed)
-    answer = pb.Tree(root_workflow_id=threads.root_workflow_id, census=census)
+    answer = pb.TreeAnswer(root_workflow_id=threads.root_workflow_id, census=census)
     seen = _view_threads(journal, live, request.path or threads.top.path)
     if seen:
         workflows = min(request.workflows, MAX_WORKFLOWS)
@@ -74,12 +74,12 @@ def tree(run: Run, request: pb.TreeRequest) -> pb.Tree:
     return answer
 
 
-def journal(run: Run) -> pb.Journal:
+def journal(run: Run) -> pb.JournalAnswer:
     """Answer the journal query: the threads and lock intervals that a timeline needs."""
     top, kept = run.part(LocalTree).top, run.part(Journal)
     live = [top, *top.descendants()]
     seen = _view_threads(kept, live[:_MAX_IN_JOURNAL], top.path)
-    answer, room = pb.Journal(), _MAX_BYTES
+    answer, room = pb.JournalAnswer(), _MAX_BYTES
     for each in sorted(seen, key=lambda each: status_rank(each.record.status)):
         if room < 0 and each is not seen[0]:
             continue
@@ -132,10 +132,10 @@ def _view_threads(journal: Journal, live: list[AnyThread], path: str) -> list[_T
     return found
 
 
-def _in_flight(journal: Journal) -> tuple[dict[str, list[_Wait]], dict[str, list[pb.Spell]]]:
+def _in_flight(journal: Journal) -> tuple[dict[str, list[_Wait]], dict[str, list[pb.LockInterval]]]:
     """Give what each thread has asked for, and the leases that it holds, both by its path."""
     pending: dict[str, list[_Wait]] = defaultdict(list)
-    holds: dict[str, list[pb.Spell]] = defaultdict(list)
+    holds: dict[str, list[pb.LockInterval]] = defaultdict(list)
     for interval in journal.open_intervals.values():
         if interval.token:
             holds[interval.path].append(interval)
@@ -190,7 +190,7 @@ def _compare(seen: list[_ThreadView], workflows: int) -> None:
         each.likeness = kinds.setdefault(key, len(kinds))
 
 
-def _select(root: _ThreadView, into: pb.Thread, entries: int) -> None:
+def _select(root: _ThreadView, into: pb.ThreadEntry, entries: int) -> None:
     """Fill the answer level by level, until it is full."""
     _describe(root, into)
     room = _MAX_BYTES - _add_variables(root.record, into, _ROOT_VALUE_BYTES, _MAX_BYTES // 2)
@@ -217,7 +217,7 @@ def _select(root: _ThreadView, into: pb.Thread, entries: int) -> None:
                 queue.append((first, child, depth + 1))
 
 
-def _describe(seen: _ThreadView, entry: pb.Thread) -> None:
+def _describe(seen: _ThreadView, entry: pb.ThreadEntry) -> None:
     record = seen.record
     entry.path, entry.name, entry.status = record.path, clip(record.name), record.status
     entry.began, entry.ended = record.began, record.ended
@@ -236,7 +236,7 @@ def _describe(seen: _ThreadView, entry: pb.Thread) -> None:
         entry.notes.append(f"it holds {len(seen.holds) - _MAX_LISTED:,} more leases")
 
 
-def _add_variables(record: ThreadRecord, entry: pb.Thread, each: int, room: int) -> int:
+def _add_variables(record: ThreadRecord, entry: pb.ThreadEntry, each: int, room: int) -> int:
     """Add the values of up to ``each`` bytes that fit in ``room``, and give the bytes used."""
     used = 0
     for name, payload in islice(record.variables.items(), _MAX_VARIABLES):

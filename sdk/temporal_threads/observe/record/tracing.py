@@ -18,10 +18,10 @@ from temporalio import workflow
 from temporalio.api.common.v1 import Payload
 
 from temporal_threads.observe.record.journal import headline
-from temporal_threads.observe.text import clip
 from temporal_threads.proto.observe_pb2 import TraceContext
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.run import Run
+from temporal_threads.runtime.text import clip
 from temporal_threads.threads.thread import ThreadStatus
 from temporal_threads.threads.tree import AnyThread, LocalTree
 
