@@ -13,8 +13,10 @@ from temporalio.worker import (
     ExecuteActivityInput,
 )
 
+from temporal_threads import compat
 from temporal_threads.fanout.activity.heartbeat import AutoHeartbeat
 from temporal_threads.fanout.activity.roles import run_in_role
+from temporal_threads.locks.in_activity.guard import guarding
 from temporal_threads.threads.current import with_current_thread
 
 
@@ -31,5 +33,6 @@ class ActivityInbound(ActivityInboundInterceptor):
         super().init(self._heartbeat)
 
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:
-        execute = partial(self.next.execute_activity, with_current_thread(input))
-        return await run_in_role(input.headers, execute, self._heartbeat, self._client)
+        async with guarding(input.headers, self._client, partial(compat.cancel_activity, self)):
+            execute = partial(self.next.execute_activity, with_current_thread(input))
+            return await run_in_role(input.headers, execute, self._heartbeat, self._client)

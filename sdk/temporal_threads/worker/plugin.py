@@ -28,7 +28,6 @@ from temporal_threads import compat
 from temporal_threads.client.lookup import plain_client
 from temporal_threads.fanout.workflow.coordinator import fan_out, pinned_fan_out
 from temporal_threads.locks.delivery.activity import DeliveryActivity
-from temporal_threads.locks.in_activity.guard import GuardInbound
 from temporal_threads.locks.in_process.hosting import register_plugin_class
 from temporal_threads.locks.protocol import DEFAULT_TASK_QUEUE
 from temporal_threads.locks.protocol.codec import needs_bypass, with_bypass
@@ -181,7 +180,7 @@ class _WorkerInterceptor(Interceptor):
         return self._inbound
 
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
-        return GuardInbound(ActivityInbound(next, self.client), self.client)
+        return ActivityInbound(next, self.client)
 
 
 def _installed(interceptors: Sequence[Interceptor]) -> _WorkerInterceptor | None:

@@ -9,18 +9,17 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
 
 from temporalio import activity
+from temporalio.api.common.v1 import Payload
 from temporalio.api.failure.v1 import Failure
 from temporalio.api.workflow.v1 import PendingActivityInfo
 from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus
 from temporalio.exceptions import ApplicationError, CancelledError
 from temporalio.service import RPCError
-from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput
 
-from temporal_threads import compat
 from temporal_threads.client.lookup import describe, is_running
 from temporal_threads.locks.in_workflow.attachment import LEASES_HEADER, running_work_notice
 from temporal_threads.locks.lease import lost
@@ -35,44 +34,43 @@ _MIN_PATIENCE_SECONDS = 3.0
 _UNCONFIRMED_ERROR_TYPE = "LeaseUnconfirmed"
 
 
-class GuardInbound(ActivityInboundInterceptor):
-    """The activity interceptor that guards activities which were started under leases.
+@asynccontextmanager
+async def guarding(
+    headers: Mapping[str, Payload], client: Callable[[], Client], cancel: Callable[[], None]
+) -> AsyncIterator[None]:
+    """Guard the activity that runs in this block, if its headers name any leases.
 
-    Such an activity starts only if all its leases are valid, and is cancelled when one of them
-    ends. It then fails with the guard's error. Any other activity passes through untouched.
+    Such an activity starts only if all its leases are valid. When one of them ends, ``cancel`` is
+    called to stop it, and it then fails with the guard's error.
     """
+    header = wire.header(headers, LEASES_HEADER, Leases)
+    if header is None:
+        yield
+        return
+    guard = _Guard(client(), header.leases)
+    if verdict := await guard.verdict():
+        raise verdict
+    watch = asyncio.create_task(_watch(guard, cancel))
+    try:
+        yield
+    except (asyncio.CancelledError, CancelledError):
+        # If the guard cancelled the activity, report a failure. The server did not ask for that
+        # cancellation, and would not accept it as an outcome.
+        if watch.done():
+            raise watch.result() from None
+        raise
+    finally:
+        watch.cancel()
 
-    def __init__(self, next: ActivityInboundInterceptor, client: Callable[[], Client]) -> None:
-        super().__init__(next)
-        self._client = client
 
-    async def execute_activity(self, input: ExecuteActivityInput) -> Any:
-        header = wire.header(input.headers, LEASES_HEADER, Leases)
-        if header is None:
-            return await super().execute_activity(input)
-        guard = _Guard(self._client(), header.leases)
+async def _watch(guard: _Guard, cancel: Callable[[], None]) -> ApplicationError:
+    """Check until the activity may no longer run, then cancel it and return the reason."""
+    while True:
+        await asyncio.sleep(guard.interval)
         if verdict := await guard.verdict():
-            raise verdict
-        watch = asyncio.create_task(self._watch(guard))
-        try:
-            return await super().execute_activity(input)
-        except (asyncio.CancelledError, CancelledError):
-            # If the guard cancelled the activity, report a failure. The server did not ask for
-            # that cancellation, and would not accept it as an outcome.
-            if watch.done():
-                raise watch.result() from None
-            raise
-        finally:
-            watch.cancel()
-
-    async def _watch(self, guard: _Guard) -> ApplicationError:
-        """Check until the activity may no longer run, then cancel it and return the reason."""
-        while True:
-            await asyncio.sleep(guard.interval)
-            if verdict := await guard.verdict():
-                activity.logger.warning("Cancelling the activity: %s", verdict.message)
-                compat.cancel_activity(self)
-                return verdict
+            activity.logger.warning("Cancelling the activity: %s", verdict.message)
+            cancel()
+            return verdict
 
 
 class _Guard:
