@@ -23,7 +23,8 @@ from temporal_threads.locks.in_process.proxy import ProxyClient
 from temporal_threads.locks.protocol import RECALL_SIGNAL, REVOKE_SIGNAL, encode
 from temporal_threads.locks.server.host import Host
 from temporal_threads.locks.server.proxy_workflow import ProxyWorkflow
-from temporal_threads.proto.locks_pb2 import ProxyStart, Revoke
+from temporal_threads.proto.locks_pb2 import Revoke
+from temporal_threads.proto.proxy_pb2 import ProxyStart
 from temporal_threads.runtime.tuning import Tuning
 from temporal_threads_dev_server import DevServer
 from tests.locks.support import Lock, holder, signals

@@ -283,33 +283,6 @@ class Validity(_message.Message):
     deadlines_ms: _containers.ScalarMap[int, int]
     def __init__(self, version: _Optional[int] = ..., through: _Optional[int] = ..., deadlines_ms: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
-class Leases(_message.Message):
-    __slots__ = ("leases",)
-    class LeaseRef(_message.Message):
-        __slots__ = ("lock_id", "resource", "token", "deadline_ms", "grace_ms", "workflow_id", "run_id", "id", "mutex_id")
-        LOCK_ID_FIELD_NUMBER: _ClassVar[int]
-        RESOURCE_FIELD_NUMBER: _ClassVar[int]
-        TOKEN_FIELD_NUMBER: _ClassVar[int]
-        DEADLINE_MS_FIELD_NUMBER: _ClassVar[int]
-        GRACE_MS_FIELD_NUMBER: _ClassVar[int]
-        WORKFLOW_ID_FIELD_NUMBER: _ClassVar[int]
-        RUN_ID_FIELD_NUMBER: _ClassVar[int]
-        ID_FIELD_NUMBER: _ClassVar[int]
-        MUTEX_ID_FIELD_NUMBER: _ClassVar[int]
-        lock_id: str
-        resource: str
-        token: int
-        deadline_ms: int
-        grace_ms: int
-        workflow_id: str
-        run_id: str
-        id: str
-        mutex_id: str
-        def __init__(self, lock_id: _Optional[str] = ..., resource: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., grace_ms: _Optional[int] = ..., workflow_id: _Optional[str] = ..., run_id: _Optional[str] = ..., id: _Optional[str] = ..., mutex_id: _Optional[str] = ...) -> None: ...
-    LEASES_FIELD_NUMBER: _ClassVar[int]
-    leases: _containers.RepeatedCompositeFieldContainer[Leases.LeaseRef]
-    def __init__(self, leases: _Optional[_Iterable[_Union[Leases.LeaseRef, _Mapping]]] = ...) -> None: ...
-
 class Deliveries(_message.Message):
     __slots__ = ("deliveries",)
     class Delivery(_message.Message):
@@ -346,49 +319,3 @@ class Holders(_message.Message):
     HOLDERS_FIELD_NUMBER: _ClassVar[int]
     holders: _containers.RepeatedCompositeFieldContainer[Ticket]
     def __init__(self, holders: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ...) -> None: ...
-
-class ProxyStart(_message.Message):
-    __slots__ = ("version", "kind", "namespace", "resource", "terms", "wait_timeout_ms", "heartbeat_timeout_ms")
-    VERSION_FIELD_NUMBER: _ClassVar[int]
-    KIND_FIELD_NUMBER: _ClassVar[int]
-    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
-    RESOURCE_FIELD_NUMBER: _ClassVar[int]
-    TERMS_FIELD_NUMBER: _ClassVar[int]
-    WAIT_TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
-    HEARTBEAT_TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
-    version: int
-    kind: str
-    namespace: bytes
-    resource: bytes
-    terms: Request
-    wait_timeout_ms: int
-    heartbeat_timeout_ms: int
-    def __init__(self, version: _Optional[int] = ..., kind: _Optional[str] = ..., namespace: _Optional[bytes] = ..., resource: _Optional[bytes] = ..., terms: _Optional[_Union[Request, _Mapping]] = ..., wait_timeout_ms: _Optional[int] = ..., heartbeat_timeout_ms: _Optional[int] = ...) -> None: ...
-
-class ProxyStatus(_message.Message):
-    __slots__ = ("phase", "member", "token", "deadline_ms", "now_ms", "reason")
-    class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
-        __slots__ = ()
-        PHASE_UNSPECIFIED: _ClassVar[ProxyStatus.Phase]
-        HELD: _ClassVar[ProxyStatus.Phase]
-        BUSY: _ClassVar[ProxyStatus.Phase]
-        LOST: _ClassVar[ProxyStatus.Phase]
-        RELEASED: _ClassVar[ProxyStatus.Phase]
-    PHASE_UNSPECIFIED: ProxyStatus.Phase
-    HELD: ProxyStatus.Phase
-    BUSY: ProxyStatus.Phase
-    LOST: ProxyStatus.Phase
-    RELEASED: ProxyStatus.Phase
-    PHASE_FIELD_NUMBER: _ClassVar[int]
-    MEMBER_FIELD_NUMBER: _ClassVar[int]
-    TOKEN_FIELD_NUMBER: _ClassVar[int]
-    DEADLINE_MS_FIELD_NUMBER: _ClassVar[int]
-    NOW_MS_FIELD_NUMBER: _ClassVar[int]
-    REASON_FIELD_NUMBER: _ClassVar[int]
-    phase: ProxyStatus.Phase
-    member: str
-    token: int
-    deadline_ms: int
-    now_ms: int
-    reason: str
-    def __init__(self, phase: _Optional[_Union[ProxyStatus.Phase, str]] = ..., member: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., now_ms: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...

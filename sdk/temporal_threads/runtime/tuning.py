@@ -14,6 +14,13 @@ class Tuning:
     paced_round_trip_seconds: float = 0.07
     """A server paces its queues if signals take longer than this. Two paced trips take 100 ms."""
 
+    held_signal_seconds: float = 300.0
+    """How long continue-as-new may hold back a handler's signal while it waits for threads."""
+    threads_per_task: int = 20_000
+    """The most threads that one workflow task may spawn. Making them takes a third of a second."""
+    work_per_task: int = 20_000
+    """The work after which threads wait for the next workflow task. ``Workload`` has the unit."""
+
     fan_out_silence_seconds: float = 10.0
     """How long a fan-out may go without any result before it logs the likely cause."""
     fan_out_starts_per_task: int = 200

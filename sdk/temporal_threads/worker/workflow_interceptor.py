@@ -152,25 +152,22 @@ class WorkflowOutbound(WorkflowOutboundInterceptor):
         link = self._run.part(ChildLinks).of_caller()
         input = self._recorder.label_child(input)
         with self._recorder.tracing_child():
-            leases = locks.leases_for_new_work(self._run)
-            if link is None:
-                # This is a plain child workflow, which is no thread and inherits nothing.
-                handle = await self._sender.start_child_workflow(input)
-                self._recorder.plain_child_started(handle, input)
-                return handle
-            inherited = leases.inherited_by_child()
-            input = link.before_start(inherited.mark_child(input))
-            handle = await self._sender.start_child_workflow(input)
-            link.after_start()
-        inherited.track_child(handle, input)
+            leases = locks.leases_for_new_work(self._run).for_child(is_thread=link is not None)
+            input = leases.mark_child(input)
+            if link is not None:
+                input = link.before_start(input)
+            handle = await leases.start_child(self._sender.start_child_workflow, input)
+            if link is not None:
+                link.after_start()
+        if link is None:
+            self._recorder.plain_child_started(handle, input)
         return handle
 
     async def start_nexus_operation(
         self, input: StartNexusOperationInput[Any, T]
     ) -> workflow.NexusOperationHandle[T]:
-        # An operation cannot be guarded, but none may start under a lease that is lost.
-        locks.leases_for_new_work(self._run)
-        return await self._sender.start_nexus_operation(input)
+        leases = locks.leases_for_new_work(self._run)
+        return await leases.start_nexus_operation(self._sender.start_nexus_operation, input)
 
     async def signal_child_workflow(self, input: SignalChildWorkflowInput) -> None:
         await self._sender.signal_child_workflow(input)

@@ -24,7 +24,8 @@ from temporal_threads.client.lookup import describe, is_running
 from temporal_threads.locks.in_workflow.attachment import LEASES_HEADER, running_work_notice
 from temporal_threads.locks.lease import lost
 from temporal_threads.locks.protocol import NOTICE_SIGNAL, VALIDITY_MEMO
-from temporal_threads.proto.locks_pb2 import Leases, Validity
+from temporal_threads.proto.leases_pb2 import Leases
+from temporal_threads.proto.locks_pb2 import Validity
 from temporal_threads.runtime import wire
 
 _MIN_INTERVAL_SECONDS = 0.1

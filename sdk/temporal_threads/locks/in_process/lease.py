@@ -23,7 +23,8 @@ from temporal_threads.locks.in_process.hosting import plugin_of
 from temporal_threads.locks.in_process.proxy import ProxyClient, wait_out_dead_holder
 from temporal_threads.locks.lease import MAX_STALE_GRANTS, Lease, already_held, lost, timed_out
 from temporal_threads.locks.protocol import Address, fit
-from temporal_threads.proto.locks_pb2 import ProxyStatus, Request
+from temporal_threads.proto.locks_pb2 import Request
+from temporal_threads.proto.proxy_pb2 import ProxyStatus
 from temporal_threads.runtime.durations import Duration, seconds
 
 logger = logging.getLogger(__name__)

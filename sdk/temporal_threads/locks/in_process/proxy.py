@@ -34,7 +34,8 @@ from temporal_threads.locks.server.proxy_workflow import HEARTBEAT_ACTIVITY_ID, 
 from temporal_threads.locks.status.holders import query_occupancy
 from temporal_threads.locks.status.query import has_pollers, query_state
 from temporal_threads.locks.table.loans import borrowed_members
-from temporal_threads.proto.locks_pb2 import ProxyStart, ProxyStatus, Request, State
+from temporal_threads.proto.locks_pb2 import Request, State
+from temporal_threads.proto.proxy_pb2 import ProxyStart, ProxyStatus
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.tuning import Tuning
 from temporal_threads.threads.failures import unpack

@@ -11,7 +11,8 @@ from temporal_threads.errors import LockLostError
 from temporal_threads.locks.in_workflow.work import WorkTracker
 from temporal_threads.locks.lease import lost
 from temporal_threads.locks.protocol import NOTICE_SIGNAL, VERSION, encode
-from temporal_threads.proto.locks_pb2 import Leases, Notice
+from temporal_threads.proto.leases_pb2 import Leases
+from temporal_threads.proto.locks_pb2 import Notice
 from temporal_threads.runtime import signals
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import wait_ignoring_cancel

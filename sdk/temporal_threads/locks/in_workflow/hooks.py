@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from temporalio.worker import (
     StartActivityInput,
     StartChildWorkflowInput,
     StartLocalActivityInput,
+    StartNexusOperationInput,
 )
 
 from temporal_threads import compat
@@ -25,12 +26,15 @@ from temporal_threads.locks.in_workflow.attachment import (
 )
 from temporal_threads.locks.in_workflow.request_table import RequestTable
 from temporal_threads.locks.protocol import ACQUIRE_LOCK_SIGNAL_NAME, NOTICE_SIGNAL
-from temporal_threads.proto.locks_pb2 import Leases, Notice
+from temporal_threads.proto.leases_pb2 import Leases
+from temporal_threads.proto.locks_pb2 import Notice
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.place import current_place
 from temporal_threads.runtime.run import Run
 from temporal_threads.threads.tree import LocalTree, scope_of_caller
 
+T = TypeVar("T")
+ChildHandle = workflow.ChildWorkflowHandle[Any, Any]
 ActivityInput = TypeVar("ActivityInput", StartActivityInput, StartLocalActivityInput)
 StartInput = TypeVar(
     "StartInput", StartActivityInput, StartLocalActivityInput, StartChildWorkflowInput
@@ -128,25 +132,40 @@ class WorkLeases:
             attempt_timeout = min(filter(None, timeouts), default=None) if retried else None
             lease.work.track_activity(handle, attempt_timeout)
 
-    def inherited_by_child(self) -> WorkLeases:
+    def for_child(self, *, is_thread: bool) -> WorkLeases:
         """Give the leases that a child-workflow thread inherits, which are those with a block.
 
         Only a block outlasts the threads in it. Any other lease could be released while the child
         still counted on it.
         """
-        return WorkLeases([lease for lease in self._leases if lease.in_block])
+        return WorkLeases([lease for lease in self._leases if is_thread and lease.in_block])
 
     def mark_child(self, input: StartChildWorkflowInput) -> StartChildWorkflowInput:
         """Name the leases in a header, which ``inherit_leases`` reads in the child."""
         return self._with_header(input) if self._leases else input
 
-    def track_child(self, handle: asyncio.Future[Any], input: StartChildWorkflowInput) -> None:
-        """Have the leases note it if the child may leave activities running behind it."""
+    async def start_child(
+        self,
+        start: Callable[[StartChildWorkflowInput], Awaitable[ChildHandle]],
+        input: StartChildWorkflowInput,
+    ) -> ChildHandle:
+        """Start a child, and have the leases note it if it may leave activities running."""
+        handle = await start(input)
         for lease in self._leases:
             lease.work.track_child(handle)
             if input.retry_policy and input.run_timeout:
                 # If a run of the child times out and is retried, its parent is never told.
                 lease.work.note_work_may_be_running()
+        return handle
+
+    async def start_nexus_operation(
+        self,
+        start: Callable[
+            [StartNexusOperationInput[Any, T]], Awaitable[workflow.NexusOperationHandle[T]]
+        ],
+        input: StartNexusOperationInput[Any, T],
+    ) -> workflow.NexusOperationHandle[T]:
+        return await start(input)
 
     def _with_header(self, input: StartInput) -> StartInput:
         header = LeaseAttachment.header_for(self._leases)

@@ -24,7 +24,8 @@ from temporal_threads.locks.in_workflow.request_table import RequestTable
 from temporal_threads.locks.in_workflow.self_deadlock import SelfDeadlockCheck
 from temporal_threads.locks.lease import MAX_STALE_GRANTS, Lease, lost, timed_out
 from temporal_threads.locks.protocol import Address, fit
-from temporal_threads.proto.locks_pb2 import Leases, Request
+from temporal_threads.proto.leases_pb2 import Leases
+from temporal_threads.proto.locks_pb2 import Request
 from temporal_threads.runtime import shares
 from temporal_threads.runtime.budget import Budget
 from temporal_threads.runtime.driver import TaskDriver, WaitReason, checkpoint, waiting_for

@@ -20,7 +20,7 @@ from temporal_threads.locks import protocol
 from temporal_threads.locks.in_workflow.lease import WorkflowLease, acquire
 from temporal_threads.locks.protocol import Address, encode
 from temporal_threads.locks.protocol.address import AddressKind
-from temporal_threads.proto.locks_pb2 import ProxyStart, ProxyStatus
+from temporal_threads.proto.proxy_pb2 import ProxyStart, ProxyStatus
 from temporal_threads.runtime.durations import MAX_SECONDS
 from temporal_threads.runtime.timers import SHORTEST_TIMER_SECONDS
 from temporal_threads.threads.spawn import spawn

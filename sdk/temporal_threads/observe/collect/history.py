@@ -23,7 +23,8 @@ from temporal_threads.locks.in_workflow.attachment import LEASES_HEADER
 from temporal_threads.observe import labels
 from temporal_threads.observe.collect.queries import RunQuerier, activity_context, status_of
 from temporal_threads.observe.lanes import Bar, Lane, Section
-from temporal_threads.proto.locks_pb2 import Leases, Notice, Release
+from temporal_threads.proto.leases_pb2 import Leases
+from temporal_threads.proto.locks_pb2 import Notice, Release
 from temporal_threads.proto.threads_pb2 import Caller, ThreadStart
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.text import clip

@@ -1,0 +1,33 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Leases(_message.Message):
+    __slots__ = ("leases",)
+    class LeaseRef(_message.Message):
+        __slots__ = ("lock_id", "resource", "token", "deadline_ms", "grace_ms", "workflow_id", "run_id", "id", "mutex_id")
+        LOCK_ID_FIELD_NUMBER: _ClassVar[int]
+        RESOURCE_FIELD_NUMBER: _ClassVar[int]
+        TOKEN_FIELD_NUMBER: _ClassVar[int]
+        DEADLINE_MS_FIELD_NUMBER: _ClassVar[int]
+        GRACE_MS_FIELD_NUMBER: _ClassVar[int]
+        WORKFLOW_ID_FIELD_NUMBER: _ClassVar[int]
+        RUN_ID_FIELD_NUMBER: _ClassVar[int]
+        ID_FIELD_NUMBER: _ClassVar[int]
+        MUTEX_ID_FIELD_NUMBER: _ClassVar[int]
+        lock_id: str
+        resource: str
+        token: int
+        deadline_ms: int
+        grace_ms: int
+        workflow_id: str
+        run_id: str
+        id: str
+        mutex_id: str
+        def __init__(self, lock_id: _Optional[str] = ..., resource: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., grace_ms: _Optional[int] = ..., workflow_id: _Optional[str] = ..., run_id: _Optional[str] = ..., id: _Optional[str] = ..., mutex_id: _Optional[str] = ...) -> None: ...
+    LEASES_FIELD_NUMBER: _ClassVar[int]
+    leases: _containers.RepeatedCompositeFieldContainer[Leases.LeaseRef]
+    def __init__(self, leases: _Optional[_Iterable[_Union[Leases.LeaseRef, _Mapping]]] = ...) -> None: ...

@@ -1,0 +1,36 @@
+"""Every gate that keeps the histories of an earlier release replaying.
+
+A gate is a ``workflow.patched`` call. It is closed while a history that was recorded without it is
+replayed, and stays closed for the rest of that run. Otherwise it is open, and the first call in a
+run writes a marker. So ask only where the old and the new path part, and only in a run that has
+used the library. See docs/compatibility.md.
+"""
+
+from __future__ import annotations
+
+from enum import Enum
+
+from temporalio import workflow
+
+
+class ReplayGate(Enum):
+    """One gate for each area, so that an old path taken in one does not close the others."""
+
+    CANCELLATION = "temporal-threads.cancellation-2"
+    """A workflow's cancel that meets an activity or a child is also an ``Exception``."""
+    CONTINUE_AS_NEW = "temporal-threads.continue-as-new-2"
+    """Signals and updates that come during continue-as-new, and large backlogs, are not lost."""
+    THREADS = "temporal-threads.threads-2"
+    """Corrections to what threads, variables and ``select`` raise, wait for and report."""
+    LIMITS = "temporal-threads.limits-2"
+    """More work is refused, or spread over workflow tasks, before it passes a limit."""
+    LEASES = "temporal-threads.leases-2"
+    """Who owns a lease, which work is under it, and how a caller talks to locks."""
+    LOCK_WORKFLOW = "temporal-threads.lock-workflow-2"
+    """The decisions of a lock's own workflow, and of a script's proxy."""
+    FAN_OUT = "temporal-threads.fan-out-2"
+    """How a fan-out checks its input, and retries its items."""
+
+    def is_open(self) -> bool:
+        """Whether to take the new path. Code that may send no command, as in a query, takes it."""
+        return workflow.unsafe.is_read_only() or workflow.patched(self.value)
