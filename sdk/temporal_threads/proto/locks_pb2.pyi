@@ -63,15 +63,35 @@ class Extend(_message.Message):
     deadline_ms: int
     def __init__(self, version: _Optional[int] = ..., id: _Optional[str] = ..., run_id: _Optional[str] = ..., deadline_ms: _Optional[int] = ...) -> None: ...
 
+class Report(_message.Message):
+    __slots__ = ("version", "id", "run_id", "reporter", "what", "lasts_ms", "stopped")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    REPORTER_FIELD_NUMBER: _ClassVar[int]
+    WHAT_FIELD_NUMBER: _ClassVar[int]
+    LASTS_MS_FIELD_NUMBER: _ClassVar[int]
+    STOPPED_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    id: str
+    run_id: str
+    reporter: str
+    what: str
+    lasts_ms: int
+    stopped: bool
+    def __init__(self, version: _Optional[int] = ..., id: _Optional[str] = ..., run_id: _Optional[str] = ..., reporter: _Optional[str] = ..., what: _Optional[str] = ..., lasts_ms: _Optional[int] = ..., stopped: bool = ...) -> None: ...
+
 class Revoke(_message.Message):
-    __slots__ = ("version", "token", "reason")
+    __slots__ = ("version", "token", "reason", "force")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    FORCE_FIELD_NUMBER: _ClassVar[int]
     version: int
     token: int
     reason: str
-    def __init__(self, version: _Optional[int] = ..., token: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+    force: bool
+    def __init__(self, version: _Optional[int] = ..., token: _Optional[int] = ..., reason: _Optional[str] = ..., force: bool = ...) -> None: ...
 
 class Member(_message.Message):
     __slots__ = ("version", "name", "labels", "remove", "mutex_id")
@@ -119,7 +139,7 @@ class InUse(_message.Message):
     def __init__(self, version: _Optional[int] = ..., id: _Optional[str] = ..., place: _Optional[int] = ...) -> None: ...
 
 class Notice(_message.Message):
-    __slots__ = ("version", "kind", "lock_id", "workflow_id", "run_id", "id", "token", "deadline_ms", "member", "place", "contended", "reason", "mutex_id")
+    __slots__ = ("version", "kind", "lock_id", "workflow_id", "run_id", "id", "token", "deadline_ms", "member", "place", "contended", "reason", "mutex_id", "force")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_UNSPECIFIED: _ClassVar[Notice.Kind]
@@ -153,6 +173,7 @@ class Notice(_message.Message):
     CONTENDED_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     MUTEX_ID_FIELD_NUMBER: _ClassVar[int]
+    FORCE_FIELD_NUMBER: _ClassVar[int]
     version: int
     kind: Notice.Kind
     lock_id: str
@@ -166,10 +187,23 @@ class Notice(_message.Message):
     contended: bool
     reason: str
     mutex_id: str
-    def __init__(self, version: _Optional[int] = ..., kind: _Optional[_Union[Notice.Kind, str]] = ..., lock_id: _Optional[str] = ..., workflow_id: _Optional[str] = ..., run_id: _Optional[str] = ..., id: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., member: _Optional[str] = ..., place: _Optional[int] = ..., contended: bool = ..., reason: _Optional[str] = ..., mutex_id: _Optional[str] = ...) -> None: ...
+    force: bool
+    def __init__(self, version: _Optional[int] = ..., kind: _Optional[_Union[Notice.Kind, str]] = ..., lock_id: _Optional[str] = ..., workflow_id: _Optional[str] = ..., run_id: _Optional[str] = ..., id: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., member: _Optional[str] = ..., place: _Optional[int] = ..., contended: bool = ..., reason: _Optional[str] = ..., mutex_id: _Optional[str] = ..., force: bool = ...) -> None: ...
+
+class RunningWork(_message.Message):
+    __slots__ = ("reporter", "what", "until_ms", "lasts_ms")
+    REPORTER_FIELD_NUMBER: _ClassVar[int]
+    WHAT_FIELD_NUMBER: _ClassVar[int]
+    UNTIL_MS_FIELD_NUMBER: _ClassVar[int]
+    LASTS_MS_FIELD_NUMBER: _ClassVar[int]
+    reporter: str
+    what: str
+    until_ms: int
+    lasts_ms: int
+    def __init__(self, reporter: _Optional[str] = ..., what: _Optional[str] = ..., until_ms: _Optional[int] = ..., lasts_ms: _Optional[int] = ...) -> None: ...
 
 class Ticket(_message.Message):
-    __slots__ = ("workflow_id", "request", "place", "asked_ms", "token", "granted_ms", "deadline_ms", "member", "free_at_ms", "grants_sent")
+    __slots__ = ("workflow_id", "request", "place", "asked_ms", "token", "granted_ms", "deadline_ms", "member", "free_at_ms", "grants_sent", "running", "released", "forced")
     WORKFLOW_ID_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     PLACE_FIELD_NUMBER: _ClassVar[int]
@@ -180,6 +214,9 @@ class Ticket(_message.Message):
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     FREE_AT_MS_FIELD_NUMBER: _ClassVar[int]
     GRANTS_SENT_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_FIELD_NUMBER: _ClassVar[int]
+    FORCED_FIELD_NUMBER: _ClassVar[int]
     workflow_id: str
     request: Request
     place: int
@@ -190,7 +227,10 @@ class Ticket(_message.Message):
     member: str
     free_at_ms: int
     grants_sent: int
-    def __init__(self, workflow_id: _Optional[str] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., place: _Optional[int] = ..., asked_ms: _Optional[int] = ..., token: _Optional[int] = ..., granted_ms: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., member: _Optional[str] = ..., free_at_ms: _Optional[int] = ..., grants_sent: _Optional[int] = ...) -> None: ...
+    running: _containers.RepeatedCompositeFieldContainer[RunningWork]
+    released: bool
+    forced: bool
+    def __init__(self, workflow_id: _Optional[str] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., place: _Optional[int] = ..., asked_ms: _Optional[int] = ..., token: _Optional[int] = ..., granted_ms: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., member: _Optional[str] = ..., free_at_ms: _Optional[int] = ..., grants_sent: _Optional[int] = ..., running: _Optional[_Iterable[_Union[RunningWork, _Mapping]]] = ..., released: bool = ..., forced: bool = ...) -> None: ...
 
 class Loan(_message.Message):
     __slots__ = ("member", "mutex_id", "id", "queued", "ends_ms", "recalled", "contended", "sent")
@@ -286,7 +326,7 @@ class Validity(_message.Message):
 class Deliveries(_message.Message):
     __slots__ = ("deliveries",)
     class Delivery(_message.Message):
-        __slots__ = ("lock_id", "namespace", "resource", "pool", "request", "release", "extend", "member", "recall", "again", "refusal")
+        __slots__ = ("lock_id", "namespace", "resource", "pool", "request", "release", "extend", "member", "recall", "report", "again", "refusal")
         LOCK_ID_FIELD_NUMBER: _ClassVar[int]
         NAMESPACE_FIELD_NUMBER: _ClassVar[int]
         RESOURCE_FIELD_NUMBER: _ClassVar[int]
@@ -296,6 +336,7 @@ class Deliveries(_message.Message):
         EXTEND_FIELD_NUMBER: _ClassVar[int]
         MEMBER_FIELD_NUMBER: _ClassVar[int]
         RECALL_FIELD_NUMBER: _ClassVar[int]
+        REPORT_FIELD_NUMBER: _ClassVar[int]
         AGAIN_FIELD_NUMBER: _ClassVar[int]
         REFUSAL_FIELD_NUMBER: _ClassVar[int]
         lock_id: str
@@ -307,9 +348,10 @@ class Deliveries(_message.Message):
         extend: Extend
         member: Member
         recall: Recall
+        report: Report
         again: bool
         refusal: str
-        def __init__(self, lock_id: _Optional[str] = ..., namespace: _Optional[str] = ..., resource: _Optional[str] = ..., pool: bool = ..., request: _Optional[_Union[Request, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., extend: _Optional[_Union[Extend, _Mapping]] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., recall: _Optional[_Union[Recall, _Mapping]] = ..., again: bool = ..., refusal: _Optional[str] = ...) -> None: ...
+        def __init__(self, lock_id: _Optional[str] = ..., namespace: _Optional[str] = ..., resource: _Optional[str] = ..., pool: bool = ..., request: _Optional[_Union[Request, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., extend: _Optional[_Union[Extend, _Mapping]] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., recall: _Optional[_Union[Recall, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., again: bool = ..., refusal: _Optional[str] = ...) -> None: ...
     DELIVERIES_FIELD_NUMBER: _ClassVar[int]
     deliveries: _containers.RepeatedCompositeFieldContainer[Deliveries.Delivery]
     def __init__(self, deliveries: _Optional[_Iterable[_Union[Deliveries.Delivery, _Mapping]]] = ...) -> None: ...

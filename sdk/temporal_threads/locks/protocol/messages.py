@@ -18,13 +18,14 @@ from temporal_threads.proto.locks_pb2 import (
     Notice,
     Recall,
     Release,
+    Report,
     Request,
     Revoke,
     Ticket,
 )
 from temporal_threads.runtime.signals import Envelope
 
-_ProtobufMessage = Ticket | Release | Extend | Revoke | Member | Recall | InUse | Notice
+_ProtobufMessage = Ticket | Release | Extend | Report | Revoke | Member | Recall | InUse | Notice
 LockMessage = _ProtobufMessage | GoCallerRelease | GoHostGrant
 """Anything that a lock can receive. A request arrives as a ``Ticket``, which names its sender."""
 
@@ -37,6 +38,7 @@ _RUN_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _MESSAGE_TYPES: dict[str, type[_ProtobufMessage]] = {
     names.RELEASE_SIGNAL: Release,
     names.EXTEND_SIGNAL: Extend,
+    names.REPORT_SIGNAL: Report,
     names.REVOKE_SIGNAL: Revoke,
     names.MEMBER_SIGNAL: Member,
     names.RECALL_SIGNAL: Recall,
@@ -108,6 +110,10 @@ def _check(message: _ProtobufMessage) -> None:
             raise ValueError("the member has no name")
         case Member(remove=False):
             _check_mutex_id(message.mutex_id, "mutex_id")
+        case Report(id="") | Report(reporter=""):
+            raise ValueError("it needs an id and a reporter")
+        case Report() if message.lasts_ms > MAX_DURATION_MS:
+            raise ValueError("it lasts for over 100 years")
         case Notice() | Recall():
             _check_mutex_id(message.lock_id, "lock_id")
     if max(getattr(message, field, 0) for field in ("token", "next_token")) > _MAX_TOKEN:

@@ -28,12 +28,13 @@ from temporal_threads.locks.table.config import TableConfig
 from temporal_threads.locks.table.policies.permits import agreeing_with_latest
 from temporal_threads.locks.table.policies.pool import latest_for_each_member
 from temporal_threads.locks.table.table import Table
-from temporal_threads.locks.table.tickets import TicketKey, grace_is_over, key_answered_by, key_of
+from temporal_threads.locks.table.tickets import TicketKey, key_answered_by, key_of, may_leave
 from temporal_threads.proto.locks_pb2 import (
     Member,
     Notice,
     Recall,
     Release,
+    Report,
     Request,
     Revoke,
     Start,
@@ -114,7 +115,9 @@ class TableRebuilder:
                 # that has passed, the successor ends the lease and gives it a whole grace period.
                 for ticket in table.leases(message.token or None):
                     table.set_deadline(ticket, at)
-            case GoCallerRelease() | Member() | Notice() | Recall():
+                    if message.force:
+                        table.override_reports(ticket)
+            case GoCallerRelease() | Report() | Member() | Notice() | Recall():
                 table.apply(message, at)
 
     def sent(self, workflow_id: str, signal: str, args: Sequence[Payload], at: int) -> None:
@@ -151,6 +154,7 @@ class TableRebuilder:
             # A Go caller is sent its grant only once, so for it the count shows whether it was.
             if ticket.grants_sent or not go.is_go_caller(ticket):
                 ticket.grants_sent = 2
+        sizes.fit_reports(state.holders)
         self._add_what_fits(state)
         for loan in state.loans:
             # What a terminated run has sent may never arrive.
@@ -159,7 +163,7 @@ class TableRebuilder:
 
     def _request_received(self, ticket: Ticket, at: int) -> None:
         known = None if go.is_go_caller(ticket) else self._table.find(key_of(ticket))
-        if known is None or grace_is_over(known, at):
+        if known is None or may_leave(known, at):
             self._table.assign_place(ticket, at)
             self._table.remove(key_of(ticket))
             self._table.enqueue(ticket)
@@ -202,7 +206,7 @@ class TableRebuilder:
     def _remaining_holders(self, closed_at: int) -> list[Ticket]:
         """Give the holders, without those that must have left the run's own table."""
         holders = latest_for_each_member(self._table.holders.values())
-        return agreeing_with_latest([t for t in holders if not grace_is_over(t, closed_at)])
+        return agreeing_with_latest([t for t in holders if not may_leave(t, closed_at)])
 
     def _add_what_fits(self, state: State) -> None:
         """Add the loans, members and waiters to a state that has its holders.

@@ -41,6 +41,7 @@ from temporal_threads.locks.table.step import HistoryUse, LockStateMachine
 from temporal_threads.locks.table.table import Table
 from temporal_threads.proto.locks_pb2 import Holders, Notice, Release, Request, Start, State, Ticket
 from temporal_threads.runtime import wire
+from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import find_run
 from temporal_threads.runtime.signals import read_or_ignore
 from temporal_threads.runtime.timers import Alarm
@@ -71,6 +72,9 @@ class _Lock:
         self._config = TableConfig.of(self._run.settings.tuning)
         self._inbox: deque[tuple[int, str, Sequence[RawValue]]] = deque()
         """Unread signals, each with its number among the signals in the history."""
+        self._reports: deque[tuple[int, str, Sequence[RawValue]]] = deque()
+        """Unread reports. They are read first, as an earlier signal could make the lock move on."""
+        self._reads_reports = False
         self._has_status = False
         """False while the run recovers, and until it has read the signals that came meanwhile."""
         self._step_needed = False
@@ -80,7 +84,8 @@ class _Lock:
 
     @workflow.signal(dynamic=True)
     def on_signal(self, name: str, args: Sequence[RawValue]) -> None:
-        self._inbox.append((self._run.signals_received, name, args))
+        inbox = self._reports if name == protocol.REPORT_SIGNAL else self._inbox
+        inbox.append((self._run.signals_received, name, args))
 
     @workflow.query(name=protocol.STATUS_QUERY)
     def status(self) -> RawValue:
@@ -153,18 +158,29 @@ class _Lock:
 
     async def _read_inbox(self) -> None:
         read = 0
-        while self._inbox and not self._reset_pending:
-            number, name, args = self._inbox.popleft()
+        while (self._reports or self._inbox) and not self._reset_pending:
+            number, name, args = (self._reports or self._inbox).popleft()
             if number <= self._start.copied_signals:
                 # A reset copied this signal from an earlier run, so recovery has applied it.
                 continue
             parse = partial(protocol.read_signal, name, args, self._go_timeout_ms)
-            message = read_or_ignore(name, parse)
+            is_known = name != protocol.REPORT_SIGNAL or self._can_read_report(number)
+            message = read_or_ignore(name, parse) if is_known else None
             self._machine.receive(message, _now())
             if message is not None:
                 read += 1
                 if read % _SIGNALS_PER_ACTIVATION == 0:
                     await asyncio.sleep(0.001)
+
+    def _can_read_report(self, number: int) -> bool:
+        """Say whether to act on a report, which a host of the first release would have ignored.
+
+        A gate that is closed stays closed, and a lock's run can last for days. So each report has a
+        gate of its own until one is open, and a run heeds reports as soon as its host is upgraded.
+        """
+        if not self._reads_reports:
+            self._reads_reports = workflow.patched(f"{ReplayGate.LOCK_WORKFLOW.value}.{number}")
+        return self._reads_reports
 
     def _history_use(self) -> HistoryUse:
         info, limits = self._run.info, self._start.limits

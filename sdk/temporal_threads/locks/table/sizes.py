@@ -10,14 +10,17 @@ from collections.abc import Collection, Iterable, Iterator
 
 from google.protobuf.message import Message
 
+from temporal_threads.locks.table import reports
 from temporal_threads.proto.locks_pb2 import Loan, Member, Notice, State, Ticket
 
 _MAX_BYTES_WITH_NOTICES = 2_050_000
 _MAX_BYTES_OF_RETURNS = 30_000
 """This comes on top of ``_MAX_BYTES_WITH_NOTICES``."""
+_MAX_BYTES_OF_REPORTS = 10_000
+"""So does this."""
 
 GRANT_BYTES = 190
-"""How much a ticket grows when it is granted, apart from its member's name."""
+"""How much a ticket grows when it is granted, apart from its member's name and named reports."""
 _TICKET_BYTES = 85
 _LOAN_BYTES = 160
 
@@ -75,6 +78,14 @@ def returns_that_fit(loans: Iterable[Loan]) -> Iterator[Loan]:
         if (room := room - _of_fields(loan)) < 0:
             return
         yield loan
+
+
+def fit_reports(holders: Iterable[Ticket]) -> None:
+    """Shrink those reports of the saved ``holders`` for which a payload has no room."""
+    room = _MAX_BYTES_OF_REPORTS
+    for holder in holders:
+        if (room := room - sum(map(_of_fields, holder.running))) < 0:
+            reports.forget_names(holder)
 
 
 def _of_fields(message: Message) -> int:

@@ -22,7 +22,7 @@ from temporal_threads.locks.table.effects import (
     StartMutexes,
 )
 from temporal_threads.locks.table.table import Table
-from temporal_threads.proto.locks_pb2 import Notice, Release, Request, Ticket
+from temporal_threads.proto.locks_pb2 import Notice, Release, Report, Request, Ticket
 from temporal_threads.runtime import shares
 
 # A closed holder has to be noticed within 5 s, and a timer can be a second late.
@@ -66,7 +66,9 @@ class LockStateMachine:
 
     def receive(self, message: LockMessage | None, now: int) -> None:
         """Act on a signal. None stands for a malformed one, which only puts off an idle exit."""
-        self._busy_at = now
+        # Work that an operator has overridden goes on being reported until the lock has closed.
+        if not isinstance(message, Report):
+            self._busy_at = now
         if message is not None:
             self.table.apply(message, now)
 
@@ -160,7 +162,7 @@ class LockStateMachine:
     def _probe_and_set_timer(self, now: int, history: HistoryUse) -> Iterator[LockEffect]:
         table = self.table
         times = [table.next_due(), self._busy_at + table.config.idle_ms if table.idle else None]
-        holders = table.valid_holders()
+        holders = table.watched_holders()
         if holders and table.needs_probes and not self.activity_running:
             last_known_open = max(self._probed_at, min(ticket.granted_ms for ticket in holders))
             probe_at = last_known_open + self._probe_interval(holders, history)

@@ -8,16 +8,18 @@ from collections.abc import Callable
 
 from temporal_threads.locks.protocol import VERSION, GoCallerRelease, LockMessage
 from temporal_threads.locks.protocol.go import is_go_caller
-from temporal_threads.locks.table import sizes
+from temporal_threads.locks.table import reports, sizes
 from temporal_threads.locks.table.config import TableConfig
 from temporal_threads.locks.table.loans import borrower_of
 from temporal_threads.locks.table.policy import GrantPolicy
 from temporal_threads.locks.table.tickets import (
     TicketKey,
-    grace_is_over,
+    due_at,
     has_ended,
     key_answered_by,
     key_of,
+    leaves_at,
+    may_leave,
 )
 from temporal_threads.proto.locks_pb2 import (
     Extend,
@@ -25,6 +27,7 @@ from temporal_threads.proto.locks_pb2 import (
     Notice,
     Recall,
     Release,
+    Report,
     Revoke,
     State,
     Ticket,
@@ -32,6 +35,9 @@ from temporal_threads.proto.locks_pb2 import (
 )
 
 PolicyFactory = Callable[["Table", State], GrantPolicy]
+
+# A timer can be a second late. If one is later than this, the server may have been down.
+_LATE_MS = 2_000
 
 
 class Table:
@@ -54,7 +60,7 @@ class Table:
         self.next_token = state.next_token
         self.next_place = max(state.next_place, 1)
         self.holders = {key_of(ticket): ticket for ticket in state.holders}
-        """This includes those whose leases have ended, until their grace periods are over."""
+        """This includes those whose leases have ended, until their work must have stopped."""
         self.waiters: OrderedDict[TicketKey, Ticket] = OrderedDict()
         self.try_waiters: dict[TicketKey, Ticket] = {}
         """The waiters that set ``only_if_free``. They stay only until another lock has answered."""
@@ -99,6 +105,7 @@ class Table:
         table = cls.resume(held, config, make_policy)
         table._validity_changed = True
         for ticket in table.holders.values():
+            reports.allow_for_silence(ticket, now)
             if ticket.grants_sent or has_ended(ticket):
                 table._repeat_answer(ticket)
         for ticket in state.waiters:
@@ -117,6 +124,7 @@ class Table:
             waiters=self.waiters.values(),
             unsent=sizes.notices_that_fit(self.unsent, self.used_bytes()),
         )
+        sizes.fit_reports(state.holders)
         self.policy.save(state)
         return state
 
@@ -156,6 +164,10 @@ class Table:
         """Give the holders whose leases have not ended."""
         return [ticket for ticket in self.holders.values() if not has_ended(ticket)]
 
+    def watched_holders(self) -> list[Ticket]:
+        """Give the holders that would leave sooner if their runs were found to have closed."""
+        return [t for t in self.holders.values() if not leaves_at(t)]
+
     def leases(self, token: int | None) -> list[Ticket]:
         """Give the holder that has ``token``, or every holder for None.
 
@@ -174,7 +186,7 @@ class Table:
 
     def next_due(self) -> int | None:
         """Give the time at which ``advance`` next has something to do."""
-        times = [t.free_at_ms or t.deadline_ms for t in self.holders.values()]
+        times = map(due_at, self.holders.values())
         return min(filter(None, [*times, self.policy.next_due()]), default=None)
 
     # Inputs.
@@ -189,9 +201,11 @@ class Table:
                 self._release(message, now)
             case GoCallerRelease():
                 for ticket in self.leases(message.token):
-                    self.remove(key_of(ticket))
+                    self._let_go(ticket, now, work_may_be_running=False)
             case Extend():
                 self._extend(message, now)
+            case Report():
+                self._report(message, now)
             case Revoke():
                 self._revoke(message, now)
             case InUse():
@@ -199,12 +213,14 @@ class Table:
         self.grant_waiters(now)
 
     def advance(self, now: int) -> None:
-        """End the leases and the grace periods that have run out, and grant what is then free."""
+        """End the leases, grace periods and reports that have run out, and grant what is free."""
         if now >= self._nothing_due_before:
             for ticket in list(self.holders.values()):
                 if 0 < ticket.deadline_ms <= now:
                     self.end_lease(ticket, now, "its unlock_timeout passed")
-                if grace_is_over(ticket, now):
+                if may_leave(ticket, now - _LATE_MS):
+                    reports.allow_for_silence(ticket, now)
+                if may_leave(ticket, now):
                     self.remove(key_of(ticket))
             self._nothing_due_before = self.next_due() or math.inf
         self.grant_waiters(now)
@@ -213,11 +229,13 @@ class Table:
         """End the lease of a holder whose run has closed. Its activities may still be running."""
         for ticket in self.leases(token):
             self.end_lease(ticket, now)
+            reports.end_standing(ticket, now + ticket.request.grace_ms)
+            self._note_due(due_at(ticket))
 
     def grant_undeliverable(self, token: int, now: int) -> None:
         """Take back a grant whose caller could not be signalled."""
         for ticket in self.leases(token):
-            if ticket.grants_sent > 1:
+            if ticket.grants_sent > 1 or ticket.running:
                 # An earlier copy may have arrived, and work may have begun.
                 self.end_lease(ticket, now)
             else:
@@ -302,6 +320,8 @@ class Table:
         """Make a ticket that is in the table the holder of a valid lease, and tell nobody."""
         ticket.token, ticket.member, ticket.granted_ms = token, member, now
         ticket.deadline_ms, ticket.free_at_ms = deadline_ms, 0
+        ticket.released = ticket.forced = False
+        del ticket.running[:]
         self._note_due(deadline_ms)
         self.raise_counters(next_token=token + 1)
         if key_of(ticket) in self.waiters:
@@ -321,6 +341,18 @@ class Table:
             self._validity_changed = True
             if reason is not None:
                 self._notify(ticket, Notice.REVOKED, reason)
+
+    def revoke(self, ticket: Ticket, now: int, reason: str, *, force: bool) -> None:
+        """End a lease for an operator."""
+        self.end_lease(ticket, now, reason)
+        if force:
+            self.override_reports(ticket)
+
+    def override_reports(self, ticket: Ticket) -> None:
+        """Let a holder leave after its grace period, whatever is or will be reported."""
+        ticket.forced = True
+        del ticket.running[:]
+        self._note_due(due_at(ticket))
 
     def remove(self, key: TicketKey) -> None:
         """Take a waiter or a holder out of the table at once, if it is there."""
@@ -378,11 +410,29 @@ class Table:
         holder = self.holders.get(key)
         if holder:
             self.raise_counters(next_token=release.next_token)
-        work_may_be_running = release.unquiet
-        if holder and work_may_be_running and not holder.request.loan:
-            self.end_lease(holder, now)
+        if holder and not holder.request.loan:
+            self._let_go(holder, now, work_may_be_running=release.unquiet)
         elif release.id:
             self.remove(key)
+
+    def _let_go(self, holder: Ticket, now: int, *, work_may_be_running: bool) -> None:
+        """Act on a holder's own release. It answers for the standing reports, but for no others."""
+        reports.end_standing(holder, now + holder.request.grace_ms if work_may_be_running else now)
+        if not work_may_be_running and all(work.until_ms <= now for work in holder.running):
+            self.remove(key_of(holder))
+            return
+        self.end_lease(holder, now)
+        holder.released = True
+        if not work_may_be_running:
+            holder.free_at_ms = now
+        self._note_due(due_at(holder))
+
+    def _report(self, report: Report, now: int) -> None:
+        # A report can come just before the lock ends the lease, so it counts on a valid one too.
+        holder = self.holders.get((report.id, report.run_id))
+        if holder and not holder.request.loan:
+            reports.note(holder, report, now)
+            self._note_due(due_at(holder))
 
     def _extend(self, extend: Extend, now: int) -> None:
         self.advance(now)
@@ -396,11 +446,12 @@ class Table:
     def _revoke(self, revoke: Revoke, now: int) -> None:
         reason = revoke.reason or "an operator released it"
         for ticket in self.leases(revoke.token or None):
-            self.end_lease(ticket, now, reason)
+            self.revoke(ticket, now, reason, force=revoke.force)
         if self.borrower:
             # The lease in question is the pool's to end, so pass the operator's token on to it.
             self._notify(self.borrower, Notice.REVOKED, reason)
             self.unsent[-1].token = revoke.token
+            self.unsent[-1].force = revoke.force
 
     def _loan_in_use(self, in_use: InUse) -> None:
         """Refuse the requests that were waiting to hear whether the borrower is using the loan."""

@@ -215,7 +215,7 @@ class PoolPolicy(GrantPolicy):
             # The mutex has passed on an operator's release.
             for ticket in self._table.leases(notice.token or None):
                 if ticket.member == loan.member:
-                    self._table.end_lease(ticket, now, notice.reason)
+                    self._table.revoke(ticket, now, notice.reason, force=notice.force)
         elif notice.kind != Notice.GRANTED:
             self.loans.refused(loan)
         elif not loan.ends_ms:
