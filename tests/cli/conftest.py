@@ -1,5 +1,6 @@
 import asyncio
 import os
+import signal
 import socket
 import sys
 from asyncio.subprocess import PIPE, Process
@@ -62,6 +63,22 @@ def isolated(tmp_path, monkeypatch, dead_address):
         file = vars(sys.modules[name]).get("__file__") or ""
         if file.startswith((str(tmp_path), str(PROGRAMS))):
             del sys.modules[name]
+
+
+@pytest.fixture(autouse=True)
+def signals_are_not_ignored():
+    """Let commands start with the default action for each signal that the tests send.
+
+    A shell starts a background job with SIGINT and SIGQUIT ignored, and nohup ignores SIGHUP. A
+    child inherits an ignored signal, but not a handler.
+    """
+    numbers = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTSTP)
+    ignored = [number for number in numbers if signal.getsignal(number) == signal.SIG_IGN]
+    for number in ignored:
+        signal.signal(number, lambda *_: None)
+    yield
+    for number in ignored:
+        signal.signal(number, signal.SIG_IGN)
 
 
 @pytest.fixture(scope="session")
