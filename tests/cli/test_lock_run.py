@@ -22,8 +22,26 @@ from tests.locks.support import Lock, holder
 place, tuned = locking.place, locking.tuned
 
 PROGRAM = Path(sys.executable).with_name("temporal-threads")
-# This command, and the child that it leaves in its group, can be ended only by SIGKILL.
-STUBBORN = ["sh", "-c", "trap '' TERM; sleep 600 & echo $$ $! $PPID; wait"]
+# This program prints its name and process ID, and only SIGKILL can end it.
+WORK = """sh -c 'trap "" TERM; echo $0 $$; exec sleep 600 >/dev/null 2>&1'"""
+# These are the ways in which a script can start a program, and leave it running.
+IN_THE_GROUP = {
+    "background": "{} &",
+    "nohup": "nohup {} &",
+    "double-fork": "({} &)",
+}
+IN_ANOTHER_GROUP = {
+    "timeout": "timeout 600 {} &",
+    "job-control": "set -m; {} & set +m",
+    "orphaned-job": "(set -m; {} &)",
+    "supervised-session": "(setsid {} & wait) &",
+}
+DAEMONS = {
+    "setsid": "setsid {} &",
+    "daemon": "(setsid nohup {} &)",
+    "daemon-with-a-child": "(setsid timeout 600 {} &)",
+}
+WAYS = IN_THE_GROUP | (IN_ANOTHER_GROUP | DAEMONS if sys.platform == "linux" else {})
 
 
 @pytest.fixture
@@ -53,8 +71,33 @@ async def start(runner, place):
         await process.wait()
 
 
-async def pids(command):
-    return [int(word) for word in (await command.process.stdout.readline()).split()]
+@pytest.fixture
+async def start_in_every_way(start):
+    """Run a script that starts ``WORK`` in all ``WAYS``, and then runs a line from its stdin.
+
+    The result is the command, and the processes by name, with the script and its watchdog.
+    """
+    processes = {}
+
+    async def start_script(*options, **keywords):
+        lines = [way.format(f"{WORK} {name}") for name, way in WAYS.items()]
+        lines += ["trap '' TERM; echo script $$; echo watchdog $PPID", 'read line; eval "$line"']
+        words = [*options, "--grace", "0.5", "--", "bash", "-c", "\n".join(lines)]
+        command = await start(*words, **keywords)
+        while len(processes) < len(WAYS) + 2:
+            name, pid = (await command.process.stdout.readline()).decode().split()
+            processes[name] = psutil.Process(int(pid))
+        return command, processes
+
+    yield start_script
+    for process in processes.values():
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+async def running_at_the_next_grant(mutex, processes):
+    async with mutex.take():
+        return {name for name, each in processes.items() if is_running(each.pid)} - {"watchdog"}
 
 
 async def test_it_needs_only_a_server_and_passes_everything_through(runner, start, tmp_path):
@@ -137,30 +180,52 @@ async def test_locking_again_from_inside_is_an_error_and_not_a_hang(start, place
         ("watchdog", os.EX_UNAVAILABLE, "watchdog has died"),
     ],
 )
-async def test_the_whole_group_ends_before_the_lock_moves_on(
-    start, place, tuned, mutex, cause, status, said
+async def test_every_descendant_ends_before_the_lock_moves_on(
+    start_in_every_way, place, tuned, mutex, cause, status, said
 ):
     # The lock notices a killed or stopped process only when its heartbeats time out.
     place = tuned(heartbeat_timeout_seconds=5) if cause.startswith("SIG") else place
     options = ["--unlock-timeout", "4"] if cause == "expiry" else []
-    command = await start(*options, "--grace", "0.5", "--", *STUBBORN, place=place)
-    *group, watchdog = await pids(command)
-
-    async def successor():
-        async with mutex.take():
-            return [pid for pid in group if is_running(pid)]
-
-    survivors = asyncio.create_task(successor())
+    command, processes = await start_in_every_way(*options, place=place)
+    survivors = asyncio.create_task(running_at_the_next_grant(mutex, processes))
     if cause == "release":
         await mutex.until(1, 1)
         await mutex.handle.signal(REVOKE_SIGNAL, encode(Revoke()))
     elif cause == "watchdog":
-        psutil.Process(watchdog).kill()
+        processes["watchdog"].kill()
     elif cause != "expiry":
         os.killpg(command.process.pid, signal.Signals[cause])
-    assert await survivors == []
+    assert await survivors == set()
     if cause == "SIGSTOP":
         command.process.send_signal(signal.SIGCONT)
     assert await command.finish() == status
     assert said in command.err
-    assert not is_running(watchdog)
+    assert not is_running(processes["watchdog"].pid)
+
+
+@pytest.mark.parametrize(
+    ("last_line", "status", "normal"),
+    [
+        ("exit 0", 0, True),
+        ("exit 1", 1, True),
+        ("kill -KILL $$", 137, False),
+        ("exit 130", 130, False),
+        # The trap runs only if the signal also reaches the program in the other group.
+        ("trap 'exit 0' TERM; timeout 600 sh -c 'echo waiting; exec sleep 600'", 0, False),
+    ],
+)
+async def test_only_a_daemon_that_is_left_after_a_normal_exit_is_free(
+    start_in_every_way, mutex, last_line, status, normal
+):
+    if "timeout" in last_line and sys.platform != "linux":
+        pytest.skip("only Linux can follow a process that has left the group")
+    command, processes = await start_in_every_way()
+    command.process.stdin.write(f"{last_line}\n".encode())
+    if "waiting" in last_line:
+        assert await command.process.stdout.readline() == b"waiting\n"
+        command.process.terminate()
+    free = DAEMONS.keys() & WAYS.keys() if normal else set()
+    assert await running_at_the_next_grant(mutex, processes) == free
+    for name in free:
+        processes[name].kill()
+    assert await command.finish() == status

@@ -87,8 +87,8 @@ def run(
     """Run a command while holding a lock, and exit with its status.
 
     TIME is seconds, or a duration such as 1h30m. The command finds its lease in
-    TEMPORAL_THREADS_LOCK_RESOURCE and TEMPORAL_THREADS_LOCK_TOKEN. If the lock is lost, its
-    process group is stopped before the lock moves on, and the status is 75.
+    TEMPORAL_THREADS_LOCK_RESOURCE and TEMPORAL_THREADS_LOCK_TOKEN. If the lock is lost, the
+    command and its descendants are stopped before the lock moves on, and the status is 75.
     """
     if nonblock and wait is not None:
         raise UsageError("give --nonblock or --wait, not both")

@@ -20,6 +20,8 @@ from temporal_threads.cli.process import watchdog
 from temporal_threads.cli.process.watchdog import (
     WatchdogEvent,
     WatchdogOrder,
+    adopt_orphans,
+    descendants,
     pass_terminal,
     signal_group,
 )
@@ -54,9 +56,9 @@ class JobExit:
 class SupervisedJob:
     """A command that runs in a process group of its own, and only for as long as it is allowed.
 
-    The group lets the watchdog stop the command with all its children. To the shell, the command
-    still acts as part of this process's job: it gets the terminal, and suspending or resuming one
-    does the same to the other.
+    The watchdog stops the command with all its descendants. To the shell, the command still acts as
+    part of this process's job: it gets the terminal, and suspending or resuming one does the same
+    to the other.
 
     Entering the ``with`` block starts the watchdog, so that it is ready when ``run`` is called.
     """
@@ -66,6 +68,8 @@ class SupervisedJob:
         self._sending = threading.Lock()
         self._group = 0
         """The ID of the command's process group, or 0 until it has started."""
+        self._bystanders: set[int] = set()
+        """This process's descendants from before the command, such as a shell's ``>(tee)``."""
         self._allowed_until = 0.0
         self._forwarded: set[int] = set()
         """The signals that this process has received and sent on to the command."""
@@ -90,7 +94,7 @@ class SupervisedJob:
         self._watchdog.wait()
 
     def allow_until(self, until: float) -> None:
-        """Set the monotonic time at which the group gets SIGTERM. Any thread may call this.
+        """Set the monotonic time at which the command gets SIGTERM. Any thread may call this.
 
         SIGKILL follows after the grace period.
         """
@@ -103,7 +107,7 @@ class SupervisedJob:
         self._send(("signal", number))
 
     async def run(self, words: Sequence[str], environment: Mapping[str, str]) -> JobExit:
-        """Run the command until its whole group has ended.
+        """Run the command until all its processes have ended.
 
         Raises ``OSError`` if the command cannot be started.
         """
@@ -114,6 +118,9 @@ class SupervisedJob:
         loop.add_signal_handler(signal.SIGCONT, self._resume)
         with suppress(termios.error):
             self._terminal_modes = termios.tcgetattr(0) if self._interactive else None
+        # If the watchdog dies, the command's processes pass to this one, which can then end them.
+        adopt_orphans()
+        self._bystanders = {process.pid for process in descendants(lambda _: True)}
         variables = {os.fsencode(name): os.fsencode(text) for name, text in environment.items()}
         self._send(("start", [*map(os.fsencode, words)], variables, self._interactive))
         # The watchdog had no group to pass these to if they came before the start.
@@ -135,7 +142,7 @@ class SupervisedJob:
         return JobExit(returncode, overran, had_terminal and -returncode in keys)
 
     async def _wait_for_exit(self) -> tuple[int, bool]:
-        """Act on the watchdog's events until the group ends. Return its status and ``overran``."""
+        """Act on the watchdog's events until the last one. Return its status and ``overran``."""
         while True:
             match await self._receive():
                 case "started", group:
@@ -145,12 +152,12 @@ class SupervisedJob:
                 case "unrunnable", errno:
                     raise OSError(errno, os.strerror(errno))
                 case ("unkillable",):
-                    output.note(f"Waiting for process group {self._group}, which outlived SIGKILL")
+                    output.note("Waiting for a process of the command, which has outlived SIGKILL")
                 case "ended", returncode, overran:
                     return returncode or 0, overran
 
     async def _receive(self) -> WatchdogEvent:
-        """Return the watchdog's next event. If the watchdog has died, kill the group and raise."""
+        """Return the watchdog's next event. If the watchdog died, kill the command and raise."""
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(self._pipe, readable.set)
         try:
@@ -160,13 +167,26 @@ class SupervisedJob:
         with suppress(EOFError, ConnectionError):
             event: WatchdogEvent = self._pipe.recv()
             return event
-        # With the watchdog gone, nobody may reap the group's processes, so this wait has a limit.
+        # The watchdog's children have a new parent by the time that it can be reaped.
+        self._watchdog.wait()
+        # Except on Linux, nobody may reap the group's processes now, so that wait has a limit.
         give_up = time.monotonic() + 5
-        while self._group and signal_group(self._group, signal.SIGKILL):
-            if time.monotonic() > give_up:
-                break
+        while self._kill_orphans() or (self._kill_group() and time.monotonic() < give_up):
             await asyncio.sleep(0.01)
         raise CommandError("the command's watchdog has died, so the command was killed")
+
+    def _kill_group(self) -> bool:
+        return bool(self._group) and signal_group(self._group, signal.SIGKILL)
+
+    def _kill_orphans(self) -> bool:
+        """Kill and reap what a dead watchdog has left, and return whether there was anything."""
+        orphans = descendants(lambda child: child.pid not in self._bystanders)
+        for process in orphans:
+            with suppress(OSError):
+                os.kill(process.pid, signal.SIGKILL)
+            with suppress(ChildProcessError):
+                os.waitpid(process.pid, os.WNOHANG)
+        return bool(orphans)
 
     def _send(self, message: WatchdogOrder) -> None:
         # An error here means that the watchdog has died, which ``_receive`` reports.

@@ -36,7 +36,7 @@ class LockedCommand:
     """One run of ``command`` under a lock, which ``request`` asks for.
 
     A fatal signal withdraws the request while this process waits, and goes to the command while
-    that runs. The lock is released only after the command's whole process group has ended.
+    that runs. The lock is released only after all the command's processes have ended.
     """
 
     address: Address
@@ -158,7 +158,7 @@ class LockedCommand:
                     await asyncio.wait([self._running])
                 finally:
                     # A loss cancels the wait above. The watchdog is then already stopping the
-                    # process group, and the release has to wait until that group has ended.
+                    # command, and the release has to wait until all its processes have ended.
                     await asyncio.wait([self._running])
         except LockLostError:
             why = lease.loss_reason or why

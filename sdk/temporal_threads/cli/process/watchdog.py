@@ -1,4 +1,4 @@
-"""The parent of ``lock run``'s command, which ends the command's process group with the lease.
+"""The parent of ``lock run``'s command, which ends the command's processes with the lease.
 
 It is a process in a group of its own, so it acts even if ``lock run`` is killed or stopped. It is
 run as a script and imports only the standard library, which keeps it small and quick to start.
@@ -12,16 +12,18 @@ import signal
 import subprocess
 import sys
 import time
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
-from typing import Literal
+from typing import Literal, NamedTuple
 
 WatchdogOrder = (
     # The time at which the lease ends, on the monotonic clock.
     tuple[Literal["until"], float]
     # The command's words, its environment, and whether to give it the terminal.
     | tuple[Literal["start"], list[bytes], dict[bytes, bytes], bool]
-    # A signal to pass on to the command's group.
+    # A signal to pass on to the command's group. SIGTERM goes to its other descendants too.
     | tuple[Literal["signal"], int]
 )
 """What ``lock run`` sends to the watchdog."""
@@ -33,16 +35,21 @@ WatchdogEvent = (
     | tuple[Literal["stopped"], int]
     # The errno with which the command failed to start.
     | tuple[Literal["unrunnable"], int]
-    # The group has survived SIGKILL, and the watchdog is still waiting for it.
+    # A process has survived SIGKILL, and the watchdog is still waiting for it.
     | tuple[Literal["unkillable"]]
-    # The group is empty. These are the command's return code, and whether the lease ended first.
+    # No process is left. These are the command's return code, and whether the lease ended first.
     | tuple[Literal["ended"], int | None, bool]
 )
 """What the watchdog sends to ``lock run``."""
 
 _PR_SET_CHILD_SUBREAPER = 36
 # No signal says that a process group has become empty, so the watchdog polls for that.
-_POLL_SECONDS = 0.01
+_POLL_SECONDS = 0.02
+# A script that ends with `setsid daemon &` can exit before the daemon has left its session.
+_DETACH_SECONDS = 0.25
+_STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+# A shell exits with one of these statuses when a signal has killed its command.
+_KILLED_STATUSES = range(129, 160)
 _UNKILLABLE_AFTER_SECONDS = 5
 _SURVIVED_SIGNALS = (
     "SIGHUP",
@@ -56,12 +63,24 @@ _SURVIVED_SIGNALS = (
 )
 
 
-class Watchdog:
-    """Starts one command, and makes sure that its whole process group ends.
+class Process(NamedTuple):
+    """A process, with the IDs that relate it to others."""
 
-    The group gets SIGTERM when the command exits, when the lease ends or when ``lock run`` goes
-    away, whichever is first. It gets SIGKILL after the grace period. The event "ended" is sent only
-    once the group is empty.
+    pid: int
+    parent: int
+    group: int
+    session: int
+
+
+class Watchdog:
+    """Starts one command, and makes sure that all its processes end.
+
+    Those are its process group and, on Linux, every other descendant. They get SIGTERM when the
+    command exits, when the lease ends or when ``lock run`` goes away, whichever is first. They get
+    SIGKILL after the grace period. The event "ended" is sent only once none is left.
+
+    If the command exits normally, its daemons are spared. A daemon is an orphan that is in a
+    session of its own, with its descendants.
     """
 
     def __init__(self, pipe: Connection, grace: float) -> None:
@@ -74,12 +93,19 @@ class Watchdog:
         self._command: subprocess.Popen[bytes] | None = None
         self._returncode: int | None = None
         self._overran = False
+        self._asked_to_stop = False
+        """Whether the command has been passed a signal that asks a program to end."""
+        self._spares_daemons = False
+        self._sessions = {os.getsid(0)}
+        """The sessions whose orphans are not daemons, as a process in each has been told to end."""
+        self._terminate_at = math.inf
+        """When the processes get SIGTERM, once the command has exited."""
         self._kill_at = math.inf
-        """When the group gets SIGKILL. It is infinite until the group has had SIGTERM."""
+        """When the processes get SIGKILL. It is infinite until they have had SIGTERM."""
         self._reported_unkillable = False
 
     def run(self, wakeups: int) -> None:
-        """Supervise until the group is empty. The descriptor ``wakeups`` reports each signal."""
+        """Supervise until no process is left. The descriptor ``wakeups`` reports each signal."""
         while not (self._abandoned and self._command is None):
             ready = wait([wakeups] if self._abandoned else [wakeups, self._pipe], self._timeout())
             if wakeups in ready:
@@ -92,7 +118,7 @@ class Watchdog:
                     self._returncode is None and time.monotonic() >= self._allowed_until
                 )
                 self._reap(self._command.pid)
-                if self._returncode is not None and not self._signal(0):
+                if self._returncode is not None and not self._any_left():
                     break
                 self._enforce()
         self._report(("ended", self._returncode, self._overran))
@@ -102,7 +128,7 @@ class Watchdog:
     def _timeout(self) -> float | None:
         if self._command is None:
             return None
-        if self._kill_at < math.inf:
+        if self._returncode is not None or self._overran:
             return _POLL_SECONDS
         return max(self._allowed_until - time.monotonic(), 0)
 
@@ -115,7 +141,7 @@ class Watchdog:
                     case "start", words, environment, foreground:
                         self._start(words, environment, foreground)
                     case "signal", number:
-                        self._signal(number)
+                        self._forward(number)
         except (EOFError, ConnectionError):
             self._abandoned = True
             self._allowed_until = min(self._allowed_until, time.monotonic())
@@ -139,6 +165,17 @@ class Watchdog:
             self._report(("unrunnable", error.errno or 0))
             self._abandoned = True
 
+    def _forward(self, number: int) -> None:
+        if self._command is None:
+            return
+        self._asked_to_stop |= number in _STOP_SIGNALS
+        if number == signal.SIGTERM:
+            # A shell runs its trap only when the program that it waits for has ended, and a
+            # program such as timeout(1) is not in the shell's group.
+            self._signal_all(number)
+        else:
+            signal_group(self._command.pid, number)
+
     def _reap(self, leader: int) -> None:
         """Reap every child that has exited, and note a stop or an exit of the command itself."""
         with suppress(ChildProcessError):
@@ -147,29 +184,98 @@ class Watchdog:
                     if self._kill_at == math.inf:
                         self._report(("stopped", os.WSTOPSIG(child[1])))
                 elif child[0] == leader:
-                    self._returncode = os.waitstatus_to_exitcode(child[1])
+                    self._note_exit(os.waitstatus_to_exitcode(child[1]))
+
+    def _note_exit(self, returncode: int) -> None:
+        self._returncode = returncode
+        killed = returncode < 0 or returncode in _KILLED_STATUSES
+        self._spares_daemons = not (killed or self._overran or self._asked_to_stop)
+        self._terminate_at = time.monotonic() + (_DETACH_SECONDS if self._spares_daemons else 0)
 
     def _enforce(self) -> None:
-        """Once the command has exited or overrun, send its group SIGTERM, and later SIGKILL."""
+        """Once the command has exited or overrun, send its processes SIGTERM, and later SIGKILL."""
         now = time.monotonic()
         if self._returncode is None and not self._overran:
             return
         if self._kill_at == math.inf:
-            self._signal(signal.SIGTERM)
-            self._signal(signal.SIGCONT)
+            if not self._overran and now < min(self._terminate_at, self._allowed_until):
+                return
+            self._signal_all(signal.SIGTERM, signal.SIGCONT)
         self._kill_at = min(self._kill_at, min(now, self._allowed_until) + self._grace)
         if now >= self._kill_at:
-            self._signal(signal.SIGKILL)
+            self._signal_all(signal.SIGKILL)
         if now >= self._kill_at + _UNKILLABLE_AFTER_SECONDS and not self._reported_unkillable:
             self._reported_unkillable = True
             self._report(("unkillable",))
 
-    def _signal(self, number: int) -> bool:
-        return self._command is not None and signal_group(self._command.pid, number)
+    def _processes(self) -> list[Process]:
+        """Find the command's descendants, less any daemons that are spared."""
+        return descendants(
+            lambda child: not self._spares_daemons or child.session in self._sessions
+        )
+
+    def _any_left(self) -> bool:
+        assert self._command is not None
+        if signal_group(self._command.pid, 0):
+            return True
+        if not _has_children():
+            return False
+        # One search can miss a process whose parent exits meanwhile. The next one finds it.
+        return not self._spares_daemons or bool(self._processes() or self._processes())
+
+    def _signal_all(self, *numbers: int) -> None:
+        assert self._command is not None
+        processes = self._processes()
+        if self._spares_daemons:
+            # A process whose parent dies of this signal must not then pass for a daemon.
+            self._sessions.update(process.session for process in processes)
+        # Unlike a list of processes, a group includes a child that is forked at this moment. Only
+        # a group that a descendant leads is sure to hold nothing but descendants.
+        groups = {self._command.pid, *(each.pid for each in processes if each.pid == each.group)}
+        for number in numbers:
+            for group in groups:
+                signal_group(group, number)
+            for process in processes:
+                if process.group not in groups:
+                    with suppress(ProcessLookupError, PermissionError):
+                        os.kill(process.pid, number)
 
     def _report(self, event: WatchdogEvent) -> None:
         with suppress(ConnectionError):
             self._pipe.send(event)
+
+
+def adopt_orphans() -> None:
+    """On Linux, become the parent of any descendant whose own parent ends.
+
+    No descendant can then get out of sight, whatever group or session it moves to.
+    """
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def descendants(chosen: Callable[[Process], bool]) -> list[Process]:
+    """Find the ``chosen`` children of this process, and all their descendants. It needs Linux."""
+    children: defaultdict[int, list[Process]] = defaultdict(list)
+    for name in filter(str.isdecimal, os.listdir("/proc") if sys.platform == "linux" else ()):
+        with suppress(OSError, ValueError), open(f"/proc/{name}/stat", "rb") as stat:
+            # These fields follow the program's name, which may itself hold spaces and brackets.
+            parent, group, session = map(int, stat.read().rpartition(b")")[2].split()[1:4])
+            children[parent].append(Process(int(name), parent, group, session))
+    found = list(filter(chosen, children.pop(os.getpid(), ())))
+    for process in found:
+        found += children.pop(process.pid, ())
+    return found
+
+
+def _has_children() -> bool:
+    """Return whether this process has a child. The command must have been reaped already."""
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
 
 
 def signal_group(group: int, number: int) -> bool:
@@ -203,10 +309,7 @@ def pass_terminal(source: int, target: int) -> bool:
 def main(descriptor: int, grace: float) -> None:
     """Set up this process's signals, and run the watchdog."""
     os.set_inheritable(descriptor, False)
-    if sys.platform == "linux":
-        # Adopt the command's orphans, in order to reap them. A zombie keeps its group alive, and
-        # the first process of a container may never reap it.
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    adopt_orphans()
     wakeups, waker = os.pipe()
     os.set_blocking(waker, False)
     signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
