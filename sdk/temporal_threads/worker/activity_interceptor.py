@@ -11,6 +11,7 @@ from temporalio.worker import (
     ActivityInboundInterceptor,
     ActivityOutboundInterceptor,
     ExecuteActivityInput,
+    WorkerConfig,
 )
 
 from temporal_threads import compat
@@ -23,10 +24,16 @@ from temporal_threads.threads.current import with_current_thread
 class ActivityInbound(ActivityInboundInterceptor):
     """Runs an activity as a call of its thread, under its leases, and in its fan-out's role."""
 
-    def __init__(self, next: ActivityInboundInterceptor, client: Callable[[], Client]) -> None:
+    def __init__(
+        self,
+        next: ActivityInboundInterceptor,
+        client: Callable[[], Client],
+        config: Callable[[], WorkerConfig],
+    ) -> None:
         """``client`` gives the worker's connection, without the user's converter."""
         super().__init__(next)
         self._client = client
+        self._config = config
 
     def init(self, outbound: ActivityOutboundInterceptor) -> None:
         self._heartbeat = AutoHeartbeat(outbound)
@@ -34,5 +41,5 @@ class ActivityInbound(ActivityInboundInterceptor):
 
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:
         async with guarding(input.headers, self._client, partial(compat.cancel_activity, self)):
-            execute = partial(self.next.execute_activity, with_current_thread(input))
-            return await run_in_role(input.headers, execute, self._heartbeat, self._client)
+            input, execute = with_current_thread(input), self.next.execute_activity
+            return await run_in_role(input, execute, self._heartbeat, self._client, self._config)

@@ -174,13 +174,17 @@ class _WorkerInterceptor(Interceptor):
         assert self.worker is not None
         return plain_client(self.worker.client)
 
+    def config(self) -> WorkerConfig:
+        assert self.worker is not None
+        return self.worker.config(active_config=True)
+
     def workflow_interceptor_class(
         self, input: WorkflowInterceptorClassInput
     ) -> type[WorkflowInboundInterceptor]:
         return self._inbound
 
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
-        return ActivityInbound(next, self.client)
+        return ActivityInbound(next, self.client, self.config)
 
 
 def _installed(interceptors: Sequence[Interceptor]) -> _WorkerInterceptor | None:

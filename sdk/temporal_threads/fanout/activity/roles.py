@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 
 from temporalio import activity
-from temporalio.api.common.v1 import Payload
 from temporalio.client import Client
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
+from temporalio.worker import ExecuteActivityInput, WorkerConfig
 
 from temporal_threads.fanout import values
 from temporal_threads.fanout.activity.heartbeat import AutoHeartbeat
@@ -22,10 +22,11 @@ from temporal_threads.runtime import wire
 
 
 async def run_in_role(
-    headers: Mapping[str, Payload],
-    execute: Callable[[], Awaitable[object]],
+    input: ExecuteActivityInput,
+    execute: Callable[[ExecuteActivityInput], Awaitable[object]],
     heartbeat: AutoHeartbeat,
     client: Callable[[], Client],
+    config: Callable[[], WorkerConfig],
 ) -> object:
     """Run an activity by calling ``execute``, and give the result that it should complete with.
 
@@ -33,18 +34,18 @@ async def run_in_role(
     loader's page is packed, and a result that the caller does not want is dropped. Room is reserved
     for a result that is larger than the activity's allowance.
     """
-    role = wire.header(headers, ROLE_HEADER, ActivityRole)
+    role = wire.header(input.headers, ROLE_HEADER, ActivityRole)
     if role is None:
-        return await execute()
+        return await execute(input)
     began = time.monotonic()
     if role.kind == ActivityRole.ITEM:
-        result = await execute()
+        result = await execute(input)
         if not role.value_bytes:
             return None
         size = _checked_size(result, role.value_bytes)
     else:
         with heartbeat.beating():
-            result = await execute()
+            result = await execute(input)
         if role.kind == ActivityRole.LOADER:
             return _pack_page(result, role.value_bytes)
         size = result.payload.ByteSize() if isinstance(result, RawValue) else 0
