@@ -31,6 +31,7 @@ from temporal_threads.locks.protocol import ACQUIRE_LOCK_SIGNAL_NAME, REQUEST_LO
 from temporal_threads.runtime.settings import Limits
 from temporal_threads.threads.block import scope
 from temporal_threads.threads.child.placement import ChildWorkflow, thread
+from temporal_threads.threads.continuing import continue_as_new
 from temporal_threads.threads.current import current_thread
 from temporal_threads.threads.interrupts import on_interrupt
 from temporal_threads.threads.spawn import go, spawn, spawn_each
@@ -73,6 +74,7 @@ __all__ = [
     "WaitGroup",
     "WouldBlockError",
     "all_settled",
+    "continue_as_new",
     "current_thread",
     "fan_out_progress",
     "for_each",

@@ -19,6 +19,8 @@ FIELDS_KEY = "temporal_threads"
 
 _MAX_FAILURE_BYTES = 200_000
 _MAX_NAMED_FAILURES = 5
+# protobuf reads no message that is nested more than 100 deep, and each cause is one level.
+_CAUSES_KEPT_AT_EACH_END = 30
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,18 @@ class ThreadsError(ApplicationError):
 
     def __init__(self, message: str, *, non_retryable: bool = False) -> None:
         super().__init__(message, type=type(self).__name__, non_retryable=non_retryable)
+        self._not_retried = non_retryable
 
     def __str__(self) -> str:
         return self.message
+
+    @property
+    def non_retryable(self) -> bool:
+        """Whether a retry policy should give up at this error."""
+        return self._not_retried
+
+    def set_non_retryable(self, non_retryable: bool) -> None:
+        self._not_retried = non_retryable
 
     @property
     def details(self) -> Sequence[Any]:
@@ -86,7 +97,7 @@ class ThreadFailedError(ThreadsError):
         size = 0
         for error in self.failures[1:]:
             failure = link = Failure()
-            FailureConverter.default.to_failure(error, payloads, failure)
+            FailureConverter.default.to_failure(shorten_causes(error), payloads, failure)
             while len(others) >= _MAX_NAMED_FAILURES:
                 link.stack_trace = ""
                 if not link.HasField("cause"):
@@ -98,6 +109,23 @@ class ThreadFailedError(ThreadsError):
             others.append(MessageToDict(failure))
         threads = [[thread.path, thread.name] for thread in self.threads[: len(others) + 1]]
         return [{FIELDS_KEY: {"threads": threads, "other_failures": others}}]
+
+
+def shorten_causes(error: BaseException) -> BaseException:
+    """Cut the middle out of a chain of causes that is too long to be sent, and give ``error``.
+
+    Each thread that a failure passes through adds a link. The outermost and the original remain.
+    """
+    chain, seen = [error], {id(error)}
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and id(cause) not in seen:
+        chain.append(cause)
+        seen.add(id(cause))
+    if len(chain) > 2 * _CAUSES_KEPT_AT_EACH_END:
+        above, below = chain[_CAUSES_KEPT_AT_EACH_END - 1], chain[-_CAUSES_KEPT_AT_EACH_END]
+        above.__cause__ = below
+        if isinstance(above, ThreadFailedError):
+            above.failures = (below, *above.failures[1:])
+    return error
 
 
 def _summary(error: BaseException) -> str:

@@ -146,14 +146,6 @@ async def test_a_workflow_that_returns_with_unread_signals_says_so(runner, caplo
     assert "returned with unread signals: 2 on 'word'" in caplog.text
 
 
-async def test_too_much_to_carry_fails_the_run(runner):
-    async with runner.worker(Hoarder):
-        error = await runner.error(await hoard(runner, ["open", *["x" * 700_000] * 2]))
-    assert error.type == "LimitError"
-    assert "2 on 'word'" in error.message and "receive more of them first" in error.message
-    assert error.cause is None
-
-
 class Scrambler(PayloadCodec):
     """Grows a payload by a third, as one that encrypts to text does."""
 

@@ -4,6 +4,7 @@ import asyncio
 import sys
 import threading
 import uuid
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -98,6 +99,23 @@ class Probe:
             compat.amend_continue_as_new(error, lambda input: replace(input, args=["idling"]))
             raise
 
+    async def redelivery(self):
+        got = []
+
+        def dynamic(name: str, args: Sequence[RawValue]) -> None:
+            got.append([name, workflow.payload_converter().from_payload(args[0].payload)])
+
+        workflow.set_dynamic_signal_handler(dynamic)
+        compat.deliver_signal("again", workflow.payload_converter().to_payloads([7]), {})
+        await workflow.wait_condition(lambda: got)
+        return got
+
+    async def nobody(self):
+        try:
+            await workflow.get_external_workflow_handle("there is none").signal("any")
+        except Exception as error:
+            return compat.says_workflow_not_found(error)
+
     async def signals(self):
         got = []
         handler = compat.raw_signal_handler(lambda args: got.append(args), 1)
@@ -149,6 +167,14 @@ async def test_the_workflows_loop_is_known_while_its_interceptors_are_set_up(pro
 
 async def test_a_continue_as_new_can_be_amended_after_it_is_raised(probe):
     assert await (await probe("amended")).result() is True
+
+
+async def test_a_signal_can_be_delivered_from_inside(probe):
+    assert await (await probe("redelivery")).result() == [["again", 7]]
+
+
+async def test_a_signal_to_no_workflow_says_so(probe):
+    assert await (await probe("nobody")).result() is True
 
 
 async def test_a_condition_that_raises_fails_the_task(probe):

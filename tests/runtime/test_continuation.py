@@ -22,7 +22,7 @@ class Steps(Participant):
         self.seen.append("request")
         return request
 
-    async def settle(self):
+    async def settle(self, request):
         self.seen.append("settle")
 
     def carry(self, request):

@@ -14,6 +14,7 @@ from temporal_threads.channels.queue import BLOCKED, CLOSED, CaseWaiters
 from temporal_threads.errors import WouldBlockError
 from temporal_threads.runtime.driver import WaitReason, checkpoint, waiting_for
 from temporal_threads.runtime.durations import Duration
+from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import current_run
 from temporal_threads.runtime.timers import deadline_after
 from temporal_threads.runtime.waiting import RETRY, TIMED_OUT, WaitQueue, park, wait_until_resumed
@@ -76,7 +77,7 @@ async def select(*cases: Case[Any], timeout: Duration | None = None) -> Selected
     are ready, the first listed wins. A failed thread or future raises as awaiting it would, a
     send on a closed channel raises ``ChannelClosedError``, and ``timeout`` ``TimeoutError``.
     """
-    _check(cases)
+    _check(cases, can_end=timeout is not None)
     run = current_run()
     deadline = deadline_after(timeout)
     while True:
@@ -112,14 +113,15 @@ def select_nowait(*cases: Case[A]) -> Selected[int, A]: ...
 
 def select_nowait(*cases: Case[Any]) -> Selected[int, Any]:
     """``select`` with Go's default case: raises ``WouldBlockError`` if no case is ready."""
-    _check(cases)
+    _check(cases, can_end=True)
     if picked := _poll(cases):
         return picked
     raise WouldBlockError("no case of the select is ready: await select() to wait for one")
 
 
-def _check(cases: Sequence[object]) -> None:
-    if all(case is None for case in cases):
+def _check(cases: Sequence[object], *, can_end: bool) -> None:
+    """``can_end`` says whether the select ends even if no case is ever ready."""
+    if all(case is None for case in cases) and not (can_end and ReplayGate.THREADS.is_open()):
         raise ValueError("a select without cases would wait for ever: give it at least one")
     for case in cases:
         if case is not None and not isinstance(

@@ -1,23 +1,20 @@
-"""Signals as a channel, and carrying the unread ones across continue-as-new."""
+"""Signals as a channel."""
 
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import replace
 from typing import Any, NoReturn, TypeVar, overload
 
 from temporalio import workflow
 from temporalio.api.common.v1 import Payload
-from temporalio.common import RawValue
 from temporalio.worker import ContinueAsNewInput
 
 from temporal_threads import compat
+from temporal_threads.channels.carry.backlog import SignalBacklog
+from temporal_threads.channels.carry.store import BacklogStore
 from temporal_threads.channels.channel import Channel
 from temporal_threads.channels.queue import BLOCKED, ChannelQueue
-from temporal_threads.errors import LimitError
-from temporal_threads.proto.threads_pb2 import UnreadSignals
-from temporal_threads.runtime import wire
-from temporal_threads.runtime.budget import Budget, payload_size
+from temporal_threads.proto.threads_pb2 import CarriedSignal
 from temporal_threads.runtime.continuation import Participant
 from temporal_threads.runtime.durations import Duration
 from temporal_threads.runtime.run import Run, current_run
@@ -25,10 +22,6 @@ from temporal_threads.runtime.waiting import wait_deferring_cancel
 from temporal_threads.threads.user_signals import UNREADABLE, listen, read
 
 T = TypeVar("T")
-
-# Of the ways to hand state to the next run, only the memo passes the codec without changing
-# the run method's arguments.
-MEMO_KEY = "temporal-threads.unread-signals"
 
 
 @overload
@@ -50,25 +43,48 @@ def signal_channel(name: str, type: Any = None) -> Channel[Any]:
 
 
 class _SignalQueue(ChannelQueue[Any]):
-    """The inside of a signal channel. Only signals put values in it, and it takes any number."""
+    """The inside of a signal channel. Only signals put values in it, and it takes any number.
 
-    def __init__(self, run: Run, signal: str, hint: object) -> None:
+    Signals come through the channel's backlog, which keeps them behind any that are in pages.
+    """
+
+    def __init__(self, run: Run, signal: str, hint: object, backlog: SignalBacklog) -> None:
         super().__init__(run, 0, signal)
         self._signal = signal
         self.hint = hint
-        self._payloads: deque[Payload] = deque()
+        self._store = run.part(BacklogStore)
+        self._backlog = backlog
+        self._buffered: deque[CarriedSignal] = deque()
+        """The buffer's values as they were sent, which is how they are carried over."""
+        self._stopped = False
+        backlog.when_page_arrives(self.refill)
 
-    def receive_signal(self, payload: Payload) -> None:
-        value = read(self._signal, payload, self.hint)
-        if value is not UNREADABLE and super().put(value) is BLOCKED:
-            self.unread().append(payload)
-            self.buffer.append(value)
+    def refill(self) -> None:
+        """Take in the backlog's ready signals, and ask for more if none is left to read."""
+        if self._stopped:
+            return
+        for signal in self._backlog.take_ready():
+            value = read(self._signal, Payload.FromString(signal.payloads[0]), self.hint)
+            if value is not UNREADABLE and super().put(value) is BLOCKED:
+                self._buffered.append(signal)
+                self.buffer.append(value)
+        if not self.buffer:
+            self._store.fetch_next_page(self._backlog)
 
-    def unread(self) -> deque[Payload]:
-        """Give the buffered values as they were sent, which is how they are carried over."""
-        while len(self._payloads) > len(self.buffer):
-            self._payloads.popleft()
-        return self._payloads
+    def get(self) -> Any:
+        if not self.buffer:
+            return BLOCKED
+        self._buffered.popleft()
+        value = self.buffer.popleft()
+        self.refill()
+        return value
+
+    def stop(self) -> None:
+        """Return the unread signals to the backlog, and leave later ones there."""
+        self._stopped = True
+        self._backlog.put_back(self._buffered)
+        self._buffered.clear()
+        self.buffer.clear()
 
     def put(self, value: object) -> NoReturn:
         raise TypeError(f"{self} carries signals: signal the workflow to send on it")
@@ -89,64 +105,54 @@ class _SignalChannel(Channel[Any]):
 
 
 class SignalChannels(Participant):
-    """One run's signal channels. At continue-as-new it carries their unread signals over."""
+    """One run's signal channels. At continue-as-new it leaves their unread signals to the store."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
+        self._store = run.part(BacklogStore)
         self._open: dict[str, _SignalChannel] = {}
-        self._unopened: dict[str, list[Payload]] = {}
-        """The channels that an earlier run opened and this one has not, with their signals."""
-        if MEMO_KEY in run.info.raw_memo and run.info.continued_run_id is not None:
-            for channel in wire.decode(run.info.raw_memo[MEMO_KEY], UnreadSignals).channels:
-                self._unopened[channel.name] = [*map(Payload.FromString, channel.payloads)]
 
     def open(self, name: str, hint: object) -> Channel[Any]:
         if name not in self._open:
-            queue = _SignalQueue(self._run, name, hint)
-            listen(name, queue.receive_signal)
+            self._listen(name)
+            queue = _SignalQueue(self._run, name, hint, self._store.channels[name])
             self._open[name] = _SignalChannel(queue)
-            for payload in self._unopened.pop(name, ()):
-                queue.receive_signal(payload)
+            queue.refill()
         elif (opened_for := self._open[name].signals.hint) != hint:
             raise TypeError(
                 f"signal channel {name!r} is already open for {opened_for!r}, not {hint!r}"
             )
         return self._open[name]
 
-    async def settle(self) -> None:
-        """Take in the signals that temporalio still holds. It hands them over a step late."""
-        if not (self._open or self._unopened):
-            return
-        for name, payloads in self._unopened.items():
-            if workflow.get_signal_handler(name) is None:
-                listen(name, payloads.append)
-        await wait_deferring_cancel(self._run, self._run.spawn_system_task(compat.loop_idle()))
+    def _listen(self, name: str) -> None:
+        def receive(payload: Payload) -> None:
+            backlog.append(CarriedSignal(payloads=[payload.SerializeToString()]))
+            if name in self._open:
+                self._open[name].signals.refill()
 
-    def carry(self, request: ContinueAsNewInput) -> ContinueAsNewInput:
-        """Put the channels in the memo. Empty ones go too, so that the next run carries them on."""
-        if not (unread := self._unread()):
-            return request
-        state = UnreadSignals()
-        for name, payloads in unread.items():
-            state.channels.add(name=name, payloads=[p.SerializeToString() for p in payloads])
-        current = {key: RawValue(value) for key, value in self._run.info.raw_memo.items()}
-        memo = {**(request.memo or current), MEMO_KEY: wire.encode(state)}
-        most = self._run.part(Budget).max_payload
-        if (size := payload_size(memo.values())) > most:
-            raise LimitError(
-                f"cannot continue as new: the unread signals ({self._counts()}) take {size:,} "
-                f"bytes, and {most:,} can be carried: receive more of them first",
-                limit="payload_bytes",
-            ) from None
-        return replace(request, memo=memo)
+        listen(name, receive)
+        backlog = self._store.channels.setdefault(name, SignalBacklog())
+
+    async def settle(self, request: ContinueAsNewInput) -> None:
+        if not self._store.channels:
+            return
+        for name in self._store.channels:
+            # An earlier run opened this channel, so its signals are carried on.
+            if workflow.get_signal_handler(name) is None:
+                self._listen(name)
+        # A bare task that is waiting to receive still gets the signals of this workflow task.
+        await wait_deferring_cancel(self._run, self._run.spawn_system_task(compat.loop_idle()))
+        for channel in self._open.values():
+            channel.signals.stop()
 
     def warn_of_unread(self) -> None:
         """Log the signals that are lost because the workflow has returned."""
-        if counts := self._counts():
-            workflow.logger.warning("The workflow returned with unread signals: %s", counts)
-
-    def _unread(self) -> dict[str, list[Payload]]:
-        return self._unopened | {name: [*c.signals.unread()] for name, c in self._open.items()}
-
-    def _counts(self) -> str:
-        return ", ".join(f"{len(p):,} on {name!r}" for name, p in self._unread().items() if p)
+        counts = []
+        for name, backlog in self._store.channels.items():
+            count = len(backlog.signals_at_hand()) + len(self._open.get(name, ()))
+            if count or backlog:
+                counts.append(f"{'over ' * bool(backlog.page_ids())}{count:,} on {name!r}")
+        if counts:
+            workflow.logger.warning(
+                "The workflow returned with unread signals: %s", ", ".join(counts)
+            )

@@ -9,6 +9,7 @@ from temporal_threads.compat.activities import (
     local_activity_timeout,
     local_activity_type,
     says_unregistered,
+    task_of_operation,
 )
 from temporal_threads.compat.coroutines import suspended_at, swallowed_by_wait_for
 from temporal_threads.compat.definitions import (
@@ -16,12 +17,14 @@ from temporal_threads.compat.definitions import (
     WORKFLOW_MARK,
     activity_definition,
     failure_exception_types,
+    has_raw_signal_handler,
     is_default_converter,
     raw_signal_handler,
     workflow_type,
 )
 from temporal_threads.compat.event_loop import (
     amend_continue_as_new,
+    continue_as_new_request,
     evicting,
     fail_workflow_task,
     intercept_timers,
@@ -30,6 +33,11 @@ from temporal_threads.compat.event_loop import (
     task_brings_cancel,
     workflow_loop,
 )
+from temporal_threads.compat.signals import (
+    deliver_signal,
+    dynamic_handler_values,
+    says_workflow_not_found,
+)
 
 __all__ = [
     "ACTIVITY_MARK",
@@ -37,9 +45,13 @@ __all__ = [
     "activity_definition",
     "amend_continue_as_new",
     "cancel_activity",
+    "continue_as_new_request",
+    "deliver_signal",
+    "dynamic_handler_values",
     "evicting",
     "fail_workflow_task",
     "failure_exception_types",
+    "has_raw_signal_handler",
     "intercept_timers",
     "is_default_converter",
     "local_activity_result",
@@ -49,9 +61,11 @@ __all__ = [
     "on_reset",
     "raw_signal_handler",
     "says_unregistered",
+    "says_workflow_not_found",
     "suspended_at",
     "swallowed_by_wait_for",
     "task_brings_cancel",
+    "task_of_operation",
     "workflow_loop",
     "workflow_type",
 ]

@@ -1,8 +1,9 @@
-"""Undocumented facts about activities and local activities."""
+"""Undocumented facts about activities, local activities and Nexus operations."""
 
+import asyncio
 import json
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 from temporalio import workflow
 from temporalio.api.common.v1 import Payload
@@ -52,3 +53,8 @@ def cancel_activity(interceptor: ActivityInboundInterceptor) -> None:
     while not hasattr(link, "_running_activity"):
         link = link.next
     link._running_activity.cancel(cancelled_by_request=True)
+
+
+def task_of_operation(handle: workflow.NexusOperationHandle[Any]) -> asyncio.Task[Any]:
+    """Give the task that ends with a Nexus operation. Unlike an activity's handle, this is none."""
+    return cast("asyncio.Task[Any]", cast(Any, handle)._task)

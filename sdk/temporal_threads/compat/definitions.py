@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from inspect import Parameter, Signature
 from typing import Any
 
+from temporalio import workflow
 from temporalio.common import RawValue
 from temporalio.converter import DefaultPayloadConverter, PayloadConverter
 
 # temporalio's decorators keep their definitions in these attributes.
 WORKFLOW_MARK = "__temporal_workflow_definition"
 ACTIVITY_MARK = "__temporal_activity_definition"
+_RAW_HANDLER_MARK = "__temporal_threads_raw_handler"
 
 
 def raw_signal_handler(handle: Callable[[Sequence[Any]], None], arity: int) -> Callable[..., None]:
@@ -22,12 +24,18 @@ def raw_signal_handler(handle: Callable[[Sequence[Any]], None], arity: int) -> C
     def handler(*args: Any) -> None:
         handle(args)
 
+    vars(handler)[_RAW_HANDLER_MARK] = True
     names = [f"arg{n}" for n in range(arity)]
     handler.__annotations__ = dict.fromkeys(names, RawValue)
     handler.__signature__ = Signature(  # type: ignore[attr-defined]
         [Parameter(name, Parameter.POSITIONAL_ONLY) for name in names]
     )
     return handler
+
+
+def has_raw_signal_handler(signal: str) -> bool:
+    """Whether the handler of ``signal`` is the library's own, made by ``raw_signal_handler``."""
+    return hasattr(workflow.get_signal_handler(signal), _RAW_HANDLER_MARK)
 
 
 def workflow_type(cls: type) -> str | None:

@@ -21,6 +21,11 @@ def workflow_loop() -> asyncio.AbstractEventLoop | None:
     return cast("asyncio.AbstractEventLoop | None", workflow._Runtime.maybe_current())
 
 
+def continue_as_new_request(exception: workflow.ContinueAsNewError) -> ContinueAsNewInput:
+    """Give the request that ``workflow.continue_as_new`` has raised ``exception`` for."""
+    return cast(ContinueAsNewInput, cast(Any, exception)._input)
+
+
 def amend_continue_as_new(
     exception: workflow.ContinueAsNewError,
     amend: Callable[[ContinueAsNewInput], ContinueAsNewInput],

@@ -15,18 +15,20 @@ class Caller(_message.Message):
     def __init__(self, path: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
 
 class ThreadStart(_message.Message):
-    __slots__ = ("path", "name", "root_workflow_id", "wants_estate", "failure_types")
+    __slots__ = ("path", "name", "root_workflow_id", "wants_estate", "failure_types", "wants_pauses")
     PATH_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     ROOT_WORKFLOW_ID_FIELD_NUMBER: _ClassVar[int]
     WANTS_ESTATE_FIELD_NUMBER: _ClassVar[int]
     FAILURE_TYPES_FIELD_NUMBER: _ClassVar[int]
+    WANTS_PAUSES_FIELD_NUMBER: _ClassVar[int]
     path: str
     name: str
     root_workflow_id: str
     wants_estate: bool
     failure_types: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, path: _Optional[str] = ..., name: _Optional[str] = ..., root_workflow_id: _Optional[str] = ..., wants_estate: bool = ..., failure_types: _Optional[_Iterable[str]] = ...) -> None: ...
+    wants_pauses: bool
+    def __init__(self, path: _Optional[str] = ..., name: _Optional[str] = ..., root_workflow_id: _Optional[str] = ..., wants_estate: bool = ..., failure_types: _Optional[_Iterable[str]] = ..., wants_pauses: bool = ...) -> None: ...
 
 class FailedThreadState(_message.Message):
     __slots__ = ("variables", "spawned", "too_large", "cancelled")
@@ -48,7 +50,7 @@ class FailedThreadState(_message.Message):
     def __init__(self, variables: _Optional[_Mapping[str, bytes]] = ..., spawned: _Optional[int] = ..., too_large: bool = ..., cancelled: bool = ...) -> None: ...
 
 class AncestorRequest(_message.Message):
-    __slots__ = ("id", "operation", "variable", "version", "caller", "via")
+    __slots__ = ("id", "operation", "variable", "version", "caller", "via", "via_workflow_id")
     class Operation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         OPERATION_UNSPECIFIED: _ClassVar[AncestorRequest.Operation]
@@ -71,13 +73,15 @@ class AncestorRequest(_message.Message):
     VERSION_FIELD_NUMBER: _ClassVar[int]
     CALLER_FIELD_NUMBER: _ClassVar[int]
     VIA_FIELD_NUMBER: _ClassVar[int]
+    VIA_WORKFLOW_ID_FIELD_NUMBER: _ClassVar[int]
     id: str
     operation: AncestorRequest.Operation
     variable: str
     version: str
     caller: str
     via: str
-    def __init__(self, id: _Optional[str] = ..., operation: _Optional[_Union[AncestorRequest.Operation, str]] = ..., variable: _Optional[str] = ..., version: _Optional[str] = ..., caller: _Optional[str] = ..., via: _Optional[str] = ...) -> None: ...
+    via_workflow_id: str
+    def __init__(self, id: _Optional[str] = ..., operation: _Optional[_Union[AncestorRequest.Operation, str]] = ..., variable: _Optional[str] = ..., version: _Optional[str] = ..., caller: _Optional[str] = ..., via: _Optional[str] = ..., via_workflow_id: _Optional[str] = ...) -> None: ...
 
 class AncestorReply(_message.Message):
     __slots__ = ("id", "outcome", "version", "limit", "message")
@@ -108,12 +112,18 @@ class AncestorReply(_message.Message):
     def __init__(self, id: _Optional[str] = ..., outcome: _Optional[_Union[AncestorReply.ReplyOutcome, str]] = ..., version: _Optional[str] = ..., limit: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Pause(_message.Message):
-    __slots__ = ("sequence", "paused")
+    __slots__ = ("sequence", "paused", "path", "workflow_id", "attempt")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     PAUSED_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    WORKFLOW_ID_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     paused: bool
-    def __init__(self, sequence: _Optional[int] = ..., paused: bool = ...) -> None: ...
+    path: str
+    workflow_id: str
+    attempt: int
+    def __init__(self, sequence: _Optional[int] = ..., paused: bool = ..., path: _Optional[str] = ..., workflow_id: _Optional[str] = ..., attempt: _Optional[int] = ...) -> None: ...
 
 class UnreadSignals(_message.Message):
     __slots__ = ("channels",)
@@ -127,3 +137,53 @@ class UnreadSignals(_message.Message):
     CHANNELS_FIELD_NUMBER: _ClassVar[int]
     channels: _containers.RepeatedCompositeFieldContainer[UnreadSignals.OpenChannel]
     def __init__(self, channels: _Optional[_Iterable[_Union[UnreadSignals.OpenChannel, _Mapping]]] = ...) -> None: ...
+
+class CarriedBacklogs(_message.Message):
+    __slots__ = ("channels", "handlers")
+    class ChannelBacklog(_message.Message):
+        __slots__ = ("name", "segments")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        SEGMENTS_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        segments: _containers.RepeatedCompositeFieldContainer[BacklogSegment]
+        def __init__(self, name: _Optional[str] = ..., segments: _Optional[_Iterable[_Union[BacklogSegment, _Mapping]]] = ...) -> None: ...
+    CHANNELS_FIELD_NUMBER: _ClassVar[int]
+    HANDLERS_FIELD_NUMBER: _ClassVar[int]
+    channels: _containers.RepeatedCompositeFieldContainer[CarriedBacklogs.ChannelBacklog]
+    handlers: _containers.RepeatedCompositeFieldContainer[BacklogSegment]
+    def __init__(self, channels: _Optional[_Iterable[_Union[CarriedBacklogs.ChannelBacklog, _Mapping]]] = ..., handlers: _Optional[_Iterable[_Union[BacklogSegment, _Mapping]]] = ...) -> None: ...
+
+class BacklogSegment(_message.Message):
+    __slots__ = ("signals", "page_id", "requested")
+    SIGNALS_FIELD_NUMBER: _ClassVar[int]
+    PAGE_ID_FIELD_NUMBER: _ClassVar[int]
+    REQUESTED_FIELD_NUMBER: _ClassVar[int]
+    signals: _containers.RepeatedCompositeFieldContainer[CarriedSignal]
+    page_id: str
+    requested: bool
+    def __init__(self, signals: _Optional[_Iterable[_Union[CarriedSignal, _Mapping]]] = ..., page_id: _Optional[str] = ..., requested: bool = ...) -> None: ...
+
+class CarriedSignal(_message.Message):
+    __slots__ = ("name", "payloads", "headers")
+    class HeadersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PAYLOADS_FIELD_NUMBER: _ClassVar[int]
+    HEADERS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    payloads: _containers.RepeatedScalarFieldContainer[bytes]
+    headers: _containers.ScalarMap[str, bytes]
+    def __init__(self, name: _Optional[str] = ..., payloads: _Optional[_Iterable[bytes]] = ..., headers: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
+
+class PageAddress(_message.Message):
+    __slots__ = ("page_id", "owner_id")
+    PAGE_ID_FIELD_NUMBER: _ClassVar[int]
+    OWNER_ID_FIELD_NUMBER: _ClassVar[int]
+    page_id: str
+    owner_id: str
+    def __init__(self, page_id: _Optional[str] = ..., owner_id: _Optional[str] = ...) -> None: ...

@@ -7,11 +7,13 @@ workflow's code sees nothing. So the library refuses work that might not fit, wi
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from temporalio import workflow
 
 from temporal_threads.errors import LimitError
 from temporal_threads.runtime import shares
+from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.pacing import Pacing
 from temporal_threads.runtime.run import Run
 
@@ -23,6 +25,8 @@ ACTIVITY_EVENTS = 6
 """The most events that an activity adds: three, and one workflow task."""
 SIGNAL_EVENTS = 5
 """The most events that sending a signal adds: two, and one workflow task."""
+TIMER_EVENTS = 5
+"""The most events that a timer adds: two, and one workflow task."""
 
 
 class Reservation:
@@ -56,6 +60,14 @@ class _Reserved:
     size = 0
 
 
+class ReserveAccess(NamedTuple):
+    """Whether activities and timers may use the history that is kept for a clean-up."""
+
+    cleaning_up: bool
+    ever_refused: bool
+    """Behind the gate, any refusal opens the reserve for the rest of the run."""
+
+
 class Budget:
     """Says whether one run has room for more.
 
@@ -67,7 +79,7 @@ class Budget:
         self._run = run
         self._pacing = run.part(Pacing)
         self._reserved = _Reserved()
-        self._cleaning_up = False
+        self._access = ReserveAccess(cleaning_up=False, ever_refused=False)
         self.limits = run.settings.limits
         self.max_payload = int(self.limits.payload_bytes * shares.PAYLOAD_BEFORE_CODEC)
         """The largest payload that the library makes of users' values."""
@@ -114,23 +126,46 @@ class Budget:
                 limit="payload_bytes",
             )
 
-    @property
-    def activity_share(self) -> float:
-        """The share of the history that an activity may reach into, if it is asked for now."""
-        return shares.CLEAN_UP if self._cleaning_up else shares.NEW_WORK
+    def check_outgoing(self, values: Iterable[object], what: str) -> None:
+        """Check values that end a run or an update, which temporalio sends without our help."""
+        if not self._run.used:
+            return
+        size = payload_size(values)
+        if size > self.limits.payload_bytes and ReplayGate.LIMITS.is_open():
+            raise LimitError(
+                f"{what} would take {size:,} bytes, and the server accepts "
+                f"{self.limits.payload_bytes:,}: keep the data in a store and pass its key, or "
+                "raise Limits.payload_bytes if your codec makes it smaller",
+                limit="payload_bytes",
+            ) from None
 
-    def admit(
-        self, what: str, *, events: int = 0, size: int = 0, share: float = shares.NEW_WORK
-    ) -> None:
+    def admit(self, what: str, *, events: int = 0, size: int = 0) -> None:
         """Accept new work, or refuse it with ``LimitError`` and call ``begin_clean_up``."""
-        if not self.has_room(share, events=events, size=size):
+        if not self.has_room(shares.NEW_WORK, events=events, size=size):
             self.begin_clean_up()
-            self.check_room(what, share, events=events, size=size)
+            self.check_room(what, shares.NEW_WORK, events=events, size=size)
 
     def begin_clean_up(self) -> None:
-        """Let activities use the room that is kept for the clean-up after a refusal."""
+        """Note a refusal. If the history is nearly full, let its clean-up use the reserve."""
         if not workflow.unsafe.is_read_only():
-            self._cleaning_up = True
+            self._access = ReserveAccess(not self.has_room(shares.AMPLE_ROOM), ever_refused=True)
+
+    @property
+    def reserve_access(self) -> ReserveAccess:
+        """What applies to a step that is asked for now, even if it has to wait its turn."""
+        return self._access
+
+    def admit_step(self, what: str, access: ReserveAccess, *, events: int, size: int = 0) -> None:
+        """``admit`` for an activity or a timer, which may be a step of a clean-up."""
+        if self.has_room(shares.NEW_WORK, events=events, size=size):
+            if self._access.cleaning_up and self.has_room(shares.AMPLE_ROOM, events=events):
+                # The room that was short has come back, so keep the reserve for the next refusal.
+                self._access = self._access._replace(cleaning_up=False)
+        elif access.cleaning_up or (access.ever_refused and not ReplayGate.LIMITS.is_open()):
+            self.check_room(what, shares.CLEAN_UP, events=events, size=size)
+        else:
+            self._access = ReserveAccess(cleaning_up=True, ever_refused=True)
+            self.check_room(what, shares.NEW_WORK, events=events, size=size)
 
     def _check(self, what: str, share: float, events: int, size: int) -> None:
         if limit := self._limit_passed(share, events, size):

@@ -19,16 +19,27 @@ from temporalio.worker import (
     SignalExternalWorkflowInput,
     StartActivityInput,
     StartChildWorkflowInput,
+    StartLocalActivityInput,
     StartNexusOperationInput,
     WorkflowOutboundInterceptor,
 )
 
-from temporal_threads.runtime.budget import ACTIVITY_EVENTS, CHILD_END_EVENTS, SIGNAL_EVENTS, Budget
-from temporal_threads.runtime.driver import TaskDriver, checkpoint
-from temporal_threads.runtime.pacing import CommandQueue, Pacing
+from temporal_threads import compat
+from temporal_threads.runtime import shares
+from temporal_threads.runtime.budget import (
+    ACTIVITY_EVENTS,
+    CHILD_END_EVENTS,
+    SIGNAL_EVENTS,
+    TIMER_EVENTS,
+    Budget,
+)
+from temporal_threads.runtime.driver import CancelMark, TaskDriver, checkpoint
+from temporal_threads.runtime.gates import ReplayGate
+from temporal_threads.runtime.pacing import CommandQueue, OperationSlots, Pacing
 from temporal_threads.runtime.place import current_place
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import wait_deferring_cancel, wait_ignoring_cancel
+from temporal_threads.runtime.workload import COMMAND_COST, THREAD_COST, Workload
 
 T = TypeVar("T")
 SignalInput = TypeVar("SignalInput", SignalChildWorkflowInput, SignalExternalWorkflowInput)
@@ -47,6 +58,8 @@ class CommandSender:
         self._outbound = outbound
         self._budget = run.part(Budget)
         self._pacing = run.part(Pacing)
+        self._workload = run.part(Workload)
+        self._operations = OperationSlots(run)
 
     def start_activity(self, input: StartActivityInput) -> workflow.ActivityHandle[Any]:
         run, queue = self._run, self._pacing.activities
@@ -67,24 +80,48 @@ class CommandSender:
         payloads = converter.to_payloads(input.args) if input.args else []
         size = sum(payload.ByteSize() for payload in payloads)
         budget, what = self._budget, f"activity {input.activity!r}"
-        share = budget.activity_share
+        access = budget.reserve_access
         budget.check_arguments(size, what)
-        budget.admit(what, events=(queue.pending + 1) * ACTIVITY_EVENTS, size=size, share=share)
+        budget.admit_step(what, access, events=(queue.pending + 1) * ACTIVITY_EVENTS, size=size)
+        self._workload.add(COMMAND_COST)
         if queue.try_enter(size):
             return self._start_admitted_activity(input)
 
         async def start_in_turn() -> Any:
             await queue.enter(size)
             with queue.leaving_on_error():
-                budget.admit(what, events=queue.pending * ACTIVITY_EVENTS, share=share)
+                budget.admit_step(what, access, events=queue.pending * ACTIVITY_EVENTS)
                 changed = payloads and converter.to_payloads(input.args) != payloads
             # If the caller has changed its arguments meanwhile, send them as they were. If not,
             # keep the objects, so that the user's interceptors see them as usual.
             frozen = replace(input, args=[*map(RawValue, payloads)]) if changed else input
             return await self._start_admitted_activity(frozen)
 
+        handle = run.loop.create_task(start_in_turn())
+        run.drivers.queued_work.add(handle)
         # An ActivityHandle adds nothing to a Task.
-        return cast("workflow.ActivityHandle[Any]", run.loop.create_task(start_in_turn()))
+        return cast("workflow.ActivityHandle[Any]", handle)
+
+    def start_local_activity(self, input: StartLocalActivityInput) -> workflow.ActivityHandle[Any]:
+        # The server does not see a local activity until it has ended, so there is nothing to pace.
+        self._admit_small_step(f"local activity {input.activity!r}")
+        return self._outbound.start_local_activity(input)
+
+    def admit_timer(self) -> None:
+        """Raise ``LimitError`` if the history has no room for a timer of the calling thread."""
+        self._admit_small_step("a timer")
+
+    def _admit_small_step(self, what: str) -> None:
+        budget = self._budget
+        # A system task's steps release what others wait for, and nobody could catch their errors.
+        if not self._run.used or current_place() is None:
+            return
+        if (
+            not budget.has_room(shares.NEW_WORK, events=TIMER_EVENTS)
+            and ReplayGate.LIMITS.is_open()
+        ):
+            budget.admit_step(what, budget.reserve_access, events=TIMER_EVENTS)
+        self._workload.add(THREAD_COST)
 
     def _start_admitted_activity(self, input: StartActivityInput) -> workflow.ActivityHandle[Any]:
         with self._pacing.activities.leaving_on_error():
@@ -110,7 +147,7 @@ class CommandSender:
                 child = start.result()
                 child.cancel()
                 await wait_ignoring_cancel(run, child)
-                _raise_if_cancelled(child)
+                _raise_if_cancelled(child, driver, mark)
             driver.postpone_cancel(mark)
         return start.result()
 
@@ -153,15 +190,28 @@ class CommandSender:
     ) -> workflow.NexusOperationHandle[T]:
         run = self._run
         if not run.used:
-            return await self._outbound.start_nexus_operation(input)
+            self._operations.take_unpaced()
+            return await self._start_admitted_operation(input)
         checkpoint(run)
+        await self._operations.take()
         driver = TaskDriver.current(run)
         mark = driver.mark()
-        start = run.loop.create_task(self._outbound.start_nexus_operation(input))
+        start = run.loop.create_task(self._start_admitted_operation(input))
         if await wait_ignoring_cancel(run, start, start.cancel):
-            _raise_if_cancelled(start)
+            _raise_if_cancelled(start, driver, mark)
             driver.postpone_cancel(mark)
         return start.result()
+
+    async def _start_admitted_operation(
+        self, input: StartNexusOperationInput[Any, T]
+    ) -> workflow.NexusOperationHandle[T]:
+        try:
+            handle = await self._outbound.start_nexus_operation(input)
+        except BaseException:
+            self._operations.give_back()
+            raise
+        compat.task_of_operation(handle).add_done_callback(self._operations.give_back)
+        return handle
 
     async def _wait_for_turn(
         self, queue: CommandQueue, args: Sequence[object], target: str, what: str, events_each: int
@@ -170,6 +220,7 @@ class CommandSender:
         payloads = self._run.converter(target).to_payloads(args) if args else []
         size = sum(payload.ByteSize() for payload in payloads)
         self._budget.check_arguments(size, what)
+        self._workload.add(COMMAND_COST)
         await queue.enter(size)
         # Only a thread's commands are refused here. Those of system tasks are replies and
         # releases, which another workflow is waiting for.
@@ -178,6 +229,7 @@ class CommandSender:
                 self._budget.check_last_resort(what, queue.pending * events_each + SIGNAL_EVENTS)
 
 
-def _raise_if_cancelled(future: asyncio.Future[Any]) -> None:
-    if future.cancelled() or ((error := future.exception()) and is_cancelled_exception(error)):
-        raise asyncio.CancelledError
+def _raise_if_cancelled(work: asyncio.Future[Any], driver: TaskDriver, since: CancelMark) -> None:
+    error = None if work.cancelled() else work.exception()
+    if work.cancelled() or (error and is_cancelled_exception(error)):
+        raise driver.cancel_error_after_work(error, since)

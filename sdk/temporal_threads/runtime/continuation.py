@@ -2,15 +2,20 @@
 
 ``workflow.continue_as_new`` only raises an exception that holds the request. The run goes on until
 that exception has left the run method, which waits for its threads and releases its leases on the
-way. Features take part at three moments, which are the three methods of ``Participant``.
+way. Features take part through the methods of ``Participant``.
 """
 
 from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from typing import NoReturn
 
 from temporalio import workflow
 from temporalio.worker import ContinueAsNewInput
 
 from temporal_threads import compat
+from temporal_threads.runtime.budget import Budget
 from temporal_threads.runtime.run import Run
 
 
@@ -20,23 +25,35 @@ class Participant:
     def on_request(self, request: ContinueAsNewInput) -> ContinueAsNewInput:
         """Give the request, changed if need be, or raise to refuse it.
 
-        This is called inside ``workflow.continue_as_new``, so threads still run and leases are
-        still held. The workflow's code may yet catch the exception and go on.
+        This is called inside ``workflow.continue_as_new``, so threads may still be running and
+        leases may still be held.
         """
         return request
 
-    async def settle(self) -> None:
+    def on_withdrawn(self) -> None:
+        """A failure or a cancel has taken the place of the request, so this run goes on."""
+
+    async def settle(self, request: ContinueAsNewInput) -> None:
         """Finish what has to precede ``carry``. Every thread has ended by now."""
 
     def carry(self, request: ContinueAsNewInput) -> ContinueAsNewInput:
-        """Give the request with this feature's state in it. Nothing runs after this."""
+        """Give the request with this feature's state in it. No workflow code runs after this."""
         return request
+
+
+class DeferredContinueAsNew(workflow.ContinueAsNewError):
+    """Ends the run method like a request to continue as new. ``request`` is called afterwards."""
+
+    def __init__(self, request: Callable[[], NoReturn]) -> None:
+        super().__init__("Continue as new")
+        self.request = request
 
 
 class Continuation:
     """The owner of one run's continue-as-new. It calls participants in the order of joining."""
 
     def __init__(self, run: Run) -> None:
+        self._run = run
         self._participants: list[Participant] = []
 
     def join(self, participant: Participant) -> None:
@@ -48,10 +65,26 @@ class Continuation:
             request = participant.on_request(request)
         return request
 
-    async def complete(self, exception: workflow.ContinueAsNewError) -> None:
-        """Put the carried state into the request of an exception that has left the run method."""
+    def withdraw(self) -> None:
+        """Note that another exception has replaced the one that held the request."""
         for participant in self._participants:
-            await participant.settle()
+            participant.on_withdrawn()
+
+    async def complete(self, exception: workflow.ContinueAsNewError) -> NoReturn:
+        """Add the carried state to a request that has left the run method, and raise it again."""
+        if isinstance(exception, DeferredContinueAsNew):
+            try:
+                exception.request()
+            except workflow.ContinueAsNewError as requested:
+                exception = requested
+        request = compat.continue_as_new_request(exception)
+        was_cancelled = workflow.cancellation_reason() is not None
+        for participant in self._participants:
+            await participant.settle(request)
+        if not was_cancelled and workflow.cancellation_reason() is not None:
+            raise asyncio.CancelledError
         # Nothing may be awaited from here on, or more signals could come and be lost.
+        self._run.part(Budget).check_outgoing(request.args, "the arguments of continue-as-new")
         for participant in self._participants:
             compat.amend_continue_as_new(exception, participant.carry)
+        raise exception

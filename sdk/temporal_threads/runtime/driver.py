@@ -16,11 +16,14 @@ import types
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol, TypeVar
+from weakref import WeakSet
 
 from temporalio import workflow
 from temporalio.exceptions import ActivityError, is_cancelled_exception
 
 from temporal_threads import compat
+from temporal_threads.runtime.cancel_errors import as_cancel_and_exception, is_error_of_work
+from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.pauses import Pauses
 from temporal_threads.runtime.place import Place
 
@@ -78,6 +81,7 @@ class TaskDriver:
         self._place = place
         self._task: asyncio.Task[Any] | None = None
         self._pausable = True
+        self._takes_rests = False
         self._pending: tuple[object, ...] = ()
         self._raised: tuple[object, ...] = ()
         # Each of these sources adds one to Task.cancelling(), which asyncio.timeout relies on.
@@ -87,6 +91,7 @@ class TaskDriver:
         self._urgent = False
         self._raised_before_resume = 0
         self._on_workflow_cancel: Callable[[], None] | None = None
+        self._catchable_source: object = None
         self.coroutine: Coroutine[Any, Any, object] | None = None
         """The coroutine that is being driven, for those who read its stack."""
         self.wait_reason: Callable[[], WaitReason] | None = None
@@ -130,12 +135,34 @@ class TaskDriver:
         """Say whether a pause of the task's place holds the task still."""
         self._pausable = pausable
 
-    def adopt_workflow_cancel(self, callback: Callable[[], None]) -> None:
+    def take_part_in_rests(self) -> None:
+        """Have the task wait whenever the run has done enough for one workflow task.
+
+        The run method and handlers do not, so that signals keep their order with them.
+        """
+        self._takes_rests = True
+
+    def adopt_workflow_cancel(self, callback: Callable[[], None], *, catchable: bool) -> None:
         """Treat temporalio's cancel of this task, the workflow's main one, as a request.
 
         ``callback`` is called when that cancel comes, if the run has used the library by then.
+        If it is ``catchable``, see ``cancel_error_after_work``.
         """
         self._on_workflow_cancel = callback
+        self._catchable_source = callback if catchable else None
+
+    def cancel_error_after_work(
+        self, error: BaseException | None, since: CancelMark
+    ) -> asyncio.CancelledError:
+        """Give the exception for the cancels raised ``since``, which met an activity or a child.
+
+        The workflow's own cancel is also an ``Exception``, as it is in plain temporalio, unless
+        another cancel came with it. ``error`` is what the work ended with.
+        """
+        only_the_workflows = self._raised[since.raised :] == (self._catchable_source,)
+        if only_the_workflows and not self._foreign_cancels() and ReplayGate.CANCELLATION.is_open():
+            return as_cancel_and_exception(error)
+        return asyncio.CancelledError()
 
     def cancel(self, source: object, *, urgent: bool = False) -> None:
         """Have ``CancelledError`` raised at the task's current or next await.
@@ -157,10 +184,11 @@ class TaskDriver:
             self._forward_pending()
 
     def withdraw_cancel(self, source: object) -> bool:
-        """Forget a request, and say whether it had been raised. Only the task may call this."""
+        """Forget a request, and say whether it had been raised."""
         was_raised = source in self._raised
-        if source in self._counted:
-            self.task.uncancel()
+        # A block in an async generator can outlive the task that entered it.
+        if source in self._counted and self._task is not None:
+            self._task.uncancel()
         if was_raised or source in self._pending:
             self._pending, self._raised, self._counted = (
                 tuple(other for other in sources if other is not source)
@@ -207,8 +235,8 @@ class TaskDriver:
         if self._place is not None and len(self._raised) > kept:
             self._pending = self._raised[kept:] + self._pending
             self._raised = self._raised[:kept]
-        else:
-            self._run.loop.call_soon(_cancel_again, self.task, self.task.cancelling())
+        elif self._task is not None:
+            self._run.loop.call_soon(_cancel_again, self._task, self._task.cancelling())
 
     @types.coroutine
     def drive(self, coroutine: Coroutine[Any, Any, T]) -> Generator[Any, None, T]:
@@ -263,12 +291,14 @@ class TaskDriver:
         self._forwarded |= self._took_workflow_cancel()
         cancelled_while_paused = False
         run.check_clock()
-        while self._pausable and run.pauses.holds(self._place):
+        while self._pausable and (
+            run.pauses.holds(self._place) or (run.pauses.resting and self._takes_rests)
+        ):
             try:
                 yield from run.pauses.next_change()
-            except asyncio.CancelledError as cancel:
+            except asyncio.CancelledError as eviction:
                 if not run.alive():
-                    return cancel
+                    return eviction
                 cancelled_while_paused |= not self._took_workflow_cancel()
             run.check_clock()
         self._raised_before_resume = len(self._raised)
@@ -277,7 +307,9 @@ class TaskDriver:
         answered = self._forwarded and error is not None and _answers_cancel(error)
         self._forwarded = False
         if answered or (self._urgent and self._pending and self._awaited is not None):
-            return self.take_pending_cancels()
+            mark, cancel = self.mark(), self.take_pending_cancels()
+            met_work = is_error_of_work(error) or self._run.drivers.is_work(self._awaited)
+            return self.cancel_error_after_work(error, mark) if met_work else cancel
         return error
 
     def _took_workflow_cancel(self) -> bool:
@@ -320,6 +352,13 @@ class Drivers:
         self.running: TaskDriver | None = None
         """The driver of the thread whose code is running now, or None in any other code."""
         self.of_bare_tasks: dict[asyncio.Task[Any], TaskDriver] = {}
+        self.queued_work: WeakSet[asyncio.Future[Any]] = WeakSet()
+        """The handles of activities that had to wait their turn, which are plain tasks."""
+
+    def is_work(self, future: asyncio.Future[Any] | None) -> bool:
+        """Whether ``future`` is the handle of an activity or of a child workflow."""
+        handles = workflow.ActivityHandle, workflow.ChildWorkflowHandle
+        return isinstance(future, handles) or future in self.queued_work
 
 
 def checkpoint(run: DrivenRun) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from temporal_threads.runtime import shares
+from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.place import outside_threads
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.timers import SHORTEST_TIMER_SECONDS
@@ -137,3 +138,26 @@ class CommandQueue:
 
     def _is_full(self) -> bool:
         return self._pending >= self._run.settings.limits.pending
+
+
+class OperationSlots:
+    """Counts a run's open Nexus operations, and has those past the limit wait in arrival order."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._free = run.settings.limits.nexus_operations
+        self._waiting: WaitQueue[None, None] = WaitQueue()
+
+    def take_unpaced(self) -> None:
+        self._free -= 1
+
+    async def take(self) -> None:
+        if self._free <= 0 and ReplayGate.LIMITS.is_open():
+            await park(self._run, [(self._waiting, None)])
+        else:
+            self._free -= 1
+
+    def give_back(self, _: object = None) -> None:
+        """Free a slot, or pass it on to the first waiter. This can be a done callback."""
+        if self._free < 0 or not self._run.alive() or not self._waiting.wake_one(None):
+            self._free += 1

@@ -18,12 +18,21 @@ class Pauses:
         self._loop = loop
         self._waiters: list[asyncio.Future[None]] = []
         self.count = 0
+        self.resting = False
+        """Whether spawned threads wait for the next workflow task, as ``Workload`` decides."""
 
     def begin(self) -> None:
         self.count += 1
 
     def end(self) -> None:
         self.count -= 1
+
+    def begin_rest(self) -> None:
+        self.resting = True
+
+    def end_rest(self) -> None:
+        self.resting = False
+        self.announce_change()
 
     def holds(self, place: Place | None) -> bool:
         """Whether the code at ``place`` is paused now."""

@@ -125,7 +125,7 @@ class Run:
     @property
     def checks_each_resume(self) -> bool:
         """Whether a deadline or a pause may keep a thread from simply going on when it is woken."""
-        return bool(self._clock_watchers or self.pauses.count)
+        return bool(self._clock_watchers or self.pauses.count or self.pauses.resting)
 
     def check_clock(self) -> None:
         """Call the clock's watchers, if time has moved since they were last called."""

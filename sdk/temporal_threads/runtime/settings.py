@@ -22,6 +22,8 @@ class Limits:
     """Signals that one run may receive."""
     pending: int = 2_000
     """Activities, child workflows and outgoing signals that a run may have open, each."""
+    nexus_operations: int = 30
+    """Nexus operations that a run may have open."""
     payload_bytes: int = 2 * 1024 * 1024
     task_bytes: int = 4 * 1024 * 1024
     """All the commands of one workflow task."""

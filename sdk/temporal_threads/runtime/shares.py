@@ -4,8 +4,8 @@ Every figure is a fraction of a limit in ``Limits``. They decide which commands 
 so changing one needs a gate: see docs/compatibility.md.
 """
 
-# In a user's workflow, work is refused in this order as the history fills. The first two kinds
-# that are refused also apply their share to the number of signals that the run has received.
+# In a user's workflow, work is refused in this order as the history fills. Variable calls and
+# lock requests also apply their share to the number of signals that the run has received.
 
 VARIABLE_CALLS = 0.8
 """Variables stop crossing workflows first, so that their owner still has room to finish."""
@@ -15,6 +15,8 @@ NEW_WORK = 0.95
 """Activities, child-workflow threads and fan-outs are refused past this."""
 CLEAN_UP = 0.98
 """The clean-up that follows a refusal stops here. The rest is for failing in good order."""
+AMPLE_ROOM = 0.92
+"""Below this, a clean-up has as much room under ``NEW_WORK`` as the reserve would give it."""
 
 CONCURRENT_MAPS = 0.75
 """Past this, calls of ``parallel_map`` take turns, instead of each reserving room for results."""
@@ -24,8 +26,9 @@ PAYLOAD_BEFORE_CODEC = 0.74
 COMMAND_BYTES_PER_TASK = 0.5
 """Of the limit on one workflow task's commands. The commands beyond it wait for the next task."""
 
-# A fan-out's own workflow starts to wind down at the first two. The items that it holds by then,
-# its window, may have to run singly and twice before the rest is small enough to carry over.
+# A fan-out's own workflow prepares to continue as new at FAN_OUT_RUN_EVENTS or FAN_OUT_RUN_BYTES.
+# They are low because it must first run most of the items that it holds, its window, and each of
+# those may need an activity of its own, and a retry.
 
 FAN_OUT_RUN_EVENTS = 0.15
 FAN_OUT_RUN_BYTES = 0.1

@@ -52,12 +52,17 @@ class _TimedBlock:
     async def __aenter__(self) -> None:
         if self._block is not None:
             raise RuntimeError("a scope() can be entered only once: call scope() again")
-        block = self._block = Block("open a scope")
-        block.enter()
+        run = owning_scope("open a scope").thread.run
         if self._timeout is not None:
-            self._timer = block.scope.thread.run.loop.call_later(
-                max(self._timeout, SHORTEST_TIMER_SECONDS), block.scope.time_out
-            )
+            # The timer is started first, as it may be refused.
+            delay = max(self._timeout, SHORTEST_TIMER_SECONDS)
+            self._timer = run.loop.call_later(delay, self._time_out)
+        self._block = Block("open a scope")
+        self._block.enter()
+
+    def _time_out(self) -> None:
+        assert self._block is not None
+        self._block.scope.time_out()
 
     async def __aexit__(
         self,

@@ -21,6 +21,7 @@ from temporalio.exceptions import (
 
 from temporal_threads import errors
 from temporal_threads.errors import FIELDS_KEY, ThreadFailedError, ThreadInfo, ThreadsError
+from temporal_threads.runtime.gates import ReplayGate
 
 # A message from another workflow may name an error. These two tables are the only classes that
 # such a name can select, and nothing else is ever looked up by it.
@@ -188,9 +189,15 @@ def _restore(error: ApplicationError, fields: dict[str, Any]) -> BaseException:
         restored = WorkflowAlreadyStartedError(fields["workflow_id"], fields["workflow_type"])
     elif cls := _LIBRARY_ERRORS.get(error.type or ""):
         restored = cls(error.message, **{name: fields[name] for name in cls.fields})
+        if restored.non_retryable != error.non_retryable and _keeps_retry_flag():
+            restored.set_non_retryable(error.non_retryable)
     else:
         return error
     return _in_place_of(error, restored)
+
+
+def _keeps_retry_flag() -> bool:
+    return not workflow.in_workflow() or ReplayGate.THREADS.is_open()
 
 
 def _in_place_of(old: BaseException, new: BaseException) -> BaseException:

@@ -13,7 +13,7 @@ from temporalio import workflow
 from temporalio.api.common.v1 import Payload
 
 from temporal_threads.runtime.run import Run
-from temporal_threads.threads.lifecycle import name_of, start_thread
+from temporal_threads.threads.lifecycle import check_thread_function, name_of, start_thread
 from temporal_threads.threads.tree import AnyThread, ThreadNode, owning_scope
 from temporal_threads.threads.user_signals import UNREADABLE, listen, read
 
@@ -37,6 +37,7 @@ def on_interrupt(
     if not callable(handler):
         raise TypeError(f"an interrupt's handler must be an async function, not {handler!r}")
     thread = owning_scope("listen for an interrupt").thread
+    check_thread_function(handler)
     thread.run.part(_Interrupts).add(signal, thread, _Listener(thread, handler))
 
 

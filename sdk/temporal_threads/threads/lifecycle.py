@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from temporalio import workflow
-from temporalio.worker import ContinueAsNewInput
 
 from temporal_threads import compat
-from temporal_threads.runtime.continuation import Participant
+from temporal_threads.errors import shorten_causes
+from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.place import set_place
 from temporal_threads.runtime.run import Run
+from temporal_threads.runtime.workload import THREAD_COST, Workload
 from temporal_threads.threads.failures import find_bug, is_cancel, portable, qualified_name, ungroup
 from temporal_threads.threads.thread import ThreadStatus
 from temporal_threads.threads.tree import AnyThread, LocalTree, ThreadNode
@@ -44,6 +46,7 @@ async def _drive_spawned(
 ) -> None:
     set_place(thread.scope)
     thread.begin()
+    thread.driver.take_part_in_rests()
     await thread.driver.drive(_run_spawned(thread, fn, args, on_failure))
 
 
@@ -54,6 +57,7 @@ async def _run_spawned(
     on_failure: FailureHandler[T] | None,
 ) -> None:
     error = None
+    thread.run.part(Workload).add(THREAD_COST)
     try:
         thread.result = await fn(*args)
     except BaseException as raised:
@@ -106,7 +110,10 @@ async def run_as_top_thread(run: Run, cls: type, run_method: Callable[[], Awaita
     tree = run.part(LocalTree)
     if tree.start is None:
         tree.failure_types = [*map(qualified_name, compat.failure_exception_types(cls))]
-    tree.top.driver.adopt_workflow_cancel(tree.top.note_cancel_request)
+    tree.top.driver.adopt_workflow_cancel(
+        tree.top.note_cancel_request, catchable=tree.start is None
+    )
+    tree.note_run_method_began()
     return await _drive_adopted(tree.top, run_method)
 
 
@@ -152,7 +159,7 @@ async def _run_adopted(thread: ThreadNode[T], call: Callable[[], Awaitable[T]]) 
         error = await _cancel_that_is_due(thread) or error
     thread.end(None if isinstance(error, workflow.ContinueAsNewError) else error, reported=True)
     if error is not None:
-        raise error
+        raise shorten_causes(error)
     return thread.result
 
 
@@ -166,36 +173,27 @@ async def _cancel_that_is_due(thread: AnyThread) -> BaseException | None:
     if thread is thread.tree.top and compat.task_brings_cancel():
         applied = workflow.cancellation_reason() is not None
         try:
-            # A cancel that temporalio has applied was raised already, or is within one step.
+            # Once temporalio has applied the cancel, it reaches this task within one turn of the
+            # event loop, unless the code has already caught it. Until then, wait for it.
             await (asyncio.sleep(0) if applied else asyncio.Future())
         except asyncio.CancelledError as cancel:
             return cancel
     return None
 
 
-class ContinuationRule(Participant):
-    """Refuses continue-as-new from any code but the entrypoint's run method.
-
-    A child-workflow thread may not continue as new, because it would lose its variables.
-    """
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._tree = run.part(LocalTree)
-        self._top_may_continue = self._tree.start is None
-
-    def allow_in_child_workflow(self) -> None:
-        """Make an exception for one of the library's own workflows, which has no variables."""
-        self._top_may_continue = True
-
-    def on_request(self, request: ContinueAsNewInput) -> ContinueAsNewInput:
-        in_top_thread = self._run.drivers.running is self._tree.top.driver
-        if self._run.used and not (self._top_may_continue and in_top_thread):
-            raise RuntimeError(
-                "only the entrypoint may continue as new, not a thread, handler or task: "
-                "have this code return or set a flag, and continue from the run method"
-            )
-        return request
+def check_thread_function(fn: object) -> None:
+    """Refuse an activity as a thread's code, which would run its body inside the workflow."""
+    while isinstance(fn, partial):
+        fn = fn.func
+    if hasattr(fn, "__per_item_definition__"):
+        what, fix = "a @per_item function", "pass it to for_each() or parallel_map()"
+    elif hasattr(fn, compat.ACTIVITY_MARK):
+        what, fix = "an activity", "spawn a function that calls workflow.execute_activity()"
+    else:
+        return
+    if ReplayGate.THREADS.is_open():
+        name = getattr(fn, "__name__", fn)
+        raise TypeError(f"{name}() is {what}, and cannot be a thread's code: {fix}")
 
 
 def name_of(fn: Callable[..., Any]) -> str:

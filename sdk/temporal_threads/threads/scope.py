@@ -15,6 +15,7 @@ from temporalio import workflow
 
 from temporal_threads import compat
 from temporal_threads.errors import ThreadFailedError, ThreadInfo
+from temporal_threads.runtime.continuation import Continuation
 from temporal_threads.runtime.driver import NO_CANCELS, TaskDriver, WaitReason, waiting_for
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import resolve, wait_deferring_cancel, wait_ignoring_cancel
@@ -133,6 +134,10 @@ class Scope(Generic[ThreadT]):
         """Whether it has been aborted, has begun to cancel its members, or has closed."""
         return self._cancelling_background or self._aborted or self.closed
 
+    @property
+    def has_members_or_finalizers(self) -> bool:
+        return bool(self._members or self._finalizers)
+
     # A scope is the runtime's Place.
 
     @property
@@ -163,6 +168,10 @@ class Scope(Generic[ThreadT]):
     def add_finalizer(self, key: object, finalizer: Finalizer) -> None:
         """Run ``finalizer`` when the scope ends, before those that were added earlier."""
         self._finalizers[key] = finalizer
+
+    def add_last_finalizer(self, key: object, finalizer: Finalizer) -> None:
+        """Run ``finalizer`` when the scope ends, after all the others."""
+        self._finalizers = {key: finalizer, **self._finalizers}
 
     def remove_finalizer(self, key: object) -> None:
         self._finalizers.pop(key, None)
@@ -262,7 +271,10 @@ class Scope(Generic[ThreadT]):
                 driver.postpone_cancel(self._opened)
         elif outcome is not Outcome.CANCELLED and cancel_to_keep and outer_cancel:
             driver.postpone_cancel(closing)
-        return self._exception_for(outcome, error)
+        leaving = self._exception_for(outcome, error)
+        if ending is Ending.CONTINUES_AS_NEW and _ending_of(leaving) is not ending:
+            self.thread.run.part(Continuation).withdraw()
+        return leaving
 
     async def close_block(self, error: BaseException | None) -> None:
         """Call ``close`` for an ``__aexit__``, and raise what has to replace ``error``."""
@@ -348,8 +360,7 @@ class Scope(Generic[ThreadT]):
                 resolve(closed)
                 return False
 
-            # It goes first in the dict, so that it runs last.
-            self._finalizers = {closed: report_closed, **self._finalizers}
+            self.add_last_finalizer(closed, report_closed)
             self.driver.task.add_done_callback(lambda _: resolve(closed))
             self.driver.cancel(closed)
             cancel_came |= await wait_ignoring_cancel(run, closed)

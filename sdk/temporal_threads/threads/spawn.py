@@ -5,15 +5,22 @@ from __future__ import annotations
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import TypeVar, TypeVarTuple
 
 from temporal_threads.runtime.budget import CHILD_EVENTS, Budget
 from temporal_threads.runtime.driver import checkpoint
-from temporal_threads.runtime.run import Run
+from temporal_threads.runtime.run import Run, current_run
 from temporal_threads.runtime.waiting import Notifier, WaitQueue, park
+from temporal_threads.runtime.workload import Workload
 from temporal_threads.threads.child.parent_side import ChildLink
 from temporal_threads.threads.child.placement import ChildWorkflow
-from temporal_threads.threads.lifecycle import FailureHandler, name_of, start_thread
+from temporal_threads.threads.lifecycle import (
+    FailureHandler,
+    check_thread_function,
+    name_of,
+    start_thread,
+)
 from temporal_threads.threads.thread import Thread, ThreadStatus
 from temporal_threads.threads.tree import ThreadNode, owning_scope
 
@@ -74,7 +81,13 @@ def spawn_each(
         raise ValueError(f"limit must be a positive integer or None, not {limit!r}")
     if isinstance(items, set | frozenset):
         raise TypeError("a set's order can differ on replay: pass sorted(items)")
-    calls = [(item, *args) for item in items]
+    run, remaining = current_run(), iter(items)
+    # An input that is far too long, or endless, is refused without being read to its end.
+    most = run.settings.tuning.threads_per_task
+    calls = [(item, *args) for item in islice(remaining, most + 1)]
+    if len(calls) > most:
+        run.part(Workload).admit_threads(len(calls))
+    calls += ((item, *args) for item in remaining)
     return _spawn_calls(fn, calls, name, placement, on_failure, limit=limit, numbered=True)
 
 
@@ -100,8 +113,11 @@ def _spawn_calls(
         raise TypeError(f"on_failure must be an async function, not {on_failure!r}")
     owner = owning_scope("start a thread")
     tree = owner.thread.tree
+    check_thread_function(fn)
+    check_thread_function(on_failure)
     name = name_of(fn) if name is None else str(name)
     links = None if placement is None else _links(tree.run, fn, calls, name, placement, numbered)
+    tree.run.part(Workload).admit_threads(len(calls))
     turns = None if limit is None else _Turns(limit)
     threads: list[Thread[T]] = []
     for index, args in enumerate(calls):

@@ -17,7 +17,7 @@ from temporal_threads.runtime import wire
 from temporal_threads.runtime.driver import TaskDriver, WaitReason, checkpoint
 from temporal_threads.runtime.place import current_place
 from temporal_threads.runtime.run import Run, current_run
-from temporal_threads.runtime.waiting import WaitQueue, park
+from temporal_threads.runtime.waiting import Notifier, WaitQueue, park
 from temporal_threads.threads.cells import Cell
 from temporal_threads.threads.failures import is_cancel, portable
 from temporal_threads.threads.scope import Attachment, Scope, collect_failures
@@ -48,10 +48,21 @@ class LocalTree:
         """The qualified names of the entrypoint's ``failure_exception_types``."""
         self.observer = ThreadObserver()
         self._paused_by_parent = False
+        self.run_method_began = False
+        self._early_callers: Notifier = WaitQueue()
         self._pause_listeners: list[Callable[[], None]] = []
         self.top: AnyThread = ThreadNode.top_of(
             self, ThreadInfo.at(start.path, start.name) if start else ENTRYPOINT
         )
+
+    def note_run_method_began(self) -> None:
+        """Call this just before the run method's first step. Those who wait resume after it."""
+        self.run_method_began = True
+        self._early_callers.wake_all(None)
+
+    async def wait_for_run_method(self) -> None:
+        """Wait until the run method has taken its first step, which the first handlers precede."""
+        await park(self.run, [(self._early_callers, None)])
 
     def observe_with(self, observer: ThreadObserver) -> None:
         self.observer = observer
@@ -133,8 +144,9 @@ class ThreadNode(Thread[T]):
         self.cells: dict[str, Cell] = {}
         self.error: BaseException | None = None
         self.began_at = self.ended_at = 0.0
-        """Workflow times, or 0. The history's length would not do, as it can differ on replay."""
+        """Workflow times, or 0. ``wait_first`` and its relatives order threads by their ends."""
         self._path: str | None = None
+        self._interrupted_in_child = False
         self._status = ThreadStatus.RUNNING
         self._owner: ThreadScope | None = None
         self._attachments: tuple[Attachment, ...] = ()
@@ -250,12 +262,18 @@ class ThreadNode(Thread[T]):
 
     @property
     def status(self) -> ThreadStatus:
-        if self._status is ThreadStatus.RUNNING and self.run.pauses.holds(self.scope):
+        if self._status is ThreadStatus.RUNNING and (
+            self._interrupted_in_child or self.run.pauses.holds(self.scope)
+        ):
             return ThreadStatus.PAUSED
         return self._status
 
     def set_pending(self, pending: bool) -> None:
         self._status = ThreadStatus.PENDING if pending else ThreadStatus.RUNNING
+
+    def set_interrupted_in_child(self, interrupted: bool) -> None:
+        """Note that the thread's child workflow has paused itself for an interrupt, or resumed."""
+        self._interrupted_in_child = interrupted
 
     def done(self) -> bool:
         return self.ended_at > 0

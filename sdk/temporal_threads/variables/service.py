@@ -11,6 +11,7 @@ from temporalio.api.common.v1 import Payload
 from temporal_threads.errors import LimitError
 from temporal_threads.proto.threads_pb2 import AncestorReply, AncestorRequest
 from temporal_threads.runtime.budget import SIGNAL_EVENTS, Budget
+from temporal_threads.runtime.place import outside_threads
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import park
 from temporal_threads.threads.cells import Cell
@@ -82,7 +83,7 @@ class VariableService:
             total = value_type.sum(self._run.part(LocalTree), cell.payload, delta)
         except Exception as error:
             # The caller's mistake must not stop the owner. The error's text may quote a value, so
-            # it travels as one.
+            # it is sent as a payload, which passes the codec.
             reply = AncestorReply(outcome=AncestorReply.RAISED, message=type(error).__name__)
             self._server.reply(request, reply, workflow.payload_converter().to_payload(str(error)))
             return
@@ -107,9 +108,10 @@ class VariableService:
             contenders.turn = contenders.waiting.popleft()
             self._reply_with_value(cell, contenders.turn, AncestorReply.CONFLICT)
         if contenders.waiting and contenders.timer is None:
-            contenders.timer = self._run.loop.call_later(
-                _TURN_SECONDS, self._end_turn, cell, contenders.turn
-            )
+            with outside_threads():
+                contenders.timer = self._run.loop.call_later(
+                    _TURN_SECONDS, self._end_turn, cell, contenders.turn
+                )
 
     def _end_turn(self, cell: Cell, turn: AncestorRequest | None) -> None:
         """Move on, so that a caller that was terminated or paused does not hold up the rest."""

@@ -8,6 +8,7 @@ from temporalio.api.common.v1 import Payload
 from temporalio.exceptions import FailureError
 
 from temporal_threads.runtime.hints import admits_none
+from temporal_threads.runtime.workload import Workload, conversion_cost
 from temporal_threads.threads.tree import LocalTree
 
 T = TypeVar("T")
@@ -30,6 +31,7 @@ class ValueType(Generic[T]):
 
     def load(self, tree: LocalTree, payload: Payload) -> T:
         converter = tree.run.converter(tree.root_workflow_id)
+        tree.run.part(Workload).add(conversion_cost(payload))
         try:
             return cast(T, converter.from_payload(payload, self.hint))
         except FailureError:
@@ -53,6 +55,7 @@ class ValueType(Generic[T]):
                 or back != converter.from_payload(payload, self.hint)
             )
             if same and (value is not None or self._optional):
+                tree.run.part(Workload).add(2 * conversion_cost(payload))
                 return payload
             cause = ""
         except Exception as error:

@@ -11,9 +11,11 @@ from temporalio.api.common.v1 import Payload
 from temporal_threads.errors import VariableScopeError
 from temporal_threads.proto.threads_pb2 import AncestorReply, AncestorRequest
 from temporal_threads.runtime.driver import WaitReason, checkpoint, waiting_for
+from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import current_run
 from temporal_threads.runtime.text import clip
 from temporal_threads.runtime.waiting import park
+from temporal_threads.runtime.workload import Workload
 from temporal_threads.threads.cells import Cell
 from temporal_threads.threads.child.ancestor_client import AncestorClient, Answer
 from temporal_threads.threads.child.messages import NO_VALUE
@@ -70,6 +72,12 @@ class Variable(Generic[T]):
         cell = thread.find_cell(self.name)
         if cell is not None:
             return self._type.load(thread.tree, cell.payload)
+        if not thread.tree.run_method_began:
+            raise VariableScopeError(
+                f"variable {self.name!r} is not declared yet, as the run method has not begun, and "
+                "peek() cannot wait: declare it in __init__, or use await get()",
+                variable=self.name,
+            )
         if thread.tree.start is None:
             raise self._undeclared(thread)
         raise VariableScopeError(
@@ -80,7 +88,7 @@ class Variable(Generic[T]):
 
     async def get(self) -> T:
         """Give a copy of the value."""
-        thread, cell = self._find()
+        thread, cell = await self._find()
         if cell is not None:
             return self._type.load(thread.tree, cell.payload)
         answer = await self._ask_owner(thread, AncestorRequest.GET)
@@ -88,7 +96,7 @@ class Variable(Generic[T]):
 
     async def set(self, value: T) -> None:
         """Replace the value with a copy of ``value``."""
-        thread, cell = self._find()
+        thread, cell = await self._find()
         payload = self._type.dump(thread.tree, value)
         if cell is not None:
             cell.store(payload)
@@ -100,7 +108,7 @@ class Variable(Generic[T]):
 
         The owner does the sum, so it costs one message however many threads contend.
         """
-        thread, cell = self._find()
+        thread, cell = await self._find()
         payload = self._type.dump(thread.tree, delta)
         if cell is None:
             answer = await self._ask_owner(thread, AncestorRequest.ADD, payload)
@@ -114,7 +122,7 @@ class Variable(Generic[T]):
         ``change`` may run more than once, so it should do nothing else. If it raises, the value
         stays as it was.
         """
-        thread, cell = self._find()
+        thread, cell = await self._find()
         tree = thread.tree
         if cell is not None:
             cell.store(self._type.dump(tree, change(self._type.load(tree, cell.payload))))
@@ -145,7 +153,7 @@ class Variable(Generic[T]):
         """
         version = None
         while True:
-            thread, cell = self._find()
+            thread, cell = await self._find()
             if cell is None:
                 operation = AncestorRequest.GET if version is None else AncestorRequest.WATCH
                 reply, payload = await self._ask_owner(thread, operation, version=version or "")
@@ -158,11 +166,16 @@ class Variable(Generic[T]):
             if cell is not None:
                 await park(thread.run, [(cell.changed, None)], reason=self._wait_reason)
 
-    def _find(self) -> tuple[AnyThread, Cell | None]:
+    async def _find(self) -> tuple[AnyThread, Cell | None]:
         """Give the calling thread and the variable's cell, or None if it may be further up."""
         thread = current_scope().thread
+        await thread.run.part(Workload).wait_for_rest_to_end()
         checkpoint(thread.run)
         cell = thread.find_cell(self.name)
+        if cell is None and not thread.tree.run_method_began and ReplayGate.THREADS.is_open():
+            # This is a handler of the first workflow task, and the run method may declare it yet.
+            await thread.tree.wait_for_run_method()
+            cell = thread.find_cell(self.name)
         if cell is None and thread.tree.start is None:
             raise self._undeclared(thread)
         return thread, cell
@@ -183,6 +196,8 @@ class Variable(Generic[T]):
                 waits_long=operation == AncestorRequest.WATCH,
             )
         if answer.reply.outcome == AncestorReply.UNDECLARED:
+            if answer.reply.message:
+                raise VariableScopeError(answer.reply.message, variable=self.name)
             raise self._undeclared(thread)
         if answer.reply.outcome == AncestorReply.RAISED:
             text = workflow.payload_converter().from_payload(answer.value, str)

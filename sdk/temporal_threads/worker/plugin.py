@@ -25,6 +25,7 @@ from temporalio.worker import (
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from temporal_threads import compat
+from temporal_threads.channels.carry.pages import PageWorkflow, VersionedPageWorkflow
 from temporal_threads.client.lookup import plain_client
 from temporal_threads.fanout.workflow.coordinator import fan_out, pinned_fan_out
 from temporal_threads.locks.delivery.activity import DeliveryActivity
@@ -96,7 +97,7 @@ class ThreadsPlugin(SimplePlugin):
                 f"task queue {self.lock_task_queue!r} is for locks: give this worker another"
             )
         if workflows and config["task_queue"] != self.lock_task_queue:
-            workflows = config["workflows"] = _adding(workflows, [_fan_out_workflow(config)])
+            workflows = config["workflows"] = _adding(workflows, _child_workflows(config))
         activities = config.get("activities", ())
         types = [compat.workflow_type(cls) for cls in workflows]
         settings = Settings(
@@ -107,7 +108,8 @@ class ThreadsPlugin(SimplePlugin):
         )
         config["interceptors"] = [*config.get("interceptors", ()), _WorkerInterceptor(settings)]
         if workflows:
-            # Ours are local. Polling for activities would take those of an activity-only fleet.
+            # The library's activity is local. A worker that has no other must not start to poll
+            # for activities, or it would take those meant for other workers on this task queue.
             config["no_remote_activities"] = config.get("no_remote_activities") or not activities
             delivery = DeliveryActivity(self.lock_task_queue, self.tuning)
             config["activities"] = [*activities, delivery.deliver_all]
@@ -117,7 +119,7 @@ class ThreadsPlugin(SimplePlugin):
     def configure_replayer(self, config: ReplayerConfig) -> ReplayerConfig:
         if _installed(config.get("interceptors", ())):
             return config
-        ours = [*HOSTED_WORKFLOWS, fan_out.workflow]
+        ours = [*HOSTED_WORKFLOWS, fan_out.workflow, PageWorkflow]
         config["workflows"] = _adding(config.get("workflows", ()), ours)
         config["interceptors"] = [
             *config.get("interceptors", ()),
@@ -147,7 +149,10 @@ class ThreadsPlugin(SimplePlugin):
 
     @asynccontextmanager
     async def _hosting(self, client: Client) -> AsyncIterator[None]:
-        """``serve_locks``, holding back any error: a worker that never ran cannot shut down."""
+        """Serve locks, but only log a failure to start doing so.
+
+        If that error were raised, the user's worker would never run, and its shutdown would hang.
+        """
         async with AsyncExitStack() as stack:
             try:
                 await stack.enter_async_context(self.serve_locks(client))
@@ -206,12 +211,17 @@ def _adding(workflows: Sequence[type], ours: Sequence[type]) -> list[type]:
     return [*workflows, *(cls for cls in ours if compat.workflow_type(cls) not in taken)]
 
 
-def _fan_out_workflow(config: WorkerConfig) -> type:
-    """A versioned worker needs a behaviour for each workflow, and any other must have none."""
+def _child_workflows(config: WorkerConfig) -> list[type]:
+    """Give the library's workflows that run on the user's task queue.
+
+    A versioned worker needs a behaviour for each workflow, and any other must have none.
+    """
     deployment = config.get("deployment_config")
     needs_one = (
         deployment is not None
         and deployment.use_worker_versioning
         and deployment.default_versioning_behavior == VersioningBehavior.UNSPECIFIED
     )
-    return (pinned_fan_out if needs_one else fan_out).workflow
+    if needs_one:
+        return [pinned_fan_out.workflow, VersionedPageWorkflow]
+    return [fan_out.workflow, PageWorkflow]

@@ -5,6 +5,7 @@ Until a run has used the library, none of these steps changes a command.
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -28,12 +29,15 @@ from temporalio.worker import (
 )
 
 from temporal_threads import compat
+from temporal_threads.channels.carry.handlers import HandlerHold
+from temporal_threads.channels.carry.store import BacklogStore
 from temporal_threads.channels.signal_channel import SignalChannels
 from temporal_threads.fanout.workflow.headers import RoleHeaders
 from temporal_threads.locks.in_workflow import hooks as locks
 from temporal_threads.locks.server.lock_workflow import LOCK_WORKFLOWS
 from temporal_threads.observe.record.commands import CommandRecorder
 from temporal_threads.observe.record.setup import start_recording
+from temporal_threads.runtime.budget import Budget
 from temporal_threads.runtime.commands import CommandSender
 from temporal_threads.runtime.continuation import Continuation
 from temporal_threads.runtime.run import Run
@@ -43,8 +47,14 @@ from temporal_threads.threads import lifecycle
 from temporal_threads.threads.child.ancestor_client import AncestorClient
 from temporal_threads.threads.child.ancestor_server import AncestorServer
 from temporal_threads.threads.child.child_side import PauseReceiver, reporting_to_parent
-from temporal_threads.threads.child.messages import ANCESTOR_REPLY, ANCESTOR_REQUEST, PAUSE
+from temporal_threads.threads.child.messages import (
+    ANCESTOR_REPLY,
+    ANCESTOR_REQUEST,
+    INTERRUPTED,
+    PAUSE,
+)
 from temporal_threads.threads.child.parent_side import ChildLinks
+from temporal_threads.threads.continuing import ContinuationRule
 from temporal_threads.threads.current import caller_headers
 from temporal_threads.variables.service import VariableService
 
@@ -76,24 +86,28 @@ class WorkflowInbound(WorkflowInboundInterceptor):
         PAUSE.listen(run.part(PauseReceiver).receive)
         ANCESTOR_REQUEST.listen(run.part(AncestorServer).receive)
         ANCESTOR_REPLY.listen(run.part(AncestorClient).receive)
+        INTERRUPTED.listen(run.part(ChildLinks).receive_interrupt_report)
         locks.listen_for_notices()
 
         run.part(AncestorServer).add_service(run.part(VariableService).serve)
-        run.part(Continuation).join(run.part(lifecycle.ContinuationRule))
-        run.part(Continuation).join(run.part(SignalChannels))
+        for participant in (ContinuationRule, HandlerHold, SignalChannels, BacklogStore):
+            run.part(Continuation).join(run.part(participant))
         locks.inherit_leases(run)
         super().init(WorkflowOutbound(outbound, run, self._recorder))
+        run.part(BacklogStore).load()
+        run.part(HandlerHold).load()
 
     async def execute_workflow(self, input: ExecuteWorkflowInput) -> Any:
         run, run_method = self._run, partial(self.next.execute_workflow, input)
         self._recorder.run_began()
+        run.part(HandlerHold).run_began()
         try:
             top_thread = lifecycle.run_as_top_thread(run, input.type, run_method)
             result = await reporting_to_parent(run, top_thread)
         except workflow.ContinueAsNewError as exception:
             await run.part(Continuation).complete(exception)
-            raise
         run.part(SignalChannels).warn_of_unread()
+        run.part(Budget).check_outgoing([result], "the workflow's result")
         return result
 
     async def handle_signal(self, input: HandleSignalInput) -> None:
@@ -101,14 +115,18 @@ class WorkflowInbound(WorkflowInboundInterceptor):
             # A pool gets grants too, from its members' mutexes, but those are for its table.
             in_lock_workflow = isinstance(workflow.instance(), LOCK_WORKFLOWS)
             if in_lock_workflow or not locks.take_notice(self._run, input):
-                await self.next.handle_signal(input)
+                handler = partial(self.next.handle_signal, input)
+                await self._run.part(HandlerHold).handle_signal(input, handler)
 
         self._run.count_signal()
         await lifecycle.run_signal_handler(self._run, input.signal, handle)
 
     async def handle_update_handler(self, input: HandleUpdateInput) -> Any:
-        handle = partial(self.next.handle_update_handler, input)
-        return await lifecycle.run_update_handler(self._run, input.update, handle)
+        run, handler = self._run, partial(self.next.handle_update_handler, input)
+        as_thread = partial(lifecycle.run_update_handler, run, input.update, handler)
+        result = await run.part(HandlerHold).handle_update(input.update, as_thread)
+        run.part(Budget).check_outgoing([result], f"the result of update {input.update!r}")
+        return result
 
 
 class WorkflowOutbound(WorkflowOutboundInterceptor):
@@ -121,6 +139,13 @@ class WorkflowOutbound(WorkflowOutboundInterceptor):
         self._run = run
         self._recorder = recorder
         self._sender = CommandSender(run, next)
+        run.when_first_used(lambda: compat.intercept_timers(run.loop, self._start_timer))
+
+    def _start_timer(
+        self, start: Callable[[str | None], asyncio.TimerHandle], summary: str | None, delay: float
+    ) -> asyncio.TimerHandle:
+        self._sender.admit_timer()
+        return self._recorder.start_timer(start, summary, delay)
 
     def start_activity(self, input: StartActivityInput) -> workflow.ActivityHandle[Any]:
         def send(input: StartActivityInput) -> workflow.ActivityHandle[Any]:
@@ -129,8 +154,7 @@ class WorkflowOutbound(WorkflowOutboundInterceptor):
         return self._start_activity(input, send)
 
     def start_local_activity(self, input: StartLocalActivityInput) -> workflow.ActivityHandle[Any]:
-        # The server does not see a local activity until it has ended, so there is nothing to pace.
-        return self._start_activity(input, self.next.start_local_activity)
+        return self._start_activity(input, self._sender.start_local_activity)
 
     def _start_activity(
         self, input: ActivityInput, send: Callable[[ActivityInput], workflow.ActivityHandle[Any]]

@@ -38,7 +38,7 @@ from temporal_threads.runtime.budget import Budget
 from temporal_threads.runtime.continuation import Continuation
 from temporal_threads.runtime.run import current_run
 from temporal_threads.threads.child.placement import thread
-from temporal_threads.threads.lifecycle import ContinuationRule
+from temporal_threads.threads.continuing import ContinuationRule
 
 
 @thread(name=WORKFLOW_TYPE)

@@ -19,6 +19,7 @@ from temporalio.worker import (
 )
 
 from temporal_threads import compat
+from temporal_threads.channels.carry.pages import WORKFLOW_TYPE as SIGNAL_PAGE
 from temporal_threads.client import events
 from temporal_threads.client.replay import replayer_options
 from temporal_threads.fanout.names import WORKFLOW_TYPE as FAN_OUT
@@ -55,7 +56,10 @@ class ReplayingQuerier(RunQuerier):
 
     async def _replay(self, run: WorkflowExecutionDescription, read: Callable[[Run], T]) -> T:
         types = {compat.workflow_type(cls) for cls in self._workflows}
-        if not types & {run.workflow_type, None} and run.workflow_type != FAN_OUT:
+        if not types & {run.workflow_type, None} and run.workflow_type not in (
+            FAN_OUT,
+            SIGNAL_PAGE,
+        ):
             raise NoAnswerError(
                 f"workflow {run.id} has the type {run.workflow_type}: add its module with --replay"
             )

@@ -27,7 +27,7 @@ ActivityInput = TypeVar("ActivityInput", StartActivityInput, StartLocalActivityI
 
 
 class CommandRecorder:
-    """What the workflow interceptor calls for each command. The library's own are left alone."""
+    """What the workflow interceptor calls for each command, to say whose it is."""
 
     def __init__(self, run: Run, tracing: Tracing | None) -> None:
         self._run = run

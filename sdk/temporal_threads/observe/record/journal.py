@@ -83,7 +83,8 @@ class Journal:
 
     def thread_ended(self, thread: AnyThread) -> None:
         if thread.parent is None:
-            # Snapshots read the top thread directly, and any other was a handler but no thread.
+            # This is the top thread, which snapshots read directly, or a handler that never
+            # joined the tree.
             return
         record = ThreadRecord.of(thread)
         if thread.error is None:

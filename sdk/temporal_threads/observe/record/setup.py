@@ -5,7 +5,6 @@ from __future__ import annotations
 from temporalio import workflow
 from temporalio.common import RawValue
 
-from temporal_threads import compat
 from temporal_threads.fanout.workflow.observer import FanOutObserver
 from temporal_threads.locks.in_workflow.observer import LeaseObserver
 from temporal_threads.locks.server.observer import TableObserver
@@ -28,8 +27,6 @@ def start_recording(run: Run) -> CommandRecorder:
     run.replace_part(LeaseObserver, LeaseRecorder(run, spans))
     run.replace_part(TableObserver, TableRecorder(run))
     run.replace_part(FanOutObserver, FanOutRecorder(run))
-    commands = CommandRecorder(run, spans)
-    run.when_first_used(lambda: compat.intercept_timers(run.loop, commands.start_timer))
 
     def tree(request: RawValue = _WHOLE_TREE) -> RawValue:
         return wire.encode(snapshot.tree(run, wire.decode(request, TreeRequest)))
@@ -39,4 +36,4 @@ def start_recording(run: Run) -> CommandRecorder:
 
     workflow.set_query_handler(snapshot.TREE_QUERY, tree)
     workflow.set_query_handler(snapshot.JOURNAL_QUERY, journal)
-    return commands
+    return CommandRecorder(run, spans)

@@ -14,10 +14,12 @@ from temporalio import workflow
 from temporalio.api.common.v1 import Payload
 from temporalio.exceptions import FailureError
 
+from temporal_threads import compat
 from temporal_threads.errors import LimitError
 from temporal_threads.proto.threads_pb2 import AncestorReply, AncestorRequest
 from temporal_threads.runtime import shares, signals
 from temporal_threads.runtime.budget import Budget
+from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import resolve, wait_deferring_cancel
 from temporal_threads.threads.child.messages import ANCESTOR_REQUEST, NO_VALUE
@@ -32,6 +34,14 @@ class Answer(NamedTuple):
 
     reply: AncestorReply
     value: Payload
+
+
+class DetachedError(Exception):
+    """The parent workflow has closed, which a child outlives only if it has been reset."""
+
+    def __init__(self, reply: AncestorReply) -> None:
+        super().__init__(reply.message)
+        self.reply = reply
 
 
 class AncestorClient:
@@ -112,6 +122,8 @@ class AncestorClient:
             await send_up(self._run, request, value)
         except LimitError as error:
             self.receive(refusal_of(request, error), NO_VALUE)
+        except DetachedError as error:
+            self.receive(error.reply, NO_VALUE)
 
 
 def check_room(run: Run, request: AncestorRequest) -> None:
@@ -128,14 +140,20 @@ def check_room(run: Run, request: AncestorRequest) -> None:
 
 
 async def send_up(run: Run, request: AncestorRequest, value: Payload) -> None:
-    """Pass a request to the parent workflow. Raises ``LimitError`` if that takes no more."""
+    """Pass a request to the parent workflow. Raises ``LimitError`` if that takes no more.
+
+    Raises ``DetachedError`` if it has closed.
+    """
     assert run.info.parent is not None
     parent_id = run.info.parent.workflow_id
-    request.via = run.part(LocalTree).top.path
+    request.via, request.via_workflow_id = run.part(LocalTree).top.path, run.info.workflow_id
     try:
         await signals.send(parent_id, ANCESTOR_REQUEST.of(request, value))
     except FailureError as error:
-        # Had the parent closed, this run would have been terminated with it.
+        if compat.says_workflow_not_found(error) and ReplayGate.THREADS.is_open():
+            raise DetachedError(
+                detached_reply(request, f"its parent {parent_id!r} has closed")
+            ) from None
         raise LimitError(
             f"workflow {parent_id!r} takes no more signals, so {_subject(request)} "
             f"is out of reach ({error}): gather changes and write them less often",
@@ -148,6 +166,15 @@ def refusal_of(request: AncestorRequest, error: LimitError) -> AncestorReply:
     return AncestorReply(
         id=request.id, outcome=AncestorReply.OVER_LIMIT, limit=error.limit, message=error.message
     )
+
+
+def detached_reply(request: AncestorRequest, why: str) -> AncestorReply:
+    """Make the reply to a request that came up through a workflow which has left the tree."""
+    message = (
+        f"{_subject(request)} is out of reach: workflow {request.via_workflow_id!r} is no longer "
+        f"thread {request.via}, as {why}. This follows a reset of either workflow"
+    )
+    return AncestorReply(id=request.id, outcome=AncestorReply.UNDECLARED, message=message)
 
 
 def _subject(request: AncestorRequest) -> str:

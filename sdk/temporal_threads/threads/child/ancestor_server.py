@@ -10,8 +10,15 @@ from temporal_threads.errors import LimitError
 from temporal_threads.proto.threads_pb2 import AncestorReply, AncestorRequest
 from temporal_threads.runtime import signals
 from temporal_threads.runtime.budget import SIGNAL_EVENTS, Budget
+from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import Run
-from temporal_threads.threads.child.ancestor_client import check_room, refusal_of, send_up
+from temporal_threads.threads.child.ancestor_client import (
+    DetachedError,
+    check_room,
+    detached_reply,
+    refusal_of,
+    send_up,
+)
 from temporal_threads.threads.child.messages import ANCESTOR_REPLY, NO_VALUE
 from temporal_threads.threads.child.parent_side import ChildLinks
 from temporal_threads.threads.tree import AnyThread, LocalTree
@@ -38,11 +45,14 @@ class AncestorServer:
     def receive(self, request: AncestorRequest, value: Payload) -> None:
         run = self._run
         link = run.part(ChildLinks).at(request.via)
+        from_another = link and request.via_workflow_id not in ("", link.workflow_id)
         try:
             check_room(run, request)
-            if link and any(serve(link.thread, request, value) for serve in self._services):
+            if link is None or (from_another and ReplayGate.THREADS.is_open()):
+                self.reply(request, detached_reply(request, "its parent no longer waits for it"))
+            elif any(serve(link.thread, request, value) for serve in self._services):
                 return
-            if link and run.part(LocalTree).start:
+            elif run.part(LocalTree).start:
                 run.spawn_system_task(self._pass_up(request, value))
             else:
                 self.reply(request, AncestorReply(outcome=AncestorReply.UNDECLARED))
@@ -71,5 +81,7 @@ class AncestorServer:
     async def _pass_up(self, request: AncestorRequest, value: Payload) -> None:
         try:
             await send_up(self._run, request, value)
+        except DetachedError as error:
+            self.reply(request, error.reply)
         except LimitError as error:
             self.refuse(request, error)

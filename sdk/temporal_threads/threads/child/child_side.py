@@ -10,9 +10,11 @@ from temporalio.exceptions import ApplicationError
 
 from temporal_threads.errors import FIELDS_KEY
 from temporal_threads.proto.threads_pb2 import FailedThreadState, Pause
+from temporal_threads.runtime import signals
 from temporal_threads.runtime.budget import Budget
+from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import Run
-from temporal_threads.threads.child.messages import FAILED_STATE_FIELD
+from temporal_threads.threads.child.messages import FAILED_STATE_FIELD, INTERRUPTED
 from temporal_threads.threads.failures import find_bug, pack, portable
 from temporal_threads.threads.tree import LocalTree
 
@@ -32,12 +34,40 @@ class PauseReceiver:
             self._tree.set_paused_by_parent(pause.paused)
 
 
+class InterruptReporter:
+    """Tells the parent when an interrupt pauses or resumes this child-workflow thread."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._tree = run.part(LocalTree)
+        self._last = Pause()
+
+    def report_any_change(self) -> None:
+        run, top = self._run, self._tree.top
+        paused = top.interrupter is not None and not top.stopping
+        if paused == self._last.paused or not run.alive() or not ReplayGate.THREADS.is_open():
+            return
+        assert run.info.parent is not None
+        self._last = Pause(
+            sequence=self._last.sequence + 1,
+            paused=paused,
+            path=top.path,
+            workflow_id=run.info.workflow_id,
+            attempt=run.info.attempt,
+        )
+        run.spawn_system_task(
+            signals.try_send(run.info.parent.workflow_id, INTERRUPTED.of(self._last))
+        )
+
+
 async def reporting_to_parent(run: Run, top_thread: Awaitable[T]) -> T:
     """Await the top thread. In a child-workflow thread, put its failure in the parent's terms."""
     tree = run.part(LocalTree)
     if tree.start is None:
         return await top_thread
     run.mark_used()
+    if tree.start.wants_pauses:
+        tree.when_pauses_change(InterruptReporter(run).report_any_change)
     try:
         return await top_thread
     except Exception as error:

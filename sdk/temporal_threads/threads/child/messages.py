@@ -6,6 +6,7 @@ from temporal_threads.proto.threads_pb2 import AncestorReply, AncestorRequest, P
 from temporal_threads.runtime.signals import Signal, ValueSignal
 
 PAUSE = Signal("temporal-threads.pause", Pause)
+INTERRUPTED = Signal("temporal-threads.interrupted", Pause)
 ANCESTOR_REQUEST = ValueSignal("temporal-threads.variable-request", AncestorRequest)
 ANCESTOR_REPLY = ValueSignal("temporal-threads.variable-reply", AncestorReply)
 

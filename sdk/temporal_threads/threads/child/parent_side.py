@@ -56,6 +56,7 @@ class ChildLink:
         self._has_failure_handler = False
         self._last_pause = Pause()
         self._child_is_running = False
+        self._last_interrupt_report = 0, 0
         self._reservation = run.part(Budget).reserve()
         self._workflow_id = placement.id or (
             f"{_first_bytes(run.info.workflow_id, 150)}/{_first_bytes(name, 50)}-{workflow.uuid4()}"
@@ -128,6 +129,7 @@ class ChildLink:
             error = self._restore_failed_state(wrapper.cause or wrapper)
         finally:
             self._child_is_running = False
+            self.thread.set_interrupted_in_child(False)
             self.thread.driver.set_pausable(True)
         raise unpack(error)
 
@@ -144,6 +146,7 @@ class ChildLink:
             root_workflow_id=tree.root_workflow_id,
             wants_estate=self._has_failure_handler,
             failure_types=tree.failure_types,
+            wants_pauses=True,
         )
         return replace(input, headers={**input.headers, THREAD_HEADER: wire.encode(start).payload})
 
@@ -154,6 +157,12 @@ class ChildLink:
         self._reservation.resize(events=CHILD_END_EVENTS)
         self.thread.driver.set_pausable(True)
         self.update_pause()
+
+    def receive_interrupt_report(self, report: Pause) -> None:
+        order = report.attempt, report.sequence
+        if report.workflow_id == self._workflow_id and order > self._last_interrupt_report:
+            self._last_interrupt_report = order
+            self.thread.set_interrupted_in_child(report.paused)
 
     def update_pause(self) -> None:
         """Tell the child if the thread has been paused or resumed since it was last told."""
@@ -202,6 +211,10 @@ class ChildLinks:
 
     def at(self, path: str) -> ChildLink | None:
         return self._by_path.get(path)
+
+    def receive_interrupt_report(self, report: Pause) -> None:
+        if link := self.at(report.path):
+            link.receive_interrupt_report(report)
 
     def of_caller(self) -> ChildLink | None:
         """Give the link that the calling code belongs to, if it is starting a thread's child."""

@@ -1,0 +1,1 @@
+"""Carrying signals over continue-as-new: those unread on channels, and those held from handlers."""
