@@ -3,7 +3,8 @@
 temporal-threads run samples/sharded_import.py
 temporal-threads run samples/sharded_import.py '{"source": "mine.csv", "nb_threads": 8}'
 
-The list is UTF-8 CSV with the columns id, name and email. Running it again changes nothing.
+The list is UTF-8 CSV with the columns id, name and email, which commas, semicolons or tabs
+separate. Running it again changes nothing.
 """
 
 import csv
@@ -13,6 +14,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from typing import TextIO
 
 from temporalio import activity, workflow
 from temporalio.exceptions import ApplicationError
@@ -20,6 +22,7 @@ from temporalio.exceptions import ApplicationError
 from temporal_threads import Shard, run_sharded
 
 COLUMNS = ["id", "name", "email"]
+SEPARATORS = ",;\t"
 
 
 @dataclass(frozen=True)
@@ -33,24 +36,39 @@ class Job:
 def customers(job: Job) -> Iterator[list[str]]:
     """Every shard reads the whole list, so each refuses a bad one before it commits."""
     path = Path(job.source or Path(__file__).with_name("customers.csv"))
-    seen: set[str] = set()
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            reader = csv.reader(file, strict=True)
-            rows = ([cell.strip() for cell in row] for row in reader if "".join(row).strip())
-            header = [cell.lower() for cell in next(rows, [])]
-            if not set(COLUMNS) <= set(header):
-                raise ValueError(f"its first line must name the columns {','.join(COLUMNS)}")
-            for cells in rows:
-                row = [cells[header.index(c)] for c in COLUMNS] if len(cells) == len(header) else []
-                if not row or not row[0].isdecimal() or row[0] in seen:
-                    raise ValueError(
-                        f"line {reader.line_num} needs a new numeric id and {len(header)} cells"
-                    )
-                seen.add(row[0])
-                yield row
+            yield from rows_of(file)
+        return
+    except UnicodeDecodeError:
+        problem = 'it is not UTF-8: in Excel, save it as "CSV UTF-8"'
     except (OSError, ValueError, csv.Error) as error:
-        raise ApplicationError(f"cannot import {path}: {error}", non_retryable=True) from None
+        problem = str(error)
+    raise ApplicationError(f"cannot import {path}: {problem}", non_retryable=True)
+
+
+def rows_of(file: TextIO) -> Iterator[list[str]]:
+    """Give each row's id, name and email, or raise ``ValueError`` with what to change."""
+    # Excel reads a first line such as "sep=;" as a setting, and some exports begin with one.
+    lines = ((n, line) for n, line in enumerate(file, 1) if line.strip(SEPARATORS + " \r\n"))
+    above, first = next(((n, line) for n, line in lines if not line.startswith("sep=")), (1, ""))
+    separator = max(SEPARATORS, key=first.count)
+    header = [cell.strip().lower() for cell in next(csv.reader([first], delimiter=separator), [])]
+    if missing := [column for column in COLUMNS if column not in header]:
+        raise ValueError(
+            f"line {above}, {first.strip()[:60]!r}, does not name {', '.join(missing)}: the list "
+            "must begin with a row of column names, so add those, or delete any rows above it"
+        )
+    reader, seen = csv.reader(file, delimiter=separator, strict=True), set()
+    for cells in (cells for cells in reader if "".join(cells).strip()):
+        line = above + reader.line_num
+        if len(cells) != len(header):
+            raise ValueError(f"line {line} needs {len(header)} cells, and has {len(cells)}")
+        row = [cells[header.index(column)].strip() for column in COLUMNS]
+        if not row[0].isdecimal() or row[0] in seen:
+            raise ValueError(f"line {line} needs a new numeric id, in digits only, not {row[0]!r}")
+        seen.add(row[0])
+        yield row
 
 
 @activity.defn

@@ -10,7 +10,9 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from temporalio.exceptions import ApplicationError
 
+from samples import sharded_import
 from temporal_threads.cli.definitions import find_definitions
 
 SAMPLES = Path(__file__).parents[2] / "samples"
@@ -68,6 +70,45 @@ async def test_sharded_import_refuses_a_bad_list_whole(run, tmp_path):
     _, err = await run("sharded_import.py", '{"source": "bad.csv"}', status=1)
     assert "cannot import bad.csv: line 4 needs a new numeric id" in err
     assert not (tmp_path / "customers.sqlite3").exists()
+
+
+LIST = 'id,name,email\r\n105,"Épicéa; Café",orders@epicea.example\r\n'
+
+
+def read_list(tmp_path, data):
+    (tmp_path / "list.csv").write_bytes(data)
+    return list(sharded_import.customers(sharded_import.Job(str(tmp_path / "list.csv"))))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + LIST,
+        LIST.replace(",", ";"),
+        LIST.replace(",", "\t"),
+        LIST.replace("\n", ""),
+        "sep=;\r\n" + LIST.replace(",", ";"),
+        ",,\r\n" + LIST + ",,\r\n",
+    ],
+)
+def test_sharded_import_reads_what_spreadsheets_save(tmp_path, text):
+    assert read_list(tmp_path, text.encode()) == [["105", "Épicéa; Café", "orders@epicea.example"]]
+
+
+@pytest.mark.parametrize(
+    ("data", "said"),
+    [
+        (LIST.encode("cp1252"), 'save it as "CSV UTF-8"'),
+        (LIST.encode("utf-16"), 'save it as "CSV UTF-8"'),
+        (f"Customers,,\r\n{LIST}".encode(), "line 1, 'Customers,,', .* delete any rows above"),
+        (LIST.replace("email", "mail").encode(), "does not name email"),
+        (LIST.replace("105", "105.0").encode(), "line 2 .* in digits only, not '105.0'"),
+        (f"{LIST}106,Fir".encode(), "line 3 needs 3 cells, and has 2"),
+    ],
+)
+def test_sharded_import_says_what_to_change(tmp_path, data, said):
+    with pytest.raises(ApplicationError, match=said):
+        read_list(tmp_path, data)
 
 
 async def test_mutex(run):
