@@ -120,6 +120,19 @@ def test_other_spellings_give_the_same_history(saved, save):
     assert history.workflow_id == saved.workflow_id
 
 
+@pytest.mark.parametrize(
+    ("workflow_type", "status"), [("Shipping", "ok"), ("SomeoneElses", "unknown")]
+)
+def test_a_history_without_a_run_id_is_replayed(invoke, saved, workflow_type, status):
+    events = saved.events
+    start = events[0]["workflowExecutionStartedEventAttributes"]
+    del start["originalExecutionRunId"], start["firstExecutionRunId"]
+    start["workflowType"]["name"] = workflow_type
+    _, out, _ = invoke(CODE, write("old.json", events), "--json")
+    [verdict] = json.loads(out)["histories"]
+    assert (verdict["status"], verdict["run_id"]) == (status, None)
+
+
 def human_readable(events):
     """Rewrite the input payload as the Web UI's "Human Readable" download does."""
     [payload] = events[0]["workflowExecutionStartedEventAttributes"]["input"]["payloads"]

@@ -95,8 +95,8 @@ def _check(found: list[HistoryEvent]) -> None:
         if not event.HasField("event_time"):
             raise BadHistory(f'event {number} has no "eventTime"')
     start = found[0].workflow_execution_started_event_attributes
-    if not start.workflow_type.name or not start.original_execution_run_id:
-        raise BadHistory("event 1 is not the start of a workflow, with its type and run ID")
+    if not start.workflow_type.name:
+        raise BadHistory("event 1 is not the start of a workflow, with its type")
 
 
 def _is_type_of(event: HistoryEvent, kind: str) -> bool:

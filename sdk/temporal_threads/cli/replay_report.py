@@ -14,7 +14,7 @@ class ReplayVerdict(TypedDict, total=False):
 
     file: str
     workflow_id: str | None
-    run_id: str
+    run_id: str | None
     workflow_type: str
     status: Literal["ok", "skipped", "diverged", "unknown", "unreadable"]
     event_id: int

@@ -24,6 +24,7 @@ from temporal_threads.client.replay import Divergence, ReplayChecker, has_progre
 from temporal_threads.compat import error_texts
 
 _NO_ID = "unknown-workflow-id"
+_NO_RUN_ID = "00000000-0000-0000-0000-000000000000"
 
 
 @options.connects(lock_task_queue=None)
@@ -127,7 +128,11 @@ async def _check_query(
 
 
 def _identify(workflow_id: str, run_id: str, workflow_type: str) -> ReplayVerdict:
-    return {"workflow_id": workflow_id or None, "run_id": run_id, "workflow_type": workflow_type}
+    return {
+        "workflow_id": workflow_id or None,
+        "run_id": run_id or None,
+        "workflow_type": workflow_type,
+    }
 
 
 async def _verdict(replayer: ReplayChecker, history: WorkflowHistory, run_id: str) -> ReplayVerdict:
@@ -138,6 +143,9 @@ async def _verdict(replayer: ReplayChecker, history: WorkflowHistory, run_id: st
     if not has_progress(history):
         return {**run, "status": "skipped", "reason": "no workflow task has completed"}
     named = WorkflowHistory(history.workflow_id or _NO_ID, history.events)
+    # The replayer needs a run ID, and old servers and hand-made histories record none.
+    start = named.events[0].workflow_execution_started_event_attributes
+    start.original_execution_run_id = start.original_execution_run_id or _NO_RUN_ID
     found = await replayer.divergence(named)
     if found is None:
         return {**run, "status": "ok"}
@@ -159,4 +167,6 @@ def _hint(found: Divergence) -> str:
         return " (pass --client for the converter or codec that wrote it)"
     if found.history.workflow_id == _NO_ID:
         return " (the file has no workflow ID: if the code uses it, pass --workflow-id)"
+    if found.history.run_id == _NO_RUN_ID:
+        return " (the file has no run ID, so code that uses it, or random numbers, may differ)"
     return ""
