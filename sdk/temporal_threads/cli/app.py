@@ -1,5 +1,6 @@
 """The list of subcommands, and the one place where an error becomes an exit status."""
 
+import signal
 import sys
 from importlib import metadata
 from typing import Annotated, NoReturn
@@ -57,6 +58,8 @@ def main() -> NoReturn:
         _fail(str(error))
     except RPCError as error:
         _fail(f"the call to the server failed: {error.message or error.status.name}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
 
 
 def _fail(message: str, status: int = 1, traceback: str = "") -> NoReturn:

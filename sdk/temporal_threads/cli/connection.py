@@ -15,7 +15,7 @@ from temporalio.envconfig import ClientConfigProfile
 from temporalio.service import RPCError, RPCStatusCode
 
 from temporal_threads import ThreadsPlugin
-from temporal_threads.cli.errors import CommandError, UsageError, local_error
+from temporal_threads.cli.errors import CommandError, UsageError, local_error, require_utf8
 from temporal_threads.cli.modules import load_module, split_target
 from temporal_threads.compat import error_texts
 from temporal_threads_dev_server import DevServer
@@ -58,6 +58,17 @@ class Connection:
     profile: str | None = None
     client: str | None = None
     lock_task_queue: str | None = None
+
+    def __post_init__(self) -> None:
+        # Taking the default instead would lead to another server, whose locks exclude nobody here.
+        for name, value in vars(self).items():
+            if name != "client":
+                require_utf8(value)
+            if value == "":
+                raise UsageError(
+                    f"--{name.replace('_', '-')} is empty: if it comes from a variable, set that "
+                    "variable"
+                )
 
     def with_defaults(self, earlier: Self) -> Self:
         """Return these options, with the missing ones taken from ``earlier``."""

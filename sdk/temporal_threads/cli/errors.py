@@ -1,5 +1,6 @@
 """The errors that end a command, and how other exceptions become them."""
 
+import os
 import traceback
 from pathlib import Path
 
@@ -25,6 +26,15 @@ class UsageError(CommandError):
 
     def __init__(self, message: str) -> None:
         super().__init__(message, status=2)
+
+
+def require_utf8(argument: object) -> None:
+    """Refuse a string with bytes that are not UTF-8, which Python holds as lone surrogates."""
+    if isinstance(argument, str) and argument.encode(errors="ignore").decode() != argument:
+        spelled = os.fsencode(argument).decode(errors="backslashreplace")
+        raise UsageError(
+            f"'{spelled}' is not valid UTF-8: check the encoding of where it came from"
+        )
 
 
 def local_error(what: str, error: BaseException) -> CommandError:

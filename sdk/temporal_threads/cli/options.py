@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Context, Option
 
 from temporal_threads.cli.connection import Connection
+from temporal_threads.cli.errors import require_utf8
 
 Address = Annotated[
     str | None,
@@ -43,6 +44,11 @@ _CONNECTION = {
     "client": ClientFactory,
     "lock_task_queue": LockTaskQueue,
 }
+# These name files, programs or locks. The server takes every other argument only as UTF-8.
+_MAY_BE_ANY_BYTES = {
+    *("client", "command", "files", "replay", "source", "sources", "target"),
+    *("lock_namespace", "name", "reason", "resource"),
+}
 
 
 def connects(**changed: object) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -56,6 +62,10 @@ def connects(**changed: object) -> Callable[[Callable[..., None]], Callable[...,
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @wraps(command)
         def run(context: Context, **given: Any) -> None:
+            for name, value in given.items():
+                if name not in _MAY_BE_ANY_BYTES:
+                    for text in value if isinstance(value, list) else [value]:
+                        require_utf8(text)
             typed = Connection(**{name: given.pop(name) for name in shared})
             command(typed.with_defaults(context.obj), **given)
 
