@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from temporal_threads import ResourcePool
+from temporal_threads import Mutex, ResourcePool, Semaphore
 from temporal_threads.locks.protocol import REVOKE_SIGNAL, encode
 from temporal_threads.proto.locks_pb2 import Revoke
 from tests.cli import locking
@@ -19,7 +19,7 @@ from tests.cli.conftest import PROGRAMS, Command
 from tests.dev_server.processes import is_running
 from tests.locks.support import Lock, holder
 
-place, tuned = locking.place, locking.tuned
+call, place = locking.call, locking.place
 
 PROGRAM = Path(sys.executable).with_name("temporal-threads")
 # This program prints its name and process ID, and only SIGKILL can end it.
@@ -54,7 +54,7 @@ async def mutex(runner):
 async def start(runner, place):
     started = []
 
-    async def start(*words, place=place, **options):
+    async def start(*words, **options):
         process = await asyncio.create_subprocess_exec(
             *[PROGRAM, *place, "lock", "run", runner.temporal.task_queue, "r", *words],
             **{"stdin": PIPE, "stdout": PIPE, "stderr": PIPE, **options},
@@ -79,11 +79,11 @@ async def start_in_every_way(start):
     """
     processes = {}
 
-    async def start_script(*options, **keywords):
+    async def start_script(*options):
         lines = [way.format(f"{WORK} {name}") for name, way in WAYS.items()]
         lines += ["trap '' TERM; echo script $$; echo watchdog $PPID", 'read line; eval "$line"']
         words = [*options, "--grace", "0.5", "--", "bash", "-c", "\n".join(lines)]
-        command = await start(*words, **keywords)
+        command = await start(*words)
         while len(processes) < len(WAYS) + 2:
             name, pid = (await command.process.stdout.readline()).decode().split()
             processes[name] = psutil.Process(int(pid))
@@ -158,6 +158,56 @@ async def test_an_unrunnable_command(start, mutex, program, status):
     assert not (await mutex.state()).holders
 
 
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["", "r"], "NAMESPACE is empty"),
+        (["n", ""], "RESOURCE is empty"),
+        (["n", " ", "--pool"], "RESOURCE is empty"),
+        (["db:eu", "r"], "has a colon"),
+        (["db:eu", "r", "--pool"], "has a colon"),
+        (["db:eu", "r", "--permits", "2"], "has a colon"),
+        (["n", "r", "--patience", "10ms"], "patience must be 1 s or more"),
+        (["n", "r", "--address", ""], "--address is empty"),
+        (["n", "r", "--namespace", ""], "--namespace is empty"),
+        (["n", "r", "--lock-task-queue", ""], "--lock-task-queue is empty"),
+    ],
+)
+async def test_a_name_that_would_lock_something_else_is_refused(call, words, said):
+    done = await call("lock", "run", *words, "--", "true")
+    assert done.status == 2
+    assert said in done.err
+
+
+@pytest.mark.parametrize(
+    ("in_use", "options", "fix"),
+    [
+        ("pool", [], "use --pool"),
+        ("pool", ["--permits", "2"], "use --pool"),
+        ("semaphore", [], "use --permits 3"),
+        ("mutex", ["--permits", "2"], "leave out --permits"),
+    ],
+)
+async def test_the_name_of_another_kind_of_lock_is_refused_with_the_fix(
+    runner, start, mutex, in_use, options, fix
+):
+    namespace, client = mutex.namespace, runner.client
+    await ResourcePool(namespace, "r" if in_use == "pool" else "p", client=client).add("board")
+    semaphore = Semaphore(namespace, client=client)
+    async with (
+        semaphore.acquire("r" if in_use == "semaphore" else "s", 60, permits=3),
+        Mutex(namespace, client=client).lock("r" if in_use == "mutex" else "m", 60),
+    ):
+        command = await start(*options, "--", "echo", "ran")
+        assert (await command.finish(), command.out) == (2, "")
+    assert fix in command.err
+
+
+async def test_a_pools_name_is_accepted_if_it_is_also_a_member(runner, start):
+    await Lock(runner, "pool").prepare()
+    assert await (await start("--", "true")).finish() == 0
+
+
 async def test_with_no_server_it_says_where_it_looked(cli, dead_address):
     command = await cli("lock", "run", "n", "r", "--", "echo", "ran")
     assert (await command.finish(), command.out) == (os.EX_UNAVAILABLE, "")
@@ -181,12 +231,12 @@ async def test_locking_again_from_inside_is_an_error_and_not_a_hang(start, place
     ],
 )
 async def test_every_descendant_ends_before_the_lock_moves_on(
-    start_in_every_way, place, tuned, mutex, cause, status, said
+    start_in_every_way, mutex, cause, status, said
 ):
     # The lock notices a killed or stopped process only when its heartbeats time out.
-    place = tuned(heartbeat_timeout_seconds=5) if cause.startswith("SIG") else place
-    options = ["--unlock-timeout", "4"] if cause == "expiry" else []
-    command, processes = await start_in_every_way(*options, place=place)
+    options = ["--patience", "5"] if cause.startswith("SIG") else []
+    options += ["--unlock-timeout", "4"] if cause == "expiry" else []
+    command, processes = await start_in_every_way(*options)
     survivors = asyncio.create_task(running_at_the_next_grant(mutex, processes))
     if cause == "release":
         await mutex.until(1, 1)

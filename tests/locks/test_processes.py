@@ -109,12 +109,6 @@ async def test_refusals_keep_their_class(runner):
     assert refusal.value.resource == "r"
 
 
-async def test_a_lease_ends_with_the_task_that_took_it(mutex):
-    await asyncio.create_task(relock(Mutex(mutex.namespace, client=mutex.runner.client)))
-    async with mutex.take():
-        assert len((await mutex.state()).holders) == 1
-
-
 @pytest.mark.parametrize("cause", ["unlock_timeout", "an operator"])
 async def test_a_lost_lease_cancels_its_block_and_the_lock_waits_for_it_to_stop(
     runner, mutex, cause
@@ -229,6 +223,20 @@ async def test_a_holder_that_cannot_reach_the_server_gives_its_lease_up():
                 await asyncio.Future()
 
 
+async def test_patience_carries_a_lease_through_an_outage_that_ends_another(tmp_path):
+    plugin = ThreadsPlugin(tuning=Tuning(heartbeat_timeout_seconds=3, server_patience_seconds=0.1))
+    async with DevServer(db_file=tmp_path / "db") as server:
+        mutex = Mutex("n", client=await Client.connect(server.address, plugins=[plugin]))
+        async with mutex.lock("patient", 600, patience=120) as lease:
+            with pytest.raises(LockLostError, match="its patience"):
+                async with mutex.lock("hasty", None):
+                    await server.kill()
+                    await asyncio.Future()
+            await server.start()
+            await lease.extend(1)
+            assert lease.held
+
+
 @pytest.fixture
 def slow_process(monkeypatch):
     """Make this process fetch each answer long after its proxy has had it."""
@@ -312,7 +320,7 @@ async def test_a_dead_processs_proxy_that_is_cancelled_still_lets_go(runner, mut
         assert lease.held
 
 
-async def test_trying_succeeds_after_the_only_host_has_died_holding(runner):
+async def test_trying_succeeds_after_the_only_host_has_died_holding(runner, monkeypatch):
     mutex = Lock(runner)
 
     async def activities():
@@ -328,5 +336,9 @@ async def test_trying_succeeds_after_the_only_host_has_died_holding(runner):
         handle = await abandoned_proxy(runner, mutex)
         await until(started)
     await until(timed_out)
+    hosts, start_host = [], Host.__init__
+    monkeypatch.setattr(Host, "__init__", lambda *args: hosts.append(start_host(*args)))
     async with mutex.take(wait_timeout=0) as lease:
         assert lease.held
+    # A host that stopped between the two requests could drop a workflow task of the lock.
+    assert len(hosts) == 1

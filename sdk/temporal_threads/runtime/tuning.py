@@ -52,7 +52,7 @@ class Tuning:
     """How long to wait for a lock's state. A lock cached on a dead host takes two seconds."""
 
     heartbeat_timeout_seconds: float = 20.0
-    """How long a process that holds a lock may be silent.
+    """How long a process that holds a lock may be silent, unless it passes ``patience``.
 
     With the default grace period, a killed process frees its lock within 30 s.
     """

@@ -80,6 +80,12 @@ def run(
     grace: Annotated[
         str, typer.Option(metavar="TIME", help="From SIGTERM to SIGKILL, when it is stopped.")
     ] = str(DEFAULT_GRACE_SECONDS),
+    patience: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME", help="Keep the lock through an outage of this long. Default: 20 s."
+        ),
+    ] = None,
     quiet: Annotated[
         bool, typer.Option("--quiet", "-q", help="Say nothing of waiting or giving up.")
     ] = False,
@@ -90,6 +96,9 @@ def run(
     TEMPORAL_THREADS_LOCK_RESOURCE and TEMPORAL_THREADS_LOCK_TOKEN. If the lock is lost, the
     command and its descendants are stopped before the lock moves on, and the status is 75.
     """
+    for what, name in (("NAMESPACE", lock_namespace), ("RESOURCE", resource)):
+        if not name.strip():
+            raise UsageError(f"{what} is empty: if it comes from a variable, set that variable")
     if nonblock and wait is not None:
         raise UsageError("give --nonblock or --wait, not both")
     if pool and permits is not None:
@@ -101,6 +110,8 @@ def run(
     if unlock_timeout is not None:
         lease_seconds = parse_duration(unlock_timeout, "--unlock-timeout", positive=True)
     terms: dict[str, Any] = {"grace": stop_within + _KILL_SECONDS}
+    if patience is not None:
+        terms["patience"] = parse_duration(patience, "--patience", positive=True)
     if nonblock or wait is not None:
         terms["wait_timeout"] = 0 if wait is None else parse_duration(wait, "--wait")
 

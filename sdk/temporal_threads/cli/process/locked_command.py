@@ -13,7 +13,7 @@ from temporalio.service import RPCError
 
 from temporal_threads.cli import output
 from temporal_threads.cli.connection import Connection, Session
-from temporal_threads.cli.errors import CommandError
+from temporal_threads.cli.errors import CommandError, UsageError
 from temporal_threads.cli.lock_report import LockReport, report_of
 from temporal_threads.cli.lock_session import reader_for
 from temporal_threads.cli.lock_text import title, why_waiting
@@ -23,8 +23,10 @@ from temporal_threads.locks.in_process.hosting import serving_locks
 from temporal_threads.locks.in_process.lease import ProcessLease
 from temporal_threads.locks.lease import Acquisition
 from temporal_threads.locks.protocol import Address, fit
+from temporal_threads.locks.protocol.address import AddressKind
 
 _ENV_PREFIX = "TEMPORAL_THREADS_LOCK_"
+_KINDS: tuple[AddressKind, ...] = ("pool", "semaphore", "mutex")
 
 # While it waits, this process reads the lock at intervals that double from the first to the second.
 _MIN_POLL_SECONDS = 0.5
@@ -81,6 +83,8 @@ class LockedCommand:
 
     async def _lock_and_run(self, connection: Connection) -> JobExit | None:
         async with connection.open() as session, serving_locks(session.client):
+            if self.address.kind != "pool":
+                await self._check_kind(session)
             try:
                 lease = await self._acquire(session)
             except LockTimeoutError:
@@ -90,6 +94,29 @@ class LockedCommand:
                     output.note(f"Gave up on {title(self.address)}{why}")
                 return None
             return await self._run_under(lease)
+
+    async def _check_kind(self, session: Session) -> None:
+        """Refuse a name that is in use for another kind of lock, which this would not exclude."""
+        kind, name = self.address.kind, self.address.resource
+        others = [replace(self.address, kind=other) for other in _KINDS if other != kind]
+        reader = reader_for(session, serving=True)
+        tables = await asyncio.gather(*(reader.read_table(other.lock_id) for other in others))
+        for other, table in zip(others, tables, strict=True):
+            members = [member.name for member in table.state.members]
+            callers = [*table.state.holders, *table.state.waiters]
+            # The mutex of a member does exclude the pool's callers.
+            if not (members or callers) or (kind == "mutex" and name in members):
+                continue
+            if other.kind == "pool":
+                fix = "use --pool to take any member, or name one member"
+            elif other.kind == "semaphore":
+                fix = f"use --permits {callers[0].request.permits}, or another name"
+            else:
+                fix = "leave out --permits, or use another name"
+            raise UsageError(
+                f"{title(other)} is in use, and a {kind} of that name would not keep its callers "
+                f"out: {fix}"
+            )
 
     async def _acquire(self, session: Session) -> ProcessLease:
         """Wait for the lease. If watching the queue fails, withdraw and raise that error."""

@@ -17,7 +17,11 @@ from temporal_threads.locks.lease import Acquisition, Lease, timed_out
 from temporal_threads.locks.protocol import Address
 from temporal_threads.proto.locks_pb2 import Request
 from temporal_threads.runtime.durations import Duration, seconds
+from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import find_run
+
+# With less than this, an ordinary delay of one heartbeat would end the lease.
+_MIN_PATIENCE_SECONDS = 1
 
 
 def terms_of(unlock_timeout: Duration | None, grace: Duration) -> Request:
@@ -48,30 +52,42 @@ class BaseLock:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.namespace!r})"
 
-    def _wait(self, address: Address, terms: Request, wait_timeout: Duration | None) -> Acquisition:
+    def _wait(
+        self,
+        address: Address,
+        terms: Request,
+        wait_timeout: Duration | None,
+        patience: Duration | None,
+    ) -> Acquisition:
         """Return a request that queues for the lock, and raises if it is not granted in time."""
+        self._check_namespace()
+        silence = _checked_patience(patience)
         wait = None if wait_timeout is None else seconds(wait_timeout, "wait_timeout")
         terms.only_if_free = wait == 0
         owner = _calling_task()
 
         async def acquire() -> Lease:
-            lease = await self._acquire(address, terms, wait, owner)
+            lease = await self._acquire(address, terms, wait, silence, owner)
             if lease is None:
                 raise timed_out(address.resource)
             return lease
 
         return Acquisition(acquire)
 
-    def _try(self, address: Address, terms: Request) -> Coroutine[Any, Any, Lease | None]:
+    def _try(
+        self, address: Address, terms: Request, patience: Duration | None
+    ) -> Coroutine[Any, Any, Lease | None]:
         """Return a request that does not queue, and gives None if the lock is taken."""
+        self._check_namespace()
         terms.only_if_free = True
-        return self._acquire(address, terms, None, _calling_task())
+        return self._acquire(address, terms, None, _checked_patience(patience), _calling_task())
 
     async def _acquire(
         self,
         address: Address,
         terms: Request,
         wait: float | None,
+        patience: float | None,
         owner: asyncio.Task[object] | None,
     ) -> Lease | None:
         client = self._checked_client()
@@ -81,7 +97,21 @@ class BaseLock:
             wait = tuning.try_answer_seconds
         if client is None:
             return await workflow_lease.acquire(address, terms, wait)
-        return await process_lease.acquire(client, address, terms, wait, owner)
+        return await process_lease.acquire(client, address, terms, wait, patience, owner)
+
+    def _check_namespace(self) -> None:
+        """Refuse a colon, which would give different locks the same workflow ID.
+
+        The constructor cannot do this. It may run as a module is imported, where no gate can be
+        asked, and an operator needs it to remove the members of a pool that has such a namespace.
+        """
+        if ":" in self.namespace and (not workflow.in_workflow() or ReplayGate.LEASES.is_open()):
+            first, _, rest = self.namespace.partition(":")
+            raise ValueError(
+                f"the lock namespace {self.namespace!r} has a colon, so its locks are also those "
+                f"of {first!r}: use another character, or keep the same locks by using the "
+                f"namespace {first!r} and putting {rest + ':'!r} before each name"
+            )
 
     def _checked_client(self) -> Client | None:
         """Return the client, or None in a workflow. Raise if that does not suit the caller."""
@@ -94,6 +124,19 @@ class BaseLock:
                 "activity is activity.client()"
             )
         return self._client
+
+
+def _checked_patience(patience: Duration | None) -> float | None:
+    if patience is None:
+        return None
+    if workflow.in_workflow():
+        raise TypeError(
+            "patience is for scripts and activities: a workflow's lease needs no heartbeat, so "
+            "leave it out"
+        )
+    if (checked := seconds(patience, "patience")) < _MIN_PATIENCE_SECONDS:
+        raise ValueError(f"patience must be {_MIN_PATIENCE_SECONDS} s or more, not {checked:g} s")
+    return checked
 
 
 def _calling_task() -> asyncio.Task[object] | None:

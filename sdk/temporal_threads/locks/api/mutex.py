@@ -14,8 +14,8 @@ from temporal_threads.runtime.durations import Duration
 class Mutex(BaseLock):
     """Exclusive, fair locks on the resources of one lock namespace.
 
-    In a script or an activity, pass ``client``. Such callers wait in the same queue as workflows,
-    and their leases belong to the calling asyncio task instead of a thread.
+    In a script or an activity, pass ``client``. Such callers wait in the same queue as workflows.
+    Their leases belong to the calling asyncio task, and to its event loop once that has returned.
     """
 
     def lock(
@@ -25,6 +25,7 @@ class Mutex(BaseLock):
         *,
         wait_timeout: Duration | None = None,
         grace: Duration = DEFAULT_GRACE_SECONDS,
+        patience: Duration | None = None,
     ) -> Acquisition:
         """Wait for a lease on ``resource``, in arrival order.
 
@@ -38,9 +39,13 @@ class Mutex(BaseLock):
 
         After ``wait_timeout`` the request is withdrawn and ``LockTimeoutError`` is raised.
         Cancelling the caller also withdraws the request.
+
+        ``patience`` is for scripts and activities. It is how long the lease outlasts this process's
+        silence, as in an outage of the server or a call that keeps the GIL. The default is 20 s. If
+        the process dies, the lock stays taken for that long, and then for ``grace``.
         """
         address = Address("mutex", self.namespace, resource)
-        return self._wait(address, terms_of(unlock_timeout, grace), wait_timeout)
+        return self._wait(address, terms_of(unlock_timeout, grace), wait_timeout, patience)
 
     def try_lock(
         self,
@@ -48,11 +53,11 @@ class Mutex(BaseLock):
         unlock_timeout: Duration | None,
         *,
         grace: Duration = DEFAULT_GRACE_SECONDS,
+        patience: Duration | None = None,
     ) -> Coroutine[Any, Any, Lease | None]:
         """Return a lease as ``await lock(...)`` does, or None if the resource is taken.
 
         It never jumps the queue.
         """
-        return self._try(
-            Address("mutex", self.namespace, resource), terms_of(unlock_timeout, grace)
-        )
+        address = Address("mutex", self.namespace, resource)
+        return self._try(address, terms_of(unlock_timeout, grace), patience)

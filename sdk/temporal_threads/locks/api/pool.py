@@ -43,6 +43,7 @@ class ResourcePool(BaseLock):
 
     async def add(self, resource: str, *, labels: Mapping[str, str] | None = None) -> None:
         """Make ``resource`` a member until it is removed. Adding it again replaces its labels."""
+        self._check_namespace()
         mutex_id = self._address.member(_checked_name(resource)).lock_id
         member = Member(name=resource, labels=_checked_labels(labels), mutex_id=mutex_id)
         await self._change_member(member)
@@ -61,13 +62,15 @@ class ResourcePool(BaseLock):
         labels: Mapping[str, str] | None = None,
         wait_timeout: Duration | None = None,
         grace: Duration = DEFAULT_GRACE_SECONDS,
+        patience: Duration | None = None,
     ) -> Acquisition:
         """Wait for a member that has all of ``labels``. The other arguments are ``Mutex.lock``'s.
 
         ``lease.resource`` names the member. A free member goes to the earliest request that it
         matches, and a request that no member matches waits for one to be added.
         """
-        return self._wait(self._address, _terms(unlock_timeout, grace, labels), wait_timeout)
+        terms = _terms(unlock_timeout, grace, labels)
+        return self._wait(self._address, terms, wait_timeout, patience)
 
     def try_acquire(
         self,
@@ -75,9 +78,10 @@ class ResourcePool(BaseLock):
         *,
         labels: Mapping[str, str] | None = None,
         grace: Duration = DEFAULT_GRACE_SECONDS,
+        patience: Duration | None = None,
     ) -> Coroutine[Any, Any, Lease | None]:
         """Return a lease as ``await acquire(...)`` does, or None if no matching member is free."""
-        return self._try(self._address, _terms(unlock_timeout, grace, labels))
+        return self._try(self._address, _terms(unlock_timeout, grace, labels), patience)
 
     async def _change_member(self, member: Member) -> None:
         member.version = VERSION

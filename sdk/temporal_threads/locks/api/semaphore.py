@@ -28,13 +28,14 @@ class Semaphore(BaseLock):
         permits: int,
         wait_timeout: Duration | None = None,
         grace: Duration = DEFAULT_GRACE_SECONDS,
+        patience: Duration | None = None,
     ) -> Acquisition:
         """Wait for one of ``permits`` leases on ``name``. The other arguments are ``Mutex.lock``'s.
 
         Raises ``LockError`` if the present holders or waiters passed a different ``permits``.
         """
         address = Address("semaphore", self.namespace, name)
-        return self._wait(address, _terms(unlock_timeout, grace, permits), wait_timeout)
+        return self._wait(address, _terms(unlock_timeout, grace, permits), wait_timeout, patience)
 
     def try_acquire(
         self,
@@ -43,10 +44,11 @@ class Semaphore(BaseLock):
         *,
         permits: int,
         grace: Duration = DEFAULT_GRACE_SECONDS,
+        patience: Duration | None = None,
     ) -> Coroutine[Any, Any, Lease | None]:
         """Return a lease as ``await acquire(...)`` does, or None if every permit is taken."""
         address = Address("semaphore", self.namespace, name)
-        return self._try(address, _terms(unlock_timeout, grace, permits))
+        return self._try(address, _terms(unlock_timeout, grace, permits), patience)
 
 
 def _terms(unlock_timeout: Duration | None, grace: Duration, permits: int) -> Request:

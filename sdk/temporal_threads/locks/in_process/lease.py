@@ -1,4 +1,4 @@
-"""Taking, holding and losing a lease in a script or an activity, where a task owns the lease.
+"""Taking, holding and losing a lease in a script or an activity, where a task or a loop owns it.
 
 This module runs on the user's event loop.
 """
@@ -7,19 +7,21 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from enum import Enum, auto
 from types import TracebackType
 from typing import NamedTuple, Self
 
+from temporalio import activity
 from temporalio.client import Client
 
-from temporal_threads.locks.background import in_background
-from temporal_threads.locks.in_process.hosting import plugin_of
+from temporal_threads.locks.background import in_background, start_in_background
+from temporal_threads.locks.in_process.hosting import plugin_of, serving_locks
 from temporal_threads.locks.in_process.proxy import ProxyClient, wait_out_dead_holder
 from temporal_threads.locks.lease import MAX_STALE_GRANTS, Lease, already_held, lost, timed_out
 from temporal_threads.locks.protocol import Address, fit
@@ -44,6 +46,7 @@ async def acquire(
     address: Address,
     terms: Request,
     wait: float | None,
+    patience: float | None,
     owner: asyncio.Task[object] | None,
 ) -> ProcessLease | None:
     """Wait up to ``wait`` seconds for a lease that belongs to ``owner``, or to the current task.
@@ -57,12 +60,34 @@ async def acquire(
     if already >= (terms.permits or 1) and not terms.only_if_free:
         raise already_held(address.resource)
     terms.holder = fit(client.identity)
+    lease = None
+    try:
+        # A caller that will not queue may have to ask twice. If this process stopped serving in
+        # between, it could drop a workflow task of the lock, which would then stall for 10 s.
+        async with serving_locks(client) if terms.only_if_free else nullcontext():
+            lease = await _ask(client, address, terms, wait, patience, owner)
+    except BaseException:
+        if lease is not None:
+            await lease._release()
+        raise
+    return lease
+
+
+async def _ask(
+    client: Client,
+    address: Address,
+    terms: Request,
+    wait: float | None,
+    patience: float | None,
+    owner: asyncio.Task[object],
+) -> ProcessLease | None:
+    """Make requests, one after another, until one is granted in time or is refused."""
     began, stale_grants, asked_twice = time.monotonic(), 0, False
     while True:
         left = None if wait is None else began + wait - time.monotonic()
         if left is not None and left <= 0:
             raise timed_out(address.resource)
-        lease = ProcessLease(client, address, terms, left, owner)
+        lease = ProcessLease(client, address, terms, left, patience, owner)
         answer = await lease._request()
         if answer.phase == ProxyStatus.HELD and lease._accept_grant():
             return lease
@@ -70,7 +95,7 @@ async def acquire(
         if answer.phase == ProxyStatus.BUSY:
             if asked_twice or not await wait_out_dead_holder(client, address):
                 return None
-            asked_twice = True
+            began, asked_twice = time.monotonic(), True
         elif answer.token:
             # This process was paused or cut off for so long that its lease ended unused.
             stale_grants += 1
@@ -105,17 +130,21 @@ class _ProcessLeaseState(Enum):
     HELD = auto()
     """The owner has the lease."""
     LOST = auto()
-    """The lease has ended and its owner has been cancelled. The lock waits for it to stop."""
+    """The lease has ended, and any task that owns it has been cancelled. The lock waits."""
     RELEASED = auto()
     """The proxy is closing or closed, which releases the lease or withdraws the request."""
 
 
 class ProcessLease(Lease):
-    """A lease that belongs to an asyncio task in a script or an activity.
+    """A lease in a script or an activity.
 
     The owner is the task that asked for the lock, or the one that has entered the lease's block.
     If the lease is lost, the owner is cancelled, and ``unlock`` turns that cancellation into
-    ``LockLostError``. If the owner or its event loop ends first, the lease is released.
+    ``LockLostError``.
+
+    A task that returns may have handed its lease on, so the lease then passes to the running
+    activity, or in a script to the event loop. It is released when its owner fails or is cancelled,
+    or when that activity or loop ends. Its next use then raises ``LockLostError``.
     """
 
     def __init__(
@@ -124,25 +153,25 @@ class ProcessLease(Lease):
         address: Address,
         terms: Request,
         wait: float | None,
+        patience: float | None,
         owner: asyncio.Task[object],
     ) -> None:
         self.resource, self.token = address.resource, 0
         self._client, self._address, self._wait = client, address, wait
         self._lock = _LockIdentity.of(client, address)
-        self._owner = owner
+        self._owner: asyncio.Task[object] | None = owner
+        """The task that owns the lease, or None if the event loop does."""
+        self._in_activity = activity.in_activity()
+        self._process_id = os.getpid()
         self._tuning = plugin_of(client).tuning
-        loop = self._loop = asyncio.get_running_loop()
+        self._loop = asyncio.get_running_loop()
         self._proxy = ProxyClient(
-            client,
-            address,
-            terms,
-            wait,
-            self._tuning,
-            on_loss=lambda: loop.call_soon_threadsafe(self._check_for_loss),
+            client, address, terms, wait, patience, self._tuning, on_loss=self._check_for_loss_soon
         )
         self._state = _ProcessLeaseState.REQUESTED
         self._loss: str | None = None
-        """Why the lease was lost. It is set on entering LOST, and kept after the release."""
+        """Why the lease ended before it was unlocked. It is kept after the release."""
+        self._loss_reported = False
         self._cancels_before_loss: int | None = None
         """The owner's ``cancelling()`` before the loss cancelled it, until that is taken back."""
         self._outer_blocks: tuple[ProcessLease, ...] | None = None
@@ -151,10 +180,18 @@ class ProcessLease(Lease):
         self._release_begun = asyncio.Event()
         _OPEN_LEASES[self] = None
         self._closer = asyncio.create_task(self._close_proxy_on_release())
+        # Unlike ``asyncio.run``, a loop that is closed by hand does not cancel that task.
+        start_in_background(self._proxy.close_when(self._loop.is_closed))
 
     @property
     def held(self) -> bool:
-        return self._state is _ProcessLeaseState.HELD and not self._proxy.why_ended()
+        usable = not self._inherited and not self._loop.is_closed()
+        return usable and self._state is _ProcessLeaseState.HELD and not self._proxy.why_ended()
+
+    @property
+    def _inherited(self) -> bool:
+        """Whether this is a forked child's copy of its parent's lease."""
+        return os.getpid() != self._process_id
 
     @property
     def deadline(self) -> datetime | None:
@@ -175,6 +212,7 @@ class ProcessLease(Lease):
 
     async def extend(self, duration: Duration) -> None:
         more = seconds(duration, "duration")
+        self._check_not_inherited()
         if self.held:
             await in_background(self._proxy.extend(more))
         self._check_for_loss()
@@ -188,8 +226,10 @@ class ProcessLease(Lease):
 
         In a workflow a loss fails the holder's thread, but here there is no thread to fail.
         """
+        self._check_not_inherited()
         self._check_for_loss()
-        unreported_loss = self._loss if self._state is _ProcessLeaseState.LOST else None
+        unreported_loss = None if self._loss_reported else self._loss
+        self._loss_reported = True
         cancelled_by_others = await self._take_back_cancel()
         await self._release()
         if cancelled_by_others:
@@ -198,15 +238,15 @@ class ProcessLease(Lease):
             raise lost(self.resource, self.token, unreported_loss)
 
     async def __aenter__(self) -> Self:
-        if self._outer_blocks is not None or self._state is _ProcessLeaseState.RELEASED:
-            raise RuntimeError(f"the lease on {self.resource!r} has had its block: lock again")
-        if not self.held:
-            # The lease has been lost, so this raises.
+        if self._outer_blocks is None and not self.held:
+            # This raises if the lease has been lost.
             await self.unlock()
+        if self._outer_blocks is not None or not self.held:
+            raise RuntimeError(f"the lease on {self.resource!r} has had its block: lock again")
         task = asyncio.current_task()
         assert task is not None
         # From now on the block's end releases the lease, and the first owner's end does not.
-        self._owner.remove_done_callback(self._on_owner_done)
+        self._stop_watching_owner()
         self._owner = task
         self._outer_blocks = _ENCLOSING_BLOCKS.get()
         _ENCLOSING_BLOCKS.set((*self._outer_blocks, self))
@@ -221,6 +261,9 @@ class ProcessLease(Lease):
         # A block in a generator may be closed from another context than the one that entered it.
         if self._outer_blocks is not None and self in _ENCLOSING_BLOCKS.get():
             _ENCLOSING_BLOCKS.set(self._outer_blocks)
+        if self._inherited:
+            # A forked child may leave through its parent's block. The lease stays the parent's.
+            return
         if not isinstance(error, GeneratorExit):
             await self.unlock()
         elif not self._loop.is_closed():
@@ -254,13 +297,29 @@ class ProcessLease(Lease):
             return False
         if self._state is _ProcessLeaseState.REQUESTED:
             self._state = _ProcessLeaseState.HELD
+        assert self._owner is not None
         self._owner.add_done_callback(self._on_owner_done)
         self._check_for_loss()
         return True
 
+    def _check_not_inherited(self) -> None:
+        if self._inherited:
+            raise RuntimeError(
+                f"the lease on {self.resource!r} cannot be used after a fork: it belongs to the "
+                f"parent, process {self._process_id}"
+            )
+
+    def _check_for_loss_soon(self) -> None:
+        """Have the user's loop look for a loss, unless it is closed. Any thread may call this."""
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._check_for_loss)
+
     def _check_for_loss(self) -> None:
         """Move from HELD to LOST if the lease has ended. Otherwise look again when it would end."""
-        if self._state is not _ProcessLeaseState.HELD:
+        if self._state is not _ProcessLeaseState.HELD or self._inherited:
+            return
+        if self._loop.is_closed():
+            self._state, self._loss = _ProcessLeaseState.RELEASED, "its event loop has ended"
             return
         if self._expiry_timer is not None:
             self._expiry_timer.cancel()
@@ -270,26 +329,56 @@ class ProcessLease(Lease):
             self._expiry_timer = self._loop.call_later(left, self._check_for_loss)
             return
         self._state, self._loss = _ProcessLeaseState.LOST, reason
-        cancels = self._owner.cancelling()
-        if self._owner.cancel(f"the lease on {self.resource!r} is lost"):
-            self._cancels_before_loss = cancels
-        in_background(self._proxy.acknowledge_loss(reason))
+        if self._owner is not None:
+            cancels = self._owner.cancelling()
+            if self._owner.cancel(f"the lease on {self.resource!r} is lost"):
+                self._cancels_before_loss = cancels
+        else:
+            logger.error(
+                "The lease on %r is lost: %s. The task that took it has returned, so none is "
+                "cancelled: use `async with lease` in the task that works under it",
+                self.resource,
+                reason,
+            )
+        start_in_background(self._proxy.acknowledge_loss(reason))
 
     async def _take_back_cancel(self) -> bool:
         """In the owner, undo the cancel that the loss caused. Return whether another is left."""
-        before = self._cancels_before_loss
-        if before is None or asyncio.current_task() is not self._owner:
+        before, task = self._cancels_before_loss, asyncio.current_task()
+        if before is None or task is None or task is not self._owner:
             return False
         self._cancels_before_loss = None
         # If the cancel has not been raised yet, absorb it here, or it would hit the code that
         # follows the lease.
         with suppress(asyncio.CancelledError):
             await asyncio.sleep(0)
-        return self._owner.uncancel() > before
+        return task.uncancel() > before
 
-    def _on_owner_done(self, _: object) -> None:
-        logger.warning("Releasing the lease on %r: the task that took it has ended", self.resource)
+    def _on_owner_done(self, owner: asyncio.Task[object]) -> None:
+        if owner is not self._owner or self._outer_blocks is not None:
+            # Another task entered the lease's block after this call had been scheduled.
+            return
+        if self._state is not _ProcessLeaseState.HELD:
+            self._begin_release()
+        elif owner.cancelled():
+            self._release_for_owner("the task that took it was cancelled")
+        elif (error := owner.exception()) is not None:
+            # asyncio no longer logs an exception that has been read, so this has to.
+            self._release_for_owner(f"the task that took it failed with {error!r}", error)
+        elif self._in_activity:
+            self._release_for_owner("the task that took it has ended")
+        else:
+            self._owner = None
+
+    def _release_for_owner(self, reason: str, error: BaseException | None = None) -> None:
+        """Release a lease that was never unlocked. Whoever still uses it is told ``reason``."""
+        logger.warning("Releasing the lease on %r: %s", self.resource, reason, exc_info=error)
+        self._loss = reason
         self._begin_release()
+
+    def _stop_watching_owner(self) -> None:
+        if self._owner is not None:
+            self._owner.remove_done_callback(self._on_owner_done)
 
     def _begin_release(self) -> None:
         self._state = _ProcessLeaseState.RELEASED
@@ -297,8 +386,11 @@ class ProcessLease(Lease):
 
     async def _release(self) -> None:
         """Move to RELEASED, and wait until the proxy has closed."""
+        if self._loop.is_closed():
+            await in_background(self._proxy.close())
+            return
         self._begin_release()
-        self._owner.remove_done_callback(self._on_owner_done)
+        self._stop_watching_owner()
         if self._expiry_timer is not None:
             self._expiry_timer.cancel()
         await asyncio.wait([self._closer])
@@ -310,10 +402,13 @@ class ProcessLease(Lease):
         """
         try:
             await self._release_begun.wait()
-        finally:
-            self._begin_release()
+        except asyncio.CancelledError:
+            if self._state is _ProcessLeaseState.HELD:
+                self._loss = "its event loop has ended"
+        self._begin_release()
+        if not self._inherited:
             closing = in_background(self._proxy.close())
             while not closing.done():
                 with suppress(asyncio.CancelledError):
                     await asyncio.wait([closing])
-            del _OPEN_LEASES[self]
+        del _OPEN_LEASES[self]

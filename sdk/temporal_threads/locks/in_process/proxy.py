@@ -63,12 +63,14 @@ async def wait_out_dead_holder(client: Client, address: Address) -> bool:
     """After a "busy" answer, return whether the lock may be free by now and is worth asking again.
 
     If the holder was a process that has died, and it was the only one to serve locks, its proxy
-    could not release until this process began to serve them. This waits for that release.
+    could not release until this process began to serve them. This waits for that release, and the
+    caller has to go on serving locks meanwhile.
     """
     plain = plain_client(client)
-    patience = plugin_of(client).tuning.server_patience_seconds
+    # The dead process may have taken a workflow task with it, which takes 10 s to time out.
+    limit = plugin_of(client).tuning.try_answer_seconds
     with suppress(RPCError, TimeoutError, WorkflowFailureError):
-        async with serving_locks(client), asyncio.timeout(patience):
+        async with asyncio.timeout(limit):
             occupancy = await query_occupancy(plain, address.lock_id)
             if occupancy is None:
                 return False
@@ -97,6 +99,7 @@ class ProxyClient:
         address: Address,
         terms: Request,
         wait: float | None,
+        patience: float | None,
         tuning: Tuning,
         *,
         on_loss: Callable[[], object],
@@ -113,7 +116,9 @@ class ProxyClient:
         self._lost_at = math.inf
 
         self._tuning = tuning
-        self._heartbeat_timeout = tuning.heartbeat_timeout_seconds
+        self._heartbeat_timeout = patience or tuning.heartbeat_timeout_seconds
+        # Heartbeats are no rarer with more patience, so that an outage can use nearly all of it.
+        self._interval = min(self._heartbeat_timeout, tuning.heartbeat_timeout_seconds) / 4
         self._on_loss = on_loss
         self._on_validity: Callable[[float], object] = lambda _: None
         self._users_client = client
@@ -153,7 +158,10 @@ class ProxyClient:
             return self.loss_reason
         if now >= self._expires_at:
             return "its unlock_timeout passed"
-        return f"the server has not confirmed it for {self._heartbeat_timeout:g} s"
+        return (
+            f"the server has not confirmed it for {self._heartbeat_timeout:g} s, which is all that "
+            "its patience allows"
+        )
 
     async def watch_validity(self, listener: Callable[[float], object]) -> None:
         """Call ``listener(valid_until)`` now and at each change.
@@ -210,6 +218,13 @@ class ProxyClient:
             self._record_loss(reason)
             self._cancel_tasks()
             self._start_task(self._signal_stopping())
+
+    async def close_when(self, abandoned: Callable[[], bool]) -> None:
+        """Close this client once ``abandoned`` returns true, unless it has been closed by then."""
+        while not self._closed:
+            if abandoned():
+                await self.close()
+            await asyncio.sleep(self._interval / 5)
 
     async def close(self) -> None:
         """Release the lease or withdraw the request, and then stop serving locks for it."""
@@ -274,7 +289,7 @@ class ProxyClient:
         self._on_validity(self.valid_until)
 
     async def _warn_if_unserved(self, task_queue: str) -> None:
-        await asyncio.sleep(self._heartbeat_timeout / 4)
+        await asyncio.sleep(self._interval)
         with suppress(RPCError):
             if not self.grant.token and not await has_pollers(self._client, task_queue):
                 logger.warning(
@@ -286,8 +301,8 @@ class ProxyClient:
     async def _keep_heartbeating(self) -> None:
         while True:
             # A failed heartbeat is retried soon, so the lease survives as long an outage as it can.
-            due_in = self._confirmed_at + self._heartbeat_timeout / 4 - time.monotonic()
-            await asyncio.sleep(max(due_in, self._heartbeat_timeout / 20))
+            due_in = self._confirmed_at + self._interval - time.monotonic()
+            await asyncio.sleep(max(due_in, self._interval / 5))
             await self._heartbeat()
 
     async def _heartbeat(self) -> None:
@@ -296,7 +311,7 @@ class ProxyClient:
             workflow_id=self._handle.id, run_id=None, activity_id=HEARTBEAT_ACTIVITY_ID
         )
         with suppress(RPCError, AsyncActivityCancelledError):
-            await activity.heartbeat(rpc_timeout=timedelta(seconds=self._heartbeat_timeout / 4))
+            await activity.heartbeat(rpc_timeout=timedelta(seconds=self._interval))
             self._confirmed_at = max(self._confirmed_at, sent)
             self._on_validity(self.valid_until)
 
