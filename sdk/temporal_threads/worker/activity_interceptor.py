@@ -17,7 +17,7 @@ from temporalio.worker import (
 from temporal_threads import compat
 from temporal_threads.fanout.activity.heartbeat import AutoHeartbeat
 from temporal_threads.fanout.activity.roles import run_in_role
-from temporal_threads.locks.in_activity.guard import guarding
+from temporal_threads.locks.in_activity.supervisor import run_under_leases
 from temporal_threads.threads.current import with_current_thread
 
 
@@ -40,6 +40,9 @@ class ActivityInbound(ActivityInboundInterceptor):
         super().init(self._heartbeat)
 
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:
-        async with guarding(input.headers, self._client, partial(compat.cancel_activity, self)):
-            input, execute = with_current_thread(input), self.next.execute_activity
-            return await run_in_role(input, execute, self._heartbeat, self._client, self._config)
+        cancel = partial(compat.cancel_activity, self)
+        return await run_under_leases(input, self._execute_in_role, self._client, cancel)
+
+    async def _execute_in_role(self, input: ExecuteActivityInput) -> Any:
+        input, execute = with_current_thread(input), self.next.execute_activity
+        return await run_in_role(input, execute, self._heartbeat, self._client, self._config)

@@ -1,1 +1,1 @@
-"""Stopping an activity when the lease that it runs under ends."""
+"""Stopping an activity when its lease ends, and keeping the lock until it has stopped."""
