@@ -11,6 +11,10 @@ from temporal_threads.compat.activities import (
     says_unregistered,
     task_of_operation,
 )
+from temporal_threads.compat.activity_context import (
+    ActivityContext,
+    asks_to_complete_async,
+)
 from temporal_threads.compat.coroutines import suspended_at, swallowed_by_wait_for
 from temporal_threads.compat.definitions import (
     ACTIVITY_MARK,
@@ -42,8 +46,10 @@ from temporal_threads.compat.signals import (
 __all__ = [
     "ACTIVITY_MARK",
     "WORKFLOW_MARK",
+    "ActivityContext",
     "activity_definition",
     "amend_continue_as_new",
+    "asks_to_complete_async",
     "cancel_activity",
     "continue_as_new_request",
     "deliver_signal",

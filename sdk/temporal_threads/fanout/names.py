@@ -24,5 +24,8 @@ RESERVATION_SIGNAL = Signal("temporal-threads.claim", ResultReservation, clear=T
 RESERVATION_QUERY = "temporal-threads.granted"
 """An activity sends this after its reservation, to learn whether the reservation was granted."""
 
+CHECKPOINT_PREFIX = "item "
+"""When an item in a batch heartbeats, its details follow a string of this and its index."""
+
 PROGRESS_QUERY = "temporal-threads.progress"
 """A client sends this to the fan-out's workflow, which answers with a ``ProgressReply``."""

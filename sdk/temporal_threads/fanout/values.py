@@ -27,6 +27,8 @@ JSON_METADATA = Payload(metadata={"encoding": b"json/plain"}).SerializeToString(
 _FAST_ENCODERS: dict[type, Callable[[Any], str]] = {int: repr, str: json.JSONEncoder().encode}
 
 _MAX_PREFIX_BYTES = 100
+# Protobuf cannot parse a message that is nested a hundred deep.
+_MAX_CAUSES = 30
 
 
 def serialize(converter: PayloadConverter, value: object) -> bytes:
@@ -70,6 +72,11 @@ def pack(values: Sequence[bytes], indexes: Iterable[int] = ()) -> bytes:
     return PackedValues(prefix=low[:cut], rests=rests, indexes=indexes).SerializeToString()
 
 
+def pack_all(converter: PayloadConverter, values: Iterable[object]) -> bytes:
+    """Serialize the user's ``values``, and pack them."""
+    return pack([serialize(converter, value) for value in values])
+
+
 def unpack(packed: bytes) -> list[bytes]:
     """Give the values that ``pack`` was given."""
     return _with_prefix(PackedValues.FromString(packed))
@@ -94,6 +101,13 @@ def serialize_failure(converter: PayloadConverter, error: BaseException, max_siz
     """
     failure = Failure()
     FailureConverter.default.to_failure(error, converter, failure)
+    deepest = failure
+    for _ in range(_MAX_CAUSES):
+        if not deepest.HasField("cause"):
+            break
+        deepest = deepest.cause
+    else:
+        deepest.ClearField("cause")
     if failure.ByteSize() > max_size:
         for field in ("cause", "encoded_attributes"):
             failure.ClearField(field)

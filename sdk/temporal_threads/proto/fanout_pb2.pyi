@@ -88,17 +88,33 @@ class FanOutJob(_message.Message):
     started_at: float
     def __init__(self, work: _Optional[_Union[ActivitySpec, _Mapping]] = ..., batched: bool = ..., loader: _Optional[_Union[ActivitySpec, _Mapping]] = ..., page_size: _Optional[int] = ..., concurrency: _Optional[int] = ..., batch_size: _Optional[int] = ..., keep_results: bool = ..., tolerated_failures: _Optional[int] = ..., total: _Optional[int] = ..., caller_path: _Optional[str] = ..., caller_name: _Optional[str] = ..., started_at: _Optional[float] = ...) -> None: ...
 
+class EarlierAttempts(_message.Message):
+    __slots__ = ("count", "charged", "seconds", "checkpoint", "crowd")
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    CHARGED_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    CROWD_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    charged: int
+    seconds: float
+    checkpoint: bytes
+    crowd: int
+    def __init__(self, count: _Optional[int] = ..., charged: _Optional[int] = ..., seconds: _Optional[float] = ..., checkpoint: _Optional[bytes] = ..., crowd: _Optional[int] = ...) -> None: ...
+
 class CarriedRange(_message.Message):
-    __slots__ = ("first", "items", "most", "retry_at")
+    __slots__ = ("first", "items", "most", "retry_at", "earlier")
     FIRST_FIELD_NUMBER: _ClassVar[int]
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     MOST_FIELD_NUMBER: _ClassVar[int]
     RETRY_AT_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_FIELD_NUMBER: _ClassVar[int]
     first: int
     items: bytes
     most: int
     retry_at: float
-    def __init__(self, first: _Optional[int] = ..., items: _Optional[bytes] = ..., most: _Optional[int] = ..., retry_at: _Optional[float] = ...) -> None: ...
+    earlier: EarlierAttempts
+    def __init__(self, first: _Optional[int] = ..., items: _Optional[bytes] = ..., most: _Optional[int] = ..., retry_at: _Optional[float] = ..., earlier: _Optional[_Union[EarlierAttempts, _Mapping]] = ...) -> None: ...
 
 class ItemSpeed(_message.Message):
     __slots__ = ("items", "seconds", "result_bytes")
@@ -111,7 +127,7 @@ class ItemSpeed(_message.Message):
     def __init__(self, items: _Optional[float] = ..., seconds: _Optional[float] = ..., result_bytes: _Optional[float] = ...) -> None: ...
 
 class FanOutState(_message.Message):
-    __slots__ = ("job", "pieces", "loaded", "exhausted", "cursor", "succeeded", "failed", "listed", "speed", "deliveries")
+    __slots__ = ("job", "pieces", "loaded", "exhausted", "cursor", "succeeded", "failed", "listed", "speed", "deliveries", "seen")
     JOB_FIELD_NUMBER: _ClassVar[int]
     PIECES_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
@@ -122,6 +138,7 @@ class FanOutState(_message.Message):
     LISTED_FIELD_NUMBER: _ClassVar[int]
     SPEED_FIELD_NUMBER: _ClassVar[int]
     DELIVERIES_FIELD_NUMBER: _ClassVar[int]
+    SEEN_FIELD_NUMBER: _ClassVar[int]
     job: FanOutJob
     pieces: _containers.RepeatedCompositeFieldContainer[CarriedRange]
     loaded: int
@@ -132,7 +149,20 @@ class FanOutState(_message.Message):
     listed: _containers.RepeatedScalarFieldContainer[int]
     speed: ItemSpeed
     deliveries: int
-    def __init__(self, job: _Optional[_Union[FanOutJob, _Mapping]] = ..., pieces: _Optional[_Iterable[_Union[CarriedRange, _Mapping]]] = ..., loaded: _Optional[int] = ..., exhausted: bool = ..., cursor: _Optional[bytes] = ..., succeeded: _Optional[int] = ..., failed: _Optional[int] = ..., listed: _Optional[_Iterable[int]] = ..., speed: _Optional[_Union[ItemSpeed, _Mapping]] = ..., deliveries: _Optional[int] = ...) -> None: ...
+    seen: SeenPages
+    def __init__(self, job: _Optional[_Union[FanOutJob, _Mapping]] = ..., pieces: _Optional[_Iterable[_Union[CarriedRange, _Mapping]]] = ..., loaded: _Optional[int] = ..., exhausted: bool = ..., cursor: _Optional[bytes] = ..., succeeded: _Optional[int] = ..., failed: _Optional[int] = ..., listed: _Optional[_Iterable[int]] = ..., speed: _Optional[_Union[ItemSpeed, _Mapping]] = ..., deliveries: _Optional[int] = ..., seen: _Optional[_Union[SeenPages, _Mapping]] = ...) -> None: ...
+
+class SeenPages(_message.Message):
+    __slots__ = ("count", "recent", "sampled", "thinned")
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    RECENT_FIELD_NUMBER: _ClassVar[int]
+    SAMPLED_FIELD_NUMBER: _ClassVar[int]
+    THINNED_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    recent: bytes
+    sampled: bytes
+    thinned: int
+    def __init__(self, count: _Optional[int] = ..., recent: _Optional[bytes] = ..., sampled: _Optional[bytes] = ..., thinned: _Optional[int] = ...) -> None: ...
 
 class ActivityRole(_message.Message):
     __slots__ = ("kind", "value_bytes", "allowance")
@@ -163,7 +193,7 @@ class ResultReservation(_message.Message):
     def __init__(self, activity_id: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
 
 class BatchRequest(_message.Message):
-    __slots__ = ("first", "items", "args", "alone", "item_seconds", "slice_seconds", "outcome_bytes", "value_bytes")
+    __slots__ = ("first", "items", "args", "alone", "item_seconds", "slice_seconds", "outcome_bytes", "value_bytes", "first_run_id", "item_options", "earlier", "report_death", "rate_limited")
     FIRST_FIELD_NUMBER: _ClassVar[int]
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     ARGS_FIELD_NUMBER: _ClassVar[int]
@@ -172,6 +202,11 @@ class BatchRequest(_message.Message):
     SLICE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     OUTCOME_BYTES_FIELD_NUMBER: _ClassVar[int]
     VALUE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FIRST_RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    ITEM_OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_FIELD_NUMBER: _ClassVar[int]
+    REPORT_DEATH_FIELD_NUMBER: _ClassVar[int]
+    RATE_LIMITED_FIELD_NUMBER: _ClassVar[int]
     first: int
     items: bytes
     args: bytes
@@ -180,19 +215,34 @@ class BatchRequest(_message.Message):
     slice_seconds: float
     outcome_bytes: int
     value_bytes: int
-    def __init__(self, first: _Optional[int] = ..., items: _Optional[bytes] = ..., args: _Optional[bytes] = ..., alone: bool = ..., item_seconds: _Optional[float] = ..., slice_seconds: _Optional[float] = ..., outcome_bytes: _Optional[int] = ..., value_bytes: _Optional[int] = ...) -> None: ...
+    first_run_id: str
+    item_options: ActivitySpec
+    earlier: EarlierAttempts
+    report_death: bool
+    rate_limited: bool
+    def __init__(self, first: _Optional[int] = ..., items: _Optional[bytes] = ..., args: _Optional[bytes] = ..., alone: bool = ..., item_seconds: _Optional[float] = ..., slice_seconds: _Optional[float] = ..., outcome_bytes: _Optional[int] = ..., value_bytes: _Optional[int] = ..., first_run_id: _Optional[str] = ..., item_options: _Optional[_Union[ActivitySpec, _Mapping]] = ..., earlier: _Optional[_Union[EarlierAttempts, _Mapping]] = ..., report_death: bool = ..., rate_limited: bool = ...) -> None: ...
 
 class BatchResult(_message.Message):
-    __slots__ = ("ran", "seconds", "results", "failures")
+    __slots__ = ("ran", "seconds", "results", "failures", "checkpoints", "failure_seconds", "interrupted", "rate_limited", "dead_attempt")
     RAN_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    INTERRUPTED_FIELD_NUMBER: _ClassVar[int]
+    RATE_LIMITED_FIELD_NUMBER: _ClassVar[int]
+    DEAD_ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     ran: int
     seconds: float
     results: bytes
     failures: bytes
-    def __init__(self, ran: _Optional[int] = ..., seconds: _Optional[float] = ..., results: _Optional[bytes] = ..., failures: _Optional[bytes] = ...) -> None: ...
+    checkpoints: bytes
+    failure_seconds: _containers.RepeatedScalarFieldContainer[float]
+    interrupted: bool
+    rate_limited: bool
+    dead_attempt: int
+    def __init__(self, ran: _Optional[int] = ..., seconds: _Optional[float] = ..., results: _Optional[bytes] = ..., failures: _Optional[bytes] = ..., checkpoints: _Optional[bytes] = ..., failure_seconds: _Optional[_Iterable[float]] = ..., interrupted: bool = ..., rate_limited: bool = ..., dead_attempt: _Optional[int] = ...) -> None: ...
 
 class ItemPage(_message.Message):
     __slots__ = ("packed", "items", "last", "cursor", "answers")

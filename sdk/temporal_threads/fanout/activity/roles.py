@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
 from temporalio import activity
 from temporalio.client import Client
@@ -12,12 +13,13 @@ from temporalio.exceptions import ApplicationError
 from temporalio.worker import ExecuteActivityInput, WorkerConfig
 
 from temporal_threads.fanout import values
+from temporal_threads.fanout.activity.deaths import report_of_death
 from temporal_threads.fanout.activity.heartbeat import AutoHeartbeat
 from temporal_threads.fanout.activity.reservation import reserve_room
 from temporal_threads.fanout.names import ROLE_HEADER
 from temporal_threads.fanout.paging import Page
 from temporal_threads.fanout.sizes import packed_size, too_large
-from temporal_threads.proto.fanout_pb2 import ActivityRole, ItemPage
+from temporal_threads.proto.fanout_pb2 import ActivityRole, BatchRequest, ItemPage
 from temporal_threads.runtime import wire
 
 
@@ -45,14 +47,30 @@ async def run_in_role(
         size = _checked_size(result, role.value_bytes)
     else:
         with heartbeat.beating():
-            result = await execute(input)
-        if role.kind == ActivityRole.LOADER:
-            return _pack_page(result, role.value_bytes)
+            if role.kind == ActivityRole.LOADER:
+                return _pack_page(await execute(input), role.value_bytes)
+            if report := await report_of_death(input.args[0], client):
+                return report
+            result = await execute(_within_rate_limits(input, config()))
         size = result.payload.ByteSize() if isinstance(result, RawValue) else 0
     if 0 < role.allowance < size:
         with heartbeat.beating():
             await reserve_room(client(), size, began)
     return result
+
+
+def _within_rate_limits(input: ExecuteActivityInput, config: WorkerConfig) -> ExecuteActivityInput:
+    """Tell a batch to run only its first item, if this worker limits the rate of activities.
+
+    Those limits are shared with other activities and other workers, and are kept by temporalio and
+    the server. So they count an item only if it is an activity.
+    """
+    limits = ("max_activities_per_second", "max_task_queue_activities_per_second")
+    if not any(map(config.get, limits)):
+        return input
+    request = wire.decode(input.args[0], BatchRequest)
+    request.rate_limited = True
+    return replace(input, args=[wire.encode(request)])
 
 
 def _checked_size(result: object, max_size: int) -> int:

@@ -36,6 +36,7 @@ from temporal_threads.proto.fanout_pb2 import FanOutState
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.budget import Budget
 from temporal_threads.runtime.continuation import Continuation
+from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import current_run
 from temporal_threads.threads.child.placement import thread
 from temporal_threads.threads.continuing import ContinuationRule
@@ -71,6 +72,10 @@ class _FanOutCoordinator:
         run.part(Continuation).join(KeepHeaders(run))
         run.part(RoleHeaders).configure(state.job, bounds.sizes, reservations.allowance)
 
+        for each in state.pieces:
+            # A worker of the first release may have begun this run, and it ignores these fields.
+            if (each.earlier.crowd or each.earlier.checkpoint) and not ReplayGate.FAN_OUT.is_open():
+                each.ClearField("earlier")
         backlog = self._backlog = Backlog(state.pieces)
         del state.pieces[:]
         outbox = self._outbox = ResultOutbox(bounds.sizes.value)

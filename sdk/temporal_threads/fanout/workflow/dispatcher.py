@@ -17,9 +17,10 @@ from temporal_threads.fanout.workflow.bounds import RunBounds
 from temporal_threads.fanout.workflow.events import EventQueue
 from temporal_threads.fanout.workflow.outbox import ResultOutbox
 from temporal_threads.fanout.workflow.outcomes import ItemOutcomes
+from temporal_threads.fanout.workflow.reruns import Reruns
 from temporal_threads.fanout.workflow.reservations import ResultReservations
 from temporal_threads.fanout.workflow.warm_up import WarmUp
-from temporal_threads.proto.fanout_pb2 import BatchRequest, FanOutState
+from temporal_threads.proto.fanout_pb2 import ActivitySpec, BatchRequest, FanOutState
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.run import Run
 
@@ -31,7 +32,8 @@ class BatchDispatcher:
     """The part of the workflow that decides which items start when, and how many run together.
 
     A *slot* is room for one work activity. There are ``bounds.concurrency`` slots, or fewer during
-    the warm-up, while results are large, and while the caller is behind with collecting them.
+    the warm-up, while results are large, while the caller is behind with collecting them, and
+    while items are suspected of killing a worker.
     """
 
     def __init__(
@@ -55,7 +57,8 @@ class BatchDispatcher:
         self._reservations = reservations
         self._backlog = backlog
         self._outbox = outbox
-        self._outcomes = ItemOutcomes(run, state, backlog, outbox, bounds.sizes)
+        self._reruns = Reruns(job, backlog, bounds.sizes)
+        self._outcomes = ItemOutcomes(run, state, self._reruns, outbox, bounds.sizes)
         self._warm_up = WarmUp(run, state, events, lambda: self.running)
 
         self._shared_args = [*map(values.raw, values.unpack(job.work.args))]
@@ -63,12 +66,16 @@ class BatchDispatcher:
         if job.batch_size:
             self._slice_seconds = max(SLICE_SECONDS, start_options.item_seconds(job.work))
         self._first_attempt = start_options.first_attempt(job.work)
-        self._second_attempt = start_options.second_attempt(job.work)
         self._whole_batch = start_options.whole_batch(job.work, self._slice_seconds)
+        self._item_options = ActivitySpec(
+            schedule_to_close_seconds=job.work.schedule_to_close_seconds, retry=job.work.retry
+        )
 
         self.running = 0
         """The number of work activities whose end has not been handled yet."""
         self._running_items = self._running_size = 0
+        self._crowds: dict[int, int] = {}
+        """The ``crowd`` of each running item that has one, by the item's index."""
         self.peak_running_size = 0
         """The most bytes of items that have been running at once in this run."""
         # The length of the history identifies the current workflow task.
@@ -91,6 +98,8 @@ class BatchDispatcher:
             if self._starts_in_task == self._run.settings.tuning.fan_out_starts_per_task:
                 # Go on in the next workflow task, which the timer brings about.
                 return self._events.wake_by(now)
+            if backlog.is_crowded_out(now, self.running):
+                return
             span = backlog.take_retry(now)
             # New items are held back while retries fill half the window, as they may fail too.
             if span is None and backlog.retry_count < bounds.window_items / 2:
@@ -116,7 +125,7 @@ class BatchDispatcher:
         outbox, window_bytes = self._outbox, self._bounds.window_bytes
         if outbox.size > window_bytes or outbox.deliveries_needed > _MAX_PENDING_DELIVERIES:
             return 0
-        slots, speed = self._bounds.concurrency, self._state.speed
+        slots, speed = min([self._bounds.concurrency, *self._crowds.values()]), self._state.speed
         if speed.result_bytes:
             # Every running activity will add its results to the history, so run only as many as
             # keep the expected results within the window.
@@ -126,6 +135,8 @@ class BatchDispatcher:
         return self._warm_up.cap(slots - self.running)
 
     def _batch_size(self, free_slots: int) -> int:
+        if self._reruns.singly:
+            return 1
         if not self._job.batched or self._job.batch_size:
             return self._job.batch_size or 1
         if self._warm_up.active:
@@ -136,14 +147,19 @@ class BatchDispatcher:
     def _start(self, span: ItemRange) -> None:
         if len(span.items) > 1:
             options = self._whole_batch
+        elif span.retry_at:
+            options = start_options.later_attempt(self._job.work, span.earlier)
         else:
-            options = self._second_attempt if span.retry_at else self._first_attempt
+            options = self._first_attempt
         activity_id = self._activities.start(
             self._job.work.activity, self._arguments(span), options, partial(self._on_end, span)
         )
         if self._job.keep_results:
             self._reservations.open(activity_id)
         self._count_running(span, 1)
+        if span.earlier.crowd:
+            self._crowds[span.first] = span.earlier.crowd
+        self._reruns.note_running(self.running)
         self.peak_running_size = max(self.peak_running_size, self._running_size)
         self._warm_up.activity_started()
 
@@ -160,11 +176,16 @@ class BatchDispatcher:
             slice_seconds=self._slice_seconds,
             outcome_bytes=sizes.batch,
             value_bytes=sizes.value if job.keep_results else 0,
+            first_run_id=self._run.info.first_execution_run_id,
+            item_options=self._item_options,
+            earlier=span.earlier if span.earlier.count else None,
+            report_death=len(span.items) == 1 and self._reruns.wants_deaths_reported,
         )
         return [wire.encode(request)]
 
     def _on_end(self, span: ItemRange, activity: asyncio.Future[RawValue]) -> None:
         self._count_running(span, -1)
+        self._crowds.pop(span.first, None)
         self._outcomes.record(span, activity)
 
     def _count_running(self, span: ItemRange, sign: int) -> None:

@@ -7,17 +7,18 @@ import bisect
 
 from temporalio import exceptions, workflow
 from temporalio.common import RawValue
-from temporalio.exceptions import ActivityError, ApplicationError
+from temporalio.exceptions import ActivityError
 
 from temporal_threads.errors import ItemFailedError
 from temporal_threads.fanout import values
 from temporal_threads.fanout.report import LISTED_FAILURES
 from temporal_threads.fanout.sizes import PayloadSizes, packed_size, too_large
-from temporal_threads.fanout.workflow.backlog import Backlog, ItemRange
+from temporal_threads.fanout.workflow.backlog import ItemRange
 from temporal_threads.fanout.workflow.batching import record_speed
 from temporal_threads.fanout.workflow.fatal_errors import raise_if_fatal, raise_if_unregistered
 from temporal_threads.fanout.workflow.observer import FanOutObserver
 from temporal_threads.fanout.workflow.outbox import ResultOutbox
+from temporal_threads.fanout.workflow.reruns import Reruns
 from temporal_threads.proto.fanout_pb2 import BatchResult, FanOutState
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.run import Run
@@ -30,22 +31,22 @@ _FAILURE_SECONDS = 0.02
 class ItemOutcomes:
     """The part of the workflow that counts each item as succeeded or failed, or has it run again.
 
-    Results and listed failures go to the outbox, and items that must run again go back to the
-    backlog. It owns the state's ``succeeded``, ``failed`` and ``listed``.
+    Results and listed failures go to the outbox, and items that must run again go to
+    ``Reruns``. It owns the state's ``succeeded``, ``failed`` and ``listed``.
     """
 
     def __init__(
         self,
         run: Run,
         state: FanOutState,
-        backlog: Backlog,
+        reruns: Reruns,
         outbox: ResultOutbox,
         sizes: PayloadSizes,
     ) -> None:
         self._run = run
         self._state = state
         self._job = state.job
-        self._backlog = backlog
+        self._reruns = reruns
         self._outbox = outbox
         self._sizes = sizes
         self._converter = workflow.payload_converter()
@@ -80,6 +81,8 @@ class ItemOutcomes:
         record_speed(self._state.speed, 1, 0, size)
 
     def _batch_completed(self, span: ItemRange, batch: BatchResult) -> None:
+        if batch.dead_attempt and self._reruns.retry_reported_death(span, batch):
+            return
         failures = values.unpack_indexed(batch.failures)
         results = values.unpack(batch.results)
         self._state.succeeded += batch.ran - len(failures)
@@ -88,27 +91,14 @@ class ItemOutcomes:
             self._outbox.add((index for index in ran if index not in failures), results)
         seconds = batch.seconds + len(failures) * _FAILURE_SECONDS
         record_speed(self._state.speed, batch.ran, seconds, packed_size(results))
-        self._backlog.add(span.after(batch.ran))
+        self._reruns.add_unfinished(span, batch)
+        checkpoints = values.unpack_indexed(batch.checkpoints)
+        durations = dict(zip(failures, batch.failure_seconds, strict=False))
         for index, failure in failures.items():
             error = values.deserialize_failure(self._converter, failure)
-            delay = self._retry_delay(error)
-            if delay is None:
+            checkpoint, seconds = checkpoints.get(index, b""), durations.get(index, 0)
+            if not self._reruns.retry_failed(span, index, error, checkpoint, seconds):
                 self._give_up(index, error)
-            else:
-                item = span.items[index - span.first]
-                self._backlog.add(ItemRange(index, [item], retry_at=workflow.time() + delay))
-
-    def _retry_delay(self, error: BaseException) -> float | None:
-        """Give the delay that the server would put before a second attempt, or None for none."""
-        retry = self._job.work.retry
-        if retry.attempts == 1:
-            return None
-        if isinstance(error, ApplicationError):
-            if error.non_retryable or error.type in retry.non_retryable_types:
-                return None
-            if error.next_retry_delay:
-                return error.next_retry_delay.total_seconds()
-        return retry.initial_seconds
 
     def _activity_failed(self, span: ItemRange, wrapper: ActivityError) -> None:
         error = wrapper.cause or wrapper
@@ -120,6 +110,8 @@ class ItemOutcomes:
             isinstance(error, exceptions.TimeoutError)
             and error.type == exceptions.TimeoutType.SCHEDULE_TO_START
         )
+        if alone and self._reruns.retry_if_died(span, wrapper):
+            return
         if alone or never_started:
             # The server has already retried a single item, and it never retries an activity that
             # timed out before it started.
@@ -127,7 +119,7 @@ class ItemOutcomes:
                 self._give_up(span.first + offset, error)
         else:
             # Nothing tells which item is to blame, so they all run again in smaller batches.
-            self._backlog.add(span.split())
+            self._reruns.split(span, error)
 
     def _give_up(self, index: int, error: BaseException) -> None:
         """Count an item as finally failed. Raises ``ItemFailedError`` if that is one too many."""

@@ -8,7 +8,8 @@ from typing import TypedDict
 from temporalio import workflow
 from temporalio.common import Priority, RetryPolicy
 
-from temporal_threads.proto.fanout_pb2 import ActivitySpec, RetrySpec
+from temporal_threads.fanout.retries import retry_policy
+from temporal_threads.proto.fanout_pb2 import ActivitySpec, EarlierAttempts
 
 
 class StartOptions(TypedDict):
@@ -38,7 +39,7 @@ def first_attempt(spec: ActivitySpec) -> StartOptions:
         schedule_to_start_timeout=_timeout(spec.schedule_to_start_seconds),
         heartbeat_timeout=_timeout(spec.heartbeat_seconds),
         task_queue=spec.task_queue or None,
-        retry_policy=_retry_policy(spec.retry, attempts_used=0),
+        retry_policy=retry_policy(spec.retry, attempts_used=0),
         cancellation_type=workflow.ActivityCancellationType(spec.cancellation_type),
         summary=spec.summary or None,
         priority=Priority(
@@ -47,10 +48,13 @@ def first_attempt(spec: ActivitySpec) -> StartOptions:
     )
 
 
-def second_attempt(spec: ActivitySpec) -> StartOptions:
-    """Give the options for a single item whose first attempt failed inside a batch."""
+def later_attempt(spec: ActivitySpec, earlier: EarlierAttempts) -> StartOptions:
+    """Give the options for a single item that has used some of its attempts and its time."""
     options = first_attempt(spec)
-    options["retry_policy"] = _retry_policy(spec.retry, attempts_used=1)
+    options["retry_policy"] = retry_policy(spec.retry, attempts_used=earlier.charged)
+    if earlier.seconds < spec.schedule_to_close_seconds:
+        left = spec.schedule_to_close_seconds - earlier.seconds
+        options["schedule_to_close_timeout"] = timedelta(seconds=max(left, 0.001))
     return options
 
 
@@ -71,14 +75,3 @@ def whole_batch(spec: ActivitySpec, slice_seconds: float) -> StartOptions:
 
 def _timeout(seconds: float) -> timedelta | None:
     return timedelta(seconds=seconds) if seconds else None
-
-
-def _retry_policy(retry: RetrySpec, attempts_used: int) -> RetryPolicy:
-    initial = min(retry.initial_seconds * retry.coefficient**attempts_used, retry.maximum_seconds)
-    return RetryPolicy(
-        initial_interval=timedelta(seconds=initial),
-        backoff_coefficient=retry.coefficient,
-        maximum_interval=timedelta(seconds=retry.maximum_seconds),
-        maximum_attempts=retry.attempts and max(retry.attempts - attempts_used, 1),
-        non_retryable_error_types=list(retry.non_retryable_types),
-    )
