@@ -38,6 +38,8 @@ class PayloadSizes:
         """For the arguments that every item shares, and again for those of the loader."""
         self.carried = self.value + room // 32
         """For the items that one run of the fan-out's workflow hands to the next."""
+        self.seen_pages = room // 64
+        """For the fingerprints of the loader's pages, which go to the next run with those items."""
 
 
 def packed_size(values: Sequence[bytes]) -> int:

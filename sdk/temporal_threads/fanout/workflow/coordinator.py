@@ -81,7 +81,7 @@ class _FanOutCoordinator:
         outbox = self._outbox = ResultOutbox(bounds.sizes.value)
         events = self._events = EventQueue(run)
         activities = self._activities = RunningActivities(run, events, reservations)
-        source = self._source = ItemSource(state, backlog, activities)
+        source = self._source = ItemSource(state, backlog, activities, bounds.sizes)
         self._dispatcher = BatchDispatcher(
             run,
             state,

@@ -9,25 +9,35 @@ from temporalio.exceptions import ActivityError
 
 from temporal_threads.errors import ThreadsError
 from temporal_threads.fanout import values
+from temporal_threads.fanout.sizes import PayloadSizes
 from temporal_threads.fanout.workflow import start_options
 from temporal_threads.fanout.workflow.activities import RunningActivities
 from temporal_threads.fanout.workflow.backlog import Backlog, ItemRange
 from temporal_threads.fanout.workflow.fatal_errors import raise_if_fatal, raise_if_unregistered
+from temporal_threads.fanout.workflow.seen_pages import record_page
 from temporal_threads.proto.fanout_pb2 import FanOutState, ItemPage
 from temporal_threads.runtime import wire
+from temporal_threads.runtime.gates import ReplayGate
 
 
 class ItemSource:
     """The reader of a fan-out's input, which comes in pages from a loader or from the caller.
 
-    It owns the state's ``loaded``, ``exhausted`` and ``cursor``.
+    It owns the state's ``loaded``, ``exhausted``, ``cursor`` and ``seen``.
     """
 
-    def __init__(self, state: FanOutState, backlog: Backlog, activities: RunningActivities) -> None:
+    def __init__(
+        self,
+        state: FanOutState,
+        backlog: Backlog,
+        activities: RunningActivities,
+        sizes: PayloadSizes,
+    ) -> None:
         self._state = state
         self._job = state.job
         self._backlog = backlog
         self._activities = activities
+        self._sizes = sizes
         self.loading = False
         """Whether the loader has been started, and its page has not been handled yet."""
 
@@ -74,5 +84,22 @@ class ItemSource:
                 "plugins=[ThreadsPlugin()] to its Client.connect()",
                 non_retryable=True,
             )
+        self._refuse_if_repeated(page)
         self._state.cursor = page.cursor
         self.add_page(page)
+
+    def _refuse_if_repeated(self, page: ItemPage) -> None:
+        """Raise ``ThreadsError`` if the loader has given these items and this cursor before.
+
+        The cursor alone proves nothing. A scroll API keeps one cursor for all its pages, and a
+        loader that polls returns its cursor with an empty page.
+        """
+        state = self._state
+        repeated = page.items and record_page(state.seen, page, self._sizes.seen_pages)
+        if repeated and ReplayGate.FAN_OUT.is_open():
+            raise ThreadsError(
+                f"{self._job.loader.activity}() has returned the same items and the same "
+                f"next_cursor again, after {state.loaded:,} items: have it advance its cursor, "
+                "and give None as the next_cursor of its last page",
+                non_retryable=True,
+            )
