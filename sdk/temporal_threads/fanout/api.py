@@ -102,7 +102,8 @@ async def for_each(
     Once more than ``tolerated_failures`` items have failed (``None`` for no limit), the remaining
     items are cancelled and ``ItemFailedError`` is raised. However the call ends, even by a cancel,
     it first waits for its running activities. Items are converted as they are needed, so do not
-    change them while it runs.
+    change them while it runs. A sequence that the caller's history cannot hold is refused with
+    ``LimitError`` before any item runs.
     """
     if tolerated_failures is not None:
         check_count("tolerated_failures", tolerated_failures, least=0)

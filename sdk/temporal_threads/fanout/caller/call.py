@@ -14,21 +14,14 @@ from temporal_threads.errors import LimitError, ThreadFailedError, ThreadsError
 from temporal_threads.fanout import values
 from temporal_threads.fanout.caller.history_room import HistoryRoom
 from temporal_threads.fanout.caller.job import PreparedJob
+from temporal_threads.fanout.caller.pages import SequencePages
 from temporal_threads.fanout.caller.throttle import ConversionThrottle
 from temporal_threads.fanout.names import ACKNOWLEDGEMENT_SIGNAL, DELIVERY_SIGNAL
 from temporal_threads.fanout.report import LISTED_FAILURES, ItemFailure, Report
-from temporal_threads.fanout.sizes import (
-    MAX_COST_PER_MESSAGE,
-    MIN_COST_PER_VALUE,
-    VALUE_OVERHEAD,
-    PayloadSizes,
-    conversion_cost,
-    too_large,
-)
+from temporal_threads.fanout.sizes import conversion_cost
 from temporal_threads.fanout.workflow.coordinator import fan_out
 from temporal_threads.proto.fanout_pb2 import CarriedRange, FanOutState, ItemPage, ResultDelivery
 from temporal_threads.runtime import signals, wire
-from temporal_threads.runtime.budget import Budget
 from temporal_threads.runtime.driver import WaitReason, checkpoint, waiting_for
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import Notifier, WaitQueue, park
@@ -78,10 +71,10 @@ class FanOutCall:
         self._job = prepared.job
         self._items = prepared.items
         self._result_type = prepared.result_type
-        self._sizes = PayloadSizes(run.part(Budget).max_payload)
         self._router = run.part(_DeliveryRouter)
         self._throttle = run.part(ConversionThrottle)
         self._room = HistoryRoom(run, prepared.job)
+        self._pages = SequencePages(run, prepared.items or (), self._room)
         self._converter = workflow.payload_converter()
         self._deliveries: list[ResultDelivery] = []
         self._delivered_or_ended: Notifier = WaitQueue()
@@ -100,7 +93,7 @@ class FanOutCall:
             return Report(0, 0, ())
         state = FanOutState(job=self._job)
         if self._items is not None:
-            page, count = await self._page_from(0)
+            page, count = await self._pages.first_page()
             state.pieces.append(CarriedRange(items=page.items))
             state.loaded, state.exhausted = count, page.last
         try:
@@ -149,7 +142,7 @@ class FanOutCall:
                 continue
             delivery, page = self._deliveries.pop(0), ItemPage()
             if delivery.HasField("wants_from"):
-                page, _ = await self._page_from(delivery.wants_from)
+                page, _ = await self._pages.page_from(delivery.wants_from)
             page.answers = delivery.number
             envelope = ACKNOWLEDGEMENT_SIGNAL.of(page)
             await self._room.make_room(envelope.size)
@@ -161,29 +154,6 @@ class FanOutCall:
                 # The fan-out's workflow has closed. Awaiting the child thread will tell why.
                 pass
             await self._collect(delivery)
-
-    async def _page_from(self, first: int) -> tuple[ItemPage, int]:
-        """Give a page of as many items from ``first`` on as fit one message, and their number."""
-        assert self._items is not None
-        await self._throttle.wait_for_turn()
-        converter, max_size = self._converter, self._sizes.value
-        max_count = MAX_COST_PER_MESSAGE // MIN_COST_PER_VALUE
-        items: list[bytes] = []
-        size = cost = 0
-        for item in self._items[first : first + max_count]:
-            value = values.serialize(converter, item)
-            if len(value) > max_size:
-                raise too_large(f"item {first + len(items)}", len(value), max_size)
-            size += len(value) + VALUE_OVERHEAD
-            if items and size > max_size:
-                break
-            items.append(value)
-            cost += conversion_cost(value)
-            if cost >= MAX_COST_PER_MESSAGE:
-                break
-        self._throttle.spend(cost)
-        last = first + len(items) == len(self._items)
-        return ItemPage(items=values.pack(items), last=last), len(items)
 
     async def _collect(self, delivery: ResultDelivery) -> None:
         """Keep the results of ``delivery``, and those of its failures that the report lists."""

@@ -5,9 +5,13 @@ from __future__ import annotations
 from temporal_threads.errors import LimitError
 from temporal_threads.proto.fanout_pb2 import FanOutJob
 from temporal_threads.runtime import shares
-from temporal_threads.runtime.budget import CHILD_EVENTS, Budget, Reservation
+from temporal_threads.runtime.budget import CHILD_EVENTS, SIGNAL_EVENTS, Budget, Reservation
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import Notifier, WaitQueue, park
+
+# Each page is asked for with one signal, and sent with another.
+_EVENTS_PER_PAGE = 2 * SIGNAL_EVENTS
+_EVENT_BYTES_PER_PAGE = 2000
 
 
 class _RoomQueue:
@@ -18,6 +22,8 @@ class _RoomQueue:
         self._waiting: Notifier = WaitQueue()
         self.reserved = 0
         """The bytes that all the fan-outs of this run have reserved."""
+        self.unsent = 0
+        """About how many bytes of items the fan-outs of this run have yet to send."""
 
     def resize(self, reservation: Reservation, size: int) -> None:
         """Resize one fan-out's reservation, and keep the total up to date."""
@@ -46,6 +52,20 @@ class HistoryRoom:
         self._budget = run.part(Budget)
         self._queue = run.part(_RoomQueue)
         self._reservation = self._budget.reserve()
+        self._unsent = 0
+
+    def can_send(self, size: int, pages: int) -> bool:
+        """Whether ``pages`` of ``size`` bytes in all fit, beside those of other fan-outs."""
+        return self._limit_passed(size, pages) is None
+
+    def check_can_send(self, size: int, pages: int) -> None:
+        """Raise ``LimitError`` unless ``can_send``."""
+        if limit := self._limit_passed(size, pages):
+            raise self._no_room(limit)
+
+    def expect_to_send(self, size: int) -> None:
+        """Have later fan-outs leave room for pages of ``size`` bytes in all."""
+        self._set_unsent(_as_base64(size))
 
     async def make_room(self, sending: int) -> None:
         """Make sure of room for a message of ``sending`` bytes, and for the next delivery.
@@ -63,23 +83,46 @@ class HistoryRoom:
         try:
             self._budget.admit("a fan-out", events=CHILD_EVENTS, size=sending + delivery)
         except LimitError as full:
-            what, fix = "items", "read them with paged()"
-            if self._job.keep_results:
-                what, fix = "items and results", "store each result and use for_each() over paged()"
-            elif self._job.HasField("loader"):
+            if self._job.HasField("loader") and not self._job.keep_results:
                 raise
-            raise LimitError(
-                f"the {what} of {self._job.work.activity}() pass through the history of workflow "
-                f"{self._run.info.workflow_id!r}, which has no room for more: {fix}",
-                limit=full.limit,
-            ) from None
+            raise self._no_room(full.limit) from None
+        self._set_unsent(max(self._unsent - sending, 0))
         queue.resize(self._reservation, delivery)
         queue.wake_next()
 
     def release(self) -> None:
         """Free the room, once the fan-out's workflow has ended."""
+        self._set_unsent(0)
         self._queue.resize(self._reservation, 0)
         self._queue.wake_next()
 
+    def _set_unsent(self, size: int) -> None:
+        self._queue.unsent += size - self._unsent
+        self._unsent = size
+
+    def _limit_passed(self, size: int, pages: int) -> str | None:
+        budget, queue = self._budget, self._queue
+        if not budget.has_room(shares.NEW_WORK, events=CHILD_EVENTS + pages * _EVENTS_PER_PAGE):
+            return "history_events"
+        # The room that other calls keep for a delivery is not counted, as this one can wait for it.
+        size = _as_base64(size) + pages * _EVENT_BYTES_PER_PAGE + queue.unsent - queue.reserved
+        delivery = budget.max_payload if self._job.keep_results else 0
+        return None if budget.has_room(shares.NEW_WORK, size=size + delivery) else "history_bytes"
+
+    def _no_room(self, limit: str) -> LimitError:
+        what, fix = "items", "read them with paged()"
+        if self._job.keep_results:
+            what, fix = "items and results", "store each result and use for_each() over paged()"
+        return LimitError(
+            f"the {what} of {self._job.work.activity}() pass through the history of workflow "
+            f"{self._run.info.workflow_id!r}, which has no room for them all: {fix}",
+            limit=limit,
+        )
+
     def _fits_beside_others(self, size: int) -> bool:
         return self._budget.has_room(shares.CONCURRENT_MAPS, events=CHILD_EVENTS, size=size)
+
+
+def _as_base64(size: int) -> int:
+    """Give how many bytes a message takes for a field of ``size`` bytes."""
+    return size * 4 // 3
