@@ -21,7 +21,7 @@ from tests.faults.run import Plan, run
 def parse():
     parser = argparse.ArgumentParser(prog="make faults ARGS=")
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
-    for name in ("hand_offs", "faults", "workers", "scripts", "jobs"):
+    for name in ("hand_offs", "faults", "workers", "scripts", "jobs", "entities", "senders"):
         flag = "--" + name.replace("_", "-")
         parser.add_argument(flag, type=positive, default=getattr(Plan, name), metavar="N")
     parser.add_argument(
@@ -49,6 +49,8 @@ def show(report):
     print(f"{report.hand_offs.total():,} hand-offs: {listed(by_resource)}; {listed(by_code)}")
     print(f"{report.faults.total():,} faults: {listed(report.faults)}")
     print(f"Workflows: {listed(report.jobs)}")
+    print(f"Messages to entities: {listed(report.messages)}")
+    print(f"{report.endings.total():,} continued as new: {listed(report.endings)}")
     print(f"Writes: {report.acknowledged:,} acknowledged, {report.refused:,} refused as stale")
     print(f"Sections that outlasted their lease in a stalled process: {report.excused:,}")
     for violation in report.violations[:20]:

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 from temporalio.client import Client
-from temporalio.service import RPCError
+from temporalio.service import RetryConfig, RPCError
 
 from temporal_threads.locks.delivery.client import deliver
 from temporal_threads.locks.delivery.messages import delivery_of
@@ -74,8 +74,11 @@ class Node:
 
 
 class Cluster:
-    def __init__(self, server, client, store):
+    """All the processes of one run, and the run's own connections to them."""
+
+    def __init__(self, server, client, client_without_retries, store):
         self.server, self.client, self.store = server, client, store
+        self.client_without_retries = client_without_retries
         self.workers, self.scripts = [], []
         self._crashes = {}
 
@@ -88,7 +91,8 @@ class Cluster:
             port = await stack.enter_async_context(store.serving())
             await server.start()
             stack.push_async_callback(server.kill)
-            cluster = cls(server, await Client.connect(server.address), store)
+            once = await Client.connect(server.address, retry_config=RetryConfig(max_retries=1))
+            cluster = cls(server, await Client.connect(server.address), once, store)
             arguments = [f"--address={server.address}", f"--store={port}"]
             arguments += [f"--plant={plan.plant}"] if plan.plant else []
             for role, nodes, count in (

@@ -22,6 +22,7 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxR
 
 from temporal_threads import Limits, ThreadsPlugin
 from temporal_threads.runtime.tuning import Tuning
+from tests.faults.entity import Entity
 from tests.faults.plants import PLANTS
 from tests.faults.section import Visitor
 from tests.faults.workload import TARGETS, TASK_QUEUE, Job, Round
@@ -39,7 +40,7 @@ async def work(client, visitor, stop):
     async with Worker(
         client,
         task_queue=TASK_QUEUE,
-        workflows=[Job],
+        workflows=[Job, Entity],
         activities=[visitor.append_in_activity],
         workflow_runner=SandboxedWorkflowRunner(restrictions=restrictions),
         sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
@@ -127,5 +128,5 @@ def start():
     logging.basicConfig(format="%(asctime)s %(name)s %(message)s")
     logging.getLogger("temporalio.worker._workflow_instance").addFilter(mark_bugs)
     if options.plant:
-        PLANTS[options.plant]()
+        PLANTS[options.plant]().start()
     asyncio.run(main(options))

@@ -1,12 +1,31 @@
-"""Bugs to plant in the library, to show that the fault run notices."""
+"""Bugs to plant in the library, to show that the fault run notices.
 
+Each plant gives a patch. Starting that raises if the library no longer has what it replaces.
+"""
+
+from unittest.mock import patch
+
+from temporal_threads.channels.carry.handlers import HandlerHold
+from temporal_threads.channels.signal_channel import SignalChannels
 from temporal_threads.locks.in_activity import guard
 from temporal_threads.locks.recovery import predecessor
 from temporal_threads.locks.table.policies.permits import PermitPolicy, agreed_permits
 from temporal_threads.locks.table.policy import NextGrant
 from temporal_threads.proto.locks_pb2 import State
 
+PLANTS = {}
 
+
+def _plant(make_patch):
+    PLANTS[make_patch.__name__.replace("_", "-")] = make_patch
+    return make_patch
+
+
+async def _do_nothing(*args, **options):
+    return None
+
+
+@_plant
 def one_too_many():
     """A lock admits one more holder than it has permits."""
     right = PermitPolicy.next_grant
@@ -17,9 +36,10 @@ def one_too_many():
             return NextGrant(first)
         return right(self)
 
-    PermitPolicy.next_grant = wrong
+    return patch.object(PermitPolicy, "next_grant", wrong)
 
 
+@_plant
 def amnesia():
     """The successor of a terminated lock workflow forgets who holds the lock."""
     right = predecessor.rebuild_state
@@ -28,16 +48,45 @@ def amnesia():
         state = right(*args, **options)
         return State(next_token=state.next_token, members=state.members, pool=state.pool)
 
-    predecessor.rebuild_state = wrong
+    return patch.object(predecessor, "rebuild_state", wrong)
 
 
+@_plant
 def no_guard():
     """An activity runs on after its lease has ended."""
-
-    async def all_is_well(self):
-        return None
-
-    guard._Guard.verdict = all_is_well
+    return patch.object(guard.Guard, "verdict", _do_nothing)
 
 
-PLANTS = {plant.__name__.replace("_", "-"): plant for plant in (one_too_many, amnesia, no_guard)}
+@_plant
+def no_hold():
+    """Handlers go on changing the state after continue-as-new has taken its arguments."""
+    return patch.object(HandlerHold, "_must_hold", lambda self: False)
+
+
+@_plant
+def unread_dropped():
+    """A signal channel's unread signals end with the run."""
+    return patch.object(SignalChannels, "settle", _do_nothing)
+
+
+@_plant
+def carried_twice():
+    """Each signal from the previous run is delivered twice."""
+    return _misread_backlog(lambda signals: signals * 2)
+
+
+@_plant
+def carried_backwards():
+    """The signals from the previous run are delivered last first."""
+    return _misread_backlog(lambda signals: signals[::-1])
+
+
+def _misread_backlog(change):
+    right = HandlerHold.load
+
+    def wrong(self):
+        backlog = self._store.handlers
+        backlog.put_back(change(list(backlog.take_ready())))
+        right(self)
+
+    return patch.object(HandlerHold, "load", wrong)

@@ -14,6 +14,8 @@ from temporalio.exceptions import CancelledError, TerminatedError, WorkflowAlrea
 
 from tests.faults import checker
 from tests.faults.cluster import Cluster, persist
+from tests.faults.entity import Entity, EntityState
+from tests.faults.messages import Ledger, send_messages
 from tests.faults.nemesis import FAULTS, Nemesis
 from tests.faults.workload import LANES, MEMBERS, TARGETS, TASK_QUEUE, Job, Round
 
@@ -31,6 +33,9 @@ class Plan:
     jobs: int = len(LANES)
     """How many workflows run at a time."""
     rounds: int = 20
+    entities: int = 2
+    senders: int = 2
+    """How many send to each entity."""
     only: tuple[str, ...] = tuple(FAULTS)
     plant: str | None = None
 
@@ -42,6 +47,10 @@ class Report:
     """By resource, and the kind of code that ran under the lease."""
     faults: Counter = field(default_factory=Counter)
     jobs: Counter = field(default_factory=Counter)
+    messages: Counter = field(default_factory=Counter)
+    """Those that entities acknowledged by their route, and the others by their outcome."""
+    endings: Counter = field(default_factory=Counter)
+    """How the entities' runs continued as new."""
     acknowledged: int = 0
     refused: int = 0
     excused: int = 0
@@ -63,6 +72,7 @@ class _Run:
         self._stop = stop
         self._calm = False
         self._unfinished = set()
+        self._ledgers = [Ledger(f"entity-{number}") for number in range(plan.entities)]
         self._report = Report(faults=self._nemesis.done)
 
     async def report(self):
@@ -86,7 +96,8 @@ class _Run:
         return report
 
     def _violations(self):
-        return self._report.violations + checker.violations(self._store) + self._cluster.bugs()
+        found = self._report.violations + checker.violations(self._store) + self._cluster.bugs()
+        return found + [each for ledger in self._ledgers for each in ledger.violations]
 
     async def _watch(self):
         """Returns at the first violation, which leaves the evidence near the end of the logs."""
@@ -102,6 +113,8 @@ class _Run:
         async with asyncio.TaskGroup() as callers:
             for lane in range(self._plan.jobs):
                 callers.create_task(self._run_jobs(lane))
+            for ledger in self._ledgers:
+                callers.create_task(self._run_entity(ledger))
             await self._inflict_faults()
             self._calm = True
             for node in self._cluster.scripts:
@@ -142,21 +155,24 @@ class _Run:
             ]
             await self._run_job(f"job-{lane}-{number}", rounds)
 
-    async def _run_job(self, name, rounds):
-        client = self._cluster.client
+    async def _start(self, name, run_method, argument):
         self._unfinished.add(name)
         with suppress(WorkflowAlreadyStartedError):
             await persist(
-                lambda: client.start_workflow(
-                    Job.run,
-                    rounds,
+                lambda: self._cluster.client.start_workflow(
+                    run_method,
+                    argument,
                     id=name,
                     task_queue=TASK_QUEUE,
                     id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
                 )
             )
+        return self._cluster.client.get_workflow_handle_for(run_method, name)
+
+    async def _run_job(self, name, rounds):
+        job = await self._start(name, Job.run, rounds)
         try:
-            self._store.undisturbed.update(await persist(client.get_workflow_handle(name).result))
+            self._store.undisturbed.update(await persist(job.result))
             self._report.jobs["completed"] += 1
         except WorkflowFailureError as failure:
             how = {TerminatedError: "terminate", CancelledError: "cancel"}.get(type(failure.cause))
@@ -165,6 +181,29 @@ class _Run:
             else:
                 self._report.violations.append(f"{name} failed: {failure.cause!r}")
         self._unfinished.remove(name)
+
+    async def _run_entity(self, ledger):
+        once = self._cluster.client_without_retries
+        entity = await self._start(ledger.name, Entity.run, EntityState())
+        async with asyncio.TaskGroup() as senders:
+            for sender in range(self._plan.senders):
+                random = Random(f"{self._plan.seed}/{ledger.name}/{sender}")
+                outcomes = self._report.messages
+                senders.create_task(
+                    send_messages(once, ledger, sender, random, outcomes, lambda: self._calm)
+                )
+        # If the answer to this is lost, every repeat finds the workflow closed.
+        closing = asyncio.create_task(persist(lambda: entity.signal(Entity.close)))
+        try:
+            state = await persist(entity.result)
+            ledger.check(state.counted, final=True)
+            self._report.endings.update(state.endings)
+            self._report.messages["repeated by the server"] += state.repeated_updates
+        except WorkflowFailureError as failure:
+            self._report.violations.append(f"{ledger.name} failed: {failure.cause!r}")
+        finally:
+            closing.cancel()
+        self._unfinished.remove(ledger.name)
 
     async def _finish(self, node):
         self._unfinished.add(node.name)

@@ -3,10 +3,23 @@
 import pytest
 
 from tests.faults.checker import EXCUSING_STALL, violations
+from tests.faults.messages import Ledger
+from tests.faults.plants import PLANTS
 from tests.faults.run import Plan, run
 from tests.faults.store import Section, Store
 
-LOW_LIMITS = {"workers": 2, "jobs": 6, "rounds": 3}
+LOW_LIMITS = {"workers": 2, "jobs": 6, "rounds": 3, "entities": 1}
+
+ONLY_LOCKS = {"jobs": 4, "entities": 0}
+ONLY_ENTITIES = {"jobs": 0, "entities": 1, "senders": 6}
+HUNTS = {
+    "one-too-many": ("overlap", {**ONLY_LOCKS, "only": ("cancel_holder",)}),
+    "no-hold": ("is lost", ONLY_ENTITIES),
+    "unread-dropped": ("is lost", ONLY_ENTITIES),
+    "carried-twice": ("counts 2 times", ONLY_ENTITIES),
+    "carried-backwards": ("counts before", ONLY_ENTITIES),
+}
+"""For each plant, what the run has to report, and a plan that gets there soon."""
 
 
 @pytest.mark.timeout(600)
@@ -27,14 +40,46 @@ async def test_a_short_seed(tmp_path):
     assert report.violations == []
     assert report.hand_offs.total() >= plan.hand_offs
     assert report.faults.total() >= plan.faults
+    assert report.endings.total() > 0
 
 
 @pytest.mark.timeout(600)
 @pytest.mark.starts_server
-async def test_the_run_finds_a_planted_bug(tmp_path):
-    plan = Plan(seed=1, workers=1, scripts=0, jobs=4, only=("cancel_holder",), plant="one-too-many")
-    report = await run(plan, tmp_path)
-    assert any("overlap" in violation for violation in report.violations)
+@pytest.mark.parametrize("plant", HUNTS)
+async def test_the_run_finds_a_planted_bug(tmp_path, plant):
+    finding, options = HUNTS[plant]
+    report = await run(Plan(seed=1, workers=1, scripts=0, plant=plant, **options), tmp_path)
+    assert any(finding in violation for violation in report.violations), report.violations
+
+
+@pytest.mark.parametrize("plant", PLANTS)
+def test_the_library_has_what_a_plant_replaces(plant):
+    original, _ = PLANTS[plant]().get_original()
+    assert callable(original)
+
+
+@pytest.mark.parametrize(
+    ("counted", "final", "finding"),
+    [
+        ("a b c x", True, None),
+        ("x a b c", True, None),
+        ("a b c x failed", True, None),
+        ("failed a b c x", True, None),
+        ("a", False, None),
+        ("a b x", True, "c is lost"),
+        ("a c", False, "b is lost"),
+        ("a b b c x", True, "b counts 2 times"),
+        ("a b c x failed failed", True, "failed counts 2 times"),
+        ("a c b x", True, "c counts before b"),
+        ("a b c x y", True, "y was never sent"),
+    ],
+)
+def test_the_ledger_judges_a_count(counted, final, finding):
+    ledger = Ledger("entity")
+    ledger.sent = {"a", "b", "c", "x", "failed"}
+    ledger.acknowledged.update({"one sender": ["a", "b", "c"], "another": ["x"]})
+    ledger.check(counted.split(), final=final)
+    assert [finding in violation for violation in ledger.violations] == [True] * bool(finding)
 
 
 def record(*stays, permits=1, stall=0):
