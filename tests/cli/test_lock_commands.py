@@ -10,8 +10,8 @@ from temporal_threads.cli.lock_options import parse_duration
 from temporal_threads.client.lookup import plain_client
 from temporal_threads.locks.delivery.client import deliver
 from temporal_threads.locks.delivery.messages import delivery_of
-from temporal_threads.locks.protocol import Address
-from temporal_threads.proto.locks_pb2 import Member
+from temporal_threads.locks.protocol import REPORT_SIGNAL, Address, encode
+from temporal_threads.proto.locks_pb2 import Member, Report
 from tests.cli import locking
 from tests.locks.support import Lock, holder, sleeper
 from tests.support import until
@@ -66,6 +66,40 @@ async def test_status_shows_the_holder_and_queue_with_a_worker_and_without(runne
         assert who(report["waiters"]) == waiters
     [held] = reports[0]["holders"]
     assert held["held_seconds"] + held["left_seconds"] == pytest.approx(3600, abs=0.01)
+
+
+async def test_status_and_list_leave_out_a_waiter_that_has_closed(runner, ask):
+    mutex = Lock(runner)
+    async with runner.worker(sleeper):
+        await mutex.held_by(sleeper, "a")
+        dead, live = [await mutex.awaited_by(sleeper, name) for name in "bc"]
+        await dead.terminate()
+        assert who((await ask("lock", "status", "r", "--json")).json["waiters"]) == [live.id]
+
+        async def listed():
+            return (await ask("lock", "list", "--json")).json
+
+        assert who((await until(listed))[0]["waiters"]) == [live.id]
+
+
+@pytest.mark.parametrize("kind", ["mutex", "pool"])
+async def test_status_shows_what_is_still_running_and_force_overrides_it(runner, ask, kind):
+    async with runner.worker(sleeper):
+        lock = await Lock(runner, kind).prepare()
+        await lock.held_by(sleeper, "a", grace=0.1)
+        await lock.awaited_by(sleeper, "b")
+        asked = (await lock.state()).holders[0].request
+        report = Report(id=asked.id, run_id=asked.run_id, reporter="bot", lasts_ms=600_000)
+        report.what = "activity bench on bot-7"
+        await lock.handle.signal(REPORT_SIGNAL, encode(report))
+        assert "--force" in (await ask("lock", "release", "r")).err
+        [held] = (await ask("lock", "status", "r", "--json")).json["holders"]
+        assert (held["state"], held["left_seconds"]) == ("ending", None)
+        assert held["still_running"] == [report.what]
+        assert f"\n{report.what}  " in (await ask("lock", "status", "r")).out
+        assert runner.trace == ["a"]
+        await ask("lock", "release", "r", "--force")
+        await runner.seen("b")
 
 
 async def test_status_reads_a_lock_that_no_worker_ever_ran(runner, ask, space):

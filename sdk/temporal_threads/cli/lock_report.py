@@ -9,6 +9,7 @@ from typing import Literal
 
 from temporal_threads.locks.status.reader import LockStatus
 from temporal_threads.locks.table.matching import Members, wants_of
+from temporal_threads.locks.table.reports import descriptions
 from temporal_threads.proto.locks_pb2 import Ticket
 
 MemberState = Literal["free", "held", "held directly", "removed"]
@@ -29,7 +30,12 @@ class HolderReport:
     """A holder is "ending" when it has lost the lease and the lock is giving it time to stop."""
     held_seconds: float
     left_seconds: float | None
-    """The time until the lease or its grace period ends, or None if it has no limit."""
+    """The time until the lease or its grace period ends, or None if it has no limit.
+
+    An ending lease has no limit while work is reported to be running.
+    """
+    still_running: list[str]
+    """The work that is reported to be running, for which the lock will wait."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +110,7 @@ def _who(ticket: Ticket) -> str:
 def _holder(ticket: Ticket, resource: str, now: float) -> HolderReport:
     ends = (ticket.free_at_ms or ticket.deadline_ms) / 1000
     ending = ticket.free_at_ms or 0 < ends <= now
+    running = descriptions(ticket, round(now * 1000))
     return HolderReport(
         _who(ticket),
         ticket.workflow_id,
@@ -111,7 +118,8 @@ def _holder(ticket: Ticket, resource: str, now: float) -> HolderReport:
         ticket.token,
         "ending" if ending else "held",
         _seconds_between(ticket.granted_ms / 1000, now),
-        _seconds_between(now, ends) if ends else None,
+        _seconds_between(now, ends) if ends and not (ending and running) else None,
+        running,
     )
 
 

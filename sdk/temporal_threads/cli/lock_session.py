@@ -63,7 +63,9 @@ async def choose_lock(reader: LockReader, candidates: list[Address]) -> LockStat
 async def show_status(connection: Connection, candidates: list[Address], as_json: bool) -> None:
     """Carry out ``lock status`` or ``pool status``."""
     async with connected(connection) as session:
-        report = report_of(await choose_lock(reader_for(session), candidates))
+        reader = reader_for(session)
+        lock = await choose_lock(reader, candidates)
+        report = report_of(await reader.without_closed_waiters(lock))
     if as_json:
         output.answer_json(asdict(report))
     else:

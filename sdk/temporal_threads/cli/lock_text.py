@@ -17,6 +17,11 @@ from temporal_threads.locks.protocol import Address
 
 _NAMED_HOLDERS = 3
 
+STILL_RUNNING_HINT = (
+    "The lock waits for work that is still running. Stop that work, or override it with "
+    "`lock release --force`."
+)
+
 
 def title(address: Address) -> str:
     """Name a lock, as in "mutex builds/linux"."""
@@ -63,6 +68,8 @@ def report_text(report: LockReport) -> str:
             for h in report.holders
         ]
         parts.append(table(["HOLDER", "RESOURCE", "TOKEN", "HELD", "LEFT", "STATE"], rows))
+    if rows := [[what, h.who, h.token] for h in report.holders for what in h.still_running]:
+        parts += [table(["STILL RUNNING", "HOLDER", "TOKEN"], rows), STILL_RUNNING_HINT]
     if report.waiters:
         header = ["WAITER", "WAITED", "WANTS", "WHY"][: 4 if pool else 2]
         rows = [
@@ -97,6 +104,8 @@ def why_waiting(report: LockReport, labels: Mapping[str, str], ahead: int = 0) -
     if more := len(holders) - len(named):
         named.append(f"{more} more")
     text = f"held by {', '.join(named)}" if named else "not granted yet"
+    if running := [what for holder in holders for what in holder.still_running]:
+        text += f"; still running: {', '.join(running[:_NAMED_HOLDERS])}"
     if not report.served:
         text += f"; no worker serves the lock task queue {report.task_queue}"
     return one_line(f"{text}; {ahead} ahead in the queue" if ahead else text)

@@ -18,7 +18,13 @@ from temporal_threads.cli.lock_session import (
     reader_for,
     show_status,
 )
-from temporal_threads.cli.lock_text import one_line, table, title, unserved_warning
+from temporal_threads.cli.lock_text import (
+    STILL_RUNNING_HINT,
+    one_line,
+    table,
+    title,
+    unserved_warning,
+)
 from temporal_threads.locks.admin import revoke
 from temporal_threads.locks.listing import running_locks
 from temporal_threads.locks.protocol import Address
@@ -40,7 +46,7 @@ def status(
     pool: lock_options.IsPool = False,
     as_json: options.Json = False,
 ) -> None:
-    """Show who holds a lock, for how long, and who waits. It needs no worker."""
+    """Show who holds a lock, for how long, what is still stopping, and who waits. It needs no worker."""
     locks = _candidates(lock_namespace, resource, semaphore, pool)
     asyncio.run(show_status(connection, locks, as_json))
 
@@ -71,11 +77,15 @@ def release(
     ] = None,
     every: Annotated[bool, typer.Option("--all", help="Every holder, if it has several.")] = False,
     reason: Annotated[str, typer.Option(metavar="TEXT", help="What the holder is told.")] = "",
+    force: Annotated[
+        bool, typer.Option("--force", help="Move on even if its work is reported to be running.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """End a lease, and tell its holder.
 
-    The lock moves on when the holder has stopped, or after its grace period.
+    The lock moves on when the holder has stopped. If it hears nothing, it does so after the grace
+    period. Work that is reported to be running keeps the lock, unless you add --force.
     """
     if every and token is not None:
         raise UsageError("give --token or --all, not both")
@@ -84,7 +94,7 @@ def release(
         raise UsageError(f"--reason may have {_MAX_REASON_BYTES:,} bytes")
     locks = _candidates(lock_namespace, resource, semaphore, pool)
     why = f"an operator released it: {reason}" if reason else ""
-    asyncio.run(_release(connection, locks, token, every, why, as_json))
+    asyncio.run(_release(connection, locks, token, every, why, force, as_json))
 
 
 def _candidates(namespace: str, name: str, semaphore: bool, pool: bool) -> list[Address]:
@@ -99,7 +109,10 @@ def _candidates(namespace: str, name: str, semaphore: bool, pool: bool) -> list[
 async def _list(connection: Connection, namespace: str | None, as_json: bool) -> None:
     async with connected(connection) as session:
         addresses = await running_locks(session.client, namespace)
-        locks = await reader_for(session).read_many(addresses)
+        reader = reader_for(session)
+        locks = await asyncio.gather(
+            *map(reader.without_closed_waiters, await reader.read_many(addresses))
+        )
     reports = [report_of(lock) for lock in locks if lock.in_use]
     reports.sort(key=lambda report: (report.namespace, report.name))
     if as_json:
@@ -133,6 +146,7 @@ async def _release(
     token: int | None,
     every: bool,
     reason: str,
+    force: bool,
     as_json: bool,
 ) -> None:
     async with connected_and_serving(connection) as (client, reader):
@@ -146,7 +160,9 @@ async def _release(
             raise UsageError(
                 f"{name} has {len(holders)} holders: give --all, or a --token from `lock status`"
             )
-        await asyncio.gather(*(revoke(client, reader, each, reason) for each in chosen))
+        await asyncio.gather(
+            *(revoke(client, reader, each, reason, force=force) for each in chosen)
+        )
     if as_json:
         output.answer_json({"released": [asdict(h) for h in holders], "served": lock.served})
         return
@@ -154,5 +170,7 @@ async def _release(
         output.answer(
             one_line(f"Ended the lease of {holder.who} on {holder.resource} (token {holder.token})")
         )
+    if not force and any(holder.still_running for holder in holders):
+        output.note(STILL_RUNNING_HINT)
     if not lock.served:
         output.note(unserved_warning(lock.task_queue))

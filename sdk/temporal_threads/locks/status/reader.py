@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import compress
 
 from temporalio.client import (
     Client,
@@ -22,7 +23,7 @@ from temporal_threads.locks.recovery import inherited_state
 from temporal_threads.locks.status.holders import LockHolder, read_occupancy
 from temporal_threads.locks.status.query import has_pollers, query_state
 from temporal_threads.locks.table.loans import borrowed_members
-from temporal_threads.proto.locks_pb2 import Start, State
+from temporal_threads.proto.locks_pb2 import Start, State, Ticket
 from temporal_threads.runtime.tuning import Tuning
 
 _CONCURRENT_READS = 16
@@ -98,6 +99,19 @@ class LockReader:
         readings: _Readings = {}
         return await asyncio.gather(*(self._read_status(each, readings) for each in addresses))
 
+    async def without_closed_waiters(self, status: LockStatus) -> LockStatus:
+        """Leave out the waiters whose runs have closed, at the cost of one call for each waiter.
+
+        The lock itself finds that out only when their turn comes.
+        """
+        waiters = status.state.waiters
+        are_open = await asyncio.gather(*map(self._still_waits, waiters))
+        state = State()
+        state.CopyFrom(status.state)
+        del state.waiters[:]
+        state.waiters.extend(compress(waiters, are_open))
+        return replace(status, state=state)
+
     async def read_table(self, lock_id: str) -> TableReading:
         """Read the table of one lock workflow, without following loans."""
         async with self._slots:
@@ -137,6 +151,11 @@ class LockReader:
         own, granter = readings[address.lock_id].result(), readings[occupancy.granted_by].result()
         deciding = granter if own.served and not granter.served else own
         return LockStatus(address, state, holders, deciding.task_queue, deciding.served)
+
+    async def _still_waits(self, waiter: Ticket) -> bool:
+        async with self._slots:
+            run = await describe(self._client, waiter.workflow_id, waiter.request.run_id)
+        return is_running(run)
 
     async def _may_be_served(self, task_queue: str) -> bool:
         if task_queue in self._silent_queues:

@@ -22,6 +22,12 @@ def has_standing(holder: Ticket) -> bool:
     return any(map(is_standing, holder.running))
 
 
+def descriptions(holder: Ticket, now: int) -> list[str]:
+    """Describe the work whose reports have not lapsed, for people to read."""
+    current = (work for work in holder.running if is_standing(work) or work.until_ms > now)
+    return [work.what or "other work" for work in current]
+
+
 def note(holder: Ticket, report: Report, now: int) -> None:
     """Add, renew or withdraw the entry of the report's sender."""
     _drop(holder, lambda work: work.reporter == report.reporter or 0 < work.until_ms <= now)

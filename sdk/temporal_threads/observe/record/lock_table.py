@@ -9,6 +9,7 @@ from itertools import islice
 from temporalio import workflow
 
 from temporal_threads.locks.server.observer import TableObserver
+from temporal_threads.locks.table.reports import descriptions
 from temporal_threads.locks.table.table import Table
 from temporal_threads.locks.table.tickets import has_ended
 from temporal_threads.observe.labels import LAST_SECOND, literal
@@ -64,6 +65,9 @@ def _who(ticket: Ticket) -> str:
 def _holder(ticket: Ticket) -> str:
     member = f" has {literal(ticket.member, 100)}" if ticket.member else ""
     text = f"{_who(ticket)}{member}, token {ticket.token}, since {_time(ticket.granted_ms)}"
+    if has_ended(ticket) and ticket.running:
+        running = literal(", ".join(descriptions(ticket, now=0)), 255)
+        return f"{text}; the lease has ended, and the lock waits for {running}"
     if has_ended(ticket):
         return f"{text}; the lease has ended, and the lock moves on by {_time(ticket.free_at_ms)}"
     return f"{text}, until {_time(ticket.deadline_ms)}" if ticket.deadline_ms else text
