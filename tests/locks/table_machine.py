@@ -7,7 +7,7 @@ Here a pool gets its members' mutexes for the asking; loan_machine.py has them c
 
 import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 
 from hypothesis import strategies as st
@@ -15,11 +15,13 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from temporal_threads.locks.protocol import DEFAULT_GRACE_SECONDS
 from temporal_threads.locks.table.effects import ProbeHolders, PublishValidity
+from temporal_threads.locks.table.tickets import due_at
 from temporal_threads.proto.locks_pb2 import (
     Extend,
     Member,
     Notice,
     Release,
+    Report,
     Request,
     Revoke,
     Ticket,
@@ -67,6 +69,10 @@ class Caller:
     rank: int | None = None
     """Where it belongs in the queue."""
     asked_once: bool = True
+    reported: dict[str, float] = field(default_factory=dict)
+    """Until when each reporter counts on the lock. A standing report has no limit."""
+    takes_reports: bool = True
+    """False once an operator has overridden them."""
 
     @property
     def permits(self):
@@ -77,7 +83,11 @@ class Caller:
         return self.grant.deadline_ms or math.inf
 
     def may_be_working(self, now):
-        return self.grant and now < min(self.stopped_at, self.deadline + self.request.grace_ms)
+        unreported = self.grant and min(self.stopped_at, self.deadline + self.request.grace_ms)
+        return self.grant and now < max([unreported, *self.reported.values()])
+
+    def end_standing_reports(self, at):
+        self.reported = {who: at if t == math.inf else t for who, t in self.reported.items()}
 
     def suits(self, labels):
         return dict(self.request.labels).items() <= dict(labels).items()
@@ -148,14 +158,32 @@ class LockMachine(RuleBasedStateMachine):
         if caller := pick(self.active(), index):
             caller.done = caller.closed = True
             self.lock.closed_workflows.add(caller.name)
+            caller.end_standing_reports(self.lock.now + caller.request.grace_ms)
             self.stop_within_grace(caller)
         if noticed:
             self.probe()
 
-    @rule(index=st.none() | some, pace=paces)
-    def revoke(self, index, pace):
+    @rule(index=some, lasts_ms=st.sampled_from([0, 100, 500]), stopped=rarely)
+    def report(self, index, lasts_ms, stopped):
+        """A worker reports work that it has begun, or the holder does, which needs no renewal."""
+        self.task()
+        now = self.lock.now
+        able = self.callers.values() if lasts_ms else self.active()
+        working = [c for c in able if c.request.id and c.takes_reports and c.may_be_working(now)]
+        if caller := pick(working, index):
+            reporter = "worker" if lasts_ms else "holder"
+            until = now + lasts_ms if lasts_ms else math.inf
+            caller.reported[reporter] = now if stopped else until
+            report = Report(id=caller.name, run_id=RUN_ID, reporter=reporter, lasts_ms=lasts_ms)
+            report.stopped = stopped
+            # A reporter sends one report at a time, so these are neither repeated nor overtaken.
+            self.lock.receive(*signal_of(report))
+            self.task()
+
+    @rule(index=st.none() | some, force=rarely, pace=paces)
+    def revoke(self, index, force, pace):
         token = 0 if index is None else pick(list(self.grants)[::-1], index)
-        self.post(signal_of(Revoke(token=token)), pace)
+        self.post(signal_of(Revoke(token=token, force=force)), pace)
 
     @rule(name=st.sampled_from("abc"), labels=st.sampled_from(LABELS), remove=rarely, pace=paces)
     def change_member(self, name, labels, remove, pace):
@@ -343,7 +371,10 @@ class LockMachine(RuleBasedStateMachine):
                 self.members[signal.name] = dict(signal.labels)
         elif isinstance(signal, Revoke):
             for caller in self.callers.values():
-                caller.may_be_revoked |= not signal.token or self.grants[signal.token] is caller
+                is_meant = not signal.token or self.grants[signal.token] is caller
+                caller.may_be_revoked |= is_meant
+                if is_meant and signal.force:
+                    caller.reported, caller.takes_reports = {}, False
 
     def note_grants(self, in_order=True):
         holders = sorted(self.lock.table.holders.values(), key=lambda ticket: ticket.token)
@@ -370,7 +401,7 @@ class LockMachine(RuleBasedStateMachine):
             fits |= self.kind != "pool" and len(holders) < caller.permits
             assert not fits, f"progress: {caller.name} waits for nothing"
         for ticket in holders:
-            due = ticket.free_at_ms or ticket.deadline_ms or math.inf
+            due = due_at(ticket) or math.inf
             assert due > self.lock.now, "progress: a lease is overdue"
             assert (self.lock.timer_at or math.inf) <= due, "progress: no timer will end a lease"
 
@@ -397,6 +428,7 @@ class LockMachine(RuleBasedStateMachine):
         self.stop_within_grace(caller)
         if not still_working:
             caller.stopped_at = self.lock.now
+        caller.end_standing_reports(caller.stopped_at)
         release = Release(id=caller.name, run_id=RUN_ID, unquiet=still_working)
         self.to_lock.append(signal_of(release if caller.request.id else caller.grant.token))
 
@@ -414,7 +446,9 @@ class LockMachine(RuleBasedStateMachine):
             if granted and not caller.may_be_working(self.lock.now):
                 self.to_lock.append(signal_of(Release(id=caller.name, run_id=RUN_ID)))
         elif notice.kind == Notice.REVOKED:
-            self.let_go(caller, still_working=bool(caller.grant))
+            # A holder whose report stands goes on waiting for that work.
+            if math.inf not in caller.reported.values():
+                self.let_go(caller, still_working=bool(caller.grant))
         elif caller.grant is None and granted:
             caller.grant = notice
             if notice.token <= self.memo.through and notice.token not in self.memo.deadlines_ms:

@@ -12,7 +12,9 @@ from temporalio.common import RawValue
 from temporal_threads import (
     ACQUIRE_LOCK_SIGNAL_NAME,
     REQUEST_LOCK_SIGNAL_NAME,
+    LimitError,
     Limits,
+    ResourcePool,
     ThreadsPlugin,
     thread,
 )
@@ -216,6 +218,58 @@ async def test_rollover_waits_for_go_callers_as_long_as_the_limits_allow(runner,
         5_000,
         90_000,
     ]
+
+
+@small_limits
+@pytest.mark.parametrize("rolled_over", [False, True])
+async def test_an_idle_run_does_not_keep_a_go_callers_timeout(runner, mutex, rolled_over):
+    async with runner.worker(Mailbox):
+        caller = await runner.start(Mailbox)
+        await go_request(runner, mutex, caller, nanoseconds=50 * 10**9)
+        [release] = await until(lambda: caller.query(Mailbox.grants))
+        if rolled_over:
+            await roll_over(mutex)
+        await mutex.handle.signal(release, "releaseLock")
+        await mutex.until(0, 0)
+        await go_request(runner, mutex, caller, nanoseconds=600 * 10**9)
+        assert (await mutex.until(1, 0)).holders[0].request.timeout_ms == 600_000
+
+
+async def test_a_run_in_a_grace_period_does_not_keep_a_short_go_timeout_either(runner, mutex):
+    async with runner.worker(Mailbox):
+        caller = await runner.start(Mailbox)
+        await go_request(runner, mutex, caller, nanoseconds=1)
+
+        async def expired():
+            return (await mutex.until(1, 0)).holders[0].free_at_ms
+
+        await until(expired)
+        await go_request(runner, mutex, caller, nanoseconds=600 * 10**9)
+        assert (await mutex.until(1, 1)).waiters[0].request.timeout_ms == 3_600_000
+        await mutex.handle.terminate()
+        await go_request(runner, mutex, caller)
+        assert (await mutex.until(1, 2)).waiters[0].request.timeout_ms == 3_600_000
+
+
+async def test_a_pool_keeps_to_a_small_payload_limit_through_rollover_and_recovery():
+    limits = Limits(payload_bytes=32_768, signals=100)
+    lowered = {"limit.blobSize.error": 32_768, "limit.blobSize.warn": 32_768}
+    async with (
+        DevServer(dynamic_config=lowered) as server,
+        Harness.connect(server.address, limits=limits) as temporal,
+        temporal.plugin.serve_locks(temporal.client),
+    ):
+        lock = Lock(ProgramRunner(temporal), "pool")
+        pool, names = ResourcePool(lock.namespace, "r", client=temporal.client), []
+        with pytest.raises(LimitError, match="it is full"):
+            for number in range(40):
+                await pool.add(str(number), labels={"notes": "n" * 900})
+                names.append(str(number))
+        await roll_over(lock)
+        await lock.handle.terminate()
+        await pool.remove(names.pop())
+        async with pool.acquire(60):
+            assert {member.name for member in (await lock.state()).members} == set(names)
 
 
 async def test_a_go_request_to_a_run_that_python_started_gets_an_hour(runner, mutex):

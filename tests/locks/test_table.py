@@ -12,11 +12,20 @@ from hypothesis.stateful import run_state_machine_as_test
 from temporal_threads import Limits
 from temporal_threads.locks.protocol import encode
 from temporal_threads.locks.recovery.rebuild import TableRebuilder
-from temporal_threads.locks.table import sizes
+from temporal_threads.locks.table import reports, sizes
 from temporal_threads.locks.table.policies.permits import PermitPolicy
 from temporal_threads.locks.table.policy import NextGrant
 from temporal_threads.locks.table.table import Table
-from temporal_threads.proto.locks_pb2 import Loan, Member, Notice, Release, Request, Revoke, Ticket
+from temporal_threads.proto.locks_pb2 import (
+    Loan,
+    Member,
+    Notice,
+    Release,
+    Report,
+    Request,
+    Revoke,
+    Ticket,
+)
 from tests.locks.simulated_lock import CONFIG, RUN_ID, SimulatedLock, member, signal_of
 from tests.locks.table_machine import LockMachine
 
@@ -59,6 +68,12 @@ def tokens_repeat(right):
     return remove
 
 
+def forgets_reports(right):
+    return lambda rebuilder, message, at: (
+        isinstance(message, Report) or right(rebuilder, message, at)
+    )
+
+
 def ignored(right):
     return lambda *args: None
 
@@ -71,6 +86,9 @@ def ignored(right):
         (Table, "remove", tokens_repeat, "tokens"),
         (Table, "holder_closed", ignored, "progress"),
         (TableRebuilder, "_grant_sent", ignored, "exclusion"),
+        (Table, "_report", ignored, "exclusion"),
+        (TableRebuilder, "received", forgets_reports, "exclusion"),
+        (reports, "end_standing", ignored, "progress"),
     ],
     ids=lambda value: getattr(value, "__name__", value),
 )

@@ -56,6 +56,31 @@ async def test_versions_that_do_not_exclude_each_other_are_caught(fleet, tmp_pat
             await contest.finish()
 
 
+@pytest.mark.starts_server
+async def test_the_release_ignores_a_report_and_a_newer_host_of_that_run_heeds_the_next(
+    release, today, tmp_path
+):
+    async with DevServer() as server:
+        options = [f"--address={server.address}", "--task-queue=q", "--host-locks"]
+        async with release.worker(*options) as client:
+            contest = Contest(client, "mutex", tmp_path)
+            await contest.join("q")
+            lock = client.get_workflow_handle(contest.lock_id)
+
+            async def reporters(reporter):
+                """Send a report, and give the reporters that the lock then knows."""
+                request = (await lock.query("status"))["holders"][0]["request"]
+                report = {"id": request["id"], "run_id": request["run_id"], "reporter": reporter}
+                await lock.signal("report-work-event", report)
+                [holder] = (await lock.query("status"))["holders"]
+                return [work["reporter"] for work in holder.get("running", [])]
+
+            assert await reporters("first") == []
+        async with today.worker(*options):
+            assert await reporters("second") == ["second"]
+            await contest.finish()
+
+
 def test_a_clone_without_the_release_fails_and_says_what_to_do(tmp_path):
     with pytest.raises(pytest.fail.Exception, match=r"released commit 0{40}.*--unshallow"):
         export("0" * 40, tmp_path)

@@ -253,7 +253,7 @@ class Loan(_message.Message):
     def __init__(self, member: _Optional[str] = ..., mutex_id: _Optional[str] = ..., id: _Optional[str] = ..., queued: bool = ..., ends_ms: _Optional[int] = ..., recalled: bool = ..., contended: bool = ..., sent: bool = ...) -> None: ...
 
 class State(_message.Message):
-    __slots__ = ("version", "pool", "next_token", "next_place", "holders", "waiters", "members", "unsent", "loans", "returned")
+    __slots__ = ("version", "pool", "next_token", "next_place", "holders", "waiters", "members", "unsent", "loans", "returned", "payload_bytes")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     POOL_FIELD_NUMBER: _ClassVar[int]
     NEXT_TOKEN_FIELD_NUMBER: _ClassVar[int]
@@ -264,6 +264,7 @@ class State(_message.Message):
     UNSENT_FIELD_NUMBER: _ClassVar[int]
     LOANS_FIELD_NUMBER: _ClassVar[int]
     RETURNED_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_BYTES_FIELD_NUMBER: _ClassVar[int]
     version: int
     pool: bool
     next_token: int
@@ -274,17 +275,20 @@ class State(_message.Message):
     unsent: _containers.RepeatedCompositeFieldContainer[Notice]
     loans: _containers.RepeatedCompositeFieldContainer[Loan]
     returned: _containers.RepeatedCompositeFieldContainer[Loan]
-    def __init__(self, version: _Optional[int] = ..., pool: bool = ..., next_token: _Optional[int] = ..., next_place: _Optional[int] = ..., holders: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., waiters: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., unsent: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., loans: _Optional[_Iterable[_Union[Loan, _Mapping]]] = ..., returned: _Optional[_Iterable[_Union[Loan, _Mapping]]] = ...) -> None: ...
+    payload_bytes: int
+    def __init__(self, version: _Optional[int] = ..., pool: bool = ..., next_token: _Optional[int] = ..., next_place: _Optional[int] = ..., holders: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., waiters: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., unsent: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., loans: _Optional[_Iterable[_Union[Loan, _Mapping]]] = ..., returned: _Optional[_Iterable[_Union[Loan, _Mapping]]] = ..., payload_bytes: _Optional[int] = ...) -> None: ...
 
 class HostLimits(_message.Message):
-    __slots__ = ("history_events", "history_bytes", "signals")
+    __slots__ = ("history_events", "history_bytes", "signals", "payload_bytes")
     HISTORY_EVENTS_FIELD_NUMBER: _ClassVar[int]
     HISTORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     SIGNALS_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_BYTES_FIELD_NUMBER: _ClassVar[int]
     history_events: int
     history_bytes: int
     signals: int
-    def __init__(self, history_events: _Optional[int] = ..., history_bytes: _Optional[int] = ..., signals: _Optional[int] = ...) -> None: ...
+    payload_bytes: int
+    def __init__(self, history_events: _Optional[int] = ..., history_bytes: _Optional[int] = ..., signals: _Optional[int] = ..., payload_bytes: _Optional[int] = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ("version", "pool", "looked", "previous_run_id", "state", "limits", "was_reset", "copied_signals")

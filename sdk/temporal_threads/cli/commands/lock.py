@@ -46,7 +46,7 @@ def status(
     pool: lock_options.IsPool = False,
     as_json: options.Json = False,
 ) -> None:
-    """Show who holds a lock, for how long, what is still stopping, and who waits. It needs no worker."""
+    """Show who holds a lock, what is still stopping, and who waits. It needs no worker."""
     locks = _candidates(lock_namespace, resource, semaphore, pool)
     asyncio.run(show_status(connection, locks, as_json))
 

@@ -28,7 +28,7 @@ from temporal_threads.locks.protocol.names import (
     WORKFLOW_TYPE,
 )
 from temporal_threads.locks.protocol.payloads import NewerProtocolError, decode, encode
-from temporal_threads.locks.protocol.start import read_start, start_args
+from temporal_threads.locks.protocol.start import has_go_callers_timeout, read_start, start_args
 
 __all__ = [
     "ACQUIRE_LOCK_SIGNAL_NAME",
@@ -57,6 +57,7 @@ __all__ = [
     "decode",
     "encode",
     "fit",
+    "has_go_callers_timeout",
     "read_signal",
     "read_start",
     "released_token",

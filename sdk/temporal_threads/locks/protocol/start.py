@@ -18,6 +18,13 @@ def start_args(namespace: str, resource: str, start: Start, go_timeout_ms: int) 
     return [*names, go.timeout_argument(go_timeout_ms), encode(start)]
 
 
+def has_go_callers_timeout(args: Sequence[object]) -> bool:
+    """Say whether the Go timeout in these arguments is one that a Go caller chose."""
+    return len(args) == 3 or (
+        len(args) > 3 and go.read_timeout_ms(args[2]) != go.DEFAULT_GO_TIMEOUT_MS
+    )
+
+
 def read_start(args: Sequence[object]) -> tuple[Start, int]:
     """Give the ``Start``, which is empty if a Go caller started the run, and the Go timeout."""
     start = decode(args[3], Start) if len(args) > 3 else Start()

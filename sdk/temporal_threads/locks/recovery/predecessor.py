@@ -18,7 +18,6 @@ from temporal_threads.locks import protocol
 from temporal_threads.locks.recovery.rebuild import rebuild_state
 from temporal_threads.locks.table.config import TableConfig
 from temporal_threads.proto.locks_pb2 import Start, State
-from temporal_threads.runtime.tuning import Tuning
 
 _VISIBILITY_SECONDS = 30.0
 _RECEIVED: Final = "workflow_execution_signaled_event_attributes"
@@ -26,7 +25,7 @@ _SENT: Final = "signal_external_workflow_execution_initiated_event_attributes"
 
 
 async def inherited_state(
-    client: Client, lock_id: str, run_id: str, start: Start, tuning: Tuning
+    client: Client, lock_id: str, run_id: str, start: Start, config: TableConfig
 ) -> State:
     """Give the state that the run ``run_id`` has to take over from the lock's earlier runs.
 
@@ -57,7 +56,6 @@ async def inherited_state(
         # worker hosted it. Its signals still count, unless it sent any and so had acted on them.
         if not any(event.HasField(_SENT) for event in history[copied:]):
             unread[:0] = [event for event in history[copied:] if event.HasField(_RECEIVED)]
-    config = TableConfig.of(tuning)
     return await asyncio.to_thread(rebuild_state, events, config, unread=unread, pool=start.pool)
 
 

@@ -66,6 +66,7 @@ def rebuild_state(
         recovered = next(filter(None, map(compat.local_activity_result, events)))
         start = protocol.decode(recovered, Start)
     start.state.pool |= pool
+    config = config.within_payload(start.limits.payload_bytes)
     rebuilder, at = TableRebuilder(start.state, config), 0
     for event in (*events, *unread):
         at = event.event_time.ToMilliseconds()
@@ -73,7 +74,11 @@ def rebuild_state(
             received = event.workflow_execution_signaled_event_attributes
             with suppress(ValueError, RecursionError, protocol.NewerProtocolError):
                 name, args = received.signal_name, received.input.payloads
-                rebuilder.received(protocol.read_signal(name, args, go_timeout_ms), at)
+                message = protocol.read_signal(name, args, go_timeout_ms)
+                if rebuilder.outlives_go_timeout(message, at):
+                    go_timeout_ms = protocol.DEFAULT_GO_TIMEOUT_MS
+                    message = protocol.read_signal(name, args, go_timeout_ms)
+                rebuilder.received(message, at)
         elif event.HasField("signal_external_workflow_execution_initiated_event_attributes"):
             sent = event.signal_external_workflow_execution_initiated_event_attributes
             target = sent.workflow_execution.workflow_id
@@ -98,6 +103,9 @@ class TableRebuilder:
         self._policy = self._table.policy
         self._refused: dict[TicketKey, Ticket] = {}
         """A second copy of such a request may have been granted before the refusal was sent."""
+
+    def outlives_go_timeout(self, message: LockMessage, at: int) -> bool:
+        return self._table.outlives_go_timeout(message, at)
 
     def received(self, message: LockMessage, at: int) -> None:
         """Follow a signal that the run received. An extension counts only once it is answered."""
@@ -154,7 +162,7 @@ class TableRebuilder:
             # A Go caller is sent its grant only once, so for it the count shows whether it was.
             if ticket.grants_sent or not go.is_go_caller(ticket):
                 ticket.grants_sent = 2
-        sizes.fit_reports(state.holders)
+        sizes.fit_reports(state.holders, table.config)
         self._add_what_fits(state)
         for loan in state.loans:
             # What a terminated run has sent may never arrive.

@@ -25,6 +25,7 @@ from temporal_threads.locks.server.lock_workflow import (
     RECOVER_ACTIVITY,
 )
 from temporal_threads.locks.server.proxy_workflow import ProxyWorkflow, stay_alive
+from temporal_threads.locks.table.config import TableConfig
 from temporal_threads.proto.locks_pb2 import Holders, HostLimits, Start, Ticket
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.settings import Settings
@@ -43,11 +44,13 @@ class _LockActivities:
     """The activities through which a lock workflow reads from the server."""
 
     def __init__(self, settings: Settings) -> None:
-        limits, self._tuning = settings.limits, settings.tuning
+        limits = settings.limits
+        self._config = TableConfig.of(settings.tuning).within_payload(limits.payload_bytes)
         self._limits = HostLimits(
             history_events=limits.history_events,
             history_bytes=limits.history_bytes,
             signals=limits.signals,
+            payload_bytes=self._config.payload_bytes,
         )
 
     @activity.defn(name=RECOVER_ACTIVITY)
@@ -59,7 +62,7 @@ class _LockActivities:
         start = protocol.decode(sent, Start)
         found = Start(
             version=protocol.VERSION,
-            state=await inherited_state(*run, start, self._tuning),
+            state=await inherited_state(*run, start, self._config),
             limits=self._limits,
         )
         if start.was_reset:

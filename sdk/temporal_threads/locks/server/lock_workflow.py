@@ -69,7 +69,6 @@ class _Lock:
 
     def __init__(self) -> None:
         self._run = find_run()
-        self._config = TableConfig.of(self._run.settings.tuning)
         self._inbox: deque[tuple[int, str, Sequence[RawValue]]] = deque()
         """Unread signals, each with its number among the signals in the history."""
         self._reports: deque[tuple[int, str, Sequence[RawValue]]] = deque()
@@ -95,10 +94,19 @@ class _Lock:
         self._start, self._go_timeout_ms = protocol.read_start(args)
         self._namespace, self._resource = (str(arg) for arg in [*args, "", ""][:2])
         if self._start.HasField("state"):
-            table = Table.resume(self._start.state, self._config, policy_for)
+            table = Table.resume(self._start.state, self._table_config(), policy_for)
         else:
             table = await self._recover(self._start)
-        self._machine = LockStateMachine(table, self._run.info.workflow_id, _new_id, _now())
+        # A Go caller cannot state its timeout to a run that is open. So a run that has one Go
+        # caller's timeout ends as soon as it is idle, as Go's own lock does.
+        has_go_timeout = protocol.has_go_callers_timeout(args)
+        self._machine = LockStateMachine(
+            table,
+            self._run.info.workflow_id,
+            _new_id,
+            _now(),
+            closes_at_once=lambda: has_go_timeout and ReplayGate.LOCK_WORKFLOW.is_open(),
+        )
         while True:
             if self._reset_pending:
                 await self._recover_from_reset()
@@ -113,6 +121,15 @@ class _Lock:
                     return
                 self._carry_out(effect)
             await self._wait_for_event()
+
+    def _table_config(self) -> TableConfig:
+        config, payload_bytes = (
+            TableConfig.of(self._run.settings.tuning),
+            self._start.limits.payload_bytes,
+        )
+        if payload_bytes and ReplayGate.LOCK_WORKFLOW.is_open():
+            return config.within_payload(payload_bytes)
+        return config
 
     # Recovery.
 
@@ -141,7 +158,7 @@ class _Lock:
         state = self._start.state
         # Tokens start from the time in microseconds, so they rise even if no history was found.
         state.next_token = max(state.next_token, workflow.time_ns() // 1000)
-        return Table.inherit(state, self._config, policy_for, _now())
+        return Table.inherit(state, self._table_config(), policy_for, _now())
 
     # The inputs of a step.
 
@@ -166,6 +183,10 @@ class _Lock:
             parse = partial(protocol.read_signal, name, args, self._go_timeout_ms)
             is_known = name != protocol.REPORT_SIGNAL or self._can_read_report(number)
             message = read_or_ignore(name, parse) if is_known else None
+            outlived = self._machine.table.outlives_go_timeout(message, _now())
+            if outlived and ReplayGate.LOCK_WORKFLOW.is_open():
+                self._go_timeout_ms = protocol.DEFAULT_GO_TIMEOUT_MS
+                message = protocol.read_signal(name, args, self._go_timeout_ms)
             self._machine.receive(message, _now())
             if message is not None:
                 read += 1

@@ -22,6 +22,7 @@ from temporal_threads.locks.protocol import Address
 from temporal_threads.locks.recovery import inherited_state
 from temporal_threads.locks.status.holders import LockHolder, read_occupancy
 from temporal_threads.locks.status.query import has_pollers, query_state
+from temporal_threads.locks.table.config import TableConfig
 from temporal_threads.locks.table.loans import borrowed_members
 from temporal_threads.proto.locks_pb2 import Start, State, Ticket
 from temporal_threads.runtime.tuning import Tuning
@@ -182,4 +183,4 @@ class LockReader:
     async def _state_from_history(self, run: WorkflowExecutionDescription) -> State:
         """Return the table that a successor of ``run`` would recover from its history."""
         start = Start(pool=run.id.startswith("pool:"), looked=True, previous_run_id=run.run_id)
-        return await inherited_state(self._client, run.id, "", start, self._tuning)
+        return await inherited_state(self._client, run.id, "", start, TableConfig.of(self._tuning))

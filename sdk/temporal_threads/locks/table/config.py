@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from temporal_threads.runtime.tuning import Tuning
+
+_DEFAULT_PAYLOAD_BYTES = 2 * 1024 * 1024
+# The lock's other arguments are carried beside its table, and do not shrink with the limit.
+_OTHER_ARGUMENT_BYTES = 4_096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +23,8 @@ class TableConfig:
     idle_ms: int
     loan_term_ms: int
     loan_repeat_ms: int
+    payload_bytes: int = 0
+    """The server's limit on a payload if it is below the default, and otherwise 0."""
 
     @classmethod
     def of(cls, tuning: Tuning) -> TableConfig:
@@ -29,3 +35,19 @@ class TableConfig:
             loan_term_ms=round(tuning.loan_term_seconds * 1000),
             loan_repeat_ms=round(tuning.loan_repeat_seconds * 1000),
         )
+
+    def within_payload(self, payload_bytes: int) -> TableConfig:
+        """Give these figures for a server with that limit on a payload. A 0 changes nothing."""
+        if not 0 < payload_bytes < (self.payload_bytes or _DEFAULT_PAYLOAD_BYTES):
+            return self
+        smaller = replace(self, payload_bytes=payload_bytes)
+        return replace(
+            smaller, max_bytes=min(self.max_bytes, smaller.scaled(Tuning().max_table_bytes))
+        )
+
+    def scaled(self, size: int) -> int:
+        """Give the part of this server's payload that ``size`` is of a default payload."""
+        if not self.payload_bytes:
+            return size
+        room = self.payload_bytes - min(_OTHER_ARGUMENT_BYTES, self.payload_bytes // 4)
+        return size * room // _DEFAULT_PAYLOAD_BYTES

@@ -1,6 +1,7 @@
 """Upper bounds on the size of a lock's state as JSON, which has to fit one payload.
 
 Tickets and members may take ``TableConfig.max_bytes``. Unsent notices and returns get the rest.
+The figures here are for the default limit on a payload, and are scaled to a lower one.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from collections.abc import Collection, Iterable, Iterator
 from google.protobuf.message import Message
 
 from temporal_threads.locks.table import reports
+from temporal_threads.locks.table.config import TableConfig
 from temporal_threads.proto.locks_pb2 import Loan, Member, Notice, State, Ticket
 
 _MAX_BYTES_WITH_NOTICES = 2_050_000
@@ -57,13 +59,15 @@ def of_members(state: State) -> int:
     return sum(map(of_member, members.values()))
 
 
-def notices_that_fit(notices: Collection[Notice], used_bytes: int) -> list[Notice]:
+def notices_that_fit(
+    notices: Collection[Notice], used_bytes: int, config: TableConfig
+) -> list[Notice]:
     """Give the notices to carry over beside ``used_bytes`` of tickets and members, in order.
 
     Nothing else tells a holder that its lease was revoked, so such notices get room first. The next
     run makes a grant again if it was left out, and a caller that has no answer asks again.
     """
-    room, kept = _MAX_BYTES_WITH_NOTICES - used_bytes, set()
+    room, kept = config.scaled(_MAX_BYTES_WITH_NOTICES) - used_bytes, set()
     for index, notice in sorted(enumerate(notices), key=lambda n: n[1].kind != Notice.REVOKED):
         if (room := room - _of_fields(notice)) < 0:
             break
@@ -71,18 +75,18 @@ def notices_that_fit(notices: Collection[Notice], used_bytes: int) -> list[Notic
     return [notice for index, notice in enumerate(notices) if index in kept]
 
 
-def returns_that_fit(loans: Iterable[Loan]) -> Iterator[Loan]:
+def returns_that_fit(loans: Iterable[Loan], config: TableConfig) -> Iterator[Loan]:
     """Give the returns to carry over. A loan that is left out goes back at its next recall."""
-    room = _MAX_BYTES_OF_RETURNS
+    room = config.scaled(_MAX_BYTES_OF_RETURNS)
     for loan in loans:
         if (room := room - _of_fields(loan)) < 0:
             return
         yield loan
 
 
-def fit_reports(holders: Iterable[Ticket]) -> None:
+def fit_reports(holders: Iterable[Ticket], config: TableConfig) -> None:
     """Shrink those reports of the saved ``holders`` for which a payload has no room."""
-    room = _MAX_BYTES_OF_REPORTS
+    room = config.scaled(_MAX_BYTES_OF_REPORTS)
     for holder in holders:
         if (room := room - sum(map(_of_fields, holder.running))) < 0:
             reports.forget_names(holder)

@@ -50,13 +50,25 @@ class LockStateMachine:
     The effects become the workflow's commands, so their order is a stored format.
     """
 
-    def __init__(self, table: Table, lock_id: str, new_id: Callable[[], str], now: int) -> None:
-        """``new_id`` must give an ID that no run of this lock has ever used."""
+    def __init__(
+        self,
+        table: Table,
+        lock_id: str,
+        new_id: Callable[[], str],
+        now: int,
+        *,
+        closes_at_once: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """``new_id`` must give an ID that no run of this lock has ever used.
+
+        ``closes_at_once`` is asked when the lock is idle, and says whether to close without a wait.
+        """
         self.table = table
         self.activity_running = False
         """Only one local activity runs at a time, because two could replay in another order."""
         self._lock_id = lock_id
         self._new_id = new_id
+        self._closes_at_once = closes_at_once
         self._was_reset = False
         self._signals_in_flight = 0
         self._undelivered: dict[tuple[str, str, type], MutexMessage] = {}
@@ -121,7 +133,9 @@ class LockStateMachine:
         yield from self._send_notices()
         if not self.table.idle or self._signals_in_flight:
             self._busy_at = now
-        elif now >= self._busy_at + self.table.config.idle_ms and not self.activity_running:
+        elif not self.activity_running and (
+            now >= self._busy_at + self.table.config.idle_ms or self._closes_at_once()
+        ):
             yield CloseLock()
             return
         yield from self._probe_and_set_timer(now, history)

@@ -6,7 +6,12 @@ import math
 from collections import OrderedDict, deque
 from collections.abc import Callable
 
-from temporal_threads.locks.protocol import VERSION, GoCallerRelease, LockMessage
+from temporal_threads.locks.protocol import (
+    DEFAULT_GO_TIMEOUT_MS,
+    VERSION,
+    GoCallerRelease,
+    LockMessage,
+)
 from temporal_threads.locks.protocol.go import is_go_caller
 from temporal_threads.locks.table import reports, sizes
 from temporal_threads.locks.table.config import TableConfig
@@ -122,9 +127,10 @@ class Table:
             next_place=self.next_place,
             holders=self.holders.values(),
             waiters=self.waiters.values(),
-            unsent=sizes.notices_that_fit(self.unsent, self.used_bytes()),
+            unsent=sizes.notices_that_fit(self.unsent, self.used_bytes(), self.config),
+            payload_bytes=self.config.payload_bytes,
         )
-        sizes.fit_reports(state.holders)
+        sizes.fit_reports(state.holders, self.config)
         self.policy.save(state)
         return state
 
@@ -156,6 +162,21 @@ class Table:
     @property
     def has_go_callers(self) -> bool:
         return self._go_callers > 0
+
+    def outlives_go_timeout(self, message: LockMessage | None, now: int) -> bool:
+        """Say whether this is a Go request that must not get the run's own, shorter Go timeout.
+
+        Go's lock would have ended, and this caller would have started it with a timeout of its own.
+        Ours is still open, for a loan or a grace period, and has no way to learn that timeout.
+        """
+        if not isinstance(message, Ticket) or not is_go_caller(message) or self.waiters:
+            return False
+        lingering = (
+            ticket.request.loan or has_ended(ticket) or 0 < ticket.deadline_ms <= now
+            for ticket in self.holders.values()
+        )
+        is_shorter = message.request.timeout_ms < DEFAULT_GO_TIMEOUT_MS
+        return is_shorter and bool(self.holders) and all(lingering)
 
     def find(self, key: TicketKey) -> Ticket | None:
         return self.holders.get(key) or self.waiters.get(key)

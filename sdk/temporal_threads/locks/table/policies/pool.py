@@ -147,7 +147,9 @@ class PoolPolicy(GrantPolicy):
         state.pool = True
         state.members.extend(self.members.by_name.values())
         state.loans.extend(self.loans.by_member.values())
-        state.returned.extend(sizes.returns_that_fit(self.loans.unsent_returns()))
+        state.returned.extend(
+            sizes.returns_that_fit(self.loans.unsent_returns(), self._table.config)
+        )
 
     def check(self) -> None:
         assert len(self._held) == len(self._table.holders), "a member has two holders"
@@ -252,7 +254,7 @@ class PoolPolicy(GrantPolicy):
 
 def is_too_full_for(pool: State, member: Member, config: TableConfig) -> bool:
     """Say whether a pool with this state would ignore ``member`` for lack of room."""
-    policy = Table(pool, config, PoolPolicy).policy
+    policy = Table(pool, config.within_payload(pool.payload_bytes), PoolPolicy).policy
     assert isinstance(policy, PoolPolicy)
     return policy.is_too_full_for(member)
 
