@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from temporal_threads import Mutex, ResourcePool, Semaphore
+from temporal_threads import LockError, Mutex, ResourcePool, Semaphore
 from temporal_threads.locks.protocol import REVOKE_SIGNAL, encode
 from temporal_threads.proto.locks_pb2 import Revoke
 from tests.cli import locking
@@ -214,10 +214,27 @@ async def test_with_no_server_it_says_where_it_looked(cli, dead_address):
     assert f"none listens at {dead_address}" in command.err
 
 
-async def test_locking_again_from_inside_is_an_error_and_not_a_hang(start, place, mutex):
-    command = await start("--", PROGRAM, *place, "lock", "run", mutex.namespace, "r", "--", "true")
+@pytest.mark.parametrize("between", [[], ["other"]])
+async def test_locking_again_from_inside_is_an_error_and_not_a_hang(start, place, mutex, between):
+    run = [PROGRAM, *place, "lock", "run", mutex.namespace]
+    nested = [word for name in [*between, "r"] for word in (*run, name, "--")]
+    command = await start("--", *nested, "true")
     assert await command.finish() == os.EX_UNAVAILABLE
     assert "locks are not reentrant" in command.err
+
+
+async def test_a_script_under_it_is_refused_the_lock_only_while_that_is_held(
+    start, mutex, monkeypatch
+):
+    command = await start("--", "sh", "-c", "echo $TEMPORAL_THREADS_LOCKS_HELD; read line")
+    held = await command.process.stdout.readline()
+    monkeypatch.setenv("TEMPORAL_THREADS_LOCKS_HELD", held.decode().strip())
+    with pytest.raises(LockError, match="`lock run` round this process already holds it"):
+        await mutex.take()
+    command.process.stdin.write(b"\n")
+    assert await command.finish() == 0
+    async with mutex.take() as lease:
+        assert lease.held
 
 
 @pytest.mark.parametrize(

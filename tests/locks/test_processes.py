@@ -130,12 +130,19 @@ async def test_a_lost_lease_cancels_its_block_and_the_lock_waits_for_it_to_stop(
     assert runner.trace == ["stopped", "next"]
 
 
-async def test_a_holder_that_ignores_its_loss_has_only_the_grace_period(runner, mutex):
+async def test_a_holder_that_ignores_its_loss_keeps_the_lock_until_it_is_forced(runner, mutex):
+    async def only_reported():
+        return any(ticket.released and ticket.running for ticket in (await mutex.state()).holders)
+
     async with runner.worker(holder):
         lease = await mutex.take(1, grace=0.2)
         with pytest.raises(asyncio.CancelledError):
             await asyncio.Future()
-        await mutex.held_by(holder, "next")
+        await mutex.awaited_by(holder, "next")
+        await until(only_reported)
+        assert not runner.trace
+        await mutex.handle.signal(REVOKE_SIGNAL, encode(Revoke(force=True)))
+        await runner.seen("next")
         with pytest.raises(LockLostError):
             await lease.unlock()
         await lease.unlock()

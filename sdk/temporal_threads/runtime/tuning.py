@@ -58,5 +58,7 @@ class Tuning:
     """
     server_patience_seconds: float = 10.0
     """How long a process goes on trying to reach the server, where giving up costs only time."""
+    reconnect_seconds: float = 8.0
+    """How long after an outage a process that has lost its lease has to say that it still runs."""
     max_extensions: int = 1_000
     """How often a process may extend a lease. Each is an update, and the server limits those."""

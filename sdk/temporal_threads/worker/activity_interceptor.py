@@ -17,6 +17,7 @@ from temporalio.worker import (
 from temporal_threads import compat
 from temporal_threads.fanout.activity.heartbeat import AutoHeartbeat
 from temporal_threads.fanout.activity.roles import run_in_role
+from temporal_threads.locks.in_activity.running import note_running_activity
 from temporal_threads.locks.in_activity.supervisor import run_under_leases
 from temporal_threads.threads.current import with_current_thread
 
@@ -40,6 +41,7 @@ class ActivityInbound(ActivityInboundInterceptor):
         super().init(self._heartbeat)
 
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:
+        note_running_activity(input.headers)
         cancel = partial(compat.cancel_activity, self)
         return await run_under_leases(input, self._execute_in_role, self._client, cancel)
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import warnings
 from typing import Annotated, Any
 
 import typer
@@ -126,7 +127,8 @@ def run(
 
     try:
         # This only checks the terms, because a request is not sent until it is awaited.
-        request(None)
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            request(None)
     except ValueError as error:
         raise UsageError(str(error)) from None
     address = Address(

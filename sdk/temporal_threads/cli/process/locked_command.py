@@ -19,6 +19,7 @@ from temporal_threads.cli.lock_session import reader_for
 from temporal_threads.cli.lock_text import title, why_waiting
 from temporal_threads.cli.process.job import FATAL_SIGNALS, JobExit, SupervisedJob
 from temporal_threads.errors import LockLostError, LockTimeoutError, ThreadsError
+from temporal_threads.locks.in_process.callers import environment_under
 from temporal_threads.locks.in_process.hosting import serving_locks
 from temporal_threads.locks.in_process.lease import ProcessLease
 from temporal_threads.locks.lease import Acquisition
@@ -136,10 +137,7 @@ class LockedCommand:
         return lease
 
     async def _watch_queue(self, session: Session) -> None:
-        """Say whom this process waits for, and say it again whenever the holders have changed.
-
-        Raises ``CommandError`` if the holder is an enclosing ``lock run``.
-        """
+        """Say whom this process waits for, and say it again whenever the holders have changed."""
         me, pause, announced = fit(session.client.identity), _MIN_POLL_SECONDS, None
         while True:
             await asyncio.sleep(pause)
@@ -149,11 +147,6 @@ class LockedCommand:
             if report is None or waiter is None:
                 continue
             tokens = [str(holder.token) for holder in report.holders]
-            if self.address.kind == "mutex" and os.environ.get(f"{_ENV_PREFIX}TOKEN") in tokens:
-                raise CommandError(
-                    f"{title(self.address)} is held by the `lock run` round this one, so this "
-                    "would wait for ever: locks are not reentrant"
-                )
             if tokens != announced and not self.quiet:
                 announced = tokens
                 why = why_waiting(report, self.labels, ahead=report.waiters.index(waiter))
@@ -170,8 +163,12 @@ class LockedCommand:
         return None
 
     async def _run_under(self, lease: ProcessLease) -> JobExit:
+        locked = (
+            self.address.member(lease.resource) if self.address.kind == "pool" else self.address
+        )
         environment = {
             **os.environ,
+            **environment_under(locked, lease.token),
             f"{_ENV_PREFIX}NAMESPACE": self.address.namespace,
             f"{_ENV_PREFIX}RESOURCE": lease.resource,
             f"{_ENV_PREFIX}TOKEN": str(lease.token),

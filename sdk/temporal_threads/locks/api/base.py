@@ -12,6 +12,7 @@ from temporalio.client import Client
 
 from temporal_threads.locks.in_process import lease as process_lease
 from temporal_threads.locks.in_process.hosting import plugin_of
+from temporal_threads.locks.in_process.work import watch_current_task
 from temporal_threads.locks.in_workflow import lease as workflow_lease
 from temporal_threads.locks.lease import Acquisition, Lease, timed_out
 from temporal_threads.locks.protocol import Address
@@ -146,6 +147,9 @@ def _calling_task() -> asyncio.Task[object] | None:
     ``wait_for`` and ``gather`` await the request in a short-lived task of their own.
     """
     try:
-        return asyncio.current_task()
+        task = asyncio.current_task()
     except RuntimeError:
         return None
+    if not workflow.in_workflow():
+        watch_current_task()
+    return task

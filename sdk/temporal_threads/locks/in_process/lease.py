@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -21,8 +22,11 @@ from temporalio import activity
 from temporalio.client import Client
 
 from temporal_threads.locks.background import in_background, start_in_background
+from temporal_threads.locks.in_activity.running import activity_task
+from temporal_threads.locks.in_process.callers import check_not_held_by_callers
 from temporal_threads.locks.in_process.hosting import plugin_of, serving_locks
 from temporal_threads.locks.in_process.proxy import ProxyClient, wait_out_dead_holder
+from temporal_threads.locks.in_process.work import LeaseWork, watch_current_task
 from temporal_threads.locks.lease import MAX_STALE_GRANTS, Lease, already_held, lost, timed_out
 from temporal_threads.locks.protocol import Address, fit
 from temporal_threads.proto.locks_pb2 import Request
@@ -31,6 +35,10 @@ from temporal_threads.runtime.durations import Duration, seconds
 
 logger = logging.getLogger(__name__)
 
+# ``unlock`` waits this long for the work under its lease. After that it leaves the release to
+# follow, because the caller's next step may be the very thing that stops that work.
+_UNLOCK_WAIT_SECONDS = 1.0
+_WORK_POLL_SECONDS = 0.02
 
 # The leases whose ``async with`` blocks enclose the running code, outermost first.
 _ENCLOSING_BLOCKS: ContextVar[tuple[ProcessLease, ...]] = ContextVar(
@@ -59,6 +67,8 @@ async def acquire(
     already = _count_held_by(owner, _LockIdentity.of(client, address))
     if already >= (terms.permits or 1) and not terms.only_if_free:
         raise already_held(address.resource)
+    await check_not_held_by_callers(client, address, terms)
+    watch_current_task()
     terms.holder = fit(client.identity)
     lease = None
     try:
@@ -132,7 +142,7 @@ class _ProcessLeaseState(Enum):
     LOST = auto()
     """The lease has ended, and any task that owns it has been cancelled. The lock waits."""
     RELEASED = auto()
-    """The proxy is closing or closed, which releases the lease or withdraws the request."""
+    """The owner has finished. Once its work has too, the proxy closes, and so releases."""
 
 
 class ProcessLease(Lease):
@@ -145,6 +155,8 @@ class ProcessLease(Lease):
     A task that returns may have handed its lease on, so the lease then passes to the running
     activity, or in a script to the event loop. It is released when its owner fails or is cancelled,
     or when that activity or loop ends. Its next use then raises ``LockLostError``.
+
+    The lock moves on only after the release, which waits for the ``LeaseWork`` under the lease.
     """
 
     def __init__(
@@ -162,11 +174,20 @@ class ProcessLease(Lease):
         self._owner: asyncio.Task[object] | None = owner
         """The task that owns the lease, or None if the event loop does."""
         self._in_activity = activity.in_activity()
+        self._activity_task = activity_task() if self._in_activity else None
+        self._work = LeaseWork()
         self._process_id = os.getpid()
         self._tuning = plugin_of(client).tuning
         self._loop = asyncio.get_running_loop()
         self._proxy = ProxyClient(
-            client, address, terms, wait, patience, self._tuning, on_loss=self._check_for_loss_soon
+            client,
+            address,
+            terms,
+            wait,
+            patience,
+            self._tuning,
+            holder=f"activity {activity.info().activity_type}" if self._in_activity else "a script",
+            on_loss=self._check_for_loss_soon,
         )
         self._state = _ProcessLeaseState.REQUESTED
         self._loss: str | None = None
@@ -179,9 +200,11 @@ class ProcessLease(Lease):
         self._expiry_timer: asyncio.TimerHandle | None = None
         self._release_begun = asyncio.Event()
         _OPEN_LEASES[self] = None
-        self._closer = asyncio.create_task(self._close_proxy_on_release())
+        self._release_delayed: asyncio.Future[None] = self._loop.create_future()
+        # With ``create_task``, this would count as work under any other lease of the caller's.
+        self._closer = asyncio.Task(self._close_proxy_on_release())
         # Unlike ``asyncio.run``, a loop that is closed by hand does not cancel that task.
-        start_in_background(self._proxy.close_when(self._loop.is_closed))
+        start_in_background(self._proxy.watch_holder(self._loop.is_closed))
 
     @property
     def held(self) -> bool:
@@ -226,8 +249,14 @@ class ProcessLease(Lease):
 
         In a workflow a loss fails the holder's thread, but here there is no thread to fail.
         """
+        # In a ``finally`` clause, the exception says that the work before it was cut short.
+        await self._unlock(normally=sys.exception() is None)
+
+    async def _unlock(self, *, normally: bool) -> None:
         self._check_not_inherited()
         self._check_for_loss()
+        if not self._loop.is_closed():
+            self._work.end(normally=normally and not self._loss)
         unreported_loss = None if self._loss_reported else self._loss
         self._loss_reported = True
         cancelled_by_others = await self._take_back_cancel()
@@ -247,6 +276,12 @@ class ProcessLease(Lease):
         assert task is not None
         # From now on the block's end releases the lease, and the first owner's end does not.
         self._stop_watching_owner()
+        if task is not self._owner:
+            # The first owner may have started other things, which this block's failure must spare.
+            self._work.abandon()
+            self._work = LeaseWork()
+        watch_current_task()
+        self._work.follow(task)
         self._owner = task
         self._outer_blocks = _ENCLOSING_BLOCKS.get()
         _ENCLOSING_BLOCKS.set((*self._outer_blocks, self))
@@ -265,7 +300,7 @@ class ProcessLease(Lease):
             # A forked child may leave through its parent's block. The lease stays the parent's.
             return
         if not isinstance(error, GeneratorExit):
-            await self.unlock()
+            await self._unlock(normally=error is None)
         elif not self._loop.is_closed():
             # A generator or coroutine that is being dropped cannot await, and the garbage
             # collector may be dropping it on another thread.
@@ -298,9 +333,14 @@ class ProcessLease(Lease):
         if self._state is _ProcessLeaseState.REQUESTED:
             self._state = _ProcessLeaseState.HELD
         assert self._owner is not None
-        self._owner.add_done_callback(self._on_owner_done)
+        self._belong_to(self._owner)
         self._check_for_loss()
         return True
+
+    def _belong_to(self, task: asyncio.Task[object]) -> None:
+        self._owner = task
+        self._work.follow(task)
+        task.add_done_callback(self._on_owner_done)
 
     def _check_not_inherited(self) -> None:
         if self._inherited:
@@ -358,17 +398,24 @@ class ProcessLease(Lease):
         if owner is not self._owner or self._outer_blocks is not None:
             # Another task entered the lease's block after this call had been scheduled.
             return
+        heir = self._activity_task
         if self._state is not _ProcessLeaseState.HELD:
+            self._work.end(normally=False)
             self._begin_release()
         elif owner.cancelled():
+            self._work.end(normally=False)
             self._release_for_owner("the task that took it was cancelled")
         elif (error := owner.exception()) is not None:
+            self._work.end(normally=False)
             # asyncio no longer logs an exception that has been read, so this has to.
             self._release_for_owner(f"the task that took it failed with {error!r}", error)
-        elif self._in_activity:
-            self._release_for_owner("the task that took it has ended")
-        else:
+        elif not self._in_activity or (heir is not None and heir.get_loop() is not self._loop):
+            # A sync activity runs a loop of its own, as a script does.
             self._owner = None
+        elif heir is None or heir.done():
+            self._release_for_owner("the activity or task that took it has ended")
+        else:
+            self._belong_to(heir)
 
     def _release_for_owner(self, reason: str, error: BaseException | None = None) -> None:
         """Release a lease that was never unlocked. Whoever still uses it is told ``reason``."""
@@ -385,7 +432,7 @@ class ProcessLease(Lease):
         self._release_begun.set()
 
     async def _release(self) -> None:
-        """Move to RELEASED, and wait until the proxy has closed."""
+        """Move to RELEASED, and wait until the proxy has closed, unless work delays that."""
         if self._loop.is_closed():
             await in_background(self._proxy.close())
             return
@@ -393,7 +440,9 @@ class ProcessLease(Lease):
         self._stop_watching_owner()
         if self._expiry_timer is not None:
             self._expiry_timer.cancel()
-        await asyncio.wait([self._closer])
+        await asyncio.wait(
+            [self._closer, self._release_delayed], return_when=asyncio.FIRST_COMPLETED
+        )
 
     async def _close_proxy_on_release(self) -> None:
         """Close the proxy when the lease is released, or when this task is cancelled.
@@ -405,10 +454,34 @@ class ProcessLease(Lease):
         except asyncio.CancelledError:
             if self._state is _ProcessLeaseState.HELD:
                 self._loss = "its event loop has ended"
+            self._work.end(normally=self._state is not _ProcessLeaseState.LOST)
+            self._kill_processes()
         self._begin_release()
         if not self._inherited:
+            await self._wait_for_work()
             closing = in_background(self._proxy.close())
             while not closing.done():
                 with suppress(asyncio.CancelledError):
                     await asyncio.wait([closing])
         del _OPEN_LEASES[self]
+
+    async def _wait_for_work(self) -> None:
+        self._work.end(normally=True)
+        announce_at = time.monotonic() + _UNLOCK_WAIT_SECONDS
+        while self._work.is_running:
+            if time.monotonic() > announce_at and not self._release_delayed.done():
+                self._release_delayed.set_result(None)
+                logger.warning(
+                    "The lock on %r stays taken until a task, thread or process that was started "
+                    "under it has ended",
+                    self.resource,
+                )
+            try:
+                await asyncio.sleep(_WORK_POLL_SECONDS)
+            except asyncio.CancelledError:
+                self._kill_processes()
+
+    def _kill_processes(self) -> None:
+        """At the loop's end, kill the processes that it waits for, as asyncio would soon after."""
+        if not self._inherited:
+            self._work.kill_processes()

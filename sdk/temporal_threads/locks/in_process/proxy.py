@@ -27,13 +27,16 @@ from temporalio.workflow import UpdateMethodMultiParam
 
 from temporal_threads.client.lookup import plain_client
 from temporal_threads.errors import LimitError, ThreadsError
+from temporal_threads.locks.in_activity.reporter import WorkReporter
 from temporal_threads.locks.in_process.hosting import plugin_of, serving_locks
+from temporal_threads.locks.in_process.reporter import ProcessReporter
 from temporal_threads.locks.protocol import VERSION, Address, encode
 from temporal_threads.locks.server.host import Host
 from temporal_threads.locks.server.proxy_workflow import HEARTBEAT_ACTIVITY_ID, ProxyWorkflow
 from temporal_threads.locks.status.holders import query_occupancy
 from temporal_threads.locks.status.query import has_pollers, query_state
 from temporal_threads.locks.table.loans import borrowed_members
+from temporal_threads.proto.leases_pb2 import Leases
 from temporal_threads.proto.locks_pb2 import Request, State
 from temporal_threads.proto.proxy_pb2 import ProxyStart, ProxyStatus
 from temporal_threads.runtime import wire
@@ -47,6 +50,7 @@ T = TypeVar("T")
 _ID_PREFIX = "lock-proxy:"
 _UPDATE_RETRY_SECONDS = 0.2
 _HAND_OFF_QUERY_SECONDS = 1
+_REPORT_POLL_SECONDS = 0.05
 # An update that fails with any other status is retried. Unlike a workflow, a script does not wait
 # for its credentials to be renewed, and it cannot work with a server that has no updates.
 _PERMANENT_UPDATE_ERRORS = (
@@ -91,6 +95,8 @@ class ProxyClient:
     Its coroutines must run on the background loop. Other threads may read its public attributes
     and call ``why_ended``. ``on_loss`` is called, from the background thread, when the proxy
     answers that it does not hold the lock.
+
+    From the end of the lease until ``close``, it reports to the lock that ``holder`` still runs.
     """
 
     def __init__(
@@ -102,6 +108,7 @@ class ProxyClient:
         patience: float | None,
         tuning: Tuning,
         *,
+        holder: str,
         on_loss: Callable[[], object],
     ) -> None:
         self.grant = ProxyStatus()
@@ -119,6 +126,11 @@ class ProxyClient:
         self._heartbeat_timeout = patience or tuning.heartbeat_timeout_seconds
         # Heartbeats are no rarer with more patience, so that an outage can use nearly all of it.
         self._interval = min(self._heartbeat_timeout, tuning.heartbeat_timeout_seconds) / 4
+        self._holder = holder
+        # A process that was given patience because it keeps the GIL cannot renew a report either.
+        self._report_term_ms = max(terms.grace_ms, round((patience or 0) * 1000))
+        self._reporter: WorkReporter | None = None
+        self._started_at = 0.0
         self._on_loss = on_loss
         self._on_validity: Callable[[float], object] = lambda _: None
         self._users_client = client
@@ -175,6 +187,7 @@ class ProxyClient:
         """Start the proxy, and wait until it has the lock or has given up."""
         async with self._starting:
             task_queue = await self._cleanup.enter_async_context(serving_locks(self._users_client))
+            self._started_at = time.monotonic()
             await self._client.start_workflow(
                 ProxyWorkflow.run,
                 encode(self._start_argument),
@@ -217,13 +230,22 @@ class ProxyClient:
         if not self._closed:
             self._record_loss(reason)
             self._cancel_tasks()
+            self._start_reporting()
             self._start_task(self._signal_stopping())
 
-    async def close_when(self, abandoned: Callable[[], bool]) -> None:
-        """Close this client once ``abandoned`` returns true, unless it has been closed by then."""
+    async def watch_holder(self, is_gone: Callable[[], bool]) -> None:
+        """Until ``close``, do what the holder's own event loop cannot when it is blocked or closed.
+
+        That is to start reporting once the lease has ended, and to close once the holder is gone.
+        """
         while not self._closed:
-            if abandoned():
+            if is_gone():
                 await self.close()
+            elif self.why_ended():
+                self._start_reporting()
+            else:
+                # A late heartbeat can make the lease valid again, if the holder saw no loss.
+                await self._stop_reporting()
             await asyncio.sleep(self._interval / 5)
 
     async def close(self) -> None:
@@ -231,7 +253,21 @@ class ProxyClient:
         async with self._starting:
             self._closed = True
             self._cancel_tasks()
+            await self._stop_reporting()
             await self._cleanup.aclose()
+
+    def _start_reporting(self) -> None:
+        # A proxy of the first release does not describe the lease, and its host takes no reports.
+        if self._reporter is None and self.grant.HasField("lease"):
+            lease = Leases.LeaseRef()
+            lease.CopyFrom(self.grant.lease)
+            lease.grace_ms = self._report_term_ms
+            self._reporter = ProcessReporter.join(self._client, lease, self._holder)
+
+    async def _stop_reporting(self) -> None:
+        reporter, self._reporter = self._reporter, None
+        if reporter is not None:
+            await reporter.leave(self._holder)
 
     def _start_task(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(work)
@@ -243,6 +279,9 @@ class ProxyClient:
             task.cancel()
 
     async def _signal_stopping(self) -> None:
+        # The proxy releases a grace period after this signal, so the report has to be there first.
+        while self._reporter is not None and not self._reporter.has_reported:
+            await asyncio.sleep(_REPORT_POLL_SECONDS)
         with suppress(RPCError):
             await self._handle.signal(ProxyWorkflow.stopping)
 
@@ -311,7 +350,10 @@ class ProxyClient:
             workflow_id=self._handle.id, run_id=None, activity_id=HEARTBEAT_ACTIVITY_ID
         )
         with suppress(RPCError, AsyncActivityCancelledError):
-            await activity.heartbeat(rpc_timeout=timedelta(seconds=self._interval))
+            await activity.heartbeat(
+                round((sent - self._started_at) * 1000),
+                rpc_timeout=timedelta(seconds=self._interval),
+            )
             self._confirmed_at = max(self._confirmed_at, sent)
             self._on_validity(self.valid_until)
 

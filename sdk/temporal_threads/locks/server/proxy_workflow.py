@@ -17,15 +17,24 @@ from temporalio.common import RawValue, RetryPolicy
 
 from temporal_threads.errors import LockLostError, ThreadsError
 from temporal_threads.locks import protocol
+from temporal_threads.locks.in_workflow.attachment import LeaseAttachment
 from temporal_threads.locks.in_workflow.lease import WorkflowLease, acquire
 from temporal_threads.locks.protocol import Address, encode
 from temporal_threads.locks.protocol.address import AddressKind
+from temporal_threads.proto.leases_pb2 import Leases
 from temporal_threads.proto.proxy_pb2 import ProxyStart, ProxyStatus
+from temporal_threads.runtime import wire
 from temporal_threads.runtime.durations import MAX_SECONDS
+from temporal_threads.runtime.gates import ReplayGate
+from temporal_threads.runtime.run import current_run
 from temporal_threads.runtime.timers import SHORTEST_TIMER_SECONDS
 from temporal_threads.threads.spawn import spawn
 
 HEARTBEAT_ACTIVITY_ID = "alive"
+"""The one detail of each heartbeat is the milliseconds since the process started its proxy."""
+
+# A timeout can be a second or two late. If it is later than this, the server may have been down.
+_LATE_MS = 3_000
 
 
 @activity.defn(name="temporal-threads.stay-alive")
@@ -47,7 +56,9 @@ class _ProcessState(Enum):
 
 @workflow.defn(name="temporal-threads.proxy", sandboxed=False)
 class ProxyWorkflow:
-    """Holds one lease for one process, and releases it only once that process has stopped.
+    """Holds one lease for one process, and releases it once that process has stopped.
+
+    A process that takes longer than its grace period to stop reports that to the lock itself.
 
     To the lock it is an ordinary workflow. The process follows it with the update ``watch``, whose
     answer has one of these phases:
@@ -70,16 +81,23 @@ class ProxyWorkflow:
         self._loss_reason = ""
         self._refusal: ThreadsError | None = None
         self._process = _ProcessState.RUNNING
+        self._silence_ms = 0
+        self._grace = 0.0
+        """How many seconds the process has to stop, once it has begun to."""
 
     @workflow.run
     async def run(self, sent: RawValue) -> None:
         start = protocol.decode(sent, ProxyStart)
+        self._silence_ms, self._grace = (
+            _silence_until_stopped_ms(start),
+            start.terms.grace_ms / 1000,
+        )
         heartbeats = workflow.start_activity(
             stay_alive,
             activity_id=HEARTBEAT_ACTIVITY_ID,
             start_to_close_timeout=timedelta(seconds=MAX_SECONDS / 2),
             # This includes the grace period, so that the server times both even with no worker up.
-            heartbeat_timeout=timedelta(milliseconds=_silence_until_stopped_ms(start)),
+            heartbeat_timeout=timedelta(milliseconds=self._silence_ms),
             retry_policy=RetryPolicy(non_retryable_error_types=["TemporalTimeout:Heartbeat"]),
         )
         heartbeats.add_done_callback(self._on_heartbeats_ended)
@@ -129,10 +147,9 @@ class ProxyWorkflow:
         )
         address = Address(cast(AddressKind, start.kind), namespace, resource)
         wait = start.wait_timeout_ms / 1000 if start.HasField("wait_timeout_ms") else None
-        grace = start.terms.grace_ms / 1000
         # A process that is cut off from the server notices only at its heartbeat timeout, so the
         # lock has to allow for that on top of the grace period.
-        start.terms.grace_ms = _silence_until_stopped_ms(start)
+        start.terms.grace_ms = self._silence_ms
         try:
             lease = self._lease = await acquire(address, start.terms, wait)
         except ThreadsError as refusal:
@@ -150,29 +167,41 @@ class ProxyWorkflow:
             if not self._process_stopped():
                 reason = lease.attachment.loss_reason or "its proxy workflow was cancelled"
                 self._end(ProxyStatus.LOST, reason)
-                await self._wait_for_process(grace)
+                await self._wait_for_process()
 
-    async def _wait_for_process(self, grace: float) -> None:
-        """Wait until the process has stopped, or has had ``grace`` seconds since it began to."""
+    async def _wait_for_process(self) -> None:
+        """Wait until the process has stopped, or has had its grace period since it began to."""
         give_up_at = None
         while not self._process_stopped() and (give_up_at is None or workflow.time() < give_up_at):
             # The lease's loss and the run method each cancel this thread once.
             with suppress(asyncio.CancelledError, TimeoutError):
                 if give_up_at is None:
                     await workflow.wait_condition(lambda: self._process != _ProcessState.RUNNING)
-                    give_up_at = workflow.time() + grace
+                    give_up_at = workflow.time() + self._grace
                 else:
                     left = max(give_up_at - workflow.time(), SHORTEST_TIMER_SECONDS)
                     await workflow.wait_condition(self._process_stopped, timeout=left)
 
     def _on_heartbeats_ended(self, heartbeats: asyncio.Future[None]) -> None:
-        self._end(ProxyStatus.LOST, "this process sent no heartbeat in time")
+        self._end(ProxyStatus.LOST, "this process was silent for longer than its patience")
         cause = None if heartbeats.cancelled() else getattr(heartbeats.exception(), "cause", None)
-        if isinstance(cause, exceptions.TimeoutError):
+        if not isinstance(cause, exceptions.TimeoutError):
+            self._note_process_stopping()
+        elif self._may_follow_outage(cause) and ReplayGate.LOCK_WORKFLOW.is_open():
+            # The process may still be running, and has had no chance to tell the lock so.
+            self._grace = current_run().settings.tuning.reconnect_seconds
+            self._note_process_stopping()
+        else:
             # The timeout included the grace period.
             self._process = _ProcessState.STOPPED
-        else:
-            self._note_process_stopping()
+
+    def _may_follow_outage(self, timeout: exceptions.TimeoutError) -> bool:
+        """Whether the holder's heartbeats timed out well before this workflow could hear of it."""
+        if self._lease is None or self._process_stopped():
+            return False
+        last_beat_ms = next((d for d in timeout.last_heartbeat_details if type(d) is int), 0)
+        age = workflow.now() - workflow.info().workflow_start_time
+        return age > timedelta(milliseconds=last_beat_ms + self._silence_ms + _LATE_MS)
 
     def _note_process_stopping(self) -> None:
         if self._process is _ProcessState.RUNNING:
@@ -193,6 +222,8 @@ class ProxyWorkflow:
         if self._lease is not None:
             status.token, status.deadline_ms = self._lease.token, self._lease.deadline_ms
             status.member = self._lease.member
+            header = LeaseAttachment.header_for([self._lease.attachment])
+            status.lease.CopyFrom(wire.decode(header, Leases).leases[0])
         return encode(status)
 
 
