@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import asyncio
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+
 from temporalio import activity
+from temporalio.client import Client
 from temporalio.common import RawValue
 from temporalio.service import RPCError, RPCStatusCode
 
 from temporal_threads.locks.delivery.client import change_member, deliver
-from temporal_threads.locks.delivery.messages import (
-    DELIVER_ACTIVITY,
-)
-from temporal_threads.locks.protocol import encode
+from temporal_threads.locks.delivery.messages import DELIVER_ACTIVITY, Delivery, running_work_notice
+from temporal_threads.locks.delivery.other_queues import OtherQueues
+from temporal_threads.locks.protocol import NOTICE_SIGNAL, encode
 from temporal_threads.locks.status.query import has_pollers
+from temporal_threads.proto.leases_pb2 import Leases
 from temporal_threads.proto.locks_pb2 import Deliveries
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.tuning import Tuning
@@ -31,26 +37,32 @@ class DeliveryActivity:
     def __init__(self, task_queue: str, tuning: Tuning) -> None:
         self._task_queue = task_queue
         self._tuning = tuning
+        self._other_queues = OtherQueues(task_queue, tuning)
 
     @activity.defn(name=DELIVER_ACTIVITY)
     async def deliver_all(self, sent: RawValue) -> RawValue:
-        """Send each message in order, and return a ``Deliveries`` with the refusal of each."""
-        client, outcome = activity.client(), Deliveries()
+        """Send the messages of a ``Deliveries``, or warn the holders of a ``Leases``.
+
+        Return a ``Deliveries`` with the refusal of each message. One that there was no time for
+        has ``again`` set instead, because an attempt that timed out would start from the first.
+        """
+        client = activity.client()
+        for lease in wire.decode(sent, Leases).leases:
+            await _warn_holder(client, lease)
         deliveries = wire.decode(sent, Deliveries).deliveries
-        for delivery in deliveries:
-            result = outcome.deliveries.add()
-            try:
-                if delivery.HasField("member"):
-                    result.refusal = await change_member(
-                        client, self._task_queue, delivery, self._tuning
-                    )
-                else:
-                    sender = activity.info().workflow_id or ""
-                    await deliver(client, self._task_queue, delivery, sender)
-            except RPCError as error:
-                if error.status not in _REFUSALS_OF_A_MESSAGE:
-                    raise
-                result.refusal = error.message or error.status.name
+        outcome = Deliveries(deliveries=[Delivery(again=True) for _ in deliveries])
+        by_lock: dict[str, list[tuple[Delivery, Delivery]]] = {}
+        for delivery, result in zip(deliveries, outcome.deliveries, strict=True):
+            by_lock.setdefault(delivery.lock_id, []).append((delivery, result))
+        timeout = activity.info().start_to_close_timeout or timedelta(seconds=1)
+        stop_at = time.monotonic() + timeout.total_seconds() / 2
+        errors = await asyncio.gather(
+            *(self._deliver_in_order(client, each, stop_at) for each in by_lock.values()),
+            return_exceptions=True,
+        )
+        error = next(filter(None, errors), None)
+        if error is not None and all(result.again for result in outcome.deliveries):
+            raise error
         # A message is sent again when it has had no answer, which suggests that no host is up.
         if any(d.again for d in deliveries) and not await has_pollers(client, self._task_queue):
             activity.logger.warning(
@@ -59,3 +71,41 @@ class DeliveryActivity:
                 self._task_queue,
             )
         return encode(outcome)
+
+    async def _deliver_in_order(
+        self, client: Client, messages: Sequence[tuple[Delivery, Delivery]], stop_at: float
+    ) -> None:
+        """Send one lock's messages and fill in their results, until the monotonic ``stop_at``."""
+        for delivery, result in messages:
+            try:
+                refusal = await self._deliver(client, delivery, stop_at)
+            except RPCError as error:
+                if error.status not in _REFUSALS_OF_A_MESSAGE:
+                    raise
+                refusal = error.message or error.status.name
+            if refusal is None:
+                return
+            result.again, result.refusal = False, refusal
+            if time.monotonic() >= stop_at:
+                return
+
+    async def _deliver(self, client: Client, delivery: Delivery, stop_at: float) -> str | None:
+        """Give why the message was refused, "" if it was sent, or None if the time ran out."""
+        if delivery.WhichOneof("message") in ("request", "member"):
+            refusal = await self._other_queues.refusal(client, delivery.lock_id, stop_at)
+            if refusal != "":
+                return refusal
+        if delivery.HasField("member"):
+            return await change_member(client, self._task_queue, delivery, self._tuning)
+        await deliver(client, self._task_queue, delivery, activity.info().workflow_id or "")
+        return ""
+
+
+async def _warn_holder(client: Client, lease: Leases.LeaseRef) -> None:
+    holder = client.get_workflow_handle(lease.workflow_id, run_id=lease.run_id)
+    try:
+        await holder.signal(NOTICE_SIGNAL, running_work_notice(lease))
+    except RPCError as error:
+        # If the holder has closed or cannot be told, there is nothing more to try.
+        if error.status not in (RPCStatusCode.NOT_FOUND, *_REFUSALS_OF_A_MESSAGE):
+            raise

@@ -4,18 +4,35 @@ from __future__ import annotations
 
 from typing import assert_never
 
-from temporal_threads.locks.protocol import Address, fit
-from temporal_threads.proto.locks_pb2 import Deliveries, Extend, Member, Recall, Release, Request
+from temporalio.common import RawValue
+
+from temporal_threads.locks.protocol import VERSION, Address, encode, fit
+from temporal_threads.proto.leases_pb2 import Leases
+from temporal_threads.proto.locks_pb2 import (
+    Deliveries,
+    Extend,
+    Member,
+    Notice,
+    Recall,
+    Release,
+    Report,
+    Request,
+)
 
 DELIVER_ACTIVITY = "temporal-threads.signal-locks"
 DELIVERIES_PER_CALL = 25
 """The most messages that a workflow passes to one call of the local activity."""
 
+UNSERVED_QUEUE = "its workflow is running on the task queue"
+"""The start of the refusal for a lock that is on another task queue, which nobody serves."""
+
 Delivery = Deliveries.Delivery
 
 
 def delivery_of(
-    address: Address, message: Request | Release | Extend | Member | Recall, lock_id: str = ""
+    address: Address,
+    message: Request | Release | Extend | Member | Recall | Report,
+    lock_id: str = "",
 ) -> Delivery:
     """Address ``message`` to a lock, with all that is needed to start that lock.
 
@@ -39,6 +56,13 @@ def delivery_of(
             delivery.member.CopyFrom(message)
         case Recall():
             delivery.recall.CopyFrom(message)
+        case Report():
+            delivery.report.CopyFrom(message)
         case _:
             assert_never(message)
     return delivery
+
+
+def running_work_notice(lease: Leases.LeaseRef) -> RawValue:
+    """Make the notice which tells the holder that work under ``lease`` may outlast its release."""
+    return encode(Notice(version=VERSION, kind=Notice.UNQUIET, lock_id=lease.lock_id, id=lease.id))

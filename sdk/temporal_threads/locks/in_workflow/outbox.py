@@ -11,11 +11,16 @@ from temporal_threads.locks import protocol
 from temporal_threads.locks.delivery.messages import DELIVERIES_PER_CALL, Delivery, delivery_of
 from temporal_threads.locks.delivery.workflow import deliver_from_workflow
 from temporal_threads.locks.protocol import Address
-from temporal_threads.proto.locks_pb2 import Extend, Release
+from temporal_threads.proto.locks_pb2 import Extend, Release, Report
+from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import Run
+from temporal_threads.runtime.timers import SHORTEST_TIMER_SECONDS
 from temporal_threads.runtime.waiting import resolve
 
 _LONGEST_REPEAT_SECONDS = 3600.0
+# Answers are buffered while the workflow task that asked is open, and the server fails a task that
+# has more than 100 events buffered behind it. Its retry would then ask all over again.
+_DELIVERIES_PER_TASK = 50
 
 
 def next_repeat_seconds(previous: float) -> float:
@@ -47,7 +52,7 @@ class LockOutbox:
         return refusal
 
     async def signal(
-        self, address: Address, message: Release | Extend, *, hurry: bool = False
+        self, address: Address, message: Release | Extend | Report, *, hurry: bool = False
     ) -> None:
         """Signal the lock by a command, and fall back on ``deliver`` if that fails.
 
@@ -77,8 +82,13 @@ class LockOutbox:
 
     async def _deliver_queued(self) -> None:
         # Only one local activity runs at a time, as several could end in another order on replay.
+        in_this_task = 0
         while self._queue:
+            if in_this_task >= _DELIVERIES_PER_TASK and ReplayGate.LEASES.is_open():
+                await workflow.sleep(SHORTEST_TIMER_SECONDS)
+                in_this_task = 0
             count = min(len(self._queue), DELIVERIES_PER_CALL)
+            in_this_task += count
             batch = [self._queue.popleft() for _ in range(count)]
             refusals = await deliver_from_workflow([delivery for delivery, _ in batch])
             for (_, future), refusal in zip(batch, refusals, strict=True):
