@@ -9,7 +9,6 @@ from temporalio import workflow
 from temporalio.exceptions import ApplicationError
 
 from temporal_threads import (
-    ChildWorkflow,
     LockTimeoutError,
     Mutex,
     ThreadFailedError,
@@ -97,12 +96,6 @@ async def test_threads_of_one_workflow_exclude_each_other(replaying_runner, plac
 
 
 @thread
-async def empty_block() -> None:
-    async with support.mutex().lock("r", 60):
-        pass
-
-
-@thread
 async def ends(how: str) -> None:
     await support.mutex().lock("r", 60, grace=60)
     await note(f"holds, then {how}")
@@ -169,38 +162,6 @@ async def test_a_lock_block_is_a_scope(runner, mutex):
         assert runner.trace == ["thread"]
         runner.open("thread", "b")
         await runner.result(waiter)
-
-
-@thread
-async def relocks(how: str) -> None:
-    lock = support.mutex()
-    if how == "same task":
-        await lock.lock("r", 60)
-        await lock.lock("r", 60)
-    async with lock.lock("r", 60):
-        assert await lock.try_lock("r", 60) is None
-        await spawn(empty_block, placement=ChildWorkflow() if how == "child" else None)
-
-
-@pytest.mark.parametrize("how", ["same task", "task", "child"])
-async def test_locking_what_is_already_held_is_an_error(runner, how):
-    bug = await runner.bug(relocks, how)
-    assert isinstance(bug, RuntimeError)
-    assert "already holds it" in str(bug)
-
-
-@thread
-async def child_waits_for_parent() -> None:
-    lease = await support.mutex().lock("r", 60)
-    child = spawn(takes_turns, "child")
-    await note("parent")
-    await lease.unlock()
-    await child
-
-
-async def test_a_child_may_wait_for_a_lease_that_no_block_holds_round_it(runner):
-    await runner.run(child_waits_for_parent)
-    assert runner.trace == ["parent", "child in", "child out"]
 
 
 async def test_a_waiter_that_times_out_withdraws(runner, lock):
@@ -278,7 +239,7 @@ async def unlocks_beside_a_poller() -> None:
     await lease.unlock()
 
 
-async def test_unlock_does_not_wait_for_activities_started_after_it(runner, mutex):
+async def test_unlock_cancels_a_background_thread_that_was_started_under_the_lease(runner, mutex):
     await runner.run(unlocks_beside_a_poller)
     assert "poll" in runner.trace
     assert not (await mutex.state()).holders

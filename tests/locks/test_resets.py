@@ -188,3 +188,20 @@ async def test_a_release_counts_though_its_run_is_terminated_before_it_has_recov
         async with plugin.serve_locks(runner.client):
             successor = await mutex.held_by(holder, "b")
             assert [t.workflow_id for t in (await mutex.state()).holders] == [successor.id]
+
+
+@thread
+async def extends() -> str:
+    try:
+        async with Terms().take() as lease:
+            await lease.extend(10)
+    except LockLostError as error:
+        return str(error)
+    return "held"
+
+
+async def test_a_holder_that_extended_and_is_reset_to_its_grant_has_lost_the_lock(runner, mutex):
+    async with runner.running(extends) as first:
+        assert await runner.result(first) == "held"
+        again = await reset(runner, first, "workflow_execution_signaled")
+        assert "its workflow was reset" in await runner.result(again)

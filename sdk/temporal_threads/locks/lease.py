@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Generator
 from datetime import datetime
 from types import TracebackType
 from typing import Any, Self
 
+from temporalio import workflow
+
+from temporal_threads.compat.bytecode import caller_discards_result
 from temporal_threads.errors import LockLostError, LockTimeoutError
 from temporal_threads.runtime.durations import Duration
+from temporal_threads.runtime.gates import ReplayGate
 
 MAX_STALE_GRANTS = 3
 """How often in a row a grant may expire before its caller sees it, as when that process is paused.
@@ -49,9 +54,10 @@ class Lease(ABC):
 
     @abstractmethod
     async def unlock(self) -> None:
-        """Release the lease, once the activities that were started under it have ended.
+        """Release the lease, once the work that was started under it has ended.
 
-        Calling this again does nothing.
+        Calling this again does nothing. Raises ``LockLostError`` if the lease was released behind
+        the caller's back, because the thread that owned it has ended.
         """
 
     @abstractmethod
@@ -91,20 +97,36 @@ def lost(resource: str, token: int, reason: str, *, non_retryable: bool = False)
 def already_held(resource: str) -> RuntimeError:
     """Make the error for a caller that asks for a lock which it already holds."""
     return RuntimeError(
-        f"locking {resource!r} would wait for ever: this task, or a block round it, already "
-        "holds it. Locks are not reentrant; pass the lease down instead"
+        f"locking {resource!r} would wait for ever: this task, or the code that started it, "
+        "already holds it. Locks are not reentrant; pass the lease down instead"
     )
+
+
+_NOT_AWAITED = (
+    "this request for a lock is never awaited, so it locks nothing: write "
+    "`async with mutex.lock(...):` or `lease = await mutex.lock(...)`"
+)
 
 
 class Acquisition:
     """A request for a lock that has not been sent yet.
 
     Either ``await`` or ``async with`` sends it and gives the lease. It can be used only once.
+
+    A call that drops it on the spot is refused. One that is kept and never used gives a warning, as
+    a coroutine does: a request may rightly be made long before it is awaited, or be cancelled.
     """
 
     def __init__(self, acquire: Callable[[], Coroutine[Any, Any, Lease]]) -> None:
-        self._acquire = acquire
+        self._acquire: Callable[[], Coroutine[Any, Any, Lease]] = _already_used
         self._lease: Lease | None = None
+        if caller_discards_result() and (not workflow.in_workflow() or ReplayGate.LEASES.is_open()):
+            raise TypeError(_NOT_AWAITED)
+        self._acquire = acquire
+
+    def __del__(self) -> None:
+        if self._acquire is not _already_used:
+            warnings.warn(_NOT_AWAITED, RuntimeWarning, stacklevel=2)
 
     def __await__(self) -> Generator[Any, None, Lease]:
         return self._acquire_once().__await__()

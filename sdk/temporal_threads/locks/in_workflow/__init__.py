@@ -6,6 +6,8 @@ two halves, which know nothing of each other:
 - ``request`` talks to the lock, in the name of a ``holder`` and through the run's ``outbox``.
   ``request_table`` routes the locks' answers to the run's requests, and keeps their timer.
 - ``attachment`` says which code runs under the lease, and ``work`` tracks what that code started.
+  ``tenure`` follows bare tasks, ``threads`` ends threads before a release, and ``inheritance``
+  carries the lease into child workflows.
 
 ``self_deadlock`` refuses a request that would wait for its own caller.
 """

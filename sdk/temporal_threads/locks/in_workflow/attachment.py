@@ -1,40 +1,44 @@
-"""A lease as the code under it sees it, in the holder's workflow or in a child-workflow thread."""
+"""A lease as the code under it sees it, in the holder's workflow or in a child workflow."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
 from temporalio.api.common.v1 import Payload
-from temporalio.common import RawValue
 
 from temporal_threads.errors import LockLostError
+from temporal_threads.locks.delivery.messages import running_work_notice as running_work_notice
+from temporal_threads.locks.in_workflow.tenure import Tenure
 from temporal_threads.locks.in_workflow.work import WorkTracker
 from temporal_threads.locks.lease import lost
-from temporal_threads.locks.protocol import NOTICE_SIGNAL, VERSION, encode
+from temporal_threads.locks.protocol import encode
 from temporal_threads.proto.leases_pb2 import Leases
-from temporal_threads.proto.locks_pb2 import Notice
-from temporal_threads.runtime import signals
 from temporal_threads.runtime.run import Run
-from temporal_threads.runtime.waiting import wait_ignoring_cancel
-from temporal_threads.threads.scope import Attachment, Ending
+from temporal_threads.threads.scope import Attachment
 from temporal_threads.threads.tree import ThreadScope
 
 LEASES_HEADER = "temporal-threads-leases"
-"""On an activity or a child-workflow thread, this names the leases that it runs under."""
+"""On an activity or a child workflow, this names the leases that it runs under."""
 
 
 class LeaseAttachment(Attachment):
     """Marks the code of a thread or a block as running under a lease.
 
-    Threads that are spawned there inherit it, and the activities that any of them start are tracked
-    by its ``work``. A child-workflow thread makes its own from ``LEASES_HEADER``. It never talks to
-    the lock: whoever owns the lease tells it of each change.
+    Threads that are spawned there inherit it, and what any of them starts is tracked by its
+    ``work``. A child workflow makes its own from ``LEASES_HEADER``. It never talks to the lock:
+    whoever owns the lease tells it of each change.
     """
 
-    def __init__(self, run: Run, description: Leases.LeaseRef, *, in_block: bool) -> None:
+    def __init__(
+        self, run: Run, description: Leases.LeaseRef, *, in_block: bool, passive: bool = False
+    ) -> None:
         self.work = WorkTracker(run)
+        self.description = description
+        self.passive = passive
+        """Whether it may only add headers to commands, and must change nothing else of them."""
+        self.tenure: Tenure | None = None
+        """This is set in the holder's own run."""
         self._run = run
-        self._description = description
         self._in_block = in_block
         self._released = False
         self._loss_reason = ""
@@ -42,25 +46,25 @@ class LeaseAttachment(Attachment):
     @property
     def resource(self) -> str:
         """The resource's name, shortened if it is too long for a workflow ID."""
-        return self._description.resource
+        return self.description.resource
 
     @property
     def token(self) -> int:
-        return self._description.token
+        return self.description.token
 
     @property
     def locked_id(self) -> str:
         """The ID of the lock that it keeps others from. For a pool, that is the member's mutex."""
-        return self._description.mutex_id or self._description.lock_id
+        return self.description.mutex_id or self.description.lock_id
 
     @property
     def in_block(self) -> bool:
-        """Whether an ``async with`` block owns the lease. Otherwise its thread does."""
+        """Whether an ``async with`` block owns the lease. Otherwise a thread or the run does."""
         return self._in_block
 
     @property
     def released(self) -> bool:
-        """Whether the release has begun. Work that is started after that is not under the lease."""
+        """Whether the release has begun, so that no more work can be started under the lease."""
         return self._released
 
     @property
@@ -76,10 +80,12 @@ class LeaseAttachment(Attachment):
         self._in_block = True
 
     def note_extended(self, deadline_ms: int) -> None:
-        self._description.deadline_ms = deadline_ms
+        self.description.deadline_ms = deadline_ms
 
     def note_released(self) -> None:
         self._released = True
+        if self.tenure is not None:
+            self.tenure.end()
 
     def note_lost(self, reason: str) -> None:
         self._loss_reason = reason
@@ -91,35 +97,35 @@ class LeaseAttachment(Attachment):
         if self._loss_reason:
             raise self.loss_error()
 
-    async def finalize_inherited(self, ending: Ending) -> bool:
-        """The finalizer of a lease that a child-workflow thread has inherited.
-
-        It waits for the child's own activities, and tells the holder if they may still be running.
-        """
-        cancel_came = await self.work.wait_for_activities(cancel=ending is Ending.CUT_SHORT)
-        if self.work.work_may_be_running:
-            notice = signals.Envelope(NOTICE_SIGNAL, [running_work_notice(self._description)])
-            sending = signals.try_send(self._description.workflow_id, notice)
-            cancel_came |= await wait_ignoring_cancel(
-                self._run, self._run.spawn_system_task(sending)
-            )
-        return cancel_came
+    def covers_caller(self) -> bool:
+        """Whether the current task may be using it, and is not merely in the same thread."""
+        return self._in_block or self.tenure is None or self.tenure.covers_caller()
 
     @staticmethod
     def header_for(leases: Iterable[LeaseAttachment]) -> Payload:
         """Make the value of ``LEASES_HEADER`` for work that runs under ``leases``."""
-        return encode(Leases(leases=[lease._description for lease in leases])).payload
+        return encode(Leases(leases=[lease.description for lease in leases])).payload
 
 
-def running_work_notice(lease: Leases.LeaseRef) -> RawValue:
-    """Make the notice which tells the holder that work under ``lease`` may outlast its release."""
-    return encode(Notice(version=VERSION, kind=Notice.UNQUIET, lock_id=lease.lock_id, id=lease.id))
+class RunLeases:
+    """The leases that all of one run's code is under: those that the run owns, or has inherited."""
+
+    def __init__(self, run: Run) -> None:
+        self.leases: dict[LeaseAttachment, None] = {}
+
+    def add(self, lease: LeaseAttachment) -> None:
+        self.leases[lease] = None
+
+    def discard(self, lease: LeaseAttachment) -> None:
+        self.leases.pop(lease, None)
 
 
 def leases_over(scope: ThreadScope) -> list[LeaseAttachment]:
     """Give the leases that code in ``scope`` runs under, including any that are lost."""
-    return [
-        each
-        for each in dict.fromkeys(scope.attachments)
-        if isinstance(each, LeaseAttachment) and not each.released
+    leases = [
+        each for each in dict.fromkeys(scope.attachments) if isinstance(each, LeaseAttachment)
     ]
+    if of_run := scope.thread.run.part(RunLeases).leases:
+        ids = {each.description.id for each in leases}
+        leases += [each for each in of_run if each.description.id not in ids]
+    return [each for each in leases if not each.released]

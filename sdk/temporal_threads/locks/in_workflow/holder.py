@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from temporal_threads.locks.protocol import VERSION
-from temporal_threads.proto.locks_pb2 import Extend, Notice, Release, Request
+from temporal_threads.proto.locks_pb2 import Extend, Notice, Release, Report, Request
 from temporal_threads.runtime.run import Run
 
 
@@ -41,6 +41,16 @@ class Holder:
 
     def extend_message(self, request_id: str, deadline_ms: int) -> Extend:
         return Extend(version=VERSION, id=request_id, run_id=self.run_id, deadline_ms=deadline_ms)
+
+    def report_message(self, request_id: str) -> Report:
+        """Make a report of running work, which stands until this holder releases or closes."""
+        return Report(
+            version=VERSION,
+            id=request_id,
+            run_id=self.run_id,
+            reporter="holder",
+            what="work that the holder's workflow has cancelled, and is waiting for",
+        )
 
     def release_message(self, request_id: str, *, work_may_be_running: bool = False) -> Release:
         return Release(

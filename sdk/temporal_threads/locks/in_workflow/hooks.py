@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from temporalio import workflow
+from temporalio import exceptions, workflow
 from temporalio.common import RawValue
 from temporalio.worker import (
     HandleSignalInput,
@@ -24,14 +24,16 @@ from temporal_threads.locks.in_workflow.attachment import (
     LeaseAttachment,
     leases_over,
 )
+from temporal_threads.locks.in_workflow.inheritance import inherit_leases as inherit_leases
 from temporal_threads.locks.in_workflow.request_table import RequestTable
+from temporal_threads.locks.in_workflow.tenure import TaskOrigins
+from temporal_threads.locks.in_workflow.work import Operation
 from temporal_threads.locks.protocol import ACQUIRE_LOCK_SIGNAL_NAME, NOTICE_SIGNAL
-from temporal_threads.proto.leases_pb2 import Leases
 from temporal_threads.proto.locks_pb2 import Notice
-from temporal_threads.runtime import wire
+from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.place import current_place
 from temporal_threads.runtime.run import Run
-from temporal_threads.threads.tree import LocalTree, scope_of_caller
+from temporal_threads.threads.tree import AnyThread, scope_of_caller
 
 T = TypeVar("T")
 ChildHandle = workflow.ChildWorkflowHandle[Any, Any]
@@ -39,6 +41,9 @@ ActivityInput = TypeVar("ActivityInput", StartActivityInput, StartLocalActivityI
 StartInput = TypeVar(
     "StartInput", StartActivityInput, StartLocalActivityInput, StartChildWorkflowInput
 )
+
+_WAIT_FOR_CANCEL = workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED
+_ENDED_BY_SERVER = (exceptions.TimeoutError, exceptions.TerminatedError)
 
 _ARITIES = {ACQUIRE_LOCK_SIGNAL_NAME: 2, NOTICE_SIGNAL: 1}
 """The signals that this library's locks send to a caller, and how many arguments each has."""
@@ -86,76 +91,90 @@ def take_notice(run: Run, input: HandleSignalInput) -> bool:
     return False
 
 
-def inherit_leases(run: Run) -> None:
-    """If this run is a child-workflow thread, put it under the leases that its header names."""
-    tree = run.part(LocalTree)
-    inherited = wire.header(run.info.headers, LEASES_HEADER, Leases) if tree.start else None
-    for description in inherited.leases if inherited else ():
-        lease = LeaseAttachment(run, description, in_block=True)
-        tree.top.scope.attach(lease)
-        tree.top.scope.add_finalizer(lease, lease.finalize_inherited)
-
-
 def leases_for_new_work(run: Run) -> WorkLeases:
-    """Give the leases that the caller's next command runs under. Raises if one of them is lost."""
-    leases = [] if current_place() is None else leases_over(scope_of_caller(run))
+    """Give the leases that the caller's next command runs under.
+
+    Raises if one of them is lost, or if the caller was begun under a lease that it has outlived.
+    """
+    if current_place() is None:
+        return WorkLeases(run, [])
+    leases = leases_over(scope_of_caller(run))
     if leases:
         # Deadlines are checked before any thread resumes, but a bare task can run ahead of that.
         run.check_clock()
     for lease in leases:
         lease.raise_if_lost()
-    return WorkLeases(leases)
+    for tenure in run.part(TaskOrigins).outlived_by_caller():
+        locked_again = any(lease.locked_id == tenure.locked_id for lease in leases)
+        if not locked_again and ReplayGate.LEASES.is_open():
+            raise tenure.error()
+    return WorkLeases(run, leases)
 
 
 class WorkLeases:
-    """The leases that one activity or child workflow is about to be started under.
+    """The leases that one activity, child workflow or Nexus operation is to be started under.
 
     The interceptor has them *mark* the command before it is sent, and *track* the handle
     afterwards. If there are no leases, every method does nothing.
     """
 
-    def __init__(self, leases: Sequence[LeaseAttachment]) -> None:
+    def __init__(
+        self, run: Run, leases: Sequence[LeaseAttachment], thread: AnyThread | None = None
+    ) -> None:
+        """``thread`` is given if the work is that thread's child workflow."""
+        self._run = run
         self._leases = leases
+        self._thread = thread
 
     def mark_activity(self, input: ActivityInput) -> ActivityInput:
         """Name the leases in a header, and have a cancel wait until the activity has stopped."""
         if not self._leases:
             return input
-        wait = workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED
-        return replace(self._with_header(input), cancellation_type=wait)
+        if all(lease.passive for lease in self._leases):
+            return self._with_header(input)
+        return replace(self._with_header(input), cancellation_type=_WAIT_FOR_CANCEL)
 
     def track_activity(self, handle: asyncio.Future[Any], input: ActivityInput) -> None:
         """Keep the leases from being released while the activity runs."""
+        if not self._leases:
+            return
         timeouts = input.start_to_close_timeout, getattr(input, "heartbeat_timeout", None)
         retried = input.retry_policy is None or input.retry_policy.maximum_attempts != 1
         for lease in self._leases:
             attempt_timeout = min(filter(None, timeouts), default=None) if retried else None
             lease.work.track_activity(handle, attempt_timeout)
+        if input.cancellation_type != _WAIT_FOR_CANCEL:
+            handle.add_done_callback(self._after_activity_that_a_cancel_leaves_running)
+
+    def _after_activity_that_a_cancel_leaves_running(self, handle: asyncio.Future[Any]) -> None:
+        if isinstance(_cause_of_end(handle), exceptions.CancelledError):
+            self._note_work_may_be_running()
 
     def for_child(self, *, is_thread: bool) -> WorkLeases:
-        """Give the leases that a child-workflow thread inherits, which are those with a block.
-
-        Only a block outlasts the threads in it. Any other lease could be released while the child
-        still counted on it.
-        """
-        return WorkLeases([lease for lease in self._leases if is_thread and lease.in_block])
+        """Give the leases that a child workflow inherits, unless it is to be abandoned."""
+        leases = [lease for lease in self._leases if lease.covers_caller()]
+        thread = scope_of_caller(self._run).thread if is_thread else None
+        return WorkLeases(self._run, leases, thread)
 
     def mark_child(self, input: StartChildWorkflowInput) -> StartChildWorkflowInput:
         """Name the leases in a header, which ``inherit_leases`` reads in the child."""
-        return self._with_header(input) if self._leases else input
+        return self._with_header(input) if self._apply_to(input) else input
 
     async def start_child(
         self,
         start: Callable[[StartChildWorkflowInput], Awaitable[ChildHandle]],
         input: StartChildWorkflowInput,
     ) -> ChildHandle:
-        """Start a child, and have the leases note it if it may leave activities running."""
-        handle = await start(input)
-        for lease in self._leases:
-            lease.work.track_child(handle)
-            if input.retry_policy and input.run_timeout:
-                # If a run of the child times out and is retried, its parent is never told.
-                lease.work.note_work_may_be_running()
+        """Start a child, and keep the leases from being released while it runs."""
+        if not self._apply_to(input):
+            return await start(input)
+        # A thread waits for its own work however its code ends. A plain child says what it has left
+        # running only if it succeeds.
+        unsure = _ENDED_BY_SERVER if self._thread else BaseException
+        handle = await self._track(start(input), lambda handle: handle, unsure)
+        if input.retry_policy and input.run_timeout:
+            # If a run of the child times out and is retried, its parent is never told.
+            self._note_work_may_be_running()
         return handle
 
     async def start_nexus_operation(
@@ -165,8 +184,53 @@ class WorkLeases:
         ],
         input: StartNexusOperationInput[Any, T],
     ) -> workflow.NexusOperationHandle[T]:
-        return await start(input)
+        """Start a Nexus operation, and keep the leases from being released while it runs."""
+        leases = self.for_child(is_thread=False)
+        if not leases._leases:
+            return await start(input)
+        return await leases._track(start(input), compat.task_of_operation, BaseException)
+
+    def _apply_to(self, child: StartChildWorkflowInput) -> bool:
+        abandoned = child.parent_close_policy == workflow.ParentClosePolicy.ABANDON
+        return bool(self._leases) and not abandoned
+
+    async def _track(
+        self,
+        starting: Awaitable[T],
+        end_of: Callable[[T], asyncio.Future[Any]],
+        unsure: type[BaseException] | tuple[type[BaseException], ...],
+    ) -> T:
+        """Await an operation's start. If it ends by an ``unsure`` cause, its work may run on."""
+        operation = Operation(self._run, self._thread)
+        for lease in self._leases:
+            lease.work.track_operation(operation)
+
+        def end(cause: BaseException | None) -> None:
+            for lease in self._leases:
+                lease.work.end_operation(operation, may_have_left_work=isinstance(cause, unsure))
+
+        try:
+            handle = await starting
+        except BaseException as error:
+            began = isinstance(error, asyncio.CancelledError | exceptions.NexusOperationError)
+            end(error if began else None)
+            raise
+        operation.note_started(end_of(handle))
+        end_of(handle).add_done_callback(lambda ended: end(_cause_of_end(ended)))
+        return handle
+
+    def _note_work_may_be_running(self) -> None:
+        for lease in self._leases:
+            lease.work.note_work_may_be_running()
 
     def _with_header(self, input: StartInput) -> StartInput:
         header = LeaseAttachment.header_for(self._leases)
         return replace(input, headers={**input.headers, LEASES_HEADER: header})
+
+
+def _cause_of_end(work: asyncio.Future[Any]) -> BaseException | None:
+    """Give what ended an activity, a child or a Nexus operation, or None if it succeeded."""
+    if work.cancelled():
+        return exceptions.CancelledError()
+    error = work.exception()
+    return getattr(error, "cause", None) or error

@@ -12,9 +12,10 @@ from typing import Self
 from temporalio import workflow
 
 from temporal_threads.errors import LimitError, LockError, LockLostError, ThreadsError
-from temporal_threads.locks.in_workflow.attachment import LeaseAttachment, leases_over
+from temporal_threads.locks.in_workflow.attachment import LeaseAttachment, RunLeases, leases_over
 from temporal_threads.locks.in_workflow.observer import LeaseObserver
 from temporal_threads.locks.in_workflow.request import (
+    RESET_REASON,
     AnswerKind,
     LeaseCallbacks,
     LockAnswer,
@@ -22,6 +23,8 @@ from temporal_threads.locks.in_workflow.request import (
 )
 from temporal_threads.locks.in_workflow.request_table import RequestTable
 from temporal_threads.locks.in_workflow.self_deadlock import SelfDeadlockCheck
+from temporal_threads.locks.in_workflow.tenure import TaskOrigins, Tenure, current_task
+from temporal_threads.locks.in_workflow.threads import end_threads_under
 from temporal_threads.locks.lease import MAX_STALE_GRANTS, Lease, lost, timed_out
 from temporal_threads.locks.protocol import Address, fit
 from temporal_threads.proto.leases_pb2 import Leases
@@ -30,7 +33,8 @@ from temporal_threads.runtime import shares
 from temporal_threads.runtime.budget import Budget
 from temporal_threads.runtime.driver import TaskDriver, WaitReason, checkpoint, waiting_for
 from temporal_threads.runtime.durations import Duration, seconds
-from temporal_threads.runtime.run import Run
+from temporal_threads.runtime.gates import ReplayGate
+from temporal_threads.runtime.place import set_place
 from temporal_threads.runtime.text import clip
 from temporal_threads.runtime.timers import deadline_after
 from temporal_threads.runtime.waiting import (
@@ -41,13 +45,19 @@ from temporal_threads.runtime.waiting import (
 )
 from temporal_threads.threads.block import Block
 from temporal_threads.threads.scope import Ending
-from temporal_threads.threads.tree import AnyThread, ThreadScope, owning_scope
+from temporal_threads.threads.tree import (
+    AnyThread,
+    ThreadScope,
+    current_scope,
+    owning_scope,
+)
 
 
 async def acquire(
     address: Address, terms: Request, wait_timeout: Duration | None
 ) -> WorkflowLease | None:
     """Wait for a lease. Give None only if ``terms.only_if_free`` is set and the lock is taken."""
+    _leave_ended_handler()
     scope = owning_scope("take a lock")
     wait_ended = scope.thread.run.part(LeaseObserver).wait_began(scope.thread, address)
     try:
@@ -63,7 +73,7 @@ async def _acquire(
     scope: ThreadScope, address: Address, terms: Request, wait_timeout: Duration | None
 ) -> WorkflowLease | None:
     """Make requests, one after another, until one is granted in time or is refused."""
-    thread, run = scope.thread, scope.thread.run
+    run = scope.thread.run
     requests = run.part(RequestTable)
     deadline = deadline_after(wait_timeout, "wait_timeout")
     stale_grants = 0
@@ -71,27 +81,26 @@ async def _acquire(
         checkpoint(run)
         _check_can_ask(scope, address, terms)
         request = requests.ask(address, terms)
-        # A bare task can still be waiting when its thread ends, so the thread withdraws for it.
-        thread_scope = thread.scope
-        thread_scope.add_finalizer(request, partial(_withdraw, run, request))
+        wait = _Wait(request, scope.thread)
         try:
             answer = await request.next_answer(deadline)
         except asyncio.CancelledError:
             if run.alive():
                 await wait_deferring_cancel(run, request.release())
-                thread_scope.remove_finalizer(request)
+                wait.end()
             raise
-        if not thread_scope.has_finalizer(request):
-            # The thread has ended, and its finalizer has withdrawn the request.
+        if wait.withdrawn:
             raise asyncio.CancelledError
+        if wait.thread is not scope.thread:
+            set_place(scope := wait.thread.scope)
         # The grant may have been revoked between the answer and this task's turn to run.
         granted = answer == LockAnswer(AnswerKind.GRANTED) and request.is_open
         if granted and workflow.time() < request.deadline:
-            thread_scope.remove_finalizer(request)
-            return WorkflowLease(request, thread)
+            wait.end()
+            return WorkflowLease(request, wait.thread)
 
         await wait_deferring_cancel(run, request.release())
-        thread_scope.remove_finalizer(request)
+        wait.end()
         stale_grants += granted
         if stale_grants == MAX_STALE_GRANTS:
             raise LockLostError(
@@ -109,8 +118,45 @@ async def _acquire(
         raise _error_for(request, answer)
 
 
-async def _withdraw(run: Run, request: LockRequest, _: Ending) -> bool:
-    return await wait_ignoring_cancel(run, request.release())
+def _leave_ended_handler() -> None:
+    """Move a bare task whose handler has returned into the run, so that it can take a lock."""
+    scope = current_scope().nearest_open()
+    handler = scope.thread
+    if scope.closed and handler.error is None and _passes_to_run(handler, Ending.RETURNED):
+        set_place(handler.tree.top.scope)
+
+
+def _passes_to_run(thread: AnyThread, ending: Ending) -> bool:
+    """Whether the run takes over the leases and requests of a thread that ends in this way."""
+    return (
+        thread.is_handler
+        and ending is Ending.RETURNED
+        and not thread.tree.top.scope.closed
+        and ReplayGate.LEASES.is_open()
+    )
+
+
+class _Wait:
+    """Withdraws a request for a bare task that is still waiting when its thread ends."""
+
+    def __init__(self, request: LockRequest, thread: AnyThread) -> None:
+        self._request = request
+        self.withdrawn = False
+        self._belong_to(thread)
+
+    def end(self) -> None:
+        self._scope.remove_finalizer(self)
+
+    def _belong_to(self, thread: AnyThread) -> None:
+        self.thread, self._scope = thread, thread.scope
+        self._scope.add_finalizer(self, self._finalize)
+
+    async def _finalize(self, ending: Ending) -> bool:
+        if _passes_to_run(self.thread, ending):
+            self._belong_to(self.thread.tree.top)
+            return False
+        self.withdrawn = True
+        return await wait_ignoring_cancel(self.thread.run, self._request.release())
 
 
 def _error_for(request: LockRequest, answer: LockAnswer) -> ThreadsError:
@@ -123,6 +169,9 @@ def _error_for(request: LockRequest, answer: LockAnswer) -> ThreadsError:
             )
         case AnswerKind.GRANT_VOID:
             return lost(request.grant.member or resource, request.grant.token, answer.reason)
+        case AnswerKind.EXTENDED if ReplayGate.LEASES.is_open():
+            # Only a reset can bring the answer to an extension before the caller has its grant.
+            return lost(request.grant.member or resource, request.grant.token, RESET_REASON)
         case AnswerKind.QUEUE_FULL:
             return LimitError(
                 f"the queue for {resource!r} is full, as {answer.reason}: ask again later, or "
@@ -158,7 +207,8 @@ class WorkflowLease(Lease):
 
     It joins a ``LockRequest``, which talks to the lock, to a ``LeaseAttachment``, which marks the
     code under the lease. It belongs to the scope of its thread until a block is entered, and from
-    then on to that block. The owning scope releases it at its end, and is aborted if it is lost.
+    then on to that block. A handler that returns leaves it to the run, whose scope is the top
+    thread's. The owning scope releases it at its end, and is aborted if it is lost.
     """
 
     def __init__(self, request: LockRequest, thread: AnyThread) -> None:
@@ -168,13 +218,18 @@ class WorkflowLease(Lease):
         self._thread = thread
         self._owner = thread.scope
         self._block: Block | None = None
+        self._left_behind_by = ""
+        """The event that released the lease, if no code asked for that."""
         self.member = request.grant.member
         """The member that a pool granted, or "" for another kind of lock."""
         self.resource = self.member or request.address.resource
         self.token = request.grant.token
         self.attachment = attachment = LeaseAttachment(run, self._description(), in_block=False)
+        self._tenure = attachment.tenure = Tenure(run, attachment.locked_id, self._outlived_error)
         thread.attach(attachment)
-        self._owner.add_finalizer(self, self._release)
+        self._owner.add_finalizer(self, self._at_end_of_thread)
+        if TaskDriver.current(run) is not thread.driver:
+            self._tenure.taker.add_done_callback(self._at_end_of_bare_task)
 
         deadlock_check = run.part(SelfDeadlockCheck)
         deadlock_check.add(attachment, thread)
@@ -210,12 +265,14 @@ class WorkflowLease(Lease):
                 with waiting_for(self._run, self._wait_reason):
                     await self._request.next_answer()
         self.attachment.raise_if_lost()
+        self._raise_if_left_behind()
         if self.attachment.released:
             raise RuntimeError(f"the lease on {self.resource!r} cannot be extended: it is released")
 
     async def unlock(self) -> None:
         if not self._run.alive():
             return
+        self._raise_if_left_behind()
         driver = TaskDriver.current(self._run)
         mark = driver.mark()
         with waiting_for(self._run, self._wait_reason):
@@ -224,11 +281,13 @@ class WorkflowLease(Lease):
         self._owner.remove_finalizer(self)
 
     async def __aenter__(self) -> Self:
+        self._raise_if_left_behind()
         if self._block is not None or self.attachment.released:
             raise RuntimeError(f"the lease on {self.resource!r} has had its block: lock again")
         self.attachment.raise_if_lost()
         self._block = Block("enter a lock's block")
-        self._thread.detach(self.attachment)
+        self._detach()
+        self._tenure.hand_to(current_task())
         self._owner.remove_finalizer(self)
         self._owner = self._block.scope
         self._owner.attach(self.attachment)
@@ -266,16 +325,87 @@ class WorkflowLease(Lease):
     def _wait_reason(self) -> WaitReason:
         return WaitReason("lease", f"its lease on {clip(self.resource)!r}")
 
+    def _outlived_error(self) -> LockLostError:
+        reason = self.attachment.loss_reason or (
+            "it was released while this task, which was started under it, still ran. Wait for "
+            "the task before the release, or start it outside the lease"
+        )
+        return lost(self.resource, self.token, reason)
+
+    def _raise_if_left_behind(self) -> None:
+        if self._left_behind_by and ReplayGate.LEASES.is_open():
+            self.attachment.raise_if_lost()
+            raise lost(self.resource, self.token, f"it was released when {self._left_behind_by}")
+
+    # The end of its owner.
+
+    async def _at_end_of_thread(self, ending: Ending) -> bool:
+        """The finalizer of a lease that has no block."""
+        thread = self._thread
+        if self.held and _passes_to_run(thread, ending):
+            thread.detach(self.attachment)
+            self._run.part(RunLeases).add(self.attachment)
+            self._thread, self._owner = thread.tree.top, thread.tree.top.scope
+            self._owner.add_finalizer(self, self._at_end_of_thread)
+            thread.when_ended(partial(self._at_end_of_handler, thread))
+            return False
+        if not self.attachment.released:
+            self._left_behind_by = f"{thread.info}, which owned it, ended"
+        return await self._release(ending)
+
+    def _at_end_of_handler(self, handler: AnyThread) -> None:
+        # A handler that has returned can still fail, for a thread that nobody waited for.
+        if handler.error is not None:
+            self._release_for(f"{handler.info} failed")
+
+    def _at_end_of_bare_task(self, task: asyncio.Task[object]) -> None:
+        if self._block is not None or self.attachment.released or not self._run.alive():
+            return
+        if task.cancelled():
+            self._release_for("the task that took it was cancelled")
+        elif error := task.exception():
+            # Having been looked at, the exception would otherwise never be logged.
+            workflow.logger.warning("A task failed while it held %r: %r", self, error)
+            self._release_for("the task that took it failed")
+
+    def _release_for(self, event: str) -> None:
+        """Release the lease in the background, as the code that took it will not hand it on."""
+        if self._block is None and self.held and ReplayGate.LEASES.is_open():
+            self._left_behind_by = event
+            releasing = self._run.spawn_system_task(self._release(Ending.CUT_SHORT))
+            releasing.add_done_callback(lambda _: self._owner.remove_finalizer(self))
+
+    # Its release.
+
     async def _release(self, ending: Ending) -> bool:
-        """Wait for the lease's activities, and then release it. This is the owner's finalizer."""
-        work = self.attachment.work
-        # This comes first, or a thread that keeps starting activities would prolong the wait.
+        """Wait for the work under the lease, and then release it. This is a block's finalizer."""
+        work, cancel = self.attachment.work, ending is Ending.CUT_SHORT
+        cancel_came = False
+        if not self.attachment.released:
+            self._note_releaser()
+            cancel_came = await end_threads_under(
+                self.attachment, self._tenure, self._thread, cancel=cancel
+            )
+        # This comes first, or a task that keeps starting activities would prolong the wait.
         self.attachment.note_released()
-        cancel_came = await work.wait_for_activities(cancel=ending is Ending.CUT_SHORT)
+        cancel_came |= await work.wait(cancel=cancel or cancel_came)
         self._run.part(LeaseObserver).lease_ended(self.attachment)
-        self._thread.detach(self.attachment)
+        self._detach()
         released = self._request.release(work_may_be_running=work.work_may_be_running)
         return await wait_ignoring_cancel(self._run, released) or cancel_came
+
+    def _note_releaser(self) -> None:
+        task = caller = current_task()
+        if getattr(task.get_coro(), "cr_code", None) is WorkflowLease.unlock.__code__:
+            # ``gather``, ``wait_for`` and ``shield`` make the call in a task of their own.
+            caller = self._run.part(TaskOrigins).creator_of(task)
+        if self._block is None:
+            self._tenure.hand_to(caller)
+        self._tenure.note_releaser(task)
+
+    def _detach(self) -> None:
+        self._thread.detach(self.attachment)
+        self._run.part(RunLeases).discard(self.attachment)
 
     def _on_lost(self, reason: str) -> None:
         self.attachment.note_lost(reason)
@@ -287,3 +417,6 @@ class WorkflowLease(Lease):
             if self.attachment in thread.scope.block_attachments:
                 thread.cancel(urgent=True)
         self.attachment.work.cancel_activities()
+        if self.attachment.work.is_pending:
+            # A worker without the plugin neither stops the work nor reports it.
+            self._request.report_running_work()

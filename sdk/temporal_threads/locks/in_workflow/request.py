@@ -11,16 +11,17 @@ from enum import Enum, auto
 from temporalio import workflow
 
 from temporal_threads import compat
-from temporal_threads.locks.delivery.messages import delivery_of
+from temporal_threads.locks.delivery.messages import UNSERVED_QUEUE, delivery_of
 from temporal_threads.locks.in_workflow.holder import Holder
 from temporal_threads.locks.in_workflow.outbox import LockOutbox, next_repeat_seconds
 from temporal_threads.locks.protocol import Address
 from temporal_threads.proto.locks_pb2 import Extend, Notice, Request
+from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import RETRY, Unserved, WaitQueue, park
 
 _FIRST_EXTEND_REPEAT_SECONDS = 5
-_RESET_REASON = "its workflow was reset"
+RESET_REASON = "its workflow was reset"
 
 
 class RequestState(Enum):
@@ -30,7 +31,7 @@ class RequestState(Enum):
     From              Event                                                            To
     ================= ================================================================ =========
     WAITING           The lock grants it.                                              GRANTED
-    WAITING           The lock refuses it, or turns out to be hosted by a Go worker.   CLOSED
+    WAITING           The lock refuses it, or has a Go worker or none as its host.     CLOSED
     GRANTED           The caller takes the grant, with ``hold``.                       HELD
     GRANTED           No caller can take the grant, as it is paused or gone.           RELEASING
     WAITING, GRANTED  The lock revokes it, or the workflow is reset.                   RELEASING
@@ -201,6 +202,13 @@ class LockRequest:
         self._run.spawn_system_task(self._outbox.signal(self.address, message))
         return deadline_ms / 1000
 
+    def report_running_work(self) -> None:
+        """Have the lock wait for the release of a lost lease, and not only for its grace period."""
+        # After a reset, the work belongs to the old run, which has closed.
+        if not self._was_reset and ReplayGate.LEASES.is_open():
+            message = self.holder.report_message(self.message.id)
+            self._run.spawn_system_task(self._outbox.signal(self.address, message))
+
     def release(self, *, work_may_be_running: bool = False) -> asyncio.Future[None]:
         """Release the lease or withdraw the request. The future is done once that has been sent.
 
@@ -252,7 +260,7 @@ class LockRequest:
         if self._callbacks is None:
             self._run.spawn_system_task(self._withdraw_after_reset())
         else:
-            self._lose(_RESET_REASON)
+            self._lose(RESET_REASON)
 
     def check_time(self, now: float) -> None:
         """End the lease if its deadline has passed, or else repeat a message that is overdue."""
@@ -261,11 +269,18 @@ class LockRequest:
         elif self._unanswered is not None and now >= self._repeat_at:
             # The lock workflow may have been terminated, and only a signal starts its successor.
             self._repeat_after(next_repeat_seconds(self._repeat_seconds), self._unanswered)
-            self._deliver(self._unanswered, again=True)
+            self._deliver(self._unanswered, again=True).add_done_callback(self._on_repeat)
 
     def _on_first_delivery(self, refusal: asyncio.Future[str]) -> None:
-        if not refusal.cancelled() and refusal.result():
-            reason = f"the server refused the request: {refusal.result()}"
+        if not refusal.cancelled() and (reason := refusal.result()):
+            if not reason.startswith(UNSERVED_QUEUE):
+                reason = f"the server refused the request: {reason}"
+            self.refuse(LockAnswer(AnswerKind.UNUSABLE, reason))
+
+    def _on_repeat(self, refusal: asyncio.Future[str]) -> None:
+        # Any other refusal of a repeat can pass, and the lock still has the request.
+        reason = "" if refusal.cancelled() else refusal.result()
+        if self._state is RequestState.WAITING and reason.startswith(UNSERVED_QUEUE):
             self.refuse(LockAnswer(AnswerKind.UNUSABLE, reason))
 
     def _on_granted(self, grant: Notice) -> None:
@@ -276,7 +291,7 @@ class LockRequest:
 
     def _offer_grant(self) -> None:
         if self._was_reset:
-            self._waiters.wake_all(LockAnswer(AnswerKind.GRANT_VOID, _RESET_REASON))
+            self._waiters.wake_all(LockAnswer(AnswerKind.GRANT_VOID, RESET_REASON))
         elif not self._waiters.wake_one(LockAnswer(AnswerKind.GRANTED), pass_over_paused=True):
             # A paused caller must not keep others from the lock. It asks again when it resumes.
             self.release()

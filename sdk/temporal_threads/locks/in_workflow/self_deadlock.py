@@ -10,6 +10,7 @@ from temporal_threads.locks.in_workflow.attachment import LeaseAttachment, lease
 from temporal_threads.locks.lease import already_held
 from temporal_threads.locks.protocol import Address
 from temporal_threads.proto.locks_pb2 import Request
+from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import Run
 from temporal_threads.threads.tree import AnyThread, ThreadScope
 
@@ -25,8 +26,8 @@ class _TakenLease(NamedTuple):
 class SelfDeadlockCheck:
     """Knows which thread and task took each of one run's leases, and checks new requests.
 
-    It finds two cases: the caller holds every permit itself, or every permit is held by threads
-    that are paused until the caller ends. It does not look for cycles among several callers.
+    It finds two cases: every permit is held by the caller or by code that waits for it, or by
+    threads that are paused until the caller ends. It does not look for cycles among callers.
     """
 
     def __init__(self, run: Run) -> None:
@@ -51,13 +52,17 @@ class SelfDeadlockCheck:
         lock_id, permits = address.lock_id, terms.permits or 1
         held = [taken for taken in self._by_lock.get(lock_id, {}).values() if taken.lease.held]
 
-        # A block cannot end before the code in it has. A lease with no block counts only against
-        # the task that took it, as that task can release it while another one waits.
+        # A block cannot end before the code in it has.
         task = asyncio.current_task()
-        own = {each for each in leases_over(scope) if each.in_block and each.locked_id == lock_id}
+        over = [each for each in leases_over(scope) if each.locked_id == lock_id]
+        own = {each for each in over if each.in_block and not each.passive}
         own.update(taken.lease for taken in held if taken.task is task and not taken.lease.in_block)
         if len(own) >= permits:
             raise already_held(address.resource)
+        if len(over) >= permits:
+            own.update(each for each in over if each.passive or _began_under(each, scope))
+            if len(own) >= permits and ReplayGate.LEASES.is_open():
+                raise already_held(address.resource)
 
         interrupted_by_caller = {
             thread.parent
@@ -76,3 +81,12 @@ class SelfDeadlockCheck:
                 "it, and is paused until this interrupt handler ends",
                 resource=address.resource,
             )
+
+
+def _began_under(lease: LeaseAttachment, scope: ThreadScope) -> bool:
+    """Whether the current task was begun under ``lease``. Any other can wait for its release."""
+    task = asyncio.current_task()
+    if lease.tenure is None or task is None:
+        return False
+    inherited = lease in scope.thread.scope.block_attachments
+    return lease.covers_caller() if inherited else lease.tenure.includes(task, scope.thread)

@@ -1,4 +1,4 @@
-"""The activities and child workflows that were started under a lease."""
+"""The activities, child workflows and Nexus operations that were started under a lease."""
 
 from __future__ import annotations
 
@@ -10,28 +10,63 @@ from typing import Any
 
 from temporalio import exceptions, workflow
 
+from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import Run
-from temporal_threads.runtime.waiting import wait_ignoring_cancel
+from temporal_threads.runtime.waiting import resolve, wait_ignoring_cancel
+from temporal_threads.threads.tree import AnyThread
+
+
+class Operation:
+    """A child workflow or a Nexus operation, from the call that starts it until its end."""
+
+    def __init__(self, run: Run, thread: AnyThread | None) -> None:
+        self.thread = thread
+        """The thread that it is the body of, if it is a child-workflow thread."""
+        self.ended: asyncio.Future[None] = run.loop.create_future()
+        self._handle: asyncio.Future[Any] | None = None
+        self._cancelled = False
+
+    def note_started(self, handle: asyncio.Future[Any]) -> None:
+        self._handle = handle
+        if self._cancelled:
+            # temporalio sends no cancel for a handle whose task has yet to take its first step.
+            handle.get_loop().call_soon(handle.cancel)
+
+    def cancel(self) -> None:
+        """Cancel it once, now or as soon as it has started."""
+        if not self._cancelled and self._handle is not None:
+            self._handle.get_loop().call_soon(self._handle.cancel)
+        self._cancelled = True
 
 
 class WorkTracker:
     """Tracks the work under one lease, so that the next holder does not overlap with it.
 
-    A release first waits for the activities. But the server can report an activity or a child
-    workflow as ended while a worker still runs its code, as after a timeout. If that may have
-    happened, ``work_may_be_running`` turns true for good, and the release has the lock wait out the
-    grace period.
+    A release first waits for the work. But the server can report an activity or a child workflow
+    as ended while a worker still runs its code, as after a timeout. If that may have happened,
+    ``work_may_be_running`` stays true for good, and the release has the lock wait out the grace
+    period.
     """
 
     def __init__(self, run: Run) -> None:
         self._run = run
         self._activities: dict[asyncio.Future[Any], None] = {}
+        self._operations: dict[Operation, None] = {}
         self._work_may_be_running = False
 
     @property
+    def is_pending(self) -> bool:
+        """Whether some work has yet to be reported as ended."""
+        return bool(self._activities or self._operations)
+
+    @property
     def work_may_be_running(self) -> bool:
-        """Whether some work may still be running even after all of it is reported as ended."""
-        return self._work_may_be_running
+        return self._work_may_be_running or self.is_pending
+
+    @property
+    def child_threads(self) -> list[AnyThread]:
+        """The threads whose child workflows run under the lease."""
+        return [each.thread for each in self._operations if each.thread is not None]
 
     def note_work_may_be_running(self) -> None:
         self._work_may_be_running = True
@@ -50,26 +85,39 @@ class WorkTracker:
         )
         activity.add_done_callback(partial(self._on_activity_ended, earliest_timeout))
 
-    def track_child(self, child: asyncio.Future[Any]) -> None:
-        """Watch how a child-workflow thread ends. It is the thread's scope that waits for it."""
-        child.add_done_callback(self._on_child_ended)
+    def track_operation(self, operation: Operation) -> None:
+        self._operations[operation] = None
+
+    def end_operation(self, operation: Operation, *, may_have_left_work: bool) -> None:
+        del self._operations[operation]
+        self._work_may_be_running |= may_have_left_work
+        resolve(operation.ended)
 
     def cancel_activities(self) -> None:
         for activity in self._activities:
             activity.cancel()
 
-    async def wait_for_activities(self, *, cancel: bool) -> bool:
-        """Wait until every activity has ended, and with ``cancel``, cancel them first.
+    async def wait(self, *, cancel: bool) -> bool:
+        """Wait until the work has ended, and with ``cancel``, cancel it first.
 
-        If the caller is cancelled meanwhile, the activities are cancelled and the wait goes on.
-        The result says whether that happened.
+        If the caller is cancelled meanwhile, the work is cancelled and the wait goes on. The result
+        says whether that happened. Child-workflow threads are left to whoever waits for threads.
         """
+        operations = [each for each in self._operations if each.thread is None]
+        if operations and not ReplayGate.LEASES.is_open():
+            operations = []
+
+        def cancel_all() -> None:
+            self.cancel_activities()
+            for operation in operations:
+                operation.cancel()
+
         cancel_came = False
-        while self._activities:
+        while pending := [*self._activities, *(o.ended for o in operations if not o.ended.done())]:
             if cancel or cancel_came:
-                self.cancel_activities()
-            ended = self._run.spawn_system_task(asyncio.wait(list(self._activities)))
-            cancel_came |= await wait_ignoring_cancel(self._run, ended, self.cancel_activities)
+                cancel_all()
+            ended = self._run.spawn_system_task(asyncio.wait(pending))
+            cancel_came |= await wait_ignoring_cancel(self._run, ended, cancel_all)
         return cancel_came
 
     def _on_activity_ended(self, earliest_timeout: float, activity: asyncio.Future[Any]) -> None:
@@ -86,9 +134,3 @@ class WorkTracker:
         # If the activity ended between attempts, nothing says how the previous attempt ended. It
         # may have timed out, if enough time has passed for that.
         self._work_may_be_running |= not during_attempt and workflow.time() >= earliest_timeout
-
-    def _on_child_ended(self, child: asyncio.Future[Any]) -> None:
-        # If the child is terminated or times out, its activities may still be running.
-        cause = None if child.cancelled() else getattr(child.exception(), "cause", None)
-        if isinstance(cause, exceptions.TimeoutError | exceptions.TerminatedError):
-            self._work_may_be_running = True
