@@ -1,9 +1,13 @@
 """The parts of a fan-out that can be tested without a server."""
 
+import asyncio
+import time
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from temporalio.converter import DataConverter
+from temporalio.testing import ActivityEnvironment
 
 from temporal_threads import compat
 from temporal_threads.fanout import values
@@ -11,8 +15,9 @@ from temporal_threads.fanout.sizes import packed_size
 from temporal_threads.fanout.workflow.backlog import Backlog, ItemRange
 from temporal_threads.fanout.workflow.batching import MAX_BATCH, batch_size, record_speed
 from temporal_threads.fanout.workflow.outbox import ResultOutbox
-from temporal_threads.proto.fanout_pb2 import FanOutState, ItemSpeed
+from temporal_threads.proto.fanout_pb2 import BatchRequest, BatchResult, FanOutState, ItemSpeed
 from temporal_threads.runtime import wire
+from tests.fanout.support import double
 
 CONVERTER = DataConverter.default.payload_converter
 BLOBS = st.lists(st.binary(min_size=1, max_size=40), max_size=30)
@@ -94,3 +99,17 @@ def test_batch_sizes_follow_speed_result_size_and_idle_slots(seconds, result_byt
     speed = ItemSpeed()
     record_speed(speed, 1, seconds, result_bytes)
     assert batch_size(speed, waiting, 100, 100_000) == size
+
+
+async def test_a_busy_event_loop_does_not_make_quick_items_look_slow(monkeypatch):
+    """Otherwise a loaded worker would get smaller batches, and so more load."""
+    clock, skipped = time.monotonic, []
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + sum(skipped))
+    items = values.pack_all(CONVERTER, [1])
+    request = wire.encode(BatchRequest(items=items, alone=True, item_seconds=60))
+
+    async def run():
+        asyncio.get_running_loop().call_soon(skipped.append, 10)
+        return await double.activity(request)
+
+    assert wire.decode(await ActivityEnvironment().run(run), BatchResult).seconds < 10

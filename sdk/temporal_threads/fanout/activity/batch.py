@@ -102,6 +102,8 @@ class BatchRunner:
         """The item that began last."""
         self._item_began = self._last_check = time.monotonic()
         self._done = self._timed_out = False
+        self._busy_seconds = 0.0
+        """The time spent on items, without that spent waiting for a turn on the event loop."""
 
     def run_sync(self) -> RawValue:
         """Run the batch of a sync function, and give its ``BatchResult``.
@@ -124,6 +126,7 @@ class BatchRunner:
         except exceptions.CancelledError:
             if not self._outcomes:
                 raise
+        self._busy_seconds = time.monotonic() - self._batch.began
         return self._batch_result()
 
     async def run_async(self) -> RawValue:
@@ -152,7 +155,7 @@ class BatchRunner:
         So no two items that wait share a task. A task for every item would take longer than a
         quick item does. Ending at each check keeps quick items from blocking heartbeats.
         """
-        task, check = asyncio.current_task(), None
+        task, check, began = asyncio.current_task(), None, time.monotonic()
         assert task is not None
         for value in items:
             check = check or self._last_check
@@ -173,8 +176,10 @@ class BatchRunner:
             else:
                 self._record_result(result, context)
             if waited or check != self._last_check or task.cancelling():
-                return
-        self._done = True
+                break
+        else:
+            self._done = True
+        self._busy_seconds += time.monotonic() - began
 
     async def _in_time(self, task: asyncio.Task[None], rest: Awaitable[object]) -> object:
         """Await the rest of the item, and cancel its task if it passes its timeout."""
@@ -313,7 +318,7 @@ class BatchRunner:
         checkpoints = {index: each.checkpoint for index, each in failed.items() if each.checkpoint}
         result = BatchResult(
             ran=len(self._outcomes),
-            seconds=time.monotonic() - self._batch.began,
+            seconds=self._busy_seconds,
             results=values.pack([each for each in self._outcomes if type(each) is bytes and each]),
             failures=values.pack([each.failure for each in failed.values()], failed),
             rate_limited=self._request.rate_limited,
