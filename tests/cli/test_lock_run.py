@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from temporal_threads import LockError, Mutex, ResourcePool, Semaphore
+from temporal_threads import LockError, LockLostError, Mutex, ResourcePool, Semaphore
 from temporal_threads.locks.protocol import REVOKE_SIGNAL, encode
 from temporal_threads.proto.locks_pb2 import Revoke
 from tests.cli import locking
@@ -201,6 +201,25 @@ async def test_the_name_of_another_kind_of_lock_is_refused_with_the_fix(
         command = await start(*options, "--", "echo", "ran")
         assert (await command.finish(), command.out) == (2, "")
     assert fix in command.err
+
+
+async def test_an_operator_can_still_clear_a_lock_whose_namespace_has_a_colon(
+    runner, call, place, mutex, monkeypatch
+):
+    namespace = f"{mutex.namespace}:eu"
+    pool = ResourcePool(namespace, "p", client=runner.client)
+    with monkeypatch.context() as first_release:
+        first_release.setattr(ResourcePool, "_check_namespace", lambda _: None)
+        await pool.add("m")
+        lease = await asyncio.create_task(asyncio.wait_for(pool.acquire(60), 60))
+    [held] = (await call(*place, "lock", "status", namespace, "m", "--json")).json["holders"]
+    assert held["token"] == lease.token
+    assert (await call(*place, "lock", "release", namespace, "m")).status == 0
+    assert "Removed m" in (await call(*place, "pool", "remove", namespace, "p", "m")).out
+    refused = await call(*place, "pool", "add", namespace, "p", "m")
+    assert refused.status == 2 and "has a colon" in refused.err
+    with suppress(LockLostError):
+        await lease.unlock()
 
 
 async def test_a_pools_name_is_accepted_if_it_is_also_a_member(runner, start):

@@ -220,6 +220,31 @@ async def test_a_script_that_ends_without_unlocking_frees_the_lock(temporal_serv
             await script.wait()
 
 
+KEEPS_THE_GIL = """
+import asyncio, ctypes, sys
+from temporalio.client import Client
+from temporal_threads import Mutex, ThreadsPlugin
+from temporal_threads.runtime.tuning import Tuning
+
+async def main(address, task_queue, namespace):
+    tuning = Tuning(heartbeat_timeout_seconds=1)
+    plugin = ThreadsPlugin(lock_task_queue=task_queue, host_locks=False, tuning=tuning)
+    client = await Client.connect(address, plugins=[plugin])
+    async with Mutex(namespace, client=client).lock("r", 60, grace=0, patience=60) as lease:
+        ctypes.PyDLL(None).sleep(2)
+        await lease.extend(1)
+
+asyncio.run(main(*sys.argv[1:]))
+"""
+
+
+async def test_patience_carries_a_lease_through_a_call_that_keeps_the_gil(temporal_server, mutex):
+    queue = mutex.runner.temporal.plugin.lock_task_queue
+    words = ["-c", KEEPS_THE_GIL, temporal_server.address, queue, mutex.namespace]
+    script = await asyncio.create_subprocess_exec(sys.executable, *words)
+    assert await script.wait() == 0
+
+
 async def test_a_holder_that_cannot_reach_the_server_gives_its_lease_up():
     plugin = ThreadsPlugin(tuning=Tuning(heartbeat_timeout_seconds=3, server_patience_seconds=0.1))
     async with DevServer() as server:
