@@ -208,10 +208,14 @@ async def test_an_operator_can_still_clear_a_lock_whose_namespace_has_a_colon(
 ):
     namespace = f"{mutex.namespace}:eu"
     pool = ResourcePool(namespace, "p", client=runner.client)
+
+    async def hand_on():
+        return await pool.acquire(60)
+
     with monkeypatch.context() as first_release:
         first_release.setattr(ResourcePool, "_check_namespace", lambda _: None)
         await pool.add("m")
-        lease = await asyncio.create_task(asyncio.wait_for(pool.acquire(60), 60))
+        lease = await asyncio.create_task(hand_on())
     [held] = (await call(*place, "lock", "status", namespace, "m", "--json")).json["holders"]
     assert held["token"] == lease.token
     assert (await call(*place, "lock", "release", namespace, "m")).status == 0

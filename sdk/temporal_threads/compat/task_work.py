@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from typing import Any, Protocol
 
 from temporal_threads.compat import loop_calls
+from temporal_threads.compat.tasks import on_task_created
 
 _MARK = "_temporal_threads_sees_tasks"
 
@@ -37,15 +38,9 @@ def listen_to_tasks(listener: TaskWorkListener) -> None:
 
     Every call has to pass the same listener.
     """
-    loop: Any = asyncio.get_running_loop()
+    loop = asyncio.get_running_loop()
     if not hasattr(loop, _MARK):
-        inner = loop.create_task
-
-        def create_task(*args: Any, **options: Any) -> Any:
-            listener.task_created(task := inner(*args, **options))
-            return task
-
-        loop.create_task = create_task
+        on_task_created(loop, listener.task_created)
         setattr(loop, _MARK, True)
     present = loop_calls._LISTENER.get()
     loop_calls.listen_to_loop_calls(

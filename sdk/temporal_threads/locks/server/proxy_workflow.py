@@ -17,13 +17,10 @@ from temporalio.common import RawValue, RetryPolicy
 
 from temporal_threads.errors import LockLostError, ThreadsError
 from temporal_threads.locks import protocol
-from temporal_threads.locks.in_workflow.attachment import LeaseAttachment
 from temporal_threads.locks.in_workflow.lease import WorkflowLease, acquire
 from temporal_threads.locks.protocol import Address, encode
 from temporal_threads.locks.protocol.address import AddressKind
-from temporal_threads.proto.leases_pb2 import Leases
 from temporal_threads.proto.proxy_pb2 import ProxyStart, ProxyStatus
-from temporal_threads.runtime import wire
 from temporal_threads.runtime.durations import MAX_SECONDS
 from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import current_run
@@ -222,8 +219,7 @@ class ProxyWorkflow:
         if self._lease is not None:
             status.token, status.deadline_ms = self._lease.token, self._lease.deadline_ms
             status.member = self._lease.member
-            header = LeaseAttachment.header_for([self._lease.attachment])
-            status.lease.CopyFrom(wire.decode(header, Leases).leases[0])
+            status.lease.CopyFrom(self._lease.attachment.description)
         return encode(status)
 
 
