@@ -47,6 +47,13 @@ def sync_at_first(directory: str) -> None:
         block(directory)
 
 
+@activity.defn
+def polls_a_process(directory: str) -> None:
+    process = subprocess.Popen(command(directory))
+    while process.poll() is None:
+        activity.wait_for_cancelled_sync(0.02)
+
+
 @per_item
 def item(directory: str) -> None:
     block(directory)
@@ -114,6 +121,7 @@ async def appears(directory, name):
 ACTIVITIES = [
     sync,
     sync_at_first,
+    polls_a_process,
     item.activity,
     to_thread,
     own_threads,

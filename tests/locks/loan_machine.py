@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 from temporal_threads.locks.table.effects import RecallLoan
-from temporal_threads.proto.locks_pb2 import Notice, Release, Request, Revoke
+from temporal_threads.proto.locks_pb2 import Notice, Release, Report, Request, Revoke
 from tests.locks.simulated_lock import (
     CONFIG,
     RUN_ID,
@@ -40,6 +40,8 @@ class Caller:
     resource: str = ""
     """The member that it holds, once it is granted."""
     done: bool = False
+    is_reported: bool = False
+    """It has released, and only the report of its work keeps the member."""
 
 
 class LoanMachine(RuleBasedStateMachine):
@@ -71,6 +73,14 @@ class LoanMachine(RuleBasedStateMachine):
     def release_or_withdraw(self, index, hops):
         if caller := pick(self.active(), index):
             self.let_go(caller)
+        self.carry(hops)
+
+    @rule(index=some, hops=hops)
+    def release_with_work_running(self, index, hops):
+        if caller := pick([c for c in self.active() if c.resource], index):
+            caller.is_reported = True
+            self.report(caller, lasts_ms=10**9)
+            self.tell(caller.lock_id, Release(id=caller.request.id, run_id=RUN_ID))
         self.carry(hops)
 
     @rule(lock_id=any_lock, hops=hops)
@@ -181,7 +191,13 @@ class LoanMachine(RuleBasedStateMachine):
 
     def let_go(self, caller):
         caller.done = True
+        if caller.is_reported:
+            self.report(caller, stopped=True)
         self.tell(caller.lock_id, Release(id=caller.request.id, run_id=RUN_ID))
+
+    def report(self, caller, **fields):
+        report = Report(id=caller.request.id, run_id=RUN_ID, reporter="worker", **fields)
+        self.tell(caller.lock_id, report)
 
     def pass_time(self, ms):
         now = max(lock.now for lock in self.locks.values()) + ms

@@ -14,7 +14,7 @@ from temporalio.exceptions import ActivityError
 from temporalio.worker import SharedStateManager, Worker
 
 from temporal_threads import ThreadsPlugin, for_each, thread
-from tests.locks.support import Terms, holder, revoke, signals
+from tests.locks.support import Terms, holder, reset, revoke, signals
 from tests.support import MINUTE, ONCE, RUNNER, events, until
 
 with workflow.unsafe.imports_passed_through():
@@ -108,6 +108,7 @@ async def scene(runner, tmp_path):
     [
         "sync",
         "local sync",
+        "polls_a_process",
         "batch",
         "to_thread",
         "local to_thread",
@@ -141,7 +142,9 @@ async def test_an_activity_that_blocks_its_workers_event_loop_keeps_the_lock(sce
     runner, bot_queue = scene.runner, f"{mutex.namespace}-bot"
 
     async def bot():
-        async with Worker(runner.client, task_queue=bot_queue, activities=ACTIVITIES[3:]):
+        async with Worker(
+            runner.client, task_queue=bot_queue, activities=[blocking_work.blocks_the_loop]
+        ):
             await appears(scene.directory, "may-end")
 
     serving = asyncio.ensure_future(asyncio.to_thread(asyncio.run, bot()))
@@ -208,6 +211,15 @@ async def test_a_report_starts_the_successor_of_a_terminated_lock(scene, mutex):
         return (await mutex.handle.describe()).close_time is None
 
     await until(restarted)
+    await scene.ends_before_the_next_grant(mutex)
+
+
+async def test_a_lock_that_is_reset_to_before_the_grant_still_waits(scene, mutex):
+    await scene.serve()
+    await scene.begin(mutex, "sync")
+    await revoke(mutex)
+    await scene.outlasts_the_grace_period(mutex)
+    await reset(scene.runner, mutex.handle, "workflow_execution_started")
     await scene.ends_before_the_next_grant(mutex)
 
 

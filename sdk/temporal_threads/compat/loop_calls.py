@@ -13,6 +13,8 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, Protocol
 
+from temporal_threads.compat.popen_calls import popen_unheard
+
 
 class LoopCallListener(Protocol):
     """Is told of the work that the tasks of one context hand to threads and processes."""
@@ -83,7 +85,9 @@ class _RecordingExecutor(Executor):
 
 
 async def _start_process(original: Callable[..., Awaitable[Any]], *args: Any, **kwargs: Any) -> Any:
-    transport, protocol = await original(*args, **kwargs)
+    # The loop makes a Popen too. Polling that would take its exit status away from the loop.
+    with popen_unheard():
+        transport, protocol = await original(*args, **kwargs)
     if listener := _LISTENER.get():
         listener.process_started(transport)
     return transport, protocol

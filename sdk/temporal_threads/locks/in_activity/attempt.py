@@ -3,37 +3,50 @@
 from __future__ import annotations
 
 import asyncio
+import subprocess
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeAlias
+
+from temporal_threads.compat.loop_calls import listen_to_loop_calls
+from temporal_threads.compat.popen_calls import listen_to_popen
+
+Process: TypeAlias = "asyncio.SubprocessTransport | subprocess.Popen[Any]"
 
 
 class AttemptWork:
-    """An attempt's own code, and the threads and processes that it starts through its event loop.
+    """An attempt's own code, the calls that it hands to executors, and its subprocesses.
 
-    Cancelling the task that awaits a thread or a process stops neither, so they can outlive the
-    attempt. Any thread may read ``is_running``. The rest is for the activity's event loop.
+    Cancelling the code that waits for a thread or a process stops neither, so they can outlive the
+    attempt. Several threads use this, so its collections are copied before they are looked through.
     """
 
     def __init__(self) -> None:
         self.has_returned = False
         self._loop = asyncio.get_running_loop()
         self._calls: dict[Future[Any], asyncio.Future[Any]] = {}
-        self._processes: list[asyncio.SubprocessTransport] = []
+        self._processes: set[Process] = set()
 
     @property
     def is_running(self) -> bool:
-        # Only the event loop learns that a process has ended.
-        processes = [] if self._loop.is_closed() else self._processes
-        return not self.has_returned or bool(self._calls) or any(map(_is_alive, processes))
+        # The processes come last, so that none is polled while code may still want its status.
+        if not self.has_returned or self._calls:
+            return True
+        return any(map(self._is_alive, self._processes.copy()))
+
+    def follow_current_task(self) -> None:
+        """From now on, count what this task starts, and any code that inherits its context."""
+        listen_to_loop_calls(self)
+        listen_to_popen(self.process_started)
 
     def call_submitted(self, call: Future[Any], awaited: asyncio.Future[Any]) -> None:
         if not self.has_returned:
             self._calls[call] = awaited
             call.add_done_callback(self._forget)
 
-    def process_started(self, process: asyncio.SubprocessTransport) -> None:
+    def process_started(self, process: Process) -> None:
         if not self.has_returned:
-            self._processes = [*filter(_is_alive, self._processes), process]
+            self._processes -= {p for p in self._processes.copy() if _is_known_to_have_ended(p)}
+            self._processes.add(process)
 
     def cancel_queued_calls(self) -> None:
         """Withdraw the calls that still wait for a thread or a process of their executor."""
@@ -47,7 +60,7 @@ class AttemptWork:
         gave up waiting for is not, because its caller meant it to stop.
         """
         if normally:
-            self._processes = []
+            self._processes.clear()
             for call, awaited in self._calls.copy().items():
                 if not awaited.cancelled():
                     self._forget(call)
@@ -56,6 +69,14 @@ class AttemptWork:
     def _forget(self, call: Future[Any]) -> None:
         self._calls.pop(call, None)
 
+    def _is_alive(self, process: Process) -> bool:
+        if isinstance(process, subprocess.Popen):
+            return process.poll() is None
+        # Only the event loop learns that one of its processes has ended.
+        return process.get_returncode() is None and not self._loop.is_closed()
 
-def _is_alive(process: asyncio.SubprocessTransport) -> bool:
-    return process.get_returncode() is None
+
+def _is_known_to_have_ended(process: Process) -> bool:
+    if isinstance(process, subprocess.Popen):
+        return process.returncode is not None
+    return process.get_returncode() is not None

@@ -163,10 +163,6 @@ class Guard:
             self._warned = True
 
 
-_Guard = Guard
-"""The name under which the fault run plants a bug."""
-
-
 def _lost(lease: Leases.LeaseRef, reason: str) -> ApplicationError:
     return lost(lease.resource, lease.token, reason, non_retryable=True)
 

@@ -22,7 +22,6 @@ from temporalio.client import Client
 from temporalio.exceptions import ApplicationError, CancelledError
 from temporalio.worker import ExecuteActivityInput
 
-from temporal_threads.compat.loop_calls import listen_to_loop_calls
 from temporal_threads.locks.background import in_background
 from temporal_threads.locks.in_activity.attempt import AttemptWork
 from temporal_threads.locks.in_activity.guard import Guard
@@ -89,7 +88,7 @@ class _Supervisor:
             await in_background(self._in_context(self._admit()))
             if self._error:
                 raise self._error
-            listen_to_loop_calls(self._work)
+            self._work.follow_current_task()
             result = await execute(self._with_last_check(input))
             returned_normally = True
             return result
