@@ -235,7 +235,7 @@ async def test_pool_status_says_why_each_request_waits(runner, ask, space, serve
 
 
 async def test_list_shows_every_kind_and_names_stay_text(runner, call, place, space):
-    odd = f"{space}:' OR '%\\"
+    odd = f"{space}' OR '%\\"
     name = "[bold]\x1b[2J\nrow:x"
     await ResourcePool(odd, "bots", client=runner.client).add("a")
     async with (
