@@ -174,6 +174,33 @@ async def test_much_work_is_spread_over_workflow_tasks(replaying_runner, how):
     assert await events(handle, "timer_fired")
 
 
+@workflow.defn
+class Validates:
+    def __init__(self):
+        SEEN.declare([])
+
+    @workflow.run
+    async def run(self) -> None:
+        await SEEN.wait_until(bool)
+
+    @workflow.update
+    async def finish(self) -> None:
+        await SEEN.add(["done"])
+
+    @finish.validator
+    def looks_often(self) -> None:
+        for _ in range(100):
+            SEEN.peek()
+
+
+@pytest.mark.tuning(work_per_task=40)
+async def test_a_validators_work_is_not_counted_as_replay_skips_it(runner):
+    async with runner.running(Validates) as handle:
+        await handle.execute_update(Validates.finish)
+        await runner.result(handle)
+    assert not await events(handle, "timer_started")
+
+
 @pytest.mark.full_size
 async def test_a_thousand_adds_to_a_list_finish(runner):
     options = {"workflow_runner": LIGHT_RUNNER}

@@ -43,13 +43,15 @@ class Workload:
 
     def add(self, cost: int) -> None:
         """Count work that has been done, or is about to be."""
+        # Replay repeats no query or validator, so their work must not decide anything.
+        if workflow.unsafe.is_read_only():
+            return
         run = self._run
         self._note_task()
         self._work += cost
         if (
             self._work > self._tuning.work_per_task
             and not run.pauses.resting
-            and not workflow.unsafe.is_read_only()
             and ReplayGate.LIMITS.is_open()
         ):
             run.pauses.begin_rest()
