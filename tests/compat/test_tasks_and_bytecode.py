@@ -43,7 +43,7 @@ def test_only_a_call_that_is_a_statement_discards_its_result():
     for _ in range(100):
         call()
         call(1, name=2)
-        call(*[1], name=2)
+        call(*answers[:0], name=2)
         kept = call()
         str(call())
         assert kept is call()

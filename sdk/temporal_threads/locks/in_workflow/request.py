@@ -269,7 +269,10 @@ class LockRequest:
         elif self._unanswered is not None and now >= self._repeat_at:
             # The lock workflow may have been terminated, and only a signal starts its successor.
             self._repeat_after(next_repeat_seconds(self._repeat_seconds), self._unanswered)
-            self._deliver(self._unanswered, again=True).add_done_callback(self._on_repeat)
+            # A repeat of a message that has yet to leave would only lengthen the outbox's queue.
+            unsent = self._delivery is not None and not self._delivery.done()
+            if not unsent or not ReplayGate.LEASES.is_open():
+                self._deliver(self._unanswered, again=True).add_done_callback(self._on_repeat)
 
     def _on_first_delivery(self, refusal: asyncio.Future[str]) -> None:
         if not refusal.cancelled() and (reason := refusal.result()):
