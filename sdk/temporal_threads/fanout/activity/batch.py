@@ -103,7 +103,7 @@ class BatchRunner:
         self._item_began = self._last_check = time.monotonic()
         self._done = self._timed_out = False
         self._busy_seconds = 0.0
-        """The time spent on items, without that spent waiting for a turn on the event loop."""
+        """The time spent in items. With the batch's own costs, a single item would look slow."""
 
     def run_sync(self) -> RawValue:
         """Run the batch of a sync function, and give its ``BatchResult``.
@@ -126,7 +126,6 @@ class BatchRunner:
         except exceptions.CancelledError:
             if not self._outcomes:
                 raise
-        self._busy_seconds = time.monotonic() - self._batch.began
         return self._batch_result()
 
     async def run_async(self) -> RawValue:
@@ -155,7 +154,7 @@ class BatchRunner:
         So no two items that wait share a task. A task for every item would take longer than a
         quick item does. Ending at each check keeps quick items from blocking heartbeats.
         """
-        task, check, began = asyncio.current_task(), None, time.monotonic()
+        task, check = asyncio.current_task(), None
         assert task is not None
         for value in items:
             check = check or self._last_check
@@ -176,10 +175,8 @@ class BatchRunner:
             else:
                 self._record_result(result, context)
             if waited or check != self._last_check or task.cancelling():
-                break
-        else:
-            self._done = True
-        self._busy_seconds += time.monotonic() - began
+                return
+        self._done = True
 
     async def _in_time(self, task: asyncio.Task[None], rest: Awaitable[object]) -> object:
         """Await the rest of the item, and cancel its task if it passes its timeout."""
@@ -227,9 +224,11 @@ class BatchRunner:
 
     def _begin_item(self) -> Context:
         """Start the next item's clock, and give the context that it runs in."""
-        self._item_began, self._timed_out = time.monotonic(), False
-        item = self._item = Item(self._batch, self._first + len(self._outcomes), self._item_began)
-        return self._batch.activity.variant(item.info, item.heartbeat)
+        item = self._item = Item(self._batch, self._first + len(self._outcomes))
+        context = self._batch.activity.variant(item.info, item.heartbeat)
+        self._timed_out = False
+        item.began = self._item_began = time.monotonic()
+        return context
 
     def _call(self, item: object) -> Any:
         if type(item) is _UnreadableItem:
@@ -241,13 +240,15 @@ class BatchRunner:
         return values.serialize(self._converter, result) if self._value_bytes else b""
 
     def _record_result(self, result: bytes, context: Context) -> None:
-        if time.monotonic() - self._item_began > self._item_seconds and not self._batch.alone:
+        seconds = time.monotonic() - self._item_began
+        if seconds > self._item_seconds and not self._batch.alone:
             # The server would discard a late result too, if the item had run alone.
             return context.run(self._record_failure, _timeout_error())
         if result:
             if len(result) > self._value_bytes:
                 raise too_large(self._describe("the result"), len(result), self._value_bytes)
             self._bytes_left -= len(result) + VALUE_OVERHEAD
+        self._busy_seconds += seconds
         self._outcomes.append(result)
 
     def _record_failure(self, error: BaseException) -> None:
@@ -282,7 +283,9 @@ class BatchRunner:
             checkpoint, failure = b"", values.serialize_failure(self._converter, refusal, max_size)
         self._bytes_left -= len(failure) + len(checkpoint) + 3 * VALUE_OVERHEAD
         self._failure_count += 1
-        self._outcomes.append(_FailedItem(failure, checkpoint, time.monotonic() - self._item_began))
+        seconds = time.monotonic() - self._item_began
+        self._busy_seconds += seconds
+        self._outcomes.append(_FailedItem(failure, checkpoint, seconds))
 
     def _as_failure(self, error: BaseException) -> Exception:
         """Give an exception that fails the item, and that means nothing else to temporalio."""

@@ -73,20 +73,21 @@ class Item:
     A task or thread that the item leaves behind still sees this item, and not a later one.
     """
 
-    __slots__ = ("_batch", "_began", "_info", "checkpoint", "index")
+    __slots__ = ("_batch", "_info", "began", "checkpoint", "index")
 
-    def __init__(self, batch: BatchContext, index: int, began: float) -> None:
+    def __init__(self, batch: BatchContext, index: int) -> None:
         self._batch = batch
-        self._began = began
         self._info: activity.Info | None = None
         self.index = index
+        self.began = 0.0
+        """The ``time.monotonic()`` at which the item was called."""
         self.checkpoint: Sequence[object] = ()
         """The details of the item's latest heartbeat."""
 
     def info(self) -> activity.Info:
         # Making this takes longer than a quick item does, and most items never ask for it.
         if self._info is None:
-            self._info = self._batch.item_info(self.index, self._began)
+            self._info = self._batch.item_info(self.index, self.began)
         return self._info
 
     def heartbeat(self, *details: object) -> None:
