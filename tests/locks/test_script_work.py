@@ -264,9 +264,15 @@ async def locks_in_an_activity(kind: str) -> str:
 
 @thread
 async def holds_above(held: str, wanted: str, depth: int) -> str:
+    """Take a lock above a child thread, at depth 2, and a plain child workflow, at depth 1."""
+
     async def below():
         if depth == 0:
             return await locks_in_an_activity(wanted)
+        if depth == 1:
+            return await workflow.execute_child_workflow(
+                holds_above.workflow.run, args=["", wanted, 0], id=f"{own_name()}-plain"
+            )
         return await spawn(holds_above, "", wanted, depth - 1, placement=where("child"))
 
     if not held:
