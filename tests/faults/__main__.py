@@ -8,7 +8,6 @@ import signal
 import sys
 import tempfile
 import time
-from collections import Counter
 from pathlib import Path
 
 from temporalio.runtime import LoggingConfig, Runtime, TelemetryConfig, TelemetryFilter
@@ -16,6 +15,7 @@ from temporalio.runtime import LoggingConfig, Runtime, TelemetryConfig, Telemetr
 from tests.faults.nemesis import FAULTS
 from tests.faults.plants import PLANTS
 from tests.faults.run import Plan, run
+from tests.faults.ways import WAYS
 
 
 def parse():
@@ -26,6 +26,9 @@ def parse():
         parser.add_argument(flag, type=positive, default=getattr(Plan, name), metavar="N")
     parser.add_argument(
         "--only", nargs="+", choices=FAULTS, default=FAULTS, metavar="FAULT", help=", ".join(FAULTS)
+    )
+    parser.add_argument(
+        "--ways", nargs="+", choices=WAYS, default=WAYS, metavar="WAY", help=", ".join(WAYS)
     )
     parser.add_argument("--plant", choices=PLANTS, help="a bug for the run to find")
     return Plan(**vars(parser.parse_args()))
@@ -42,11 +45,10 @@ def listed(counts):
 
 
 def show(report):
-    by_resource, by_code = Counter(), Counter()
-    for (resource, via), count in report.hand_offs.items():
-        by_resource[resource] += count
-        by_code[via] += count
-    print(f"{report.hand_offs.total():,} hand-offs: {listed(by_resource)}; {listed(by_code)}")
+    print(f"{report.hand_offs.total():,} hand-offs: {listed(report.hand_offs)}")
+    print(f"{'Way':18}{'Leases':>8}{'Hit by a fault':>16}")
+    for way in dict.fromkeys([*WAYS, *sorted(report.ways)]):
+        print(f"{way:18}{report.ways[way]:8,}{report.ways_hit[way]:16,}")
     print(f"{report.faults.total():,} faults: {listed(report.faults)}")
     print(f"Workflows: {listed(report.jobs)}")
     print(f"Messages to entities: {listed(report.messages)}")

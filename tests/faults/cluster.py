@@ -95,6 +95,7 @@ class Cluster:
             cluster = cls(server, await Client.connect(server.address), once, store)
             arguments = [f"--address={server.address}", f"--store={port}"]
             arguments += [f"--plant={plan.plant}"] if plan.plant else []
+            arguments += ["--ways", *plan.ways]
             for role, nodes, count in (
                 ("worker", cluster.workers, plan.workers),
                 ("script", cluster.scripts, plan.scripts),

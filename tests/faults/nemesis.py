@@ -12,15 +12,13 @@ from temporal_threads.locks.protocol import Address
 from temporal_threads.locks.status.holders import query_occupancy
 from temporal_threads.locks.status.query import query_state
 from temporal_threads.runtime.waker import WAKE_SIGNAL
+from tests.faults.ways import HEARTBEATING, SCRIPT
 from tests.faults.workload import (
     GRACE,
     HEARTBEAT_TIMEOUT,
-    HEARTBEATING,
-    LOCAL,
     LOCK_IDS,
     MEMBERS,
     NAMESPACE,
-    PLAIN,
     POOL,
     SHORT_LEASE,
 )
@@ -30,10 +28,14 @@ _AIM_SECONDS = 10
 
 
 class Nemesis:
-    def __init__(self, cluster, log):
+    """Each public method but ``inflict`` is a fault, which gives its victim's name."""
+
+    def __init__(self, cluster, ways, log):
         self._cluster, self._log = cluster, log
         self._store, self._client = cluster.store, cluster.client
         self._server_down = asyncio.Lock()
+        self._ways = ways
+        self._to_terminate, self._to_cancel = set(), set()
         self.done = Counter()
         self.victims = {}
         """What was done to each workflow that need not complete."""
@@ -81,13 +83,21 @@ class Nemesis:
 
     async def terminate_holder(self, random):
         # Its activity would run well into the next hold, if nothing stopped it.
-        via = random.choice([LOCAL, HEARTBEATING, PLAIN, PLAIN])
-        section = await self._detain(lambda s: s.via == via, 4 * GRACE, heartbeat=via != PLAIN)
+        heartbeat = random.random() < 0.3
+        section = await self._detain_one_of(self._to_terminate, 4 * GRACE, heartbeat=heartbeat)
         return await self._end(section.workflow_id, "terminate")
 
     async def cancel_holder(self, random):
-        section = await self._detain(_in_workflow, GRACE)
+        section = await self._detain_one_of(self._to_cancel, GRACE)
         return await self._end(section.workflow_id, "cancel")
+
+    async def terminate_child(self, random):
+        """The holder lives on and releases, while the child's activity is still running."""
+        section = await self._detain(
+            lambda s: s.runner_id != s.workflow_id, 2 * GRACE, heartbeat=False
+        )
+        await self._client.get_workflow_handle(section.runner_id).terminate()
+        return f"the {section.start} of {section.holder}"
 
     async def terminate_waiter(self, random):
         return await self._end(await self._waiter(random), "terminate")
@@ -173,6 +183,19 @@ class Nemesis:
     async def _detain(self, wanted, seconds, **orders):
         return await asyncio.wait_for(self._store.detain(wanted, seconds, **orders), _AIM_SECONDS)
 
+    async def _detain_one_of(self, remaining, seconds, **orders):
+        """Detain a section with one of the ``remaining`` ways, so a fault meets each in turn."""
+        if not remaining:
+            remaining.update(self._ways)
+        aims = set(remaining)
+        try:
+            section = await self._detain(lambda s: aims.intersection(s.ways), seconds, **orders)
+        except TimeoutError:
+            remaining.clear()
+            raise
+        remaining.difference_update(section.ways)
+        return section
+
     def _node(self, section):
         for node in self._cluster.nodes:
             if node.process.pid == section.pid:
@@ -212,11 +235,11 @@ FAULTS = [name for name in vars(Nemesis) if not name.startswith("_") and name !=
 
 
 def _in_workflow(section):
-    return section.via != "script"
+    return section.via != SCRIPT
 
 
 def _in_script(section):
-    return section.via == "script"
+    return section.via == SCRIPT
 
 
 def _lock_of(section):

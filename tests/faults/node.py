@@ -10,8 +10,11 @@ import math
 import os
 import re
 import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from itertools import count
 from random import Random
 
@@ -23,9 +26,20 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxR
 from temporal_threads import Limits, ThreadsPlugin
 from temporal_threads.runtime.tuning import Tuning
 from tests.faults.entity import Entity
+from tests.faults.job import ACTIVITIES, WORKFLOWS
 from tests.faults.plants import PLANTS
 from tests.faults.section import Visitor
-from tests.faults.workload import TARGETS, TASK_QUEUE, Job, Round
+from tests.faults.ways import (
+    BLOCKING,
+    DIRECT,
+    FROM_HANDLER,
+    FROM_TASK,
+    SCRIPT,
+    SUBPROCESS,
+    TO_THREAD,
+    WAYS,
+)
+from tests.faults.workload import TARGETS, TASK_QUEUE, Round
 from tests.sabotage import failing_tasks
 
 BUG = "Workflow code raised"
@@ -35,13 +49,14 @@ LIMITS = Limits(signals=200)
 """A lock rolls over after half of these."""
 
 
-async def work(client, visitor, stop):
+async def work(client, stop):
     restrictions = SandboxRestrictions.default.with_passthrough_modules("tests")
     async with Worker(
         client,
         task_queue=TASK_QUEUE,
-        workflows=[Job, Entity],
-        activities=[visitor.append_in_activity],
+        workflows=[*WORKFLOWS, Entity],
+        activities=ACTIVITIES,
+        activity_executor=ThreadPoolExecutor(100),
         workflow_runner=SandboxedWorkflowRunner(restrictions=restrictions),
         sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
         max_heartbeat_throttle_interval=timedelta(milliseconds=200),
@@ -49,22 +64,39 @@ async def work(client, visitor, stop):
         await stop.wait()
 
 
-async def script(client, visitor, stop, random):
-    def append(fields):
-        return visitor.append({**fields, "via": "script"})
+async def script(client, visitor, stop, random, ways):
+    async def append(round, fields):
+        fields = {**fields, "hold": round.way.hold, "via": SCRIPT}
+        # A section that blocked the event loop would pass for a stall, so these use a thread.
+        if round.way.via in (BLOCKING, SUBPROCESS, TO_THREAD):
+            return await asyncio.to_thread(visitor.append_blocking, {**fields, "start": TO_THREAD})
+        return await visitor.append({**fields, "start": DIRECT})
 
     for number in count():
         if stop.is_set():
             return
-        round = Round.draw(random, random.choice(TARGETS))
+        round = Round.draw(random, random.choice(TARGETS), set(ways) - {FROM_HANDLER})
         try:
-            section = await round.play(f"{os.getpid()}/{number}", append, client)
+            holding = _holding(round, client)
+            section = await round.play(f"{os.getpid()}/{number}", holding, partial(append, round))
         except RPCError as error:
             # Like any call to a server that is down, asking for a lock can fail.
             logging.warning("Could not ask: %r", error)
             continue
         if section:
             await visitor.vouch_for(section)
+
+
+@asynccontextmanager
+async def _handed_on(holding):
+    """The loss of a lease that another task took cancels only a task that has entered it."""
+    async with holding as lease, lease:
+        yield lease
+
+
+def _holding(round, client):
+    holding = round.holding(client)
+    return _handed_on(holding) if round.way.hold == FROM_TASK else holding
 
 
 def mark_bugs(record):
@@ -106,14 +138,14 @@ async def main(options):
     async def should_fail(workflow_id, jobs):
         return bool(to_fail) and to_fail.pop(random.randrange(len(to_fail)))
 
-    visitor = Visitor(options.store)
+    visitor = Visitor.here = Visitor(options.store)
     watch = asyncio.create_task(visitor.stalls.watch())
     client = await connect(options.address, options.role)
     with failing_tasks(should_fail):
         if options.role == "worker":
-            await work(client, visitor, stop)
+            await work(client, stop)
         else:
-            await script(client, visitor, stop, Random(options.seed))
+            await script(client, visitor, stop, Random(options.seed), options.ways)
     watch.cancel()
 
 
@@ -124,6 +156,7 @@ def start():
     parser.add_argument("--store", type=int, required=True)
     parser.add_argument("--seed", required=True)
     parser.add_argument("--plant", choices=PLANTS)
+    parser.add_argument("--ways", nargs="+", choices=WAYS, required=True)
     options = parser.parse_args()
     logging.basicConfig(format="%(asctime)s %(name)s %(message)s")
     logging.getLogger("temporalio.worker._workflow_instance").addFilter(mark_bugs)

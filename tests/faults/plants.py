@@ -8,7 +8,11 @@ from unittest.mock import patch
 from temporal_threads.channels.carry.handlers import HandlerHold
 from temporal_threads.channels.signal_channel import SignalChannels
 from temporal_threads.locks.in_activity import guard
+from temporal_threads.locks.in_workflow import lease
+from temporal_threads.locks.in_workflow.hooks import WorkLeases
+from temporal_threads.locks.in_workflow.tenure import TaskOrigins
 from temporal_threads.locks.recovery import predecessor
+from temporal_threads.locks.table import reports
 from temporal_threads.locks.table.policies.permits import PermitPolicy, agreed_permits
 from temporal_threads.locks.table.policy import NextGrant
 from temporal_threads.proto.locks_pb2 import State
@@ -55,6 +59,30 @@ def amnesia():
 def no_guard():
     """An activity runs on after its lease has ended."""
     return patch.object(guard.Guard, "verdict", _do_nothing)
+
+
+@_plant
+def deaf_lock():
+    """A lock ignores reports of running work, and moves on after ``grace``."""
+    return patch.object(reports, "note", lambda holder, report, now: None)
+
+
+@_plant
+def free_tasks():
+    """A bare task may start work after the end of the lease that it was begun under."""
+    return patch.object(TaskOrigins, "outlived_by_caller", lambda self: ())
+
+
+@_plant
+def free_children():
+    """A child workflow inherits no lease, and its parent's release does not wait for it."""
+    return patch.object(WorkLeases, "_apply_to", lambda self, child: False)
+
+
+@_plant
+def handler_lets_go():
+    """A lease is released when the handler that took it returns."""
+    return patch.object(lease, "_passes_to_run", lambda thread, ending: False)
 
 
 @_plant

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
@@ -15,9 +16,11 @@ from temporalio.exceptions import CancelledError, TerminatedError, WorkflowAlrea
 from tests.faults import checker
 from tests.faults.cluster import Cluster, persist
 from tests.faults.entity import Entity, EntityState
+from tests.faults.job import Job
 from tests.faults.messages import Ledger, send_messages
 from tests.faults.nemesis import FAULTS, Nemesis
-from tests.faults.workload import LANES, MEMBERS, TARGETS, TASK_QUEUE, Job, Round
+from tests.faults.ways import WAYS
+from tests.faults.workload import LANES, MEMBERS, TARGETS, TASK_QUEUE, Round
 
 STUCK_SECONDS = 120
 """With no lease granted for so long, the locks count as stuck."""
@@ -32,11 +35,14 @@ class Plan:
     scripts: int = 2
     jobs: int = len(LANES)
     """How many workflows run at a time."""
+    lanes: Sequence[tuple[str, str]] = tuple(LANES)
+    """The lock that each of them keeps to."""
     rounds: int = 20
     entities: int = 2
     senders: int = 2
     """How many send to each entity."""
     only: tuple[str, ...] = tuple(FAULTS)
+    ways: tuple[str, ...] = WAYS
     plant: str | None = None
 
 
@@ -44,7 +50,11 @@ class Plan:
 class Report:
     violations: list[str] = field(default_factory=list)
     hand_offs: Counter = field(default_factory=Counter)
-    """By resource, and the kind of code that ran under the lease."""
+    """By resource."""
+    ways: Counter = field(default_factory=Counter)
+    """How many leases had work of each way."""
+    ways_hit: Counter = field(default_factory=Counter)
+    """How many of those a fault was aimed at."""
     faults: Counter = field(default_factory=Counter)
     jobs: Counter = field(default_factory=Counter)
     messages: Counter = field(default_factory=Counter)
@@ -68,7 +78,9 @@ async def run(plan, directory, log=print, stop=None):
 class _Run:
     def __init__(self, plan, cluster, log, stop):
         self._plan, self._cluster, self._store = plan, cluster, cluster.store
-        self._nemesis = Nemesis(cluster, lambda text: log(f"{len(self._store.leases):6} {text}"))
+        self._nemesis = Nemesis(
+            cluster, plan.ways, lambda text: log(f"{len(self._store.leases):6} {text}")
+        )
         self._stop = stop
         self._calm = False
         self._unfinished = set()
@@ -88,7 +100,10 @@ class _Run:
         store, report = self._store, self._report
         report.violations = self._violations()
         leases = {(s.resource, s.token): s for s in store.sections}.values()
-        report.hand_offs.update((s.resource, s.via) for s in leases)
+        report.hand_offs.update(s.resource for s in leases)
+        report.ways.update(way for s in leases for way in s.ways)
+        hit = {(s.resource, s.token): s for s in store.sections if s.detained}.values()
+        report.ways_hit.update(way for s in hit for way in s.ways)
         report.acknowledged = sum(len(r.acknowledged) for r in store.registers.values())
         report.refused = sum(register.refused for register in store.registers.values())
         late = {s.id: s for s, _ in checker.overlaps(store.sections)}.values()
@@ -147,12 +162,11 @@ class _Run:
 
     async def _run_jobs(self, lane):
         random = Random(f"{self._plan.seed}/{lane}")
+        target = self._plan.lanes[lane % len(self._plan.lanes)]
         for number in count():
             if self._calm:
                 return
-            rounds = [
-                Round.draw(random, LANES[lane % len(LANES)]) for _ in range(self._plan.rounds)
-            ]
+            rounds = [Round.draw(random, target, self._plan.ways) for _ in range(self._plan.rounds)]
             await self._run_job(f"job-{lane}-{number}", rounds)
 
     async def _start(self, name, run_method, argument):

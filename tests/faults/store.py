@@ -13,6 +13,8 @@ from collections import defaultdict
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
+from tests.faults.ways import SCRIPT
+
 
 @dataclass
 class Section:
@@ -28,10 +30,24 @@ class Section:
     stall: float = 0
     """The longest that its process stood still, from just before it entered."""
     permits: int = 1
+    hold: str = ""
+    task: str = ""
+    start: str = ""
     via: str = ""
     workflow_id: str = ""
+    """The holder's."""
+    runner_id: str = ""
+    """The workflow whose activity it is: the holder, or one of its children."""
     pid: int = 0
     short_lease: bool = False
+    detained: bool = False
+    """Whether a fault was aimed at it."""
+
+    @property
+    def ways(self):
+        if self.via == SCRIPT:
+            return [f"{SCRIPT} {way}" for way in (self.hold, self.start)]
+        return [self.hold, self.task, self.start, self.via]
 
     @property
     def lease(self):
@@ -94,6 +110,7 @@ class Store:
     def _orders_for(self, section):
         for wanted, orders, caught in self._traps:
             if not caught.done() and wanted(section):
+                section.detained = True
                 caught.set_result(section)
                 return orders
         return {}

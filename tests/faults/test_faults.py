@@ -1,5 +1,7 @@
 """A short fault run, and proof that its checks can fail."""
 
+import asyncio
+
 import pytest
 
 from tests.faults.checker import EXCUSING_STALL, violations
@@ -7,19 +9,30 @@ from tests.faults.messages import Ledger
 from tests.faults.plants import PLANTS
 from tests.faults.run import Plan, run
 from tests.faults.store import Section, Store
+from tests.faults.workload import LANES
 
 LOW_LIMITS = {"workers": 2, "jobs": 6, "rounds": 3, "entities": 1}
 
-ONLY_LOCKS = {"jobs": 4, "entities": 0}
+ONLY_LOCKS = {"jobs": 3, "lanes": LANES[:1], "entities": 0}
 ONLY_ENTITIES = {"jobs": 0, "entities": 1, "senders": 6}
 HUNTS = {
-    "one-too-many": ("overlap", {**ONLY_LOCKS, "only": ("cancel_holder",)}),
+    "one-too-many": ("overlap", {**ONLY_LOCKS, "only": ("cancel_holder",), "ways": ("local",)}),
+    "free-tasks": ("overlap", {**ONLY_LOCKS, "only": ("fail_tasks",), "ways": ("gather",)}),
     "no-hold": ("is lost", ONLY_ENTITIES),
     "unread-dropped": ("is lost", ONLY_ENTITIES),
     "carried-twice": ("counts 2 times", ONLY_ENTITIES),
     "carried-backwards": ("counts before", ONLY_ENTITIES),
 }
 """For each plant, what the run has to report, and a plan that gets there soon."""
+
+SLOW_HUNTS = {
+    "amnesia": ("terminate_lock", "blocking"),
+    "no-guard": ("terminate_holder", "plain"),
+    "deaf-lock": ("outstay_lease", "blocking"),
+    "free-children": ("terminate_holder", "child", "plain"),
+    "handler-lets-go": ("cancel_holder", "from-handler"),
+}
+"""The plants that show only in a long section, with the fault and the ways that lead to one."""
 
 
 @pytest.mark.timeout(600)
@@ -50,6 +63,27 @@ async def test_the_run_finds_a_planted_bug(tmp_path, plant):
     finding, options = HUNTS[plant]
     report = await run(Plan(seed=1, workers=1, scripts=0, plant=plant, **options), tmp_path)
     assert any(finding in violation for violation in report.violations), report.violations
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.starts_server
+async def test_the_run_finds_the_planted_bugs_that_take_waiting(tmp_path):
+    """These runs mostly sleep, so they share their time."""
+
+    async def finds(plant, fault, *ways):
+        options = {"only": (fault,), "ways": ways, "faults": 2_000, **ONLY_LOCKS}
+        (tmp_path / plant).mkdir()
+        plan = Plan(seed=1, workers=1, scripts=0, plant=plant, **options)
+        report = await run(plan, tmp_path / plant)
+        assert any("overlap" in each for each in report.violations), (plant, report.violations)
+
+    async with asyncio.TaskGroup() as runs:
+        for plant, hunt in SLOW_HUNTS.items():
+            runs.create_task(finds(plant, *hunt))
+
+
+def test_every_plant_is_hunted():
+    assert {*HUNTS, *SLOW_HUNTS} == {*PLANTS}
 
 
 @pytest.mark.parametrize("plant", PLANTS)

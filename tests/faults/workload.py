@@ -1,16 +1,12 @@
 """Who asks for which lock, and how. Workflows and scripts play the same rounds."""
 
+import asyncio
 from contextlib import suppress
-from dataclasses import dataclass
-from datetime import timedelta
-from functools import partial
-
-from temporalio import workflow
-from temporalio.common import RetryPolicy
-from temporalio.exceptions import ActivityError, ApplicationError
+from dataclasses import dataclass, field
 
 from temporal_threads import LockLostError, LockTimeoutError, Mutex, ResourcePool, Semaphore
 from temporal_threads.locks.protocol import Address
+from tests.faults.ways import AWAITED, BLOCK, Way
 
 NAMESPACE = "faults"
 TASK_QUEUE = "jobs"
@@ -20,9 +16,6 @@ GRACE = 4
 SHORT_LEASE, LONG_LEASE = 3, 600
 """The long one outlasts the run's patience, so that a lock which waits one out counts as stuck."""
 HEARTBEAT_TIMEOUT = 2
-
-# What runs under a workflow's lease. Only the library's guard can stop a plain activity.
-LOCAL, HEARTBEATING, PLAIN = "local activity", "heartbeating activity", "plain activity"
 
 PERMITS = 2
 POOL = "bots"
@@ -42,25 +35,28 @@ LOCK_IDS = [Address(kind, NAMESPACE, name).lock_id for kind, name in [*TARGETS, 
 
 @dataclass
 class Round:
+    """One request for a lock, and one critical section under it."""
+
     kind: str
     name: str
     unlock_timeout: float = LONG_LEASE
     wait_timeout: float | None = None
     os: str = ""
     extends: bool = False
-    in_block: bool = True
-    via: str = LOCAL
+    way: Way = field(default_factory=Way)
 
     @classmethod
-    def draw(cls, random, target):
+    def draw(cls, random, target, ways):
+        way = Way.draw(random, ways)
+        # Without a block, the loss of a workflow's lease would fail the whole job.
+        short = way.hold == BLOCK and random.random() < 0.2
         return cls(
             *target,
-            unlock_timeout=SHORT_LEASE if random.random() < 0.15 else LONG_LEASE,
+            unlock_timeout=SHORT_LEASE if short else LONG_LEASE,
             wait_timeout=random.choices([None, 0, 0.2], [92, 4, 4])[0],
             os=random.choice(["", "", "linux", "mac"]),
             extends=random.random() < 0.05,
-            in_block=random.random() < 0.8,
-            via=random.choices([LOCAL, HEARTBEATING, PLAIN], [6, 2, 2])[0],
+            way=way,
         )
 
     def ask(self, client):
@@ -75,55 +71,45 @@ class Round:
             self.unlock_timeout, labels={"os": self.os} if self.os else {}, **options
         )
 
-    async def play(self, holder, append, client=None):
-        """Gives the ID of the section, if it ran and the lease stood until it was released."""
+    async def play(self, holder, holding, append):
+        """Run ``append`` under the lease that the context manager ``holding`` gives.
 
-        async def work(lease):
-            if self.extends:
-                await lease.extend(1)
-            return await append(
-                {
-                    "resource": lease.resource,
-                    "token": lease.token,
-                    "holder": holder,
-                    "permits": PERMITS if self.kind == "semaphore" else 1,
-                    "short_lease": self.unlock_timeout == SHORT_LEASE,
-                }
-            )
-
+        Gives the ID of the section, if it ran and the lease stood until it was released.
+        """
         with suppress(LockLostError, LockTimeoutError):
-            # Without a block, the loss of a workflow's lease would fail the whole job.
-            if self.in_block or self.unlock_timeout == SHORT_LEASE:
-                async with self.ask(client) as lease:
-                    return await work(lease)
-            lease = await self.ask(client)
-            try:
-                return await work(lease)
-            finally:
-                await lease.unlock()
+            async with holding as lease:
+                if self.extends:
+                    await lease.extend(1)
+                return await append(
+                    {
+                        "resource": lease.resource,
+                        "token": lease.token,
+                        "holder": holder,
+                        "permits": PERMITS if self.kind == "semaphore" else 1,
+                        "short_lease": self.unlock_timeout == SHORT_LEASE,
+                    }
+                )
         return None
 
-
-@workflow.defn
-class Job:
-    @workflow.run
-    async def run(self, rounds: list[Round]) -> list[str | None]:
-        sections = []
-        for number, round in enumerate(rounds):
-            # An activity fails if its worker is cut off or dies often enough.
-            with suppress(ActivityError, ApplicationError):
-                holder = f"{workflow.info().workflow_id}/{number}"
-                sections.append(await round.play(holder, partial(_append, round.via)))
-        return sections
+    def holding(self, client=None):
+        return self.ask(client) if self.way.hold == BLOCK else _Unlocking(self, client)
 
 
-def _append(via, fields):
-    options = {
-        "arg": {**fields, "via": via, "workflow_id": workflow.info().workflow_id},
-        "start_to_close_timeout": timedelta(seconds=5 * GRACE),
-        "retry_policy": RetryPolicy(timedelta(milliseconds=100), maximum_attempts=3),
-    }
-    if via == LOCAL:
-        return workflow.execute_local_activity("append", **options)
-    timeout = timedelta(seconds=HEARTBEAT_TIMEOUT) if via == HEARTBEATING else None
-    return workflow.execute_activity("append", heartbeat_timeout=timeout, **options)
+class _Unlocking:
+    """Holds a lease without a block of the library's, from ``await`` until ``unlock()``."""
+
+    def __init__(self, round, client):
+        self._round, self._client = round, client
+
+    async def __aenter__(self):
+        taking = self._take()
+        self._lease = await (
+            taking if self._round.way.hold == AWAITED else asyncio.create_task(taking)
+        )
+        return self._lease
+
+    async def __aexit__(self, *_):
+        await self._lease.unlock()
+
+    async def _take(self):
+        return await self._round.ask(self._client)
