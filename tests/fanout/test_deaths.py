@@ -14,7 +14,7 @@ from temporalio.exceptions import ApplicationError
 
 from temporal_threads import for_each, per_item, thread
 from tests.fanout import poisoned
-from tests.fanout.support import CALLS
+from tests.fanout.support import CALLS, fan_out_runs
 from tests.support import LIGHT_RUNNER, MINUTE
 
 
@@ -104,6 +104,26 @@ async def break_pool() -> list[int]:
 async def test_a_death_in_the_last_attempt_fails_only_its_cause(replaying_runner):
     options = {"activities": [in_pool.activity], "workflow_runner": LIGHT_RUNNER}
     assert await replaying_runner.run(break_pool, **options) == [3]
+
+
+@per_item
+async def unlucky(n: int) -> None:
+    CALLS.append(n)
+    if activity.info().attempt < 4:
+        raise ApplicationError("a process died", type="BrokenProcessPool")
+
+
+@thread
+async def many_suspects() -> int:
+    options = {"start_to_close_timeout": MINUTE, "retry_policy": attempts(2), "batch_size": 1}
+    return (await for_each(unlucky, range(20), **options)).succeeded
+
+
+async def test_suspects_keep_their_attempts_through_continue_as_new(low_limits_runner, calls):
+    options = {"activities": [unlucky.activity], "workflow_runner": LIGHT_RUNNER}
+    assert await low_limits_runner.run(many_suspects, **options) == 20
+    assert Counter(calls) == dict.fromkeys(range(20), 4)
+    assert len(await fan_out_runs(low_limits_runner)) > 1
 
 
 @per_item
