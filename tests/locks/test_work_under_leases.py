@@ -132,6 +132,9 @@ class Holder:
 
     @workflow.run
     async def run(self, way: str, form: str, terms: Terms) -> None:
+        if form == "handler":
+            await workflow.wait_condition(lambda: bool(self.ending))
+            await self.lease.unlock()
         with suppress(FailureError, asyncio.CancelledError):
             if form == "block":
                 async with terms.take():
@@ -139,11 +142,7 @@ class Holder:
             elif form == "no block":
                 async with scope():
                     await spawn(self.work_without_a_block, way, terms)
-            else:
-                await workflow.wait_condition(lambda: bool(self.ending))
-                await self.lease.unlock()
-        if form != "handler" or not self.lease.held:
-            await forever()
+        await forever()
 
     async def work(self, way):
         self.started = WAYS[way]()
@@ -348,6 +347,28 @@ async def test_a_plain_child_costs_no_grace_and_replays_without_the_library(runn
     child = runner.client.get_workflow_handle(f"{mutex.namespace}-child")
     replayer = Replayer(workflows=[Plain], workflow_runner=LIGHT_RUNNER)
     await replayer.replay_workflow(await child.fetch_history())
+
+
+@thread
+async def swallows_its_loss(way: str) -> None:
+    await Terms(grace=0.5).take()
+    with suppress(asyncio.CancelledError):
+        await (
+            workflow.execute_child_workflow(Plain.run, "works") if way == "awaited" else WAYS[way]()
+        )
+    await forever()
+
+
+@pytest.mark.parametrize("way", ["activity", "awaited"])
+async def test_a_holder_that_never_releases_a_lost_lease_keeps_it_only_while_its_work_runs(
+    runner, mutex, way
+):
+    options = {"activities": [Resource(runner).use]}
+    async with runner.running(swallows_its_loss, way, **options):
+        await runner.seen("begins")
+        await revoke(mutex)
+        await mutex.until(0, 0)
+        assert runner.trace == ["begins", "ends"]
 
 
 @thread

@@ -42,14 +42,15 @@ class Holder:
     def extend_message(self, request_id: str, deadline_ms: int) -> Extend:
         return Extend(version=VERSION, id=request_id, run_id=self.run_id, deadline_ms=deadline_ms)
 
-    def report_message(self, request_id: str) -> Report:
-        """Make a report of running work, which stands until this holder releases or closes."""
+    def report_message(self, request_id: str, *, stopped: bool) -> Report:
+        """Make a report of running work, which needs no renewal, or else its withdrawal."""
         return Report(
             version=VERSION,
             id=request_id,
             run_id=self.run_id,
             reporter="holder",
             what="work that the holder's workflow has cancelled, and is waiting for",
+            stopped=stopped,
         )
 
     def release_message(self, request_id: str, *, work_may_be_running: bool = False) -> Release:

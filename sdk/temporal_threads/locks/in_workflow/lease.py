@@ -416,7 +416,10 @@ class WorkflowLease(Lease):
         for thread in self._owner.thread.descendants():
             if self.attachment in thread.scope.block_attachments:
                 thread.cancel(urgent=True)
-        self.attachment.work.cancel_activities()
-        if self.attachment.work.is_pending:
+        work = self.attachment.work
+        work.cancel_activities()
+        if work.is_pending and ReplayGate.LEASES.is_open():
+            work.cancel_operations()
             # A worker without the plugin neither stops the work nor reports it.
-            self._request.report_running_work()
+            reporting = self._request.report_running_work(work.until_none_is_pending)
+            self._run.spawn_system_task(reporting)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 
 from temporalio import workflow
 
@@ -202,12 +203,18 @@ class LockRequest:
         self._run.spawn_system_task(self._outbox.signal(self.address, message))
         return deadline_ms / 1000
 
-    def report_running_work(self) -> None:
-        """Have the lock wait for the release of a lost lease, and not only for its grace period."""
-        # After a reset, the work belongs to the old run, which has closed.
-        if not self._was_reset and ReplayGate.LEASES.is_open():
-            message = self.holder.report_message(self.message.id)
-            self._run.spawn_system_task(self._outbox.signal(self.address, message))
+    async def report_running_work(self, wait_for_end: Callable[[], Awaitable[object]]) -> None:
+        """Have the lock wait for the work under a lost lease, and not only for its grace period."""
+        if self._was_reset:
+            # The work belongs to the old run, which has closed.
+            return
+        report = partial(self.holder.report_message, self.message.id)
+        await self._outbox.signal(self.address, report(stopped=False))
+        await wait_for_end()
+        # The release usually follows at once and ends the report, but code can swallow its cancel.
+        await compat.loop_idle()
+        if self.is_open:
+            await self._outbox.signal(self.address, report(stopped=True))
 
     def release(self, *, work_may_be_running: bool = False) -> asyncio.Future[None]:
         """Release the lease or withdraw the request. The future is done once that has been sent.

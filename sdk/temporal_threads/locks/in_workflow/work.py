@@ -28,13 +28,15 @@ class Operation:
 
     def note_started(self, handle: asyncio.Future[Any]) -> None:
         self._handle = handle
-        if self._cancelled:
+        if self._cancelled and self.thread is None:
             # temporalio sends no cancel for a handle whose task has yet to take its first step.
             handle.get_loop().call_soon(handle.cancel)
 
     def cancel(self) -> None:
         """Cancel it once, now or as soon as it has started."""
-        if not self._cancelled and self._handle is not None:
+        if self.thread is not None:
+            self.thread.cancel(urgent=True)
+        elif not self._cancelled and self._handle is not None:
             self._handle.get_loop().call_soon(self._handle.cancel)
         self._cancelled = True
 
@@ -96,6 +98,14 @@ class WorkTracker:
     def cancel_activities(self) -> None:
         for activity in self._activities:
             activity.cancel()
+
+    def cancel_operations(self) -> None:
+        for operation in list(self._operations):
+            operation.cancel()
+
+    async def until_none_is_pending(self) -> None:
+        while self.is_pending:
+            await asyncio.wait([*self._activities, *(each.ended for each in self._operations)])
 
     async def wait(self, *, cancel: bool) -> bool:
         """Wait until the work has ended, and with ``cancel``, cancel it first.
