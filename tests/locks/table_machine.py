@@ -163,8 +163,13 @@ class LockMachine(RuleBasedStateMachine):
         if noticed:
             self.probe()
 
-    @rule(index=some, lasts_ms=st.sampled_from([0, 100, 500]), stopped=rarely)
-    def report(self, index, lasts_ms, stopped):
+    @rule(
+        index=some,
+        lasts_ms=st.sampled_from([500, 100, 0]),
+        stopped=rarely,
+        then_terminated=st.booleans(),
+    )
+    def report(self, index, lasts_ms, stopped, then_terminated):
         """A worker reports work that it has begun, or the holder does, which needs no renewal."""
         self.task()
         now = self.lock.now
@@ -179,6 +184,8 @@ class LockMachine(RuleBasedStateMachine):
             # A reporter sends one report at a time, so these are neither repeated nor overtaken.
             self.lock.receive(*signal_of(report))
             self.task()
+            if then_terminated:
+                self.terminate(loses_notices=False, hold_notices=False)
 
     @rule(index=st.none() | some, force=rarely, pace=paces)
     def revoke(self, index, force, pace):
