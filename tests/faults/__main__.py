@@ -21,7 +21,16 @@ from tests.faults.ways import WAYS
 def parse():
     parser = argparse.ArgumentParser(prog="make faults ARGS=")
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
-    for name in ("hand_offs", "faults", "workers", "scripts", "jobs", "entities", "senders"):
+    for name in (
+        "hand_offs",
+        "faults",
+        "seconds",
+        "workers",
+        "scripts",
+        "jobs",
+        "entities",
+        "senders",
+    ):
         flag = "--" + name.replace("_", "-")
         parser.add_argument(flag, type=positive, default=getattr(Plan, name), metavar="N")
     parser.add_argument(
@@ -88,7 +97,8 @@ def main():
     if report.violations:
         sys.exit(1)
     shutil.rmtree(directory)
-    if report.hand_offs.total() < plan.hand_offs or report.faults.total() < plan.faults:
+    reached = report.hand_offs.total() >= plan.hand_offs and report.faults.total() >= plan.faults
+    if not (time.monotonic() - began >= plan.seconds if plan.seconds else reached):
         sys.exit("The run was cut short")
 
 

@@ -31,6 +31,8 @@ class Plan:
     seed: int
     hand_offs: int = 10_000
     faults: int = 200
+    seconds: int | None = None
+    """If given, the faults go on for so long, and the two counts only set how dense they are."""
     workers: int = 3
     scripts: int = 2
     jobs: int = len(LANES)
@@ -142,11 +144,15 @@ class _Run:
     async def _inflict_faults(self):
         """They are spread over the hand-offs, in bursts and lulls, each kind in its turn."""
         plan, random, deck = self._plan, Random(self._plan.seed), []
-        leases, under_way = self._store.leases, set()
+        leases, under_way, began = self._store.leases, set(), time.monotonic()
 
         def wants_more():
+            if self._stop.is_set():
+                return False
+            if plan.seconds:
+                return time.monotonic() < began + plan.seconds
             begun = self._nemesis.done.total() + len(under_way)
-            return (begun < plan.faults or len(leases) < plan.hand_offs) and not self._stop.is_set()
+            return begun < plan.faults or len(leases) < plan.hand_offs
 
         due = 1
         async with asyncio.TaskGroup() as faults:
