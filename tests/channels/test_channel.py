@@ -333,8 +333,8 @@ async def misuses() -> int:
         (TypeError, "capacity must be an integer, not 'jobs'", lambda: Channel("jobs")),
         (ValueError, r"count would be -1: call add\(\) before", group.done),
         (TypeError, "counts in integers", lambda: group.add(0.5)),
-        (ValueError, "without cases", select_nowait),
-        (ValueError, "without cases", lambda: select_nowait(None)),
+        (WouldBlockError, "no case", select_nowait),
+        (WouldBlockError, "no case", lambda: select_nowait(None)),
         (TypeError, "a select case is a channel", lambda: select_nowait(ch.receive())),
     ]:
         with pytest.raises(error, match=message):

@@ -105,11 +105,11 @@ class Ledger:
         self.entries.append("slow")
 
 
-async def acknowledged(update):
+async def acknowledged(update, refusal="ContinuingAsNew"):
     try:
         await update
     except WorkflowUpdateFailedError as failure:
-        assert failure.cause.type == "ContinuingAsNew"
+        assert failure.cause.type == refusal
         return False
     return True
 
@@ -136,7 +136,7 @@ async def test_every_acknowledged_message_counts_once_and_in_order(runner, wait,
         expected = ["a", "other[1, 'x']", *["u"] * late, "b"]
         runner.open("ending")
         if wait == "handler":
-            assert await acknowledged(slow.result()) == late
+            assert await acknowledged(slow.result(), "UpdateOutcomeUnknown") == late
             expected += ["slow"] * late
         await next_run(handle)
         await handle.signal(Ledger.add, Entry("c"))
@@ -182,11 +182,6 @@ async def test_held_signals_that_pass_a_payload_go_through_pages(low_limits_runn
         runner.open("ending")
         await next_run(handle)
         await handle.signal(Ledger.add, Entry("last"))
-
-        async def delivered():
-            return len(await events(handle, "workflow_execution_signaled")) > 10
-
-        await until(delivered)
         # Its result is too large for this server, which is as good a way to see it all arrive.
         await handle.signal(Ledger.close)
         error = await runner.error(handle)
@@ -255,6 +250,41 @@ async def test_held_signals_are_delivered_if_a_failure_replaces_the_request(repl
         await handle.signal("add", "held")
         await until(lambda: events(handle, "marker_recorded"))
         replaying_runner.open("ending")
+        await handle.signal("add", "later")
+        assert await replaying_runner.result(handle) == ["held", "later"]
+
+
+@workflow.defn
+class CleansUpByItself:
+    @workflow.run
+    async def run(self, seen: list[str], then: str) -> list[str]:
+        self.seen = seen
+        CALLS.declare(0)
+        if then:
+            with suppress(ApplicationError):
+                try:
+                    workflow.continue_as_new(args=[[], ""])
+                finally:
+                    await gate("ending")
+                    if then == "fails":
+                        raise ApplicationError("no")
+        await note("going on")
+        await workflow.wait_condition(lambda: len(self.seen) == 2)
+        return self.seen
+
+    @workflow.signal
+    def add(self, text: str) -> None:
+        self.seen.append(text)
+
+
+@pytest.mark.parametrize("then", ["continues", "fails"])
+async def test_signals_during_the_run_methods_own_finally_are_not_lost(replaying_runner, then):
+    async with replaying_runner.running(CleansUpByItself, [], then) as handle:
+        await replaying_runner.seen("ending")
+        await handle.signal("add", "held")
+        await until(lambda: events(handle, "marker_recorded"))
+        replaying_runner.open("ending")
+        await replaying_runner.seen("going on")
         await handle.signal("add", "later")
         assert await replaying_runner.result(handle) == ["held", "later"]
 

@@ -188,19 +188,22 @@ async def halve(n: int) -> int:
 @thread
 async def measured() -> None:
     async def is_turned_away():
+        await held.receive()
         assert await mutex().try_lock("bot", 600) is None
         with pytest.raises(LockTimeoutError):
             await mutex().lock("bot", 600, wait_timeout=0.01)
 
-    # Spawned outside any lock block, where asking would be refused as a deadlock.
+    # Spawned outside any lease, where asking would be refused as a deadlock.
     held = Channel()
 
     async def queues_when_held():
         await held.receive()
         await mutex().lock("bot", 600)
 
+    turned_away = spawn(is_turned_away)
     lease = await mutex().lock("bot", 600)
-    await spawn(is_turned_away)
+    await held.send(None)
+    await turned_away
     await lease.unlock()
     waiter = spawn(queues_when_held)
     with pytest.raises(LockLostError):

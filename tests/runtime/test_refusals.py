@@ -2,14 +2,18 @@
 
 import asyncio
 import itertools
+import zlib
 from contextlib import suppress
+from datetime import timedelta
 
 import nexusrpc.handler
 import pytest
 from temporalio import workflow
+from temporalio.api.common.v1 import Payload
 from temporalio.api.nexus.v1 import EndpointSpec
 from temporalio.api.operatorservice.v1 import CreateNexusEndpointRequest
 from temporalio.client import WorkflowUpdateFailedError
+from temporalio.converter import DataConverter, PayloadCodec
 from temporalio.exceptions import ApplicationError
 
 from temporal_threads import (
@@ -27,7 +31,7 @@ from temporal_threads import (
     wait_all,
 )
 from tests.fanout.scaled import LOW_LIMITS, low_limits_runner, low_limits_server  # noqa: F401
-from tests.support import LIGHT_RUNNER, events, forever, note, own_name, where
+from tests.support import LIGHT_RUNNER, MINUTE, events, forever, note, own_name, until, where
 
 # ruff: noqa: F811
 
@@ -119,6 +123,23 @@ async def test_a_value_that_the_server_would_refuse_raises(low_limits_runner, ho
     )
 
 
+class Compresses(PayloadCodec):
+    async def encode(self, payloads):
+        data = (zlib.compress(payload.SerializeToString()) for payload in payloads)
+        return [Payload(metadata={"encoding": b"zlib"}, data=each) for each in data]
+
+    async def decode(self, payloads):
+        return [Payload.FromString(zlib.decompress(payload.data)) for payload in payloads]
+
+
+@pytest.mark.parametrize(
+    "temporal_options",
+    [{"limits": LOW_LIMITS, "data_converter": DataConverter(payload_codec=Compresses())}],
+)
+async def test_a_result_that_a_codec_may_shrink_is_not_refused(runner):
+    assert len(await runner.run(EndsLarge, "result")) == TOO_LARGE
+
+
 async def same(value):
     return value
 
@@ -199,6 +220,28 @@ async def test_a_validators_work_is_not_counted_as_replay_skips_it(runner):
         await handle.execute_update(Validates.finish)
         await runner.result(handle)
     assert not await events(handle, "timer_started")
+
+
+@thread
+async def spawns_round_a_long_local_activity() -> int:
+    await wait_all(*spawn_each(same, range(15)))
+    await workflow.execute_local_activity("gate", "local", start_to_close_timeout=MINUTE)
+    await wait_all(*spawn_each(same, range(15)))
+    await workflow.sleep(0.001)
+    with pytest.raises(LimitError):
+        spawn_each(same, range(21))
+    return 30
+
+
+@pytest.mark.tuning(threads_per_task=20)
+async def test_work_is_counted_alike_when_a_replay_merges_workflow_tasks(runner):
+    async with runner.worker(spawns_round_a_long_local_activity):
+        root, timeout = spawns_round_a_long_local_activity, timedelta(seconds=2)
+        handle = await runner.start(root, task_timeout=timeout)
+        await until(lambda: events(handle, "workflow_task_completed"))
+        runner.open("local")
+        assert await runner.result(handle) == 30
+    await runner.temporal.replay()
 
 
 @pytest.mark.full_size

@@ -100,8 +100,9 @@ def test_only_the_command_line_finds_code_by_name():
         for node in ast.walk(ast.parse(file.read_text())):
             names = {getattr(node, field, None) for field in ("id", "attr", "name")}
             if names & loaders or "getattr(builtins" in _call_text(node):
-                found.add(file.relative_to(package).parts[0])
-    assert found == {"cli"}
+                found.add(file.relative_to(package).as_posix())
+    # A fan-out copies an argument by unpickling what it has itself just pickled.
+    assert found == {"cli/modules.py", "fanout/activity/item.py"}
 
 
 def _call_text(node):

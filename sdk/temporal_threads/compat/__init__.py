@@ -15,7 +15,7 @@ from temporal_threads.compat.activity_context import (
     ActivityContext,
     asks_to_complete_async,
 )
-from temporal_threads.compat.coroutines import suspended_at, swallowed_by_wait_for
+from temporal_threads.compat.coroutines import is_handling, suspended_at, swallowed_by_wait_for
 from temporal_threads.compat.definitions import (
     ACTIVITY_MARK,
     WORKFLOW_MARK,
@@ -60,6 +60,7 @@ __all__ = [
     "has_raw_signal_handler",
     "intercept_timers",
     "is_default_converter",
+    "is_handling",
     "local_activity_result",
     "local_activity_timeout",
     "local_activity_type",

@@ -28,3 +28,15 @@ def suspended_at(awaited: object) -> tuple[FrameType | None, object]:
     # The objects from __await__() and __anext__() show their coroutine only to the collector.
     inner = gc.get_referents(awaited)
     return None, next((x for x in inner if type(x) in (CoroutineType, AsyncGeneratorType)), None)
+
+
+def is_handling(coroutine: object, kind: type[BaseException]) -> bool:
+    """Whether a suspended coroutine, or one that it awaits, is in the middle of such an exception.
+
+    Only the garbage collector is shown the exception that a suspended ``finally`` will raise again.
+    """
+    while coroutine is not None:
+        if any(isinstance(held, kind) for held in gc.get_referents(coroutine)):
+            return True
+        _, coroutine = suspended_at(coroutine)
+    return False

@@ -50,7 +50,8 @@ def _core_message(error: BaseException) -> str | None:
 
 def is_deadlock(error: BaseException) -> bool:
     """Return whether ``error`` comes from temporalio's detector of workflows that do not yield."""
-    return "[TMPRL1101]" in str(error)
+    # The second is what the detector throws into the code that it interrupts.
+    return "[TMPRL1101]" in str(error) or "_InterruptDeadlockError" in repr(error)
 
 
 def is_unknown_encoding(error: BaseException | None) -> bool:

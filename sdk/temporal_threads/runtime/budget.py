@@ -127,15 +127,17 @@ class Budget:
             )
 
     def check_outgoing(self, values: Iterable[object], what: str) -> None:
-        """Check values that end a run or an update, which temporalio sends without our help."""
-        if not self._run.used:
+        """Check values that end a run or an update, which temporalio sends without our help.
+
+        With a codec their final size is unknown, and a wrong refusal would lose a finished result.
+        """
+        if not self._run.used or self._run.settings.transforms_payloads:
             return
         size = payload_size(values)
         if size > self.limits.payload_bytes and ReplayGate.LIMITS.is_open():
             raise LimitError(
                 f"{what} would take {size:,} bytes, and the server accepts "
-                f"{self.limits.payload_bytes:,}: keep the data in a store and pass its key, or "
-                "raise Limits.payload_bytes if your codec makes it smaller",
+                f"{self.limits.payload_bytes:,}: keep the data in a store and pass its key",
                 limit="payload_bytes",
             ) from None
 

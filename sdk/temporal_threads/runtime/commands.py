@@ -105,7 +105,9 @@ class CommandSender:
     def start_local_activity(self, input: StartLocalActivityInput) -> workflow.ActivityHandle[Any]:
         # The server does not see a local activity until it has ended, so there is nothing to pace.
         self._admit_small_step(f"local activity {input.activity!r}")
-        return self._outbound.start_local_activity(input)
+        handle = self._outbound.start_local_activity(input)
+        self._workload.follow_local_activity(handle)
+        return handle
 
     def admit_timer(self) -> None:
         """Raise ``LimitError`` if the history has no room for a timer of the calling thread."""

@@ -45,6 +45,8 @@ class Settings:
     """The types that the worker has registered, or None if it may run any type."""
     activity_types: frozenset[str] = frozenset()
     """The worker's activities. Other workers may serve more, so this is only for log hints."""
+    transforms_payloads: bool = False
+    """Whether a codec or external storage may make a payload smaller than the workflow made it."""
     waker: Waker = field(init=False)
 
     def __post_init__(self) -> None:

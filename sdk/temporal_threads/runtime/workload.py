@@ -8,6 +8,7 @@ unit is what starting a thread costs, which is about 35 microseconds.
 from __future__ import annotations
 
 import asyncio
+from typing import Any
 
 from temporalio import workflow
 from temporalio.api.common.v1 import Payload
@@ -39,7 +40,7 @@ class Workload:
         self._run = run
         self._tuning = run.settings.tuning
         self._task = -1
-        self._work = self._threads = 0
+        self._work = self._threads = self._local_activities = 0
 
     def add(self, cost: int) -> None:
         """Count work that has been done, or is about to be."""
@@ -56,7 +57,7 @@ class Workload:
         ):
             run.pauses.begin_rest()
             with outside_threads():
-                run.loop.call_later(SHORTEST_TIMER_SECONDS, run.pauses.end_rest)
+                run.loop.call_later(SHORTEST_TIMER_SECONDS, self._end_rest)
 
     async def wait_for_rest_to_end(self) -> None:
         """Let a call that costs much, and may never suspend, take part in a rest."""
@@ -78,6 +79,26 @@ class Workload:
             )
         self._threads += count
 
+    def follow_local_activity(self, handle: asyncio.Future[Any]) -> None:
+        """Count from the end of this local activity, and ignore workflow tasks until then.
+
+        A long one makes temporalio start new workflow tasks, which a replay merges into one.
+        """
+        self._local_activities += 1
+        handle.add_done_callback(self._local_activity_ended)
+
+    def _local_activity_ended(self, _: object) -> None:
+        self._local_activities -= 1
+        self._start_counting()
+
+    def _end_rest(self) -> None:
+        self._start_counting()
+        self._run.pauses.end_rest()
+
     def _note_task(self) -> None:
-        if (task := self._run.info.get_current_history_length()) != self._task:
-            self._task, self._work, self._threads = task, 0, 0
+        if not self._local_activities and self._run.info.get_current_history_length() != self._task:
+            self._start_counting()
+
+    def _start_counting(self) -> None:
+        self._task = self._run.info.get_current_history_length()
+        self._work = self._threads = 0

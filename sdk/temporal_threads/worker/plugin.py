@@ -105,6 +105,7 @@ class ThreadsPlugin(SimplePlugin):
             self.tuning,
             None if None in types else frozenset(filter(None, types)),
             frozenset(filter(None, (compat.activity_definition(fn)[0] for fn in activities))),
+            _transforms_payloads(client.data_converter),
         )
         config["interceptors"] = [*config.get("interceptors", ()), _WorkerInterceptor(settings)]
         if workflows:
@@ -121,12 +122,13 @@ class ThreadsPlugin(SimplePlugin):
             return config
         ours = [*HOSTED_WORKFLOWS, fan_out.workflow, PageWorkflow]
         config["workflows"] = _adding(config.get("workflows", ()), ours)
-        config["interceptors"] = [
-            *config.get("interceptors", ()),
-            _WorkerInterceptor(Settings(self.limits, self.tuning)),
-        ]
+        converter = with_bypass(config.get("data_converter", DataConverter.default))
+        settings = Settings(
+            self.limits, self.tuning, transforms_payloads=_transforms_payloads(converter)
+        )
+        config["interceptors"] = [*config.get("interceptors", ()), _WorkerInterceptor(settings)]
         config["workflow_runner"] = _pass_through(config["workflow_runner"])
-        config["data_converter"] = with_bypass(config.get("data_converter", DataConverter.default))
+        config["data_converter"] = converter
         return config
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
@@ -195,6 +197,10 @@ class _WorkerInterceptor(Interceptor):
 def _installed(interceptors: Sequence[Interceptor]) -> _WorkerInterceptor | None:
     """Give our interceptor, if the plugin was on the client as well and has added it already."""
     return next((each for each in interceptors if isinstance(each, _WorkerInterceptor)), None)
+
+
+def _transforms_payloads(converter: DataConverter) -> bool:
+    return converter.payload_codec is not None or converter.external_storage is not None
 
 
 def _pass_through(runner: WorkflowRunner) -> WorkflowRunner:

@@ -107,6 +107,7 @@ class WorkflowInbound(WorkflowInboundInterceptor):
         except workflow.ContinueAsNewError as exception:
             await run.part(Continuation).complete(exception)
         run.part(SignalChannels).warn_of_unread()
+        run.part(HandlerHold).warn_of_undelivered()
         run.part(Budget).check_outgoing([result], "the workflow's result")
         return result
 

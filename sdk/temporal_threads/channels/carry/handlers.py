@@ -20,14 +20,13 @@ from temporalio.worker import ContinueAsNewInput, HandleSignalInput
 from temporal_threads import compat
 from temporal_threads.channels.carry.store import BacklogStore
 from temporal_threads.proto.threads_pb2 import CarriedSignal
-from temporal_threads.runtime.continuation import Participant
+from temporal_threads.runtime.continuation import Continuation, Participant
 from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import Notifier, WaitQueue, park
+from temporal_threads.threads.tree import LocalTree
 
 T = TypeVar("T")
-
-CONTINUING_ERROR_TYPE = "ContinuingAsNew"
 
 _REDELIVERED: ContextVar[bool] = ContextVar("temporal_threads_redelivered", default=False)
 
@@ -63,6 +62,7 @@ class HandlerHold(Participant):
     ) -> None:
         if compat.has_raw_signal_handler(input.signal):
             return await handle()
+        self._notice_a_replaced_request()
         redelivered = _REDELIVERED.get()
         _REDELIVERED.set(False)
         if not redelivered:
@@ -81,15 +81,30 @@ class HandlerHold(Participant):
             )
 
     async def handle_update(self, name: str, handle: Callable[[], Awaitable[T]]) -> T:
+        self._notice_a_replaced_request()
         await self._wait_for_held_signals()
         if self._must_hold():
             self._watch_for_stall()
-            raise _continuing(f"update {name!r} was not run: send it again")
+            raise ApplicationError(
+                f"the workflow is continuing as new, so update {name!r} was not run: send it again",
+                type="ContinuingAsNew",
+            )
         result = await handle()
+        self._notice_a_replaced_request()
         if self._must_hold():
             # To acknowledge it would be to promise that the next run has its effects.
-            raise _continuing(f"update {name!r} ended too late to change the next run's arguments")
+            raise ApplicationError(
+                f"update {name!r} ran while the workflow continued as new, so the next run may "
+                "lack some of its effects: check before you send it again",
+                type="UpdateOutcomeUnknown",
+                non_retryable=True,
+            )
         return result
+
+    def warn_of_undelivered(self) -> None:
+        """Log the previous run's signals that are lost because the workflow has returned."""
+        if self._store.handlers:
+            workflow.logger.warning("The workflow returned with carried signals still to handle")
 
     def on_request(self, request: ContinueAsNewInput) -> ContinueAsNewInput:
         self._holding = self._run.used
@@ -113,6 +128,16 @@ class HandlerHold(Participant):
             # Signals that were just redelivered come back within a step.
             await compat.loop_idle()
             self._put_back()
+
+    def _notice_a_replaced_request(self) -> None:
+        """The user's own ``finally`` may have raised, and the run method then have carried on."""
+        if not self._holding:
+            return
+        run_method = self._run.part(LocalTree).top.driver.coroutine
+        if run_method is not None and not compat.is_handling(
+            run_method, workflow.ContinueAsNewError
+        ):
+            self._run.part(Continuation).withdraw()
 
     def _must_hold(self) -> bool:
         return self._holding and ReplayGate.CONTINUE_AS_NEW.is_open()
@@ -154,19 +179,15 @@ class HandlerHold(Participant):
         seconds = self._run.settings.tuning.held_signal_seconds
         await workflow.sleep(seconds)
         await compat.loop_idle()
-        if not self._threads_have_ended:
+        self._watchdog = None
+        self._notice_a_replaced_request()
+        if self._holding and not self._threads_have_ended:
             raise RuntimeError(
                 f"continue_as_new has held back signals or updates for {seconds:g} s, while it "
                 "waits for threads. Use `await temporal_threads.continue_as_new(lambda: [...])`, "
                 "which lets handlers run until the threads have ended, and reset this workflow to "
                 "before the call"
             )
-
-
-def _continuing(what: str) -> ApplicationError:
-    return ApplicationError(
-        f"the workflow is continuing as new, and {what}", type=CONTINUING_ERROR_TYPE
-    )
 
 
 def _carried(input: HandleSignalInput) -> CarriedSignal:
