@@ -12,11 +12,14 @@ from temporalio.client import Client
 from temporalio.worker import Worker
 
 from temporal_threads import Channel, ThreadsPlugin, WaitGroup, spawn, wait_all
+from temporal_threads.runtime.tuning import Tuning
 from temporal_threads_dev_server import DevServer
 from tests.support import LIGHT_RUNNER, MINUTE
 
 ROUNDS = 9
 TRIPS = 20_000
+# All the rounds share one activation, which the defaults would refuse or spread out.
+ONE_LONG_TASK = Tuning(threads_per_task=10**9, work_per_task=10**9)
 THREADS = 10_000
 
 
@@ -185,7 +188,8 @@ class Measure:
 
 async def main():
     async with DevServer() as server:
-        client = await Client.connect(server.address, plugins=[ThreadsPlugin(host_locks=False)])
+        plugin = ThreadsPlugin(host_locks=False, tuning=ONE_LONG_TASK)
+        client = await Client.connect(server.address, plugins=[plugin])
         # Debug mode lifts the two-second limit, which wait_condition would break.
         async with Worker(
             client,

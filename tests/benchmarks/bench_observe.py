@@ -18,7 +18,7 @@ from temporal_threads.runtime import wire
 from temporal_threads.runtime.run import current_run
 from temporal_threads.threads.tree import LocalTree, ThreadObserver
 from temporal_threads_dev_server import DevServer
-from tests.benchmarks.bench_channels import THREADS, join_threads, medians
+from tests.benchmarks.bench_channels import ONE_LONG_TASK, THREADS, join_threads, medians
 from tests.locks.simulated_lock import CONFIG
 from tests.support import LIGHT_RUNNER, MINUTE
 
@@ -67,7 +67,8 @@ def details_microseconds(waiters):
 
 async def main():
     async with DevServer() as server:
-        client = await Client.connect(server.address, plugins=[ThreadsPlugin(host_locks=False)])
+        plugin = ThreadsPlugin(host_locks=False, tuning=ONE_LONG_TASK)
+        client = await Client.connect(server.address, plugins=[plugin])
         # Debug mode lifts the two-second limit, as all the rounds share one activation.
         async with Worker(
             client,

@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from temporalio import workflow
+from temporalio import activity, workflow
 from temporalio.exceptions import ActivityError, CancelledError, ChildWorkflowError
 
 from temporal_threads import (
@@ -16,7 +16,7 @@ from temporal_threads import (
     spawn,
     thread,
 )
-from tests.support import MINUTE, forever, gate, mutex, note
+from tests.support import MINUTE, events, forever, gate, mutex, note, until
 
 
 @thread
@@ -78,6 +78,34 @@ async def test_a_workflows_cancel_reaches_both_clauses(runner, work, clause):
         await handle.cancel()
         assert isinstance(await runner.error(handle), CancelledError)
     assert runner.trace[-1] == "refund"
+
+
+@thread
+async def books_under_a_lease() -> None:
+    try:
+        async with mutex().lock("r", 60):
+            await workflow.execute_activity("book", start_to_close_timeout=MINUTE)
+    except Exception:
+        await note("refund")
+        raise
+
+
+async def test_a_step_that_succeeds_under_a_lease_after_the_cancel_is_compensated(runner):
+    may_end = asyncio.Event()
+
+    @activity.defn
+    async def book() -> None:
+        await runner.add("working")
+        await may_end.wait()
+        await runner.add("booked")
+
+    async with runner.running(books_under_a_lease, activities=[book]) as handle:
+        await runner.seen("working")
+        await handle.cancel()
+        await until(lambda: events(handle, "activity_task_cancel_requested"))
+        may_end.set()
+        assert isinstance(await runner.error(handle), CancelledError)
+    assert runner.trace == ["working", "booked", "refund"]
 
 
 @thread

@@ -305,12 +305,24 @@ class TaskDriver:
         if cancelled_while_paused:
             self.postpone_cancel()
         answered = self._forwarded and error is not None and _answers_cancel(error)
+        answered |= self._forwarded and error is None and self._work_outlasted_workflow_cancel()
         self._forwarded = False
         if answered or (self._urgent and self._pending and self._awaited is not None):
             mark, cancel = self.mark(), self.take_pending_cancels()
             met_work = is_error_of_work(error) or self._run.drivers.is_work(self._awaited)
             return self.cancel_error_after_work(error, mark) if met_work else cancel
         return error
+
+    def _work_outlasted_workflow_cancel(self) -> bool:
+        """Whether the awaited work has a result only because a lease made the cancel wait for it.
+
+        Without the lease, the code would have been given the cancel, and a saga would compensate.
+        """
+        return (
+            self._catchable_source in self._pending
+            and self._awaited in self._run.drivers.work_made_to_wait
+            and ReplayGate.CANCELLATION.is_open()
+        )
 
     def _took_workflow_cancel(self) -> bool:
         """If temporalio has just cancelled the main task, make that a pending request."""
@@ -354,6 +366,8 @@ class Drivers:
         self.of_bare_tasks: dict[asyncio.Task[Any], TaskDriver] = {}
         self.queued_work: WeakSet[asyncio.Future[Any]] = WeakSet()
         """The handles of activities that had to wait their turn, which are plain tasks."""
+        self.work_made_to_wait: WeakSet[asyncio.Future[Any]] = WeakSet()
+        """The activities whose cancel waits for their end, though the user did not ask for that."""
 
     def is_work(self, future: asyncio.Future[Any] | None) -> bool:
         """Whether ``future`` is the handle of an activity or of a child workflow."""

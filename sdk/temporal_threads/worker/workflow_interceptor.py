@@ -163,11 +163,13 @@ class WorkflowOutbound(WorkflowOutboundInterceptor):
         input = self._recorder.label_activity(input)
         with self._recorder.tracing_activity():
             leases = locks.leases_for_new_work(self._run)
-            input = leases.mark_activity(input)
+            asked_for, input = input.cancellation_type, leases.mark_activity(input)
             if headers := caller_headers(self._run):
                 input = replace(input, headers={**input.headers, **headers})
             handle = send(input)
         leases.track_activity(handle, input)
+        if input.cancellation_type != asked_for:
+            self._run.drivers.work_made_to_wait.add(handle)
         self._recorder.activity_started(handle, input.activity)
         return handle
 
