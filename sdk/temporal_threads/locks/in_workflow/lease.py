@@ -287,7 +287,8 @@ class WorkflowLease(Lease):
         self.attachment.raise_if_lost()
         self._block = Block("enter a lock's block")
         self._detach()
-        self._tenure.hand_to(current_task())
+        self._tenure.pass_to_block()
+        self._tenure.note_used_from_outside(self._thread)
         self._owner.remove_finalizer(self)
         self._owner = self._block.scope
         self._owner.attach(self.attachment)
@@ -345,6 +346,7 @@ class WorkflowLease(Lease):
         if self.held and _passes_to_run(thread, ending):
             thread.detach(self.attachment)
             self._run.part(RunLeases).add(self.attachment)
+            self._tenure.pass_to_run()
             self._thread, self._owner = thread.tree.top, thread.tree.top.scope
             self._owner.add_finalizer(self, self._at_end_of_thread)
             thread.when_ended(partial(self._at_end_of_handler, thread))
@@ -401,6 +403,7 @@ class WorkflowLease(Lease):
             caller = self._run.part(TaskOrigins).creator_of(task)
         if self._block is None:
             self._tenure.hand_to(caller)
+            self._tenure.note_used_from_outside(self._thread)
         self._tenure.note_releaser(task)
 
     def _detach(self) -> None:

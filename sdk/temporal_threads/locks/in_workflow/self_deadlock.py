@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from temporal_threads.errors import LockError
 from temporal_threads.locks.in_workflow.attachment import LeaseAttachment, leases_over
+from temporal_threads.locks.in_workflow.threads import thread_began_under
 from temporal_threads.locks.lease import already_held
 from temporal_threads.locks.protocol import Address
 from temporal_threads.proto.locks_pb2 import Request
@@ -89,4 +90,9 @@ def _began_under(lease: LeaseAttachment, scope: ThreadScope) -> bool:
     if lease.tenure is None or task is None:
         return False
     inherited = lease in scope.thread.scope.block_attachments
-    return lease.covers_caller() if inherited else lease.tenure.includes(task, scope.thread)
+    if inherited:
+        return lease.covers_caller()
+    if lease.tenure.includes(task, scope.thread, by_holder=True):
+        return True
+    # The release of a lease that the run owns waits for its threads, but not for its bare tasks.
+    return any(thread_began_under(each, lease, lease.tenure) for each in scope.thread.lineage())

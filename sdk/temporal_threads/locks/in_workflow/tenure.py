@@ -68,6 +68,9 @@ class TaskOrigins:
     def has_created(self, creator: Task, *, after: int) -> bool:
         return self._latest_created.get(creator, 0) > after
 
+    def creators(self, *, after: int) -> list[Task]:
+        return [task for task, latest in self._latest_created.items() if latest > after]
+
     def ancestry(self, task: Task, thread: AnyThread) -> Iterator[_Origin]:
         """Give the origin of ``task``, which is in ``thread``, then its creator's, and so on."""
         while origin := self._origins.get(task):
@@ -98,6 +101,7 @@ class Tenure:
 
     Its *holders* are the task that took the lease, and any that it was handed to. A task is begun
     under the lease if a holder created it in that time, or if its creator was begun under it.
+    Once a handler has left the lease to the run, any task of the run counts as such a creator.
     """
 
     def __init__(self, run: Run, locked_id: str, error: Callable[[], LockLostError]) -> None:
@@ -113,27 +117,38 @@ class Tenure:
         self._releasers: set[Task] = set()
         self._began = self._origins.count
         self.ended = math.inf
+        self._run_owns_until: float = 0
+        """The last task that can be under the lease because the run owns it."""
+        self._handed_on_by: set[Task] = set()
 
     @property
     def has_tasks(self) -> bool:
         """Whether any task was begun under it."""
-        return any(self._origins.has_created(each, after=self._began) for each in self._holders)
+        return bool(self._creators())
 
-    def includes(self, task: Task, thread: AnyThread) -> bool:
-        """Whether ``task``, which is in ``thread``, was begun under the lease."""
+    def includes(self, task: Task, thread: AnyThread, *, by_holder: bool = False) -> bool:
+        """Whether ``task``, which is in ``thread``, was begun under the lease.
+
+        With ``by_holder``, it is not enough that the run owned the lease at the time.
+        """
         if task in self._releasers:
             return False
+        first = None
         for origin in self._origins.ancestry(task, thread):
             if origin.number > self.ended and origin.creator in self._releasers:
                 return False
             if origin.creator in self._holders and self._began < origin.number <= self.ended:
                 return True
-        return False
+            if origin.number > self._began:
+                first = origin
+        if by_holder or first is None or first.creator in self._handed_on_by:
+            return False
+        return first.number <= min(self._run_owns_until, self.ended)
 
     def covers_caller(self) -> bool:
         """Whether the current task may be using the lease. Any may, once it has been handed on."""
         task = current_task()
-        if self.taker.done() or task in self._holders:
+        if self.taker.done() or self._run_owns_until == math.inf or task in self._holders:
             return True
         return self.includes(task, scope_of_caller(self._run).thread)
 
@@ -143,9 +158,34 @@ class Tenure:
         If it was itself begun under the lease, it takes over. Its creator may be passing a lease
         to each of many tasks, and then the others have nothing to do with this one.
         """
-        if self.includes(task, scope_of_caller(self._run).thread):
+        thread = scope_of_caller(self._run).thread
+        if self.includes(task, thread):
             self._holders.clear()
+            self._handed_on_by.update(each.creator for each in self._origins.ancestry(task, thread))
         self._holders.add(task)
+
+    def pass_to_run(self) -> None:
+        """Note that the run owns the lease, so that whatever it begins is under it."""
+        self._run_owns_until = math.inf
+
+    def pass_to_block(self) -> None:
+        """Note that the current task enters the lease's block, which takes it from the run."""
+        self.hand_to(current_task())
+        self._run_owns_until = min(self._run_owns_until, self._origins.count)
+
+    def note_used_from_outside(self, owner: AnyThread) -> None:
+        """Make the task of ``owner`` a holder, if a handler ends a lease that was left to it.
+
+        A bare task that returns leaves no sign of whom it gave the lease to. Within ``owner``, it
+        is taken to be whoever unlocks it. A handler's unlock says nothing of that.
+        """
+        handler = _handler_of(scope_of_caller(self._run).thread)
+        if (
+            self.taker.done()
+            and not self._run_owns_until
+            and handler not in (None, _handler_of(owner))
+        ):
+            self._holders.add(owner.driver.task)
 
     def note_releaser(self, task: Task) -> None:
         """Note that ``task`` knows of the release, so what it does afterwards is not under it.
@@ -160,9 +200,16 @@ class Tenure:
     def end(self) -> None:
         if self.ended == math.inf:
             self.ended = self._origins.count
-            for holder in self._holders:
-                if self._origins.has_created(holder, after=self._began):
-                    self._origins.note_ended(self, holder)
+            for creator in self._creators():
+                self._origins.note_ended(self, creator)
+
+    def _creators(self) -> list[Task]:
+        """Give the tasks that may have created one under the lease."""
+        if self._run_owns_until:
+            return self._origins.creators(after=self._began)
+        return [
+            each for each in self._holders if self._origins.has_created(each, after=self._began)
+        ]
 
 
 def current_task() -> Task:

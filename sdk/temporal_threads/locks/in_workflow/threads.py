@@ -38,7 +38,7 @@ def _outermost_under(lease: LeaseAttachment, tenure: Tenure, owner: AnyThread) -
     threads = lease.work.child_threads
     if tenure.has_tasks:
         for parent in dict.fromkeys([owner, caller]):
-            threads += [t for t in parent.descendants() if _began_under(t, lease, tenure)]
+            threads += [t for t in parent.descendants() if thread_began_under(t, lease, tenure)]
     above = set(caller.lineage()) if threads else set()
     can_end = dict.fromkeys(
         thread
@@ -48,7 +48,7 @@ def _outermost_under(lease: LeaseAttachment, tenure: Tenure, owner: AnyThread) -
     return [thread for thread in can_end if thread.parent not in can_end]
 
 
-def _began_under(thread: AnyThread, lease: LeaseAttachment, tenure: Tenure) -> bool:
+def thread_began_under(thread: AnyThread, lease: LeaseAttachment, tenure: Tenure) -> bool:
     # A thread inherits the leases of all its parent's tasks, so its task's origin says more.
     driver = thread.driver
     if driver.coroutine is not None and thread.run.part(TaskOrigins).knows(driver.task):
