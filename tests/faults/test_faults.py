@@ -9,7 +9,6 @@ from tests.faults.messages import Ledger
 from tests.faults.plants import PLANTS
 from tests.faults.run import Plan, run
 from tests.faults.store import Section, Store
-from tests.faults.ways import FROM_HANDLER, WAYS
 from tests.faults.workload import LANES
 
 LOW_LIMITS = {"workers": 2, "jobs": 6, "rounds": 3, "entities": 1}
@@ -49,11 +48,7 @@ async def test_a_short_seed(tmp_path):
         "fail_tasks",
         "terminate_lock",
     )
-    # The library does not yet stop the run method's bare tasks when a handler unlocks.
-    ways = tuple(way for way in WAYS if way != FROM_HANDLER)
-    plan = Plan(
-        seed=1, hand_offs=60, faults=len(only), scripts=1, only=only, ways=ways, **LOW_LIMITS
-    )
+    plan = Plan(seed=1, hand_offs=60, faults=len(only), scripts=1, only=only, **LOW_LIMITS)
     report = await run(plan, tmp_path)
     assert report.violations == []
     assert report.hand_offs.total() >= plan.hand_offs
