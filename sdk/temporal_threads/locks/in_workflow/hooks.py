@@ -18,6 +18,7 @@ from temporalio.worker import (
 )
 
 from temporal_threads import compat
+from temporal_threads.compat.patches import patch_was_denied
 from temporal_threads.locks import protocol
 from temporal_threads.locks.in_workflow.attachment import (
     LEASES_HEADER,
@@ -153,6 +154,10 @@ class WorkLeases:
     def for_child(self, *, is_thread: bool) -> WorkLeases:
         """Give the leases that a child workflow inherits, unless it is to be abandoned."""
         leases = [lease for lease in self._leases if lease.covers_caller()]
+        # Asking the gate would write a marker for every child, so this only recalls its answer.
+        if leases and patch_was_denied(self._run.loop, ReplayGate.LEASES.value):
+            # Such a run's release waits for no child but the threads of a block.
+            leases = [each for each in leases if is_thread and each.in_block and not each.passive]
         thread = scope_of_caller(self._run).thread if is_thread else None
         return WorkLeases(self._run, leases, thread)
 
