@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from temporal_threads import ResourcePool, Semaphore, ThreadsError, ThreadsPlugin, thread
+from temporal_threads import LockError, ResourcePool, Semaphore, ThreadsPlugin, thread
 from temporal_threads.locks.delivery import activity as delivery
 from temporal_threads.locks.delivery.client import deliver
 from temporal_threads.locks.delivery.messages import delivery_of
@@ -61,7 +61,7 @@ async def start_on(runner, kind, task_queue):
 
 @thread
 async def asks(how: str) -> str:
-    with pytest.raises(ThreadsError) as refusal:
+    with pytest.raises(LockError) as refusal:
         if how == "add":
             await ResourcePool(own_name(), "r").add("r")
         else:

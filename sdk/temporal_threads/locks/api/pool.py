@@ -8,10 +8,10 @@ from typing import Any
 from temporalio.client import Client
 
 from temporal_threads.client.lookup import plain_client
-from temporal_threads.errors import LimitError
+from temporal_threads.errors import LimitError, LockError
 from temporal_threads.locks.api.base import BaseLock, terms_of
 from temporal_threads.locks.delivery.client import change_member
-from temporal_threads.locks.delivery.messages import delivery_of
+from temporal_threads.locks.delivery.messages import UNSERVED_QUEUE, delivery_of
 from temporal_threads.locks.in_process.hosting import plugin_of, serving_locks
 from temporal_threads.locks.in_workflow.outbox import LockOutbox
 from temporal_threads.locks.lease import Acquisition, Lease
@@ -93,6 +93,12 @@ class ResourcePool(BaseLock):
             tuning = plugin_of(client).tuning
             async with serving_locks(client) as task_queue:
                 refusal = await change_member(plain_client(client), task_queue, delivery, tuning)
+        if refusal.startswith(UNSERVED_QUEUE):
+            raise LockError(
+                f"cannot change pool {self.name!r}: {refusal}",
+                resource=self.name,
+                non_retryable=True,
+            )
         if refusal:
             raise LimitError(
                 f"pool {self.name!r} cannot take {member.name!r}: {refusal}. Remove members, or "
