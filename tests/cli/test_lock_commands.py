@@ -201,6 +201,7 @@ async def test_pool_status_says_why_each_request_waits(runner, ask, space, serve
     pool = ResourcePool(space, "r", client=runner.client)
     assert (await ask("pool", "add", "r", "a", "b", "c", "--label", "os=linux")).status == 0
     await ask("pool", "add", "r", "d", "--label", "os=win")
+    assert (await ask("pool", "add", "", "a")).status == 2
 
     async def wait_for(labels):
         async with pool.acquire(60, labels=labels):

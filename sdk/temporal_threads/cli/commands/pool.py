@@ -31,6 +31,8 @@ def add(
     ] = None,
 ) -> None:
     """Add members to a pool. Adding one again replaces its labels."""
+    if not name:
+        raise UsageError("a pool needs a name")
     asyncio.run(
         _add(connection, Address("pool", lock_namespace, name), members, parse_labels(label))
     )
