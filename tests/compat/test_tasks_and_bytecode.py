@@ -36,7 +36,11 @@ async def test_every_new_task_is_announced_in_the_task_that_creates_it(runner):
 
 def test_only_a_call_that_is_a_statement_discards_its_result():
     answers = []
-    library = {"__name__": "temporal_threads.any", "ask": caller_discards_result, "to": answers}
+    library = {
+        "__name__": "temporal_threads.locks.any",
+        "ask": caller_discards_result,
+        "to": answers,
+    }
     exec("def call(*args, **options): to.append(ask())", library)
     call = library["call"]
     # The interpreter rewrites code that runs often.

@@ -5,15 +5,17 @@ import sys
 from types import FrameType
 
 _PACKAGE = __name__.partition(".")[0]
+_CALLED = (f"{_PACKAGE}.locks.", f"{_PACKAGE}.compat.")
+"""The modules that a call passes through. The rest of the library is a caller like any other."""
 
 
 def caller_discards_result() -> bool:
-    """Whether the present call into the library is a statement of its own, whose value is dropped.
+    """Whether the present call to a lock is a statement of its own, whose value is dropped.
 
     The answer is False wherever that cannot be told.
     """
     frame: FrameType | None = sys._getframe()
-    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] == _PACKAGE:
+    while frame and str(frame.f_globals.get("__name__")).startswith(_CALLED):
         frame = frame.f_back
     if frame is None:
         return False

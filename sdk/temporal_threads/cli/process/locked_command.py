@@ -126,10 +126,7 @@ class LockedCommand:
         watch = asyncio.create_task(self._watch_queue(session))
         watch.add_done_callback(lambda _: watch.cancelled() or task.cancel())
         try:
-            # A request looks at the first frame outside the library, to see if it is dropped. In
-            # this task that is the event loop's, which drops everything.
-            request = await asyncio.to_thread(self.request, session.client)
-            lease = await request
+            lease = await self.request(session.client)
         except asyncio.CancelledError:
             if watch.done():
                 watch.result()
