@@ -29,6 +29,10 @@ _LISTENER: ContextVar[LoopCallListener | None] = ContextVar("loop_call_listener"
 _MARK = "_temporal_threads_listens"
 
 
+def current_listener() -> LoopCallListener | None:
+    return _LISTENER.get()
+
+
 def listen_to_loop_calls(listener: LoopCallListener) -> None:
     """Tell ``listener`` of the calls that this task makes, and the tasks that it starts."""
     loop: Any = asyncio.get_running_loop()

@@ -42,7 +42,7 @@ def listen_to_tasks(listener: TaskWorkListener) -> None:
     if not hasattr(loop, _MARK):
         on_task_created(loop, listener.task_created)
         setattr(loop, _MARK, True)
-    present = loop_calls._LISTENER.get()
+    present = loop_calls.current_listener()
     loop_calls.listen_to_loop_calls(
         present if isinstance(present, _BothListeners) else _BothListeners(present, listener)
     )

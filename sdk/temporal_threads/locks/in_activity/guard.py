@@ -20,8 +20,8 @@ from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
 
 from temporal_threads.client.lookup import is_running
+from temporal_threads.locks.delivery.messages import running_work_notice
 from temporal_threads.locks.in_activity.sightings import RETRY_SECONDS, Sighting, sight
-from temporal_threads.locks.in_workflow.attachment import running_work_notice
 from temporal_threads.locks.lease import lost
 from temporal_threads.locks.protocol import NOTICE_SIGNAL
 from temporal_threads.proto.leases_pb2 import Leases

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from temporalio.api.common.v1 import Payload
 
 from temporal_threads.errors import LockLostError
-from temporal_threads.locks.delivery.messages import running_work_notice as running_work_notice
 from temporal_threads.locks.in_workflow.tenure import Tenure
 from temporal_threads.locks.in_workflow.work import WorkTracker
 from temporal_threads.locks.lease import lost
