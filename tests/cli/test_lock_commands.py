@@ -114,11 +114,18 @@ async def test_status_reads_a_lock_that_no_worker_ever_ran(runner, ask, space):
 
 
 async def test_release_tells_the_holder_why(runner, ask, space):
+    async def release():
+        await may_release.wait()
+        return await ask("lock", "release", "r", "--reason", "it hangs")
+
+    # A task that began inside the block would be cancelled with it.
+    may_release = asyncio.Event()
+    releasing = asyncio.create_task(release())
     with pytest.raises(LockLostError, match="an operator released it: it hangs"):
         async with Mutex(space, client=runner.client).lock("r", None) as lease:
             stale = await ask("lock", "release", "r", "--token", str(lease.token - 1))
             assert (stale.status, lease.held) == (1, True)
-            releasing = asyncio.ensure_future(ask("lock", "release", "r", "--reason", "it hangs"))
+            may_release.set()
             await asyncio.Future()
     assert f"on r (token {lease.token})" in (await releasing).out
     again = await ask("lock", "release", "r")
