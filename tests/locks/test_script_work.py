@@ -4,6 +4,7 @@ import asyncio
 import threading
 from asyncio.subprocess import PIPE
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from temporalio import activity, workflow
@@ -204,6 +205,8 @@ async def test_a_blocked_script_keeps_the_lock_after_an_outage_that_ends_its_lea
         running = asyncio.create_task(asyncio.to_thread(asyncio.run, script()))
         await until(work.has_started)
         await server.kill()
+        # A heartbeat that reached the new server before its timers ran would save the lease.
+        leases[0]._proxy._heartbeat = partial(asyncio.sleep, 0)
         await until(long_lost)
         await server.start()
         proxy = mutex._client.get_workflow_handle(leases[0]._proxy.grant.lease.workflow_id)
