@@ -160,7 +160,9 @@ async def until_shutdown(n: int) -> None:
 
 @thread
 async def one_batch() -> int:
-    return (await for_each(until_shutdown, range(6), batch_size=6, **QUICKLY)).succeeded
+    # The interrupted item runs again alone, and would otherwise race the rest of its batch.
+    report = await for_each(until_shutdown, range(6), batch_size=6, concurrency=1, **QUICKLY)
+    return report.succeeded
 
 
 async def test_a_worker_that_shuts_down_hands_in_the_part_of_its_batch_that_is_done(runner, calls):
