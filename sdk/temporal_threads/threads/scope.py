@@ -176,10 +176,6 @@ class Scope(Generic[ThreadT]):
     def remove_finalizer(self, key: object) -> None:
         self._finalizers.pop(key, None)
 
-    def has_finalizer(self, key: object) -> bool:
-        """Whether the finalizer has been added, and has not begun to run or been removed."""
-        return key in self._finalizers
-
     def keep_open_until(self, future: asyncio.Future[None]) -> None:
         """Have the scope's end wait for ``future``, whatever cancels come."""
         self.add_finalizer(future, lambda _: wait_ignoring_cancel(self.thread.run, future))
