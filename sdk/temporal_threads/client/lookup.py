@@ -1,5 +1,6 @@
 """Looking up a workflow on the server."""
 
+from temporalio.api.errordetails.v1 import NotFoundFailure
 from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -19,9 +20,20 @@ async def describe(
     try:
         return await client.get_workflow_handle(workflow_id, run_id=run_id or None).describe()
     except RPCError as error:
-        if error.status == RPCStatusCode.NOT_FOUND:
+        if is_missing_workflow(error):
             return None
         raise
+
+
+def is_missing_workflow(error: RPCError) -> bool:
+    """Return whether a describe, signal, query or history call met a closed or absent workflow.
+
+    A missing namespace has the same status, and says nothing about its workflows: a server may
+    not have loaded it yet. Only the details differ. The time-skipping server sends none.
+    """
+    return error.status == RPCStatusCode.NOT_FOUND and all(
+        detail.Is(NotFoundFailure.DESCRIPTOR) for detail in error.grpc_status.details
+    )
 
 
 def is_running(description: WorkflowExecutionDescription | None) -> bool:

@@ -10,9 +10,9 @@ from contextlib import suppress
 from typing import ClassVar
 
 from temporalio.client import Client, WorkflowExecutionStatus
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RPCError
 
-from temporal_threads.client.lookup import describe
+from temporal_threads.client.lookup import describe, is_missing_workflow
 from temporal_threads.locks.delivery.client import deliver
 from temporal_threads.locks.delivery.messages import delivery_of
 from temporal_threads.locks.protocol import REPORT_SIGNAL, VERSION, Address, encode
@@ -112,7 +112,7 @@ class WorkReporter:
             await self._client.get_workflow_handle(lock_id).signal(REPORT_SIGNAL, encode(report))
             return
         except RPCError as error:
-            if error.status != RPCStatusCode.NOT_FOUND:
+            if not is_missing_workflow(error):
                 raise
         # A lock that completed had no holder. Any other needs a successor, to hear the report.
         run = await describe(self._client, lock_id)

@@ -25,7 +25,7 @@ from temporalio.common import RawValue
 from temporalio.service import RPCError, RPCStatusCode
 from temporalio.workflow import UpdateMethodMultiParam
 
-from temporal_threads.client.lookup import plain_client
+from temporal_threads.client.lookup import is_missing_workflow, plain_client
 from temporal_threads.errors import LimitError, ThreadsError
 from temporal_threads.locks.in_activity.reporter import WorkReporter
 from temporal_threads.locks.in_process.hosting import plugin_of, serving_locks
@@ -293,7 +293,7 @@ class ProxyClient:
                 with suppress(WorkflowFailureError):
                     await self._handle.result()
         except (RPCError, TimeoutError) as error:
-            if getattr(error, "status", None) != RPCStatusCode.NOT_FOUND:
+            if not (isinstance(error, RPCError) and is_missing_workflow(error)):
                 logger.warning("A lock's release is unconfirmed; it follows as heartbeats stop")
         if self.grant.token and await self._may_be_handing_off():
             Host.stay_for_hand_off()
@@ -382,7 +382,7 @@ class ProxyClient:
                 if task is not None and task.cancelling():
                     raise asyncio.CancelledError from None
             except RPCError as error:
-                if error.status == RPCStatusCode.NOT_FOUND:
+                if is_missing_workflow(error):
                     break
                 if error.status in _PERMANENT_UPDATE_ERRORS:
                     raise
