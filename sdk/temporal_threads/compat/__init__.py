@@ -37,6 +37,7 @@ from temporal_threads.compat.event_loop import (
     task_brings_cancel,
     workflow_loop,
 )
+from temporal_threads.compat.self_check import check_temporalio
 from temporal_threads.compat.signals import (
     deliver_signal,
     dynamic_handler_values,
@@ -51,6 +52,7 @@ __all__ = [
     "amend_continue_as_new",
     "asks_to_complete_async",
     "cancel_activity",
+    "check_temporalio",
     "continue_as_new_request",
     "deliver_signal",
     "dynamic_handler_values",

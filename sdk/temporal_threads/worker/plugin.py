@@ -84,6 +84,7 @@ class ThreadsPlugin(SimplePlugin):
         return config
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
+        compat.check_temporalio()
         if _installed(config.get("interceptors", ())):
             return config
         client, workflows = config["client"], config.get("workflows", ())
