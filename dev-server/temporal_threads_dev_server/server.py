@@ -57,6 +57,7 @@ class DevServer:
         self.ui_port = (ui_port or reserve_port()) if ui else None
         if self.port == self.ui_port:
             raise DevServerError(f"the server and its Web UI cannot share port {self.port}")
+        self._metrics_port = reserve_port()
         self.db_file = None if db_file is None else Path(db_file).absolute()
         self._dynamic_config = {**(TUNED if tuned else {}), **dynamic_config}
         self._environment = TUNED_ENVIRONMENT if tuned else {}
@@ -74,6 +75,11 @@ class DevServer:
     def ui_url(self) -> str | None:
         """The URL of the Web UI, or None if it is not served."""
         return None if self.ui_port is None else f"http://{HOST}:{self.ui_port}"
+
+    @property
+    def metrics_url(self) -> str:
+        """The URL of the server's metrics, in Prometheus's text format."""
+        return f"http://{HOST}:{self._metrics_port}/metrics"
 
     @property
     def pid(self) -> int | None:
@@ -158,6 +164,7 @@ class DevServer:
 
     def _arguments(self) -> list[str]:
         arguments = ["server", "start-dev", f"--ip={HOST}", f"--port={self.port}"]
+        arguments.append(f"--metrics-port={self._metrics_port}")
         arguments.append("--headless" if self.ui_port is None else f"--ui-port={self.ui_port}")
         if self.db_file is not None:
             arguments.append(f"--db-filename={self.db_file}")
