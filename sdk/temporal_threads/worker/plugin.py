@@ -6,20 +6,23 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from weakref import WeakSet
 
-from temporalio.client import Client, ClientConfig
+from temporalio.client import Client, ClientConfig, WorkflowHistory
 from temporalio.common import VersioningBehavior
 from temporalio.converter import DataConverter
 from temporalio.plugin import SimplePlugin
 from temporalio.worker import (
     ActivityInboundInterceptor,
     Interceptor,
+    Replayer,
     ReplayerConfig,
     Worker,
     WorkerConfig,
     WorkflowInboundInterceptor,
     WorkflowInterceptorClassInput,
+    WorkflowReplayResult,
     WorkflowRunner,
 )
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
@@ -27,6 +30,7 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 from temporal_threads import compat
 from temporal_threads.channels.carry.pages import PageWorkflow, VersionedPageWorkflow
 from temporal_threads.client.lookup import plain_client
+from temporal_threads.compat import plugin_order
 from temporal_threads.fanout.workflow.coordinator import fan_out, pinned_fan_out
 from temporal_threads.locks.delivery.activity import DeliveryActivity
 from temporal_threads.locks.in_process.hosting import register_plugin_class
@@ -40,6 +44,9 @@ from temporal_threads.worker.activity_interceptor import ActivityInbound
 from temporal_threads.worker.workflow_interceptor import WorkflowInbound
 
 logger = logging.getLogger(__name__)
+
+_REPLAYED_WORKFLOWS = (*HOSTED_WORKFLOWS, fan_out.workflow, PageWorkflow)
+_Replaying = AbstractAsyncContextManager[AsyncIterator[WorkflowReplayResult]]
 
 
 class ThreadsPlugin(SimplePlugin):
@@ -79,58 +86,71 @@ class ThreadsPlugin(SimplePlugin):
             lock_task_queue=self.lock_task_queue, host_locks=False, tuning=self.tuning
         )
 
+    # Only the interceptor takes its place among other plugins' in the order given. Everything else
+    # is decided from the finished configuration, so that it is the same in any order.
+
     def configure_client(self, config: ClientConfig) -> ClientConfig:
-        config["data_converter"] = with_bypass(config["data_converter"])
+        plugin_order.after_client_plugins(_finish_client)
         return config
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
         compat.check_temporalio()
-        if _installed(config.get("interceptors", ())):
-            return config
+        if not _installed(config.get("interceptors", ())):
+            interceptor = self._interceptor()
+            _install(config, interceptor)
+            plugin_order.after_worker_plugins(partial(self._finish_worker, interceptor))
+        return config
+
+    def _finish_worker(self, interceptor: _WorkerInterceptor, config: WorkerConfig) -> None:
         client, workflows = config["client"], config.get("workflows", ())
         if needs_bypass(client.data_converter):
             raise ValueError(
-                "with a payload codec, ThreadsPlugin has to be on the client: pass "
-                "plugins=[ThreadsPlugin()] to Client.connect(), and not to Worker()"
+                "with a payload codec or external storage, ThreadsPlugin has to be on the client: "
+                "pass plugins=[ThreadsPlugin()] to Client.connect(), and not to Worker()"
             )
         if workflows and self.host_locks and config["task_queue"] == self.lock_task_queue:
             raise ValueError(
                 f"task queue {self.lock_task_queue!r} is for locks: give this worker another"
             )
+        _install(config, interceptor)
         if workflows and config["task_queue"] != self.lock_task_queue:
             workflows = config["workflows"] = _adding(workflows, _child_workflows(config))
         activities = config.get("activities", ())
         types = [compat.workflow_type(cls) for cls in workflows]
-        settings = Settings(
-            self.limits,
-            self.tuning,
-            None if None in types else frozenset(filter(None, types)),
-            frozenset(filter(None, (compat.activity_definition(fn)[0] for fn in activities))),
-            _transforms_payloads(client.data_converter),
-        )
-        config["interceptors"] = [*config.get("interceptors", ()), _WorkerInterceptor(settings)]
+        names = [compat.activity_definition(fn)[0] for fn in activities]
+        settings = interceptor.settings
+        settings.workflow_types = None if None in types else frozenset(filter(None, types))
+        settings.activity_types = frozenset(filter(None, names))
+        settings.transforms_payloads = _transforms_payloads(client.data_converter)
         if workflows:
             # The library's activity is local. A worker that has no other must not start to poll
             # for activities, or it would take those meant for other workers on this task queue.
             config["no_remote_activities"] = config.get("no_remote_activities") or not activities
             delivery = DeliveryActivity(self.lock_task_queue, self.tuning)
             config["activities"] = [*activities, delivery.deliver_all]
-            config["workflow_runner"] = _pass_through(config["workflow_runner"])
-        return config
 
     def configure_replayer(self, config: ReplayerConfig) -> ReplayerConfig:
-        if _installed(config.get("interceptors", ())):
-            return config
-        ours = [*HOSTED_WORKFLOWS, fan_out.workflow, PageWorkflow]
-        config["workflows"] = _adding(config.get("workflows", ()), ours)
-        converter = with_bypass(config.get("data_converter", DataConverter.default))
-        settings = Settings(
-            self.limits, self.tuning, transforms_payloads=_transforms_payloads(converter)
-        )
-        config["interceptors"] = [*config.get("interceptors", ()), _WorkerInterceptor(settings)]
-        config["workflow_runner"] = _pass_through(config["workflow_runner"])
-        config["data_converter"] = converter
+        _install(config, self._interceptor())
+        # This lets a replayer with no workflows of its own be made, to replay locks.
+        config["workflows"] = _adding(config.get("workflows", ()), _REPLAYED_WORKFLOWS)
         return config
+
+    def run_replayer(  # type: ignore[override]
+        self,
+        replayer: Replayer,
+        histories: AsyncIterator[WorkflowHistory],
+        next: Callable[[Replayer, AsyncIterator[WorkflowHistory]], _Replaying],
+    ) -> _Replaying:
+        config = plugin_order.replayer_config(replayer)
+        settings = _install(config, self._interceptor()).settings
+        config["workflows"] = _adding(config["workflows"], _REPLAYED_WORKFLOWS)
+        converter = with_bypass(config.get("data_converter", DataConverter.default))
+        config["data_converter"] = converter
+        settings.transforms_payloads = _transforms_payloads(converter)
+        return next(replayer, histories)
+
+    def _interceptor(self) -> _WorkerInterceptor:
+        return _WorkerInterceptor(Settings(self.limits, self.tuning))
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
         config = worker.config(active_config=True)
@@ -193,6 +213,25 @@ class _WorkerInterceptor(Interceptor):
 
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
         return ActivityInbound(next, self.client, self.config)
+
+
+def _finish_client(config: ClientConfig) -> None:
+    config["data_converter"] = with_bypass(config["data_converter"])
+
+
+def _install(
+    config: WorkerConfig | ReplayerConfig, interceptor: _WorkerInterceptor
+) -> _WorkerInterceptor:
+    """Pass the library through the sandbox, and add ``interceptor`` unless one of ours is there.
+
+    This is done at our turn, because a later plugin may hide the sandbox in a runner of its own.
+    It is done again at the end, because a later plugin may replace the runner or the interceptors.
+    """
+    config["workflow_runner"] = _pass_through(config["workflow_runner"])
+    if installed := _installed(config.get("interceptors", ())):
+        return installed
+    config["interceptors"] = [*config.get("interceptors", ()), interceptor]
+    return interceptor
 
 
 def _installed(interceptors: Sequence[Interceptor]) -> _WorkerInterceptor | None:
