@@ -1,19 +1,22 @@
-"""Keeping lock messages out of the user's codec.
+"""Keeping lock messages out of the user's codec and external storage.
 
-Workers with different codecs, and Go callers with none, can then share a lock.
+Workers with different codecs and stores, and Go callers with none, can then share a lock.
 """
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Self
 
 from temporalio.api.common.v1 import Payload
 from temporalio.converter import (
     DataConverter,
+    ExternalStorage,
     PayloadCodec,
     SerializationContext,
+    StorageDriver,
+    StorageDriverSelectContext,
     WithSerializationContext,
 )
 
@@ -47,14 +50,32 @@ async def _apply(
     return await step(payloads)
 
 
+@dataclass(frozen=True)
+class _BypassSelector:
+    """Leaves clear payloads in the history, and gives the others to the user's choice of driver."""
+
+    storage: ExternalStorage
+
+    def __call__(
+        self, context: StorageDriverSelectContext, payload: Payload
+    ) -> StorageDriver | None:
+        if CLEAR in payload.metadata:
+            return None
+        select = self.storage.driver_selector
+        return self.storage.drivers[0] if select is None else select(context, payload)
+
+
 def needs_bypass(converter: DataConverter) -> bool:
-    """Say whether ``converter`` has a codec that would be applied to lock messages."""
-    codec = converter.payload_codec
-    return codec is not None and not isinstance(codec, BypassCodec)
+    """Say whether ``converter`` has a codec or a store that would be applied to lock messages."""
+    return with_bypass(converter) is not converter
 
 
 def with_bypass(converter: DataConverter) -> DataConverter:
-    """Give ``converter`` with its codec, if it has one, wrapped in a ``BypassCodec``."""
-    if converter.payload_codec is None or not needs_bypass(converter):
-        return converter
-    return replace(converter, payload_codec=BypassCodec(converter.payload_codec))
+    """Give ``converter`` with its codec and its external storage made to skip clear payloads."""
+    codec, storage = converter.payload_codec, converter.external_storage
+    if codec is not None and not isinstance(codec, BypassCodec):
+        converter = replace(converter, payload_codec=BypassCodec(codec))
+    if storage is not None and not isinstance(storage.driver_selector, _BypassSelector):
+        storage = replace(storage, driver_selector=_BypassSelector(storage))
+        converter = replace(converter, external_storage=storage)
+    return converter
