@@ -16,7 +16,7 @@ from temporalio.common import RawValue
 M = TypeVar("M", bound=Message)
 
 CLEAR = "temporal-threads-clear"
-"""A payload with this metadata key bypasses the user's codec."""
+"""A payload with this metadata key bypasses the user's codec and external storage."""
 
 # These are made once, because every activity that a thread starts needs a header encoded.
 _to_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
@@ -37,6 +37,15 @@ def encode(value: Message | str | int, *, clear: bool = False) -> RawValue:
     payload.CopyFrom(_METADATA[clear])
     payload.data = _to_json(plain).encode()
     return RawValue(payload)
+
+
+def encode_header(message: Message) -> Payload:
+    """Make the value of a header, which must hold none of the user's values.
+
+    It is clear, because temporalio may encode a header in a workflow and then not decode it for
+    the activity, as it does under ``HeaderCodecBehavior.WORKFLOW_ONLY_CODEC``.
+    """
+    return encode(message, clear=True).payload
 
 
 def decode(value: object, kind: type[M]) -> M:

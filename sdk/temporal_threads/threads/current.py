@@ -48,7 +48,7 @@ def caller_headers(run: Run) -> dict[str, Payload]:
 
 def headers_naming(path: str, name: str) -> dict[str, Payload]:
     """Give the headers that make the thread at ``path`` an activity's ``current_thread()``."""
-    return {THREAD_HEADER: wire.encode(Caller(path=path, name=name)).payload}
+    return {THREAD_HEADER: wire.encode_header(Caller(path=path, name=name))}
 
 
 def caller_named_in(headers: Mapping[str, Payload]) -> ThreadInfo:

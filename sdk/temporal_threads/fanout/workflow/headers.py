@@ -38,7 +38,7 @@ class RoleHeaders:
         # In the activities, ``current_thread()`` gives the thread that called the fan-out.
         caller = headers_naming(job.caller_path, job.caller_name)
         for name, role in roles.items():
-            self._by_activity[name] = {**caller, ROLE_HEADER: wire.encode(role).payload}
+            self._by_activity[name] = {**caller, ROLE_HEADER: wire.encode_header(role)}
 
     def add_to(self, input: StartActivityInput) -> StartActivityInput:
         """Add the headers for the activity's type.

@@ -13,6 +13,7 @@ from temporalio.api.enums.v1 import PendingActivityState
 from temporalio.api.history.v1 import ActivityTaskStartedEventAttributes, HistoryEvent
 from temporalio.api.workflow.v1 import PendingActivityInfo
 from temporalio.client import WorkflowExecutionDescription
+from temporalio.common import RawValue
 from temporalio.converter import SerializationContext
 
 from temporal_threads import compat
@@ -89,7 +90,7 @@ class HistoryReader:
     async def _read_event(self, event: HistoryEvent) -> None:
         match kind := events.kind_of(event):
             case "workflow_execution_started":
-                self._read_run_start(event)
+                await self._read_run_start(event)
             case "activity_task_scheduled":
                 await self._read_scheduled_activity(event)
             case "activity_task_started":
@@ -129,9 +130,11 @@ class HistoryReader:
             if _START_EVENT_ID in self._open:
                 await self._end(_START_EVENT_ID, event, status_of(self._run))
 
-    def _read_run_start(self, event: HistoryEvent) -> None:
+    async def _read_run_start(self, event: HistoryEvent) -> None:
         header = event.workflow_execution_started_event_attributes.header
-        if self._run.parent_id and (thread := _thread_in(header, ThreadStart)):
+        if self._run.parent_id and (
+            thread := await self._thread_in(header, ThreadStart, self._run.id)
+        ):
             self.run_thread = thread
         lane = self._section.lane(self.run_thread)
         # The lane of a child-workflow thread already has its times from the parent's history.
@@ -144,7 +147,7 @@ class HistoryReader:
         name = activity.activity_type.name
         context = activity_context(self._run, activity.activity_id, name, activity.task_queue.name)
         thread, own = await self._summary(event, context)
-        thread = thread or _thread_in(activity.header, Caller)
+        thread = thread or await self._thread_in(activity.header, Caller, context)
         bar = Bar("activity", clip(name), _time_of(event), started=0, details=[own] if own else [])
         self._add(event, thread, bar, context)
         self._scheduled_event_ids[activity.activity_id] = event.event_id
@@ -200,7 +203,7 @@ class HistoryReader:
         """Open a lane for a child-workflow thread, or a bar for an ordinary child workflow."""
         child = event.start_child_workflow_execution_initiated_event_attributes
         where = f"Child workflow {child.workflow_id}"
-        if thread := _thread_in(child.header, ThreadStart):
+        if thread := await self._thread_in(child.header, ThreadStart, child.workflow_id):
             lane = self._section.lane(thread)
             lane.began, lane.status = _time_of(event), "running"
             lane.details.append(where)
@@ -252,6 +255,23 @@ class HistoryReader:
         if (failure := events.failure_of(event)) is not None:
             ended.failure = await self._querier.failure(self._contexts[began_event_id], failure)
 
+    async def _thread_in(
+        self, header: Header, kind: type[Caller | ThreadStart], context: str | SerializationContext
+    ) -> ThreadInfo | None:
+        """Return the thread that a header names, unless it names none or its path is malformed."""
+        if (payload := header.fields.get(THREAD_HEADER)) is None:
+            return None
+        found = _header(header, THREAD_HEADER, kind)
+        if found is None or not found.path:
+            # An earlier version let the codec and external storage have this header. If this
+            # client lacks them, the bar can be drawn without its thread.
+            with suppress(Exception):
+                (raw,) = await self._querier.converter(context).decode([payload], [RawValue])
+                found = wire.decode(raw, kind)
+        if found is None or not _THREAD_PATH.fullmatch(found.path):
+            return None
+        return ThreadInfo.at(found.path, found.name)
+
     async def _summary(
         self, event: HistoryEvent, context: str | SerializationContext
     ) -> tuple[ThreadInfo | None, str]:
@@ -275,14 +295,6 @@ def _header(header: Header, name: str, kind: type[M]) -> M | None:
     with suppress(ValueError):
         return wire.header(header.fields, name, kind)
     return None
-
-
-def _thread_in(header: Header, kind: type[Caller | ThreadStart]) -> ThreadInfo | None:
-    """Return the thread that a header names, unless it names none or its path is malformed."""
-    found = _header(header, THREAD_HEADER, kind)
-    if found is None or not _THREAD_PATH.fullmatch(found.path):
-        return None
-    return ThreadInfo.at(found.path, found.name)
 
 
 def _close(ended: Bar | Lane, at: float, outcome: str) -> None:

@@ -113,6 +113,7 @@ class Tracing:
         """Give the header that carries the current span to a child-workflow thread."""
         fields: dict[str, str] = {}
         _W3C.inject(fields)
+        # This header is not clear, as it holds the user's baggage. Only workflows read it.
         return {TRACE_HEADER: wire.encode(TraceContext(fields=fields)).payload}
 
     def _parent_in(self, thread: AnyThread) -> Span:

@@ -148,7 +148,7 @@ class ChildLink:
             failure_types=tree.failure_types,
             wants_pauses=True,
         )
-        return replace(input, headers={**input.headers, THREAD_HEADER: wire.encode(start).payload})
+        return replace(input, headers={**input.headers, THREAD_HEADER: wire.encode_header(start)})
 
     def after_start(self) -> None:
         """Note that the child is running. The interceptor calls this."""
