@@ -12,6 +12,7 @@ from temporal_threads.cli import options, output
 from temporal_threads.cli.commands import dev, lock, pool, replay, run, timeline, tree, worker
 from temporal_threads.cli.connection import Connection
 from temporal_threads.cli.errors import CommandError
+from temporal_threads.compat import UnsupportedTemporalioError
 from temporal_threads_dev_server import DevServerError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -54,7 +55,7 @@ def main() -> NoReturn:
         _fail(str(error), error.status, error.traceback)
     except typer.TyperException as error:
         _fail(error.format_message(), error.exit_code)
-    except DevServerError as error:
+    except (DevServerError, UnsupportedTemporalioError) as error:
         _fail(str(error))
     except RPCError as error:
         _fail(f"the call to the server failed: {error.message or error.status.name}")

@@ -1,6 +1,7 @@
 """Every undocumented fact about temporalio and asyncio that the library depends on.
 
-The tests in tests/compat pin each of them.
+The tests in tests/compat pin each of them. A worker tries those that its promises rest on when it
+is made: see ``self_check``.
 """
 
 from temporal_threads.compat.activities import (
@@ -37,7 +38,7 @@ from temporal_threads.compat.event_loop import (
     task_brings_cancel,
     workflow_loop,
 )
-from temporal_threads.compat.self_check import check_temporalio
+from temporal_threads.compat.self_check import UnsupportedTemporalioError, check_temporalio
 from temporal_threads.compat.signals import (
     deliver_signal,
     dynamic_handler_values,
@@ -48,6 +49,7 @@ __all__ = [
     "ACTIVITY_MARK",
     "WORKFLOW_MARK",
     "ActivityContext",
+    "UnsupportedTemporalioError",
     "activity_definition",
     "amend_continue_as_new",
     "asks_to_complete_async",
