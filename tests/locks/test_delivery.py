@@ -4,6 +4,7 @@ import asyncio
 from datetime import timedelta
 
 import pytest
+from temporalio.service import RPCError, RPCStatusCode
 
 from temporal_threads import LockError, ResourcePool, Semaphore, ThreadsPlugin, thread
 from temporal_threads.locks.delivery import activity as delivery
@@ -50,6 +51,29 @@ async def test_a_slow_server_does_not_make_a_delivery_start_over(runner, monkeyp
         # The local activity gets 2 s, which is less than eight messages take one after another.
         handle = await runner.start(takes_many, kind, 8, task_timeout=timedelta(seconds=4))
         assert await runner.result(handle) == 8
+
+
+@thread
+async def adds_and_locks() -> str:
+    pool = ResourcePool(own_name(), "r")
+    await pool.add("bot")
+    async with pool.acquire(60) as lease:
+        return lease.resource
+
+
+@pytest.mark.parametrize("status", ["PERMISSION_DENIED", "UNAUTHENTICATED", "NOT_FOUND"])
+async def test_expired_credentials_only_delay_a_workflows_messages(runner, monkeypatch, status):
+    denied = set()
+
+    async def denied_once(client, task_queue, message, *args):
+        if (kind := message.WhichOneof("message")) not in denied:
+            denied.add(kind)
+            raise RPCError("Request unauthorized.", RPCStatusCode[status], b"")
+        await deliver(client, task_queue, message, *args)
+
+    monkeypatch.setattr(delivery, "deliver", denied_once)
+    assert await runner.run(adds_and_locks) == "bot"
+    assert denied == {"member", "request"}
 
 
 async def start_on(runner, kind, task_queue):

@@ -129,7 +129,7 @@ async def test_a_reset_to_the_first_task_of_a_continued_run_takes_back_no_grant(
     async with runner.worker(holder):
         runner.open("before")
         await runner.result(await lock.held_by(holder, "before"))
-        await rolled_over(await reset(runner, lock.handle, "marker_recorded"))
+        await rolled_over(await reset(runner, lock.handle, "workflow_task_completed"))
         await until(lambda: events(lock.handle, "workflow_task_completed"))
         present = await lock.held_by(holder, "a")
         await rolled_over(
@@ -156,7 +156,7 @@ async def test_old_signals_that_a_reset_brings_along_are_not_acted_on_again(runn
         await lock.held_by(holder, "b")
         await lock.awaited_by(holder, "c")
         before = await lock.state()
-        await rolled_over(await reset(runner, lock.handle, "marker_recorded"))
+        await rolled_over(await reset(runner, lock.handle, "workflow_task_completed"))
         after = await lock.state()
     assert [(t.token, t.free_at_ms) for t in after.holders] == [(before.holders[0].token, 0)]
     assert (len(after.waiters), [loan.member for loan in after.loans]) == (1, ["r"])
@@ -179,7 +179,7 @@ async def test_a_release_counts_though_its_run_is_terminated_before_it_has_recov
             await mutex.held_by(outlives_its_lease, "a", unlock_timeout=None)
             await mutex.until(1, 0)
         if how == "reset":
-            await reset(runner, mutex.handle, "marker_recorded")
+            await reset(runner, mutex.handle, "workflow_task_completed")
         else:
             await mutex.handle.terminate()
         runner.open("a")

@@ -83,7 +83,7 @@ async def test_a_pools_lease_outlasts_a_reset_to_before_the_loan(runner, pool, m
         runner.open("before")
         await runner.result(await runner.start(holder, "before", mutex.terms()))
         first = await pool.held_by(holder, "a")
-        rewound = await reset(runner, Lock(runner, victim).handle, "marker_recorded")
+        rewound = await reset(runner, Lock(runner, victim).handle, "workflow_task_completed")
         direct = await runner.start(holder, "b", mutex.terms())
         await until(lambda: events(rewound, "workflow_execution_continued_as_new"))
         await recalled(pool)

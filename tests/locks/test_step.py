@@ -14,11 +14,12 @@ from temporal_threads.locks.table.effects import (
     StartMutexes,
 )
 from temporal_threads.locks.table.step import HistoryUse
-from temporal_threads.proto.locks_pb2 import Request, Revoke
+from temporal_threads.proto.locks_pb2 import HolderClosed, Release, Request, Revoke
 from tests.locks.simulated_lock import (
     CONFIG,
     EMPTY_HISTORY,
     FULL_HISTORY,
+    RUN_ID,
     SimulatedLock,
     member,
     mutex_messages_in,
@@ -43,7 +44,7 @@ def kinds(effects):
 def test_the_effects_come_in_the_order_that_histories_have():
     pool = SimulatedLock(pool=True)
     [grant, _] = pool.task(*map(member, "abc"), ask(1, grace_ms=60_000), ask(2))
-    pool.now += 5_000
+    pool.now += CONFIG.quiet_probe_ms
     effects = step(pool, Revoke(token=grant.token), ask(3))
     assert kinds(effects) == [PublishValidity, SignalMutexes, SendNotices, ProbeHolders, SetTimer]
 
@@ -97,18 +98,56 @@ def test_a_mutex_that_a_command_cannot_reach_is_started_by_one_activity_at_a_tim
     assert step(pool) == [StartMutexes([second])]
 
 
-def test_a_loan_is_recalled_at_once_and_then_at_intervals_that_double_up_to_a_minute():
+def test_a_loan_is_recalled_at_once_and_then_at_intervals_that_double_up_to_an_hour():
     mutex = SimulatedLock()
     mutex.task(Request(id="loan", loan=True))
     assert kinds(step(mutex, ask("a"))) == [RecallLoan]
     intervals = []
-    for _ in range(7):
+    for _ in range(13):
         mutex.machine.activity_finished(mutex.now)
         [timer] = step(mutex)
         intervals.append(timer.at_ms - mutex.now)
         mutex.now = timer.at_ms
         assert kinds(step(mutex)) == [RecallLoan]
-    assert intervals == [3_500, 3_500, 7_000, 14_000, 28_000, 56_000, 60_000]
+    assert intervals == [3_500, *(3_500 * 2**n for n in range(11)), 3_600_000]
+
+
+def test_a_lock_has_its_host_watch_the_holder_only_while_somebody_waits():
+    lock = SimulatedLock()
+    lock.task(ask("a"))
+    assert lock.machine.watched == []
+    lock.task(ask("b"))
+    [ticket] = lock.machine.watched
+    assert (ticket.request.id, lock.timer_at) == (ask("a").id, lock.now + CONFIG.quiet_probe_ms)
+    lock.task(HolderClosed(tokens=[ticket.token + 1]))
+    assert holders(lock) == ["a"]
+    lock.task(HolderClosed(tokens=[ticket.token]))
+    assert (holders(lock), lock.machine.watched) == (["b"], [])
+
+
+def test_a_closed_holder_is_found_even_if_no_host_reports_it():
+    lock = SimulatedLock()
+    lock.task(ask("a"), ask("b"))
+    lock.closed_workflows.add("w")
+    lock.now = lock.timer_at
+    lock.task()
+    lock.task()
+    assert holders(lock) == ["b"]
+
+
+@pytest.mark.parametrize("pool", [False, True])
+def test_a_table_that_is_rolled_back_issues_no_token_twice(pool):
+    def tokens_from(now):
+        lock, tokens = SimulatedLock(pool=pool), []
+        lock.task(member("r"), ask("first"))
+        lock.now += now
+        for name, next_name in [("first", "a"), ("a", "b"), ("b", "c")]:
+            [grant] = lock.task(Release(id=ask(name).id, run_id=RUN_ID), ask(next_name))
+            tokens.append(grant.token)
+        return tokens
+
+    assert max(tokens_from(now=1)) < min(tokens_from(now=1_100))
+    assert max(tokens_from(now=5_000)) < min(tokens_from(now=5_001))
 
 
 def test_a_run_that_was_reset_sends_nothing_and_keeps_the_recovered_holder():

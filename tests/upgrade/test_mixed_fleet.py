@@ -5,6 +5,10 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from temporal_threads.locks.delivery.client import deliver
+from temporal_threads.locks.delivery.messages import delivery_of
+from temporal_threads.locks.protocol import DEFAULT_TASK_QUEUE, Address
+from temporal_threads.proto.locks_pb2 import Release
 from temporal_threads_dev_server import DevServer
 from tests.upgrade.contest import Contest
 from tests.upgrade.programs import CAPACITY, RELEASE, TODAY
@@ -78,6 +82,40 @@ async def test_the_release_ignores_a_report_and_a_newer_host_of_that_run_heeds_t
             assert await reporters("first") == []
         async with today.worker(*options):
             assert await reporters("second") == ["second"]
+            await contest.finish()
+
+
+@pytest.mark.starts_server
+async def test_a_newer_host_that_comes_and_goes_leaves_the_lock_to_the_release(
+    release, today, tmp_path
+):
+    async with DevServer() as server:
+        options = [f"--address={server.address}", "--task-queue=q", "--host-locks"]
+        async with release.worker(*options) as client:
+            contest = Contest(client, "mutex", tmp_path)
+            await contest.join("q")
+        async with today.worker(*options):
+            await contest.join("q")
+            assert TODAY in await contest.hosts()
+        async with release.worker(*options):
+            await contest.finish()
+
+
+@pytest.mark.starts_server
+async def test_after_a_downgrade_the_release_recovers_a_lock_that_is_terminated(
+    release, today, tmp_path
+):
+    async with DevServer() as server:
+        options = [f"--address={server.address}", "--task-queue=q", "--host-locks"]
+        async with today.worker(*options) as client:
+            contest = Contest(client, "mutex", tmp_path)
+            await contest.join("q")
+            await contest.join("q")
+        await client.get_workflow_handle(contest.lock_id).terminate()
+        nothing = delivery_of(Address.of(contest.lock_id, None), Release(), contest.lock_id)
+        await deliver(client, DEFAULT_TASK_QUEUE, nothing)
+        async with release.worker(*options):
+            await contest.join("q")
             await contest.finish()
 
 

@@ -93,6 +93,14 @@ class Revoke(_message.Message):
     force: bool
     def __init__(self, version: _Optional[int] = ..., token: _Optional[int] = ..., reason: _Optional[str] = ..., force: bool = ...) -> None: ...
 
+class HolderClosed(_message.Message):
+    __slots__ = ("version", "tokens")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, version: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ...) -> None: ...
+
 class Member(_message.Message):
     __slots__ = ("version", "name", "labels", "remove", "mutex_id")
     class LabelsEntry(_message.Message):
@@ -113,6 +121,14 @@ class Member(_message.Message):
     remove: bool
     mutex_id: str
     def __init__(self, version: _Optional[int] = ..., name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., remove: bool = ..., mutex_id: _Optional[str] = ...) -> None: ...
+
+class Members(_message.Message):
+    __slots__ = ("version", "members")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    members: _containers.RepeatedCompositeFieldContainer[Member]
+    def __init__(self, version: _Optional[int] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ...) -> None: ...
 
 class Recall(_message.Message):
     __slots__ = ("version", "lock_id", "id", "contended", "place")
@@ -291,7 +307,7 @@ class HostLimits(_message.Message):
     def __init__(self, history_events: _Optional[int] = ..., history_bytes: _Optional[int] = ..., signals: _Optional[int] = ..., payload_bytes: _Optional[int] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("version", "pool", "looked", "previous_run_id", "state", "limits", "was_reset", "copied_signals")
+    __slots__ = ("version", "pool", "looked", "previous_run_id", "state", "limits", "was_reset", "copied_signals", "is_first", "looked_after_ms")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     POOL_FIELD_NUMBER: _ClassVar[int]
     LOOKED_FIELD_NUMBER: _ClassVar[int]
@@ -300,6 +316,8 @@ class Start(_message.Message):
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     WAS_RESET_FIELD_NUMBER: _ClassVar[int]
     COPIED_SIGNALS_FIELD_NUMBER: _ClassVar[int]
+    IS_FIRST_FIELD_NUMBER: _ClassVar[int]
+    LOOKED_AFTER_MS_FIELD_NUMBER: _ClassVar[int]
     version: int
     pool: bool
     looked: bool
@@ -308,7 +326,9 @@ class Start(_message.Message):
     limits: HostLimits
     was_reset: bool
     copied_signals: int
-    def __init__(self, version: _Optional[int] = ..., pool: bool = ..., looked: bool = ..., previous_run_id: _Optional[str] = ..., state: _Optional[_Union[State, _Mapping]] = ..., limits: _Optional[_Union[HostLimits, _Mapping]] = ..., was_reset: bool = ..., copied_signals: _Optional[int] = ...) -> None: ...
+    is_first: bool
+    looked_after_ms: int
+    def __init__(self, version: _Optional[int] = ..., pool: bool = ..., looked: bool = ..., previous_run_id: _Optional[str] = ..., state: _Optional[_Union[State, _Mapping]] = ..., limits: _Optional[_Union[HostLimits, _Mapping]] = ..., was_reset: bool = ..., copied_signals: _Optional[int] = ..., is_first: bool = ..., looked_after_ms: _Optional[int] = ...) -> None: ...
 
 class Validity(_message.Message):
     __slots__ = ("version", "through", "deadlines_ms")
@@ -328,7 +348,7 @@ class Validity(_message.Message):
     def __init__(self, version: _Optional[int] = ..., through: _Optional[int] = ..., deadlines_ms: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class Deliveries(_message.Message):
-    __slots__ = ("deliveries",)
+    __slots__ = ("deliveries", "now_ms", "limits")
     class Delivery(_message.Message):
         __slots__ = ("lock_id", "namespace", "resource", "pool", "request", "release", "extend", "member", "recall", "report", "again", "refusal")
         LOCK_ID_FIELD_NUMBER: _ClassVar[int]
@@ -357,8 +377,12 @@ class Deliveries(_message.Message):
         refusal: str
         def __init__(self, lock_id: _Optional[str] = ..., namespace: _Optional[str] = ..., resource: _Optional[str] = ..., pool: bool = ..., request: _Optional[_Union[Request, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., extend: _Optional[_Union[Extend, _Mapping]] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., recall: _Optional[_Union[Recall, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., again: bool = ..., refusal: _Optional[str] = ...) -> None: ...
     DELIVERIES_FIELD_NUMBER: _ClassVar[int]
+    NOW_MS_FIELD_NUMBER: _ClassVar[int]
+    LIMITS_FIELD_NUMBER: _ClassVar[int]
     deliveries: _containers.RepeatedCompositeFieldContainer[Deliveries.Delivery]
-    def __init__(self, deliveries: _Optional[_Iterable[_Union[Deliveries.Delivery, _Mapping]]] = ...) -> None: ...
+    now_ms: int
+    limits: HostLimits
+    def __init__(self, deliveries: _Optional[_Iterable[_Union[Deliveries.Delivery, _Mapping]]] = ..., now_ms: _Optional[int] = ..., limits: _Optional[_Union[HostLimits, _Mapping]] = ...) -> None: ...
 
 class Holders(_message.Message):
     __slots__ = ("holders",)

@@ -28,6 +28,10 @@ class ReplayGate(Enum):
     """Who owns a lease, which work is under it, and how a caller talks to locks."""
     LOCK_WORKFLOW = "temporal-threads.lock-workflow-2"
     """The decisions of a lock's own workflow, and of a script's proxy."""
+    LOCK_WATCH = "temporal-threads.lock-watch"
+    """A lock leaves it to its host to watch its holders, and seldom wakes while callers wait."""
+    LOCK_TOKENS = "temporal-threads.lock-tokens"
+    """A lock's tokens keep up with the clock."""
     FAN_OUT = "temporal-threads.fan-out-2"
     """How a fan-out checks its input, and retries its items."""
 

@@ -83,7 +83,10 @@ class ThreadsPlugin(SimplePlugin):
 
     def _host_plugin(self) -> ThreadsPlugin:
         return ThreadsPlugin(
-            lock_task_queue=self.lock_task_queue, host_locks=False, tuning=self.tuning
+            lock_task_queue=self.lock_task_queue,
+            host_locks=False,
+            limits=self.limits,
+            tuning=self.tuning,
         )
 
     # Only the interceptor takes its place among other plugins' in the order given. Everything else

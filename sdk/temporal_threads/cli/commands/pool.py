@@ -72,11 +72,11 @@ async def _add(
             raise CommandError(
                 f"no worker serves {title(address)}, whose --lock-task-queue is {lock.task_queue}"
             )
+        try:
+            await pool.add_all(members, labels=labels)
+        except ValueError as error:
+            raise UsageError(str(error)) from None
         for member in members:
-            try:
-                await pool.add(member, labels=labels)
-            except ValueError as error:
-                raise UsageError(str(error)) from None
             output.answer(one_line(f"Added {member} to {title(address)}"))
 
 
@@ -86,10 +86,10 @@ async def _remove(connection: Connection, address: Address, members: list[str]) 
         lock = await reader.read(address)
         known = {member.name for member in lock.state.members}
         held = {holder.member for holder in lock.holders}
+        await pool.remove_all(member for member in members if member in known)
         for member in members:
             if member not in known:
                 output.answer(one_line(f"{member} is not in {title(address)}"))
                 continue
-            await pool.remove(member)
             note = "; its holder may finish" if member in held else ""
             output.answer(one_line(f"Removed {member} from {title(address)}{note}"))

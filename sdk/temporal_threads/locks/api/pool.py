@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Coroutine, Mapping
+from collections.abc import Coroutine, Iterable, Mapping, Set
 from typing import Any
 
 from temporalio.client import Client
@@ -10,7 +10,7 @@ from temporalio.client import Client
 from temporal_threads.client.lookup import plain_client
 from temporal_threads.errors import LimitError, LockError
 from temporal_threads.locks.api.base import BaseLock, terms_of
-from temporal_threads.locks.delivery.client import change_member
+from temporal_threads.locks.delivery.members import change_members
 from temporal_threads.locks.delivery.messages import UNSERVED_QUEUE, delivery_of
 from temporal_threads.locks.in_process.hosting import plugin_of, serving_locks
 from temporal_threads.locks.in_workflow.outbox import LockOutbox
@@ -43,17 +43,36 @@ class ResourcePool(BaseLock):
 
     async def add(self, resource: str, *, labels: Mapping[str, str] | None = None) -> None:
         """Make ``resource`` a member until it is removed. Adding it again replaces its labels."""
+        await self.add_all([resource], labels=labels)
+
+    async def add_all(
+        self, resources: Iterable[str], *, labels: Mapping[str, str] | None = None
+    ) -> None:
+        """Add each of ``resources`` with these labels, in fewer calls than ``add`` would take.
+
+        If the pool fills up, ``LimitError`` names the first that it refused. The others stay.
+        """
         self._check_namespace()
-        mutex_id = self._address.member(_checked_name(resource)).lock_id
-        member = Member(name=resource, labels=_checked_labels(labels), mutex_id=mutex_id)
-        await self._change_member(member)
+        checked = _checked_labels(labels)
+        await self._change_members(
+            [
+                Member(name=name, labels=checked, mutex_id=self._address.member(name).lock_id)
+                for name in _checked_names(resources)
+            ]
+        )
 
     async def remove(self, resource: str) -> None:
         """Stop granting ``resource``. A caller that holds it may finish.
 
         Removing a resource that is not a member does nothing.
         """
-        await self._change_member(Member(name=_checked_name(resource), remove=True))
+        await self.remove_all([resource])
+
+    async def remove_all(self, resources: Iterable[str]) -> None:
+        """Remove each of ``resources``, as ``remove`` does."""
+        await self._change_members(
+            [Member(name=name, remove=True) for name in _checked_names(resources)]
+        )
 
     def acquire(
         self,
@@ -83,16 +102,22 @@ class ResourcePool(BaseLock):
         """Return a lease as ``await acquire(...)`` does, or None if no matching member is free."""
         return self._try(self._address, _terms(unlock_timeout, grace, labels), patience)
 
-    async def _change_member(self, member: Member) -> None:
-        member.version = VERSION
-        delivery, client = delivery_of(self._address, member), self._checked_client()
-        if client is None:
+    async def _change_members(self, members: list[Member]) -> None:
+        for member in members:
+            member.version = VERSION
+        deliveries = [delivery_of(self._address, member) for member in members]
+        if (client := self._checked_client()) is None:
             run = current_run()
-            refusal = await wait_deferring_cancel(run, run.part(LockOutbox).deliver(delivery))
+            sent = [run.part(LockOutbox).deliver(delivery) for delivery in deliveries]
+            refusals = [await wait_deferring_cancel(run, each) for each in sent]
         else:
             tuning = plugin_of(client).tuning
-            async with serving_locks(client) as task_queue:
-                refusal = await change_member(plain_client(client), task_queue, delivery, tuning)
+            async with serving_locks(client) as queue:
+                refusals = await change_members(plain_client(client), queue, deliveries, tuning)
+        for member, refusal in zip(members, refusals, strict=True):
+            self._raise_if_refused(member, refusal)
+
+    def _raise_if_refused(self, member: Member, refusal: str) -> None:
         if refusal.startswith(UNSERVED_QUEUE):
             raise LockError(
                 f"cannot change pool {self.name!r}: {refusal}",
@@ -113,6 +138,14 @@ def _terms(
     terms = terms_of(unlock_timeout, grace)
     terms.labels.update(_checked_labels(labels))
     return terms
+
+
+def _checked_names(resources: Iterable[str]) -> list[str]:
+    if isinstance(resources, str) or not isinstance(resources, Iterable):
+        raise TypeError(f"the members must be a list of strings, not {resources!r}")
+    names = [_checked_name(resource) for resource in resources]
+    # The order of a set differs between processes, and so on replay.
+    return sorted(names) if isinstance(resources, Set) else names
 
 
 def _checked_name(resource: str) -> str:

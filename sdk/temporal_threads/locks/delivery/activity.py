@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 
 from temporalio import activity
@@ -12,7 +13,9 @@ from temporalio.client import Client
 from temporalio.common import RawValue
 from temporalio.service import RPCError, RPCStatusCode
 
-from temporal_threads.locks.delivery.client import change_member, deliver
+from temporal_threads.client.lookup import is_missing_workflow
+from temporal_threads.locks.delivery.client import deliver
+from temporal_threads.locks.delivery.members import POOL_IS_FULL, refused_members
 from temporal_threads.locks.delivery.messages import DELIVER_ACTIVITY, Delivery, running_work_notice
 from temporal_threads.locks.delivery.other_queues import OtherQueues
 from temporal_threads.locks.protocol import NOTICE_SIGNAL, encode
@@ -22,16 +25,15 @@ from temporal_threads.proto.locks_pb2 import Deliveries
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.tuning import Tuning
 
-# These statuses are reported to the workflow, and any other makes the activity retry.
-# UNAUTHENTICATED is left out on purpose: unlike a script, a workflow can wait until its worker's
-# credentials have been renewed.
-_REFUSALS_OF_A_MESSAGE = (RPCStatusCode.INVALID_ARGUMENT, RPCStatusCode.PERMISSION_DENIED)
+_HINT_SECONDS = 1.0
 
 
 class DeliveryActivity:
     """The local activity that signals locks, since a workflow cannot signal-with-start by itself.
 
-    A lock that is not running is started on ``task_queue``.
+    A lock that is not running is started on ``task_queue``. Only a message that the server calls
+    invalid is refused. Any other error is retried, which includes those for expired credentials: a
+    workflow can wait until its worker has new ones.
     """
 
     def __init__(self, task_queue: str, tuning: Tuning) -> None:
@@ -49,7 +51,8 @@ class DeliveryActivity:
         client = activity.client()
         for lease in wire.decode(sent, Leases).leases:
             await _warn_holder(client, lease)
-        deliveries = wire.decode(sent, Deliveries).deliveries
+        origin = wire.decode(sent, Deliveries)
+        deliveries = origin.deliveries
         outcome = Deliveries(deliveries=[Delivery(again=True) for _ in deliveries])
         by_lock: dict[str, list[tuple[Delivery, Delivery]]] = {}
         for delivery, result in zip(deliveries, outcome.deliveries, strict=True):
@@ -57,30 +60,30 @@ class DeliveryActivity:
         timeout = activity.info().start_to_close_timeout or timedelta(seconds=1)
         stop_at = time.monotonic() + timeout.total_seconds() / 2
         errors = await asyncio.gather(
-            *(self._deliver_in_order(client, each, stop_at) for each in by_lock.values()),
+            *(self._deliver_in_order(client, origin, each, stop_at) for each in by_lock.values()),
             return_exceptions=True,
         )
         error = next(filter(None, errors), None)
         if error is not None and all(result.again for result in outcome.deliveries):
             raise error
         # A message is sent again when it has had no answer, which suggests that no host is up.
-        if any(d.again for d in deliveries) and not await has_pollers(client, self._task_queue):
-            activity.logger.warning(
-                "No worker serves the lock task queue %r, so no lock can be granted: run a worker "
-                "with ThreadsPlugin(host_locks=True), or `temporal-threads worker`",
-                self._task_queue,
-            )
+        if any(delivery.again for delivery in deliveries):
+            await self._warn_if_unserved(client)
         return encode(outcome)
 
     async def _deliver_in_order(
-        self, client: Client, messages: Sequence[tuple[Delivery, Delivery]], stop_at: float
+        self,
+        client: Client,
+        origin: Deliveries,
+        messages: Sequence[tuple[Delivery, Delivery]],
+        stop_at: float,
     ) -> None:
         """Send one lock's messages and fill in their results, until the monotonic ``stop_at``."""
         for delivery, result in messages:
             try:
-                refusal = await self._deliver(client, delivery, stop_at)
+                refusal = await self._deliver(client, origin, delivery, stop_at)
             except RPCError as error:
-                if error.status not in _REFUSALS_OF_A_MESSAGE:
+                if error.status != RPCStatusCode.INVALID_ARGUMENT:
                     raise
                 refusal = error.message or error.status.name
             if refusal is None:
@@ -89,16 +92,32 @@ class DeliveryActivity:
             if time.monotonic() >= stop_at:
                 return
 
-    async def _deliver(self, client: Client, delivery: Delivery, stop_at: float) -> str | None:
+    async def _deliver(
+        self, client: Client, origin: Deliveries, delivery: Delivery, stop_at: float
+    ) -> str | None:
         """Give why the message was refused, "" if it was sent, or None if the time ran out."""
         if delivery.WhichOneof("message") in ("request", "member"):
             refusal = await self._other_queues.refusal(client, delivery.lock_id, stop_at)
             if refusal != "":
                 return refusal
-        if delivery.HasField("member"):
-            return await change_member(client, self._task_queue, delivery, self._tuning)
-        await deliver(client, self._task_queue, delivery, activity.info().workflow_id or "")
+        await deliver(client, self._task_queue, delivery, activity.info().workflow_id or "", origin)
+        if delivery.HasField("member") and not delivery.member.remove:
+            refused = await refused_members(
+                client, delivery.lock_id, [delivery.member], self._tuning
+            )
+            return POOL_IS_FULL if refused else ""
         return ""
+
+    async def _warn_if_unserved(self, client: Client) -> None:
+        # This is only a hint, so a server that will not tell must not hold up the messages.
+        with suppress(RPCError, TimeoutError):
+            async with asyncio.timeout(_HINT_SECONDS):
+                if not await has_pollers(client, self._task_queue):
+                    activity.logger.warning(
+                        "No worker serves the lock task queue %r, so no lock can be granted: run a "
+                        "worker with ThreadsPlugin(host_locks=True), or `temporal-threads worker`",
+                        self._task_queue,
+                    )
 
 
 async def _warn_holder(client: Client, lease: Leases.LeaseRef) -> None:
@@ -107,5 +126,5 @@ async def _warn_holder(client: Client, lease: Leases.LeaseRef) -> None:
         await holder.signal(NOTICE_SIGNAL, running_work_notice(lease))
     except RPCError as error:
         # If the holder has closed or cannot be told, there is nothing more to try.
-        if error.status not in (RPCStatusCode.NOT_FOUND, *_REFUSALS_OF_A_MESSAGE):
+        if not is_missing_workflow(error) and error.status != RPCStatusCode.INVALID_ARGUMENT:
             raise

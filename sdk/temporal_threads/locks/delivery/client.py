@@ -3,54 +3,59 @@
 from __future__ import annotations
 
 from temporalio.client import Client
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.common import WorkflowIDReusePolicy
+from temporalio.exceptions import WorkflowAlreadyStartedError
 
-from temporal_threads.client.lookup import describe
 from temporal_threads.locks import protocol
 from temporal_threads.locks.delivery.messages import Delivery
 from temporal_threads.locks.protocol import VERSION
-from temporal_threads.locks.status.query import query_state
-from temporal_threads.locks.table.config import TableConfig
-from temporal_threads.locks.table.policies.pool import is_too_full_for
-from temporal_threads.proto.locks_pb2 import Start
-from temporal_threads.runtime.tuning import Tuning
+from temporal_threads.proto.locks_pb2 import Deliveries, Start, State, Validity
 
 
-async def deliver(client: Client, task_queue: str, delivery: Delivery, sender: str = "") -> None:
+async def deliver(
+    client: Client,
+    task_queue: str,
+    delivery: Delivery,
+    sender: str = "",
+    origin: Deliveries | None = None,
+) -> None:
     """Signal the lock. If it is not running, start it on ``task_queue`` with that signal.
 
-    For a request, ``sender`` is the ID of the workflow that asks.
+    For a request, ``sender`` is the ID of the workflow that asks. ``origin`` has the time and the
+    limits of the workflow that sends, if one does. They spare a lock's first run its recovery.
     """
     message = getattr(delivery, delivery.WhichOneof("message") or "")
     signal, args = protocol.signal_for(message, sender)
+
+    async def signal_with_start(start: Start, reuse: WorkflowIDReusePolicy) -> None:
+        start.version, start.pool, start.looked = VERSION, delivery.pool, True
+        memo = None
+        if start.HasField("state"):
+            validity = Validity(version=VERSION, through=start.state.next_token - 1)
+            memo = {protocol.VALIDITY_MEMO: protocol.encode(validity)}
+        await client.start_workflow(
+            protocol.WORKFLOW_TYPE,
+            args=protocol.start_args(
+                delivery.namespace, delivery.resource, start, protocol.DEFAULT_GO_TIMEOUT_MS
+            ),
+            id=delivery.lock_id,
+            task_queue=task_queue,
+            id_reuse_policy=reuse,
+            memo=memo,
+            start_signal=signal,
+            start_signal_args=args,
+        )
+
+    first = Start(is_first=True)
+    if origin is not None:
+        first.limits.CopyFrom(origin.limits)
+        first.state.CopyFrom(
+            State(version=VERSION, pool=delivery.pool, next_token=origin.now_ms * 1000)
+        )
     try:
-        await client.get_workflow_handle(delivery.lock_id).signal(signal, args=args)
-        return
-    except RPCError as error:
-        if error.status != RPCStatusCode.NOT_FOUND:
-            raise
-    # The new run has to honour what the previous run granted, and the server does not link them.
-    previous = await describe(client, delivery.lock_id)
-    start = Start(version=VERSION, pool=delivery.pool, looked=True)
-    start.previous_run_id = previous.run_id if previous else ""
-    await client.start_workflow(
-        protocol.WORKFLOW_TYPE,
-        args=protocol.start_args(
-            delivery.namespace, delivery.resource, start, protocol.DEFAULT_GO_TIMEOUT_MS
-        ),
-        id=delivery.lock_id,
-        task_queue=task_queue,
-        start_signal=signal,
-        start_signal_args=args,
-    )
-
-
-async def change_member(client: Client, task_queue: str, delivery: Delivery, tuning: Tuning) -> str:
-    """Add or remove a pool's member. Return why the pool refused it, or "" if it did not."""
-    await deliver(client, task_queue, delivery)
-    member = delivery.member
-    state = None if member.remove else await query_state(client, delivery.lock_id)
-    if state is None or member in state.members:
-        return ""
-    # If the pool has room, it took the member, and somebody else has since changed or removed it.
-    return "it is full" if is_too_full_for(state, member, TableConfig.of(tuning)) else ""
+        # This reaches a lock that is running, and starts one only if its ID has never been used.
+        await signal_with_start(first, WorkflowIDReusePolicy.REJECT_DUPLICATE)
+    except WorkflowAlreadyStartedError as closed:
+        # The new run has to honour what that one granted, and the server does not link them.
+        later = Start(previous_run_id=closed.run_id, looked_after_ms=origin.now_ms if origin else 0)
+        await signal_with_start(later, WorkflowIDReusePolicy.ALLOW_DUPLICATE)

@@ -13,9 +13,11 @@ from temporalio.exceptions import FailureError
 from temporal_threads import compat
 from temporal_threads.locks.delivery.messages import DELIVER_ACTIVITY, Delivery
 from temporal_threads.locks.protocol import encode
+from temporal_threads.locks.table.config import host_limits
 from temporal_threads.proto.leases_pb2 import Leases
 from temporal_threads.proto.locks_pb2 import Deliveries
 from temporal_threads.runtime import wire
+from temporal_threads.runtime.run import find_run
 from temporal_threads.runtime.timers import SHORTEST_TIMER_SECONDS
 
 
@@ -29,7 +31,13 @@ async def deliver_from_workflow(deliveries: Sequence[Delivery]) -> list[str]:
     unsent = list(range(len(deliveries)))
     while True:
         try:
-            outcome = await _call(Deliveries(deliveries=[deliveries[index] for index in unsent]))
+            outcome = await _call(
+                Deliveries(
+                    deliveries=[deliveries[index] for index in unsent],
+                    now_ms=workflow.time_ns() // 1_000_000,
+                    limits=host_limits(find_run().settings.limits),
+                )
+            )
         except FailureError as error:
             for index in unsent:
                 refusals[index] = str(error.cause or error)

@@ -11,6 +11,7 @@ from temporal_threads.locks.protocol.go import (
 from temporal_threads.locks.protocol.messages import LockMessage, read_signal, signal_for
 from temporal_threads.locks.protocol.names import (
     ACQUIRE_LOCK_SIGNAL_NAME,
+    CLOSED_SIGNAL,
     DEFAULT_GRACE_SECONDS,
     DEFAULT_TASK_QUEUE,
     EXTEND_SIGNAL,
@@ -18,6 +19,7 @@ from temporal_threads.locks.protocol.names import (
     MEMBER_SIGNAL,
     NOTICE_SIGNAL,
     RECALL_SIGNAL,
+    REFUSED_MEMBERS_QUERY,
     RELEASE_SIGNAL,
     REPORT_SIGNAL,
     REQUEST_LOCK_SIGNAL_NAME,
@@ -32,6 +34,7 @@ from temporal_threads.locks.protocol.start import has_go_callers_timeout, read_s
 
 __all__ = [
     "ACQUIRE_LOCK_SIGNAL_NAME",
+    "CLOSED_SIGNAL",
     "DEFAULT_GO_TIMEOUT_MS",
     "DEFAULT_GRACE_SECONDS",
     "DEFAULT_TASK_QUEUE",
@@ -40,6 +43,7 @@ __all__ = [
     "MEMBER_SIGNAL",
     "NOTICE_SIGNAL",
     "RECALL_SIGNAL",
+    "REFUSED_MEMBERS_QUERY",
     "RELEASE_SIGNAL",
     "REPORT_SIGNAL",
     "REQUEST_LOCK_SIGNAL_NAME",

@@ -13,6 +13,7 @@ from temporal_threads.locks.protocol.go import GoCallerRelease, GoHostGrant, GoH
 from temporal_threads.locks.protocol.payloads import MAX_DURATION_MS, decode, decode_name, encode
 from temporal_threads.proto.locks_pb2 import (
     Extend,
+    HolderClosed,
     InUse,
     Member,
     Notice,
@@ -25,7 +26,9 @@ from temporal_threads.proto.locks_pb2 import (
 )
 from temporal_threads.runtime.signals import Envelope
 
-_ProtobufMessage = Ticket | Release | Extend | Report | Revoke | Member | Recall | InUse | Notice
+_ProtobufMessage = (
+    Ticket | Release | Extend | Report | Revoke | Member | Recall | InUse | Notice | HolderClosed
+)
 LockMessage = _ProtobufMessage | GoCallerRelease | GoHostGrant
 """Anything that a lock can receive. A request arrives as a ``Ticket``, which names its sender."""
 
@@ -44,6 +47,7 @@ _MESSAGE_TYPES: dict[str, type[_ProtobufMessage]] = {
     names.RECALL_SIGNAL: Recall,
     names.IN_USE_SIGNAL: InUse,
     names.NOTICE_SIGNAL: Notice,
+    names.CLOSED_SIGNAL: HolderClosed,
 }
 _SIGNAL_NAMES: dict[type[Message], str] = {kind: name for name, kind in _MESSAGE_TYPES.items()}
 
@@ -103,7 +107,8 @@ def _read_request(args: Sequence[object], go_timeout_ms: int) -> Ticket:
 
 
 def _check(message: _ProtobufMessage) -> None:
-    if message.ByteSize() > _MAX_MESSAGE_BYTES:
+    # A lock stores nothing of a ``HolderClosed``, which can name every permit of a semaphore.
+    if message.ByteSize() > _MAX_MESSAGE_BYTES and not isinstance(message, HolderClosed):
         raise ValueError(f"it has more than {_MAX_MESSAGE_BYTES} bytes")
     match message:
         case Member(name=""):

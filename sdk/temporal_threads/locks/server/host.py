@@ -10,78 +10,26 @@ from contextlib import asynccontextmanager
 from datetime import timedelta
 from typing import ClassVar
 
-from temporalio import activity
 from temporalio.client import Client
-from temporalio.common import RawValue
 from temporalio.worker import Plugin, Worker
 
-from temporal_threads.client.lookup import describe, is_running, plain_client
-from temporal_threads.locks import protocol
+from temporal_threads.client.lookup import plain_client
 from temporal_threads.locks.background import in_background
-from temporal_threads.locks.recovery import copied_signals, inherited_state
+from temporal_threads.locks.server.activities import LockActivities
 from temporal_threads.locks.server.lock_workflow import (
     LOCK_WORKFLOWS,
-    PROBE_ACTIVITY,
-    RECOVER_ACTIVITY,
 )
 from temporal_threads.locks.server.proxy_workflow import ProxyWorkflow, stay_alive
-from temporal_threads.locks.table.config import TableConfig
-from temporal_threads.proto.locks_pb2 import Holders, HostLimits, Start, Ticket
-from temporal_threads.runtime import wire
+from temporal_threads.locks.server.services import HostServices
 from temporal_threads.runtime.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 # This is how long a lock that was cached on a dead host waits before another host takes it.
 _STICKY_TIMEOUT = timedelta(seconds=2)
-_CONCURRENT_PROBES = 16
 _HAND_OFF_SECONDS = 1.0
 
 HOSTED_WORKFLOWS = (*LOCK_WORKFLOWS, ProxyWorkflow)
-
-
-class _LockActivities:
-    """The activities through which a lock workflow reads from the server."""
-
-    def __init__(self, settings: Settings) -> None:
-        limits = settings.limits
-        self._config = TableConfig.of(settings.tuning).within_payload(limits.payload_bytes)
-        self._limits = HostLimits(
-            history_events=limits.history_events,
-            history_bytes=limits.history_bytes,
-            signals=limits.signals,
-            payload_bytes=self._config.payload_bytes,
-        )
-
-    @activity.defn(name=RECOVER_ACTIVITY)
-    async def recover(self, sent: RawValue) -> RawValue:
-        """Return a ``Start`` with the table that the calling run inherits from earlier runs."""
-        info = activity.info()
-        assert info.workflow_id and info.workflow_run_id
-        run = activity.client(), info.workflow_id, info.workflow_run_id
-        start = protocol.decode(sent, Start)
-        found = Start(
-            version=protocol.VERSION,
-            state=await inherited_state(*run, start, self._config),
-            limits=self._limits,
-        )
-        if start.was_reset:
-            found.copied_signals = await copied_signals(*run)
-        return protocol.encode(found)
-
-    @activity.defn(name=PROBE_ACTIVITY)
-    async def find_closed_holders(self, sent: RawValue) -> RawValue:
-        """Of the given ``Holders``, return the tokens of those whose runs have closed."""
-        closed, slots = Holders(), asyncio.Semaphore(_CONCURRENT_PROBES)
-
-        async def probe(holder: Ticket) -> None:
-            async with slots:
-                run = await describe(activity.client(), holder.workflow_id, holder.request.run_id)
-            if not is_running(run):
-                closed.holders.add(token=holder.token)
-
-        await asyncio.gather(*map(probe, wire.decode(sent, Holders).holders))
-        return protocol.encode(closed)
 
 
 class Host:
@@ -96,14 +44,14 @@ class Host:
     """The monotonic time before which no host in this process shuts down."""
 
     def __init__(self, client: Client, task_queue: str, settings: Settings, plugin: Plugin) -> None:
-        activities = _LockActivities(settings)
+        activities = LockActivities(settings)
         self._users = 0
         self._worker = Worker(
             plain_client(client),
             task_queue=task_queue,
             workflows=HOSTED_WORKFLOWS,
             activities=[activities.recover, activities.find_closed_holders, stay_alive],
-            plugins=[plugin],
+            plugins=[plugin, HostServices(settings.tuning)],
             sticky_queue_schedule_to_start_timeout=_STICKY_TIMEOUT,
             # A running local activity has to finish, or its workflow task is left to time out.
             graceful_shutdown_timeout=timedelta(seconds=2),

@@ -21,7 +21,10 @@ from temporal_threads.locks import protocol
 from temporal_threads.locks.delivery.messages import Delivery, delivery_of
 from temporal_threads.locks.delivery.workflow import deliver_from_workflow
 from temporal_threads.locks.protocol import VERSION, Address, encode
+from temporal_threads.locks.server.activities import PROBE_ACTIVITY, RECOVER_ACTIVITY
 from temporal_threads.locks.server.observer import TableObserver
+from temporal_threads.locks.server.services import HostServices
+from temporal_threads.locks.server.watcher import RunId
 from temporal_threads.locks.table.config import TableConfig
 from temporal_threads.locks.table.effects import (
     CloseLock,
@@ -37,20 +40,29 @@ from temporal_threads.locks.table.effects import (
     StartMutexes,
 )
 from temporal_threads.locks.table.policies import policy_for
+from temporal_threads.locks.table.policies.pool import PoolPolicy
 from temporal_threads.locks.table.step import HistoryUse, LockStateMachine
 from temporal_threads.locks.table.table import Table
-from temporal_threads.proto.locks_pb2 import Holders, Notice, Release, Request, Start, State, Ticket
+from temporal_threads.proto.locks_pb2 import (
+    Holders,
+    Members,
+    Notice,
+    Release,
+    Request,
+    Start,
+    State,
+    Ticket,
+)
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import find_run
 from temporal_threads.runtime.signals import read_or_ignore
 from temporal_threads.runtime.timers import Alarm
 
-RECOVER_ACTIVITY = "temporal-threads.recover-lock"
-PROBE_ACTIVITY = "temporal-threads.find-closed-holders"
-
 # Reading a signal takes tens of microseconds, and an activation may take two seconds at most.
 _SIGNALS_PER_ACTIVATION = 2_000
+# To overtake a starter, another run has to start, recover, grant and be terminated.
+_FRESH_LOOK_MS = 2_000
 
 
 class _Lock:
@@ -69,6 +81,8 @@ class _Lock:
 
     def __init__(self) -> None:
         self._run = find_run()
+        self._host = HostServices.of_workflow()
+        self._gates: dict[ReplayGate, bool] = {}
         self._inbox: deque[tuple[int, str, Sequence[RawValue]]] = deque()
         """Unread signals, each with its number among the signals in the history."""
         self._reports: deque[tuple[int, str, Sequence[RawValue]]] = deque()
@@ -90,13 +104,23 @@ class _Lock:
     def status(self) -> RawValue:
         return encode(self._machine.table.state() if self._has_status else State(version=VERSION))
 
+    @workflow.query(name=protocol.REFUSED_MEMBERS_QUERY)
+    def refused_members(self, asked: RawValue) -> RawValue:
+        if not self._has_status or self._inbox:
+            return encode(Members())
+        policy, members = self._machine.table.policy, wire.decode(asked, Members).members
+        refused = policy.refused(members) if isinstance(policy, PoolPolicy) else []
+        return encode(Members(version=VERSION, members=refused))
+
     async def serve(self, args: Sequence[object]) -> None:
         self._start, self._go_timeout_ms = protocol.read_start(args)
         self._namespace, self._resource = (str(arg) for arg in [*args, "", ""][:2])
         if self._start.HasField("state"):
             table = Table.resume(self._start.state, self._table_config(), policy_for)
         else:
+            self._start.looked &= not self._may_have_been_overtaken()
             table = await self._recover(self._start)
+        table.takes_tokens_from_clock = partial(self._is_open, ReplayGate.LOCK_TOKENS)
         # A Go caller cannot state its timeout to a run that is open. So a run that has one Go
         # caller's timeout ends as soon as it is idle, as Go's own lock does.
         has_go_timeout = protocol.has_go_callers_timeout(args)
@@ -106,6 +130,7 @@ class _Lock:
             _new_id,
             _now(),
             closes_at_once=lambda: has_go_timeout and ReplayGate.LOCK_WORKFLOW.is_open(),
+            waits_quietly=partial(self._is_open, ReplayGate.LOCK_WATCH),
         )
         while True:
             if self._reset_pending:
@@ -116,11 +141,25 @@ class _Lock:
             self._has_status = True
             effects = self._machine.step(_now(), self._history_use())
             self._run.part(TableObserver).lock_changed(self._machine.table, self._namespace)
+            if self._host is not None:
+                this_run = RunId(self._run.info.workflow_id, self._run.info.run_id)
+                self._host.watcher.watch(this_run, self._machine.watched)
             for effect in effects:
                 if isinstance(effect, CloseLock):
                     return
                 self._carry_out(effect)
             await self._wait_for_event()
+
+    def _is_open(self, gate: ReplayGate) -> bool:
+        """Ask a gate that every busy lock meets, and leave it closed beside an older host.
+
+        That host could not replay a run that has passed the gate, and may be the only one left.
+        """
+        if gate not in self._gates:
+            is_live = not workflow.unsafe.is_replaying()
+            must_stay_closed = is_live and self._host is not None and self._host.older_host_polls
+            self._gates[gate] = not must_stay_closed and gate.is_open()
+        return self._gates[gate]
 
     def _table_config(self) -> TableConfig:
         config, payload_bytes = (
@@ -133,6 +172,11 @@ class _Lock:
 
     # Recovery.
 
+    def _may_have_been_overtaken(self) -> bool:
+        """Say whether the starter stalled for long enough that another run could come and go."""
+        began_ms = self._run.info.workflow_start_time.timestamp() * 1000
+        return 0 < self._start.looked_after_ms < began_ms - _FRESH_LOOK_MS
+
     def _on_reset(self) -> None:
         self._reset_pending = True
         self._has_status = False
@@ -142,7 +186,9 @@ class _Lock:
         self._reset_pending = False
         await workflow.wait_condition(lambda: not self._machine.activity_running)
         start = Start(version=VERSION, pool=self._start.state.pool, was_reset=True)
-        self._machine.replace_after_reset(await self._recover(start))
+        table = await self._recover(start)
+        table.takes_tokens_from_clock = self._machine.table.takes_tokens_from_clock
+        self._machine.replace_after_reset(table)
 
     async def _recover(self, start: Start) -> Table:
         found = await workflow.execute_local_activity(
@@ -181,8 +227,7 @@ class _Lock:
                 # A reset copied this signal from an earlier run, so recovery has applied it.
                 continue
             parse = partial(protocol.read_signal, name, args, self._go_timeout_ms)
-            is_known = name != protocol.REPORT_SIGNAL or self._can_read_report(number)
-            message = read_or_ignore(name, parse) if is_known else None
+            message = read_or_ignore(name, parse) if self._heeds(name, number) else None
             outlived = self._machine.table.outlives_go_timeout(message, _now())
             if outlived and ReplayGate.LOCK_WORKFLOW.is_open():
                 self._go_timeout_ms = protocol.DEFAULT_GO_TIMEOUT_MS
@@ -192,6 +237,12 @@ class _Lock:
                 read += 1
                 if read % _SIGNALS_PER_ACTIVATION == 0:
                     await asyncio.sleep(0.001)
+
+    def _heeds(self, name: str, number: int) -> bool:
+        """Say whether to act on a signal. A host of the first release ignores some."""
+        if name == protocol.CLOSED_SIGNAL:
+            return self._gates.get(ReplayGate.LOCK_WATCH, False)
+        return name != protocol.REPORT_SIGNAL or self._can_read_report(number)
 
     def _can_read_report(self, number: int) -> bool:
         """Say whether to act on a report, which a host of the first release would have ignored.

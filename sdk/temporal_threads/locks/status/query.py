@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Sequence
 
 from temporalio.api.enums.v1 import TaskQueueType
-from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.taskqueue.v1 import PollerInfo, TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client
 from temporalio.common import RawValue
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RPCError
 
+from temporal_threads.client.lookup import is_missing_workflow
 from temporal_threads.locks import protocol
 from temporal_threads.proto.locks_pb2 import State
 from temporal_threads.runtime import wire
 
 # The server's answer to a query of a run that closed before its first workflow task.
 _NEVER_RAN = "closed before WorkflowTaskStarted"
-_RECOVERY_POLL_SECONDS = 0.05
+RECOVERY_POLL_SECONDS = 0.05
 
 
 async def query_state(client: Client, lock_id: str) -> State | None:
@@ -31,18 +33,23 @@ async def query_state(client: Client, lock_id: str) -> State | None:
                 protocol.STATUS_QUERY, result_type=RawValue
             )
         except RPCError as error:
-            if error.status == RPCStatusCode.NOT_FOUND or _NEVER_RAN in error.message:
+            if is_missing_workflow(error) or _NEVER_RAN in error.message:
                 return None
             raise
         state = wire.decode(answer, State)
         if state.next_token:
             return state
         # A lock has no next token while it is still recovering its previous run's table.
-        await asyncio.sleep(_RECOVERY_POLL_SECONDS)
+        await asyncio.sleep(RECOVERY_POLL_SECONDS)
 
 
 async def has_pollers(client: Client, task_queue: str) -> bool:
     """Return whether a worker has polled ``task_queue`` for workflow tasks in the last minutes."""
+    return bool(await recent_pollers(client, task_queue))
+
+
+async def recent_pollers(client: Client, task_queue: str) -> Sequence[PollerInfo]:
+    """Return the workers that have polled ``task_queue`` for workflow tasks in the last minutes."""
     answer = await client.workflow_service.describe_task_queue(
         DescribeTaskQueueRequest(
             namespace=client.namespace,
@@ -50,4 +57,4 @@ async def has_pollers(client: Client, task_queue: str) -> bool:
             task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
         )
     )
-    return bool(answer.pollers)
+    return answer.pollers

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from temporal_threads.proto.locks_pb2 import HostLimits
+from temporal_threads.runtime.settings import Limits
 from temporal_threads.runtime.tuning import Tuning
 
 _DEFAULT_PAYLOAD_BYTES = 2 * 1024 * 1024
@@ -23,6 +25,7 @@ class TableConfig:
     idle_ms: int
     loan_term_ms: int
     loan_repeat_ms: int
+    quiet_probe_ms: int
     payload_bytes: int = 0
     """The server's limit on a payload if it is below the default, and otherwise 0."""
 
@@ -33,6 +36,7 @@ class TableConfig:
             max_bytes=tuning.max_table_bytes,
             idle_ms=round(tuning.lock_idle_seconds * 1000),
             loan_term_ms=round(tuning.loan_term_seconds * 1000),
+            quiet_probe_ms=round(tuning.quiet_probe_seconds * 1000),
             loan_repeat_ms=round(tuning.loan_repeat_seconds * 1000),
         )
 
@@ -51,3 +55,14 @@ class TableConfig:
             return size
         room = self.payload_bytes - min(_OTHER_ARGUMENT_BYTES, self.payload_bytes // 4)
         return size * room // _DEFAULT_PAYLOAD_BYTES
+
+
+def host_limits(limits: Limits) -> HostLimits:
+    """Give the limits that a lock's workflow keeps to, and passes from run to run."""
+    is_lowered = limits.payload_bytes < _DEFAULT_PAYLOAD_BYTES
+    return HostLimits(
+        history_events=limits.history_events,
+        history_bytes=limits.history_bytes,
+        signals=limits.signals,
+        payload_bytes=limits.payload_bytes if is_lowered else 0,
+    )

@@ -28,6 +28,7 @@ from temporal_threads.runtime import shares
 # A closed holder has to be noticed within 5 s, and a timer can be a second late.
 _PROBE_INTERVAL_MS = 3_500
 _LONGEST_PROBE_INTERVAL_MS = 60_000
+_LONGEST_RECALL_INTERVAL_MS = 3_600_000
 _MAX_SIGNALS_IN_FLIGHT = 200
 _MUTEX_STARTS_PER_ACTIVITY = 25
 
@@ -58,15 +59,21 @@ class LockStateMachine:
         now: int,
         *,
         closes_at_once: Callable[[], bool] = lambda: False,
+        waits_quietly: Callable[[], bool] = lambda: True,
     ) -> None:
         """``new_id`` must give an ID that no run of this lock has ever used.
 
         ``closes_at_once`` is asked when the lock is idle, and says whether to close without a wait.
+        ``waits_quietly`` is asked while callers wait. It says whether the driver watches the
+        holders in ``watched``. If not, the lock has to probe them every few seconds.
         """
         self.table = table
         self.activity_running = False
         """Only one local activity runs at a time, because two could replay in another order."""
+        self.watched: list[Ticket] = []
+        """After a step, the holders whose closing the driver has to report, by ``HolderClosed``."""
         self._lock_id = lock_id
+        self._waits_quietly = waits_quietly
         self._new_id = new_id
         self._closes_at_once = closes_at_once
         self._was_reset = False
@@ -114,6 +121,7 @@ class LockStateMachine:
 
     def step(self, now: int, history: HistoryUse) -> list[LockEffect]:
         """Bring the table up to ``now``, and give what the workflow has to do."""
+        self.watched = []
         self.table.advance(now)
         self.table.policy.end_batch(self._new_id)
         return list(self._effects(now, history))
@@ -176,8 +184,10 @@ class LockStateMachine:
     def _probe_and_set_timer(self, now: int, history: HistoryUse) -> Iterator[LockEffect]:
         table = self.table
         times = [table.next_due(), self._busy_at + table.config.idle_ms if table.idle else None]
-        holders = table.watched_holders()
-        if holders and table.needs_probes and not self.activity_running:
+        holders = table.watched_holders() if table.needs_probes else []
+        quiet = holders and table.is_awaited and not table.borrower and self._waits_quietly()
+        self.watched = holders if quiet else []
+        if holders and not self.activity_running:
             last_known_open = max(self._probed_at, min(ticket.granted_ms for ticket in holders))
             probe_at = last_known_open + self._probe_interval(holders, history)
             if now >= probe_at or table.must_recall:
@@ -189,11 +199,15 @@ class LockStateMachine:
 
     def _probe_interval(self, holders: list[Ticket], history: HistoryUse) -> int:
         table = self.table
+        if self.watched:
+            return table.config.quiet_probe_ms
         if table.borrower and table.waiters and not table.try_waiters:
             # The interval doubles with each recall. A pool that has heard one watches its own
             # holder, and many mutexes may be recalling from that pool.
             first_waiter = next(iter(table.waiters.values()))
             waited = self._probed_at - max(first_waiter.asked_ms, table.borrower.granted_ms)
+            if waited > _LONGEST_PROBE_INTERVAL_MS and self._waits_quietly():
+                return min(waited, _LONGEST_RECALL_INTERVAL_MS)
             return min(max(waited, _PROBE_INTERVAL_MS), _LONGEST_PROBE_INTERVAL_MS)
         if history.continue_as_new_suggested and all(map(is_go_caller, holders)):
             # Probes use up history, which has to last while Go callers put off the rollover.

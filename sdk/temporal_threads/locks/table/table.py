@@ -28,6 +28,7 @@ from temporal_threads.locks.table.tickets import (
 )
 from temporal_threads.proto.locks_pb2 import (
     Extend,
+    HolderClosed,
     InUse,
     Notice,
     Recall,
@@ -43,6 +44,9 @@ PolicyFactory = Callable[["Table", State], GrantPolicy]
 
 # A timer can be a second late. If one is later than this, the server may have been down.
 _LATE_MS = 2_000
+# A database that is rolled back forgets the latest tokens. The clock does not go back with it, so
+# no token is issued twice if each is at most this far behind the time in microseconds.
+_MAX_TOKEN_LAG = 1_000_000
 
 
 class Table:
@@ -72,6 +76,8 @@ class Table:
         self.unsent = deque(state.unsent)
         self.must_recall = False
         """A pool has borrowed this mutex, and has yet to be told that someone else wants it."""
+        self.takes_tokens_from_clock: Callable[[], bool] = lambda: True
+        """Asked when the next token has fallen behind the clock. A workflow puts its gate here."""
         self._probe_requested = False
         self._validity_changed = False
         self._ticket_bytes = sum(map(sizes.of_ticket, state.holders))
@@ -150,9 +156,14 @@ class Table:
         return not (self.holders or self.waiters or self.unsent) and self.policy.idle
 
     @property
+    def is_awaited(self) -> bool:
+        """Whether anyone waits for a holder to leave, in this table or in another."""
+        return bool(self.waiters) or self.policy.needs_probes
+
+    @property
     def needs_probes(self) -> bool:
         """Whether anyone would gain if the lock found that a holder's run has closed."""
-        return bool(self.waiters) or self._probe_requested or self.policy.needs_probes
+        return self._probe_requested or self.is_awaited
 
     @property
     def borrower(self) -> Ticket | None:
@@ -231,6 +242,9 @@ class Table:
                 self._revoke(message, now)
             case InUse():
                 self._loan_in_use(message)
+            case HolderClosed():
+                for token in message.tokens:
+                    self.holder_closed(token, now)
         self.grant_waiters(now)
 
     def advance(self, now: int) -> None:
@@ -328,6 +342,8 @@ class Table:
             ticket, member = chosen
             timeout_ms = ticket.request.timeout_ms
             deadline_ms = now + timeout_ms if timeout_ms else 0
+            if now * 1000 - self.next_token > _MAX_TOKEN_LAG and self.takes_tokens_from_clock():
+                self.raise_counters(next_token=now * 1000)
             self.start_lease(
                 ticket, now, token=self.next_token, member=member, deadline_ms=deadline_ms
             )

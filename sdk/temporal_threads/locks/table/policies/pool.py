@@ -61,6 +61,14 @@ class PoolPolicy(GrantPolicy):
         more = sizes.of_member(member) - self._bytes_of(member.name)
         return more > 0 and self._table.used_bytes() + more > self._table.config.max_bytes
 
+    def refused(self, members: Iterable[Member]) -> list[Member]:
+        """Give those of ``members`` that the pool lacks for want of room, after they were added.
+
+        If it has room for one that it lacks, somebody else has since changed or removed that one.
+        """
+        present = self.members.by_name
+        return [m for m in members if present.get(m.name) != m and self.is_too_full_for(m)]
+
     # What has happened in the table.
 
     def receive(self, message: LockMessage, now: int) -> None:
@@ -252,11 +260,11 @@ class PoolPolicy(GrantPolicy):
                 self._table.refuse(ticket, Notice.GO_HOSTED)
 
 
-def is_too_full_for(pool: State, member: Member, config: TableConfig) -> bool:
-    """Say whether a pool with this state would ignore ``member`` for lack of room."""
+def refused_by(pool: State, members: Iterable[Member], config: TableConfig) -> list[Member]:
+    """Give what ``PoolPolicy.refused`` would, for a pool with this state."""
     policy = Table(pool, config.within_payload(pool.payload_bytes), PoolPolicy).policy
     assert isinstance(policy, PoolPolicy)
-    return policy.is_too_full_for(member)
+    return policy.refused(members)
 
 
 def latest_for_each_member(holders: Iterable[Ticket]) -> list[Ticket]:

@@ -1,0 +1,192 @@
+"""Noticing for free that a lock's holder has closed.
+
+A timer or an activity in the lock's workflow would be billed, and would grow its history. A long
+poll for the holder's close event is neither, so the process that ran the lock's latest workflow
+task keeps one open for each holder that somebody waits for.
+
+A watch lives only in that process. Any workflow task of the lock sets it up again wherever the task
+runs, so a wake signal is all that it takes to move it to another host.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from datetime import timedelta
+from typing import NamedTuple
+
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.enums.v1 import HistoryEventFilterType
+from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryRequest
+from temporalio.client import Client
+from temporalio.service import RPCError
+
+from temporal_threads.client.lookup import describe, is_missing_workflow, is_running, quoted
+from temporal_threads.locks import protocol
+from temporal_threads.proto.locks_pb2 import HolderClosed, Ticket
+from temporal_threads.runtime.gates import ReplayGate
+from temporal_threads.runtime.waker import WAKE_SIGNAL
+
+logger = logging.getLogger(__name__)
+
+# A holder is polled for once two ticks in a row have seen it, so quick hand-offs cost no call.
+_TICK_SECONDS = 0.5
+_LONGEST_RETRY_SECONDS = 4.0
+_CONCURRENT_WAKES = 16
+_HAND_OVER_SECONDS = 5.0
+_SIGNAL_TIMEOUT = timedelta(seconds=5)
+
+
+class RunId(NamedTuple):
+    """A workflow's run. For a Go caller the run ID is empty, which means its latest run."""
+
+    workflow_id: str
+    run_id: str
+
+
+class _Wish(NamedTuple):
+    """What one run of a lock wants watched."""
+
+    tokens: dict[RunId, list[int]]
+    """The tokens that each holder has."""
+    made_at: float
+
+
+class _Watch(NamedTuple):
+    """One holder of one lock."""
+
+    lock: RunId
+    holder: RunId
+    tokens: tuple[int, ...]
+
+
+class HolderWatcher:
+    """Watches holders for the locks that one host has run, and tells a lock when one closes."""
+
+    def __init__(self, client: Callable[[], Client], keep_seconds: float) -> None:
+        """A lock that takes no step here for ``keep_seconds`` has closed or moved elsewhere."""
+        self._client = client
+        self._keep_seconds = keep_seconds
+        self._wishes: dict[RunId, _Wish] = {}
+
+    def watch(self, lock: RunId, holders: Iterable[Ticket]) -> None:
+        """Watch these holders of ``lock``, and no others. Any thread may call this."""
+        tokens: dict[RunId, list[int]] = {}
+        for ticket in holders:
+            holder = RunId(ticket.workflow_id, ticket.request.run_id)
+            tokens.setdefault(holder, []).append(ticket.token)
+        if tokens:
+            self._wishes[lock] = _Wish(tokens, time.monotonic())
+        else:
+            self._wishes.pop(lock, None)
+
+    async def run(self) -> None:
+        """Keep a poll open for each holder that is to be watched, until cancelled."""
+        polls: dict[_Watch, asyncio.Task[None]] = {}
+        seen_before: set[_Watch] = set()
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                wanted = self._wanted()
+                for watch in polls.keys() - wanted:
+                    polls.pop(watch).cancel()
+                for watch in (wanted & seen_before) - polls.keys():
+                    polls[watch] = tasks.create_task(self._report_close(watch))
+                seen_before = wanted
+                await asyncio.sleep(_TICK_SECONDS)
+
+    async def hand_over(self) -> None:
+        """Pass the watches on to the next host that polls. The worker must have stopped."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_HAND_OVER_SECONDS):
+                await self._wake({watch.lock for watch in self._wanted()})
+
+    async def take_over(self, task_queue: str) -> None:
+        """Wake the locks whose holders were watched, in case the host that did so has crashed."""
+        # The server indexes the gates that a run has passed, and only contended locks pass this.
+        query = (
+            f"TaskQueue = {quoted(task_queue)} AND ExecutionStatus = 'Running' "
+            f"AND TemporalChangeVersion = {quoted(ReplayGate.LOCK_WATCH.value)}"
+        )
+        try:
+            locks = {
+                RunId(run.id, run.run_id) async for run in self._client().list_workflows(query)
+            }
+        except RPCError as error:
+            logger.warning("Cannot list the contended locks on %r: %s", task_queue, error)
+            return
+        await self._wake(locks - self._wishes.copy().keys())
+
+    def _wanted(self) -> set[_Watch]:
+        wanted, too_old = set(), time.monotonic() - self._keep_seconds
+        # Workflow threads change the dictionary meanwhile, and copying it is atomic.
+        for lock, wish in self._wishes.copy().items():
+            if wish.made_at > too_old:
+                wanted |= {_Watch(lock, run, tuple(tokens)) for run, tokens in wish.tokens.items()}
+            elif self._wishes.get(lock) is wish:
+                self._wishes.pop(lock, None)
+        return wanted
+
+    async def _report_close(self, watch: _Watch) -> None:
+        pause, has_logged = _TICK_SECONDS, False
+        while True:
+            began = time.monotonic()
+            try:
+                if await self._closes_during_poll(watch.holder):
+                    message = HolderClosed(version=protocol.VERSION, tokens=watch.tokens)
+                    await self._signal(watch.lock, *protocol.signal_for(message))
+                    return
+                pause = _TICK_SECONDS
+            except Exception as error:
+                pause = min(pause * 2, _LONGEST_RETRY_SECONDS)
+                if not has_logged and pause == _LONGEST_RETRY_SECONDS:
+                    has_logged = True
+                    logger.warning(
+                        "Cannot watch a holder of lock %r, and will keep trying: %r",
+                        watch.lock.workflow_id,
+                        error,
+                    )
+            await asyncio.sleep(began + pause - time.monotonic())
+
+    async def _closes_during_poll(self, holder: RunId) -> bool:
+        """Make one long poll, which the server ends after about 20 s."""
+        client = self._client()
+        request = GetWorkflowExecutionHistoryRequest(
+            namespace=client.namespace,
+            execution=WorkflowExecution(workflow_id=holder.workflow_id, run_id=holder.run_id),
+            wait_new_event=True,
+            history_event_filter_type=HistoryEventFilterType.HISTORY_EVENT_FILTER_TYPE_CLOSE_EVENT,
+            skip_archival=True,
+        )
+        try:
+            answer = await client.workflow_service.get_workflow_execution_history(request)
+            if not answer.history.events:
+                return False
+        except RPCError as error:
+            if not is_missing_workflow(error):
+                raise
+        # A Go caller that has continued as new still holds the lock.
+        return not is_running(await describe(client, *holder))
+
+    async def _wake(self, locks: Iterable[RunId]) -> None:
+        remaining = iter(locks)
+
+        async def wake_in_turn() -> None:
+            for lock in remaining:
+                # A lock that misses this still checks on its holders, though much later.
+                with suppress(RPCError):
+                    await self._signal(lock, WAKE_SIGNAL, ())
+
+        await asyncio.gather(*(wake_in_turn() for _ in range(_CONCURRENT_WAKES)))
+
+    async def _signal(self, lock: RunId, name: str, args: Iterable[object]) -> None:
+        """Signal that very run. If it has closed, its successor asks for its own watches."""
+        handle = self._client().get_workflow_handle(lock.workflow_id, run_id=lock.run_id)
+        try:
+            await handle.signal(name, args=list(args), rpc_timeout=_SIGNAL_TIMEOUT)
+        except RPCError as error:
+            if not is_missing_workflow(error):
+                raise
+            self._wishes.pop(lock, None)

@@ -1,0 +1,143 @@
+"""A lock's host watches its holders, so that waiting adds nothing to any history."""
+
+from contextlib import AsyncExitStack
+
+import pytest
+from temporalio import workflow
+from temporalio.service import RPCError, RPCStatusCode
+
+from temporal_threads import REQUEST_LOCK_SIGNAL_NAME
+from temporal_threads.locks.protocol import CLOSED_SIGNAL
+from temporal_threads.locks.server.watcher import HolderWatcher
+from tests.locks.support import Lock, Terms, holder, signals, sleeper
+from tests.support import events, until
+
+# No lease ends by itself here, so only a watch can free the lock before the test times out.
+FOR_EVER = {"unlock_timeout": None, "grace": 0}
+
+
+@pytest.fixture
+def polled(monkeypatch):
+    """The workflow IDs for whose closing a host has begun a poll, once for each poll."""
+    polled, poll = [], HolderWatcher._closes_during_poll
+
+    async def noted(self, run):
+        polled.append(run.workflow_id)
+        return await poll(self, run)
+
+    monkeypatch.setattr(HolderWatcher, "_closes_during_poll", noted)
+    return polled
+
+
+async def is_polled(polled, handle, times=1):
+    async def reached():
+        return polled.count(handle.id) >= times
+
+    await until(reached)
+
+
+async def test_a_waiter_costs_no_probe_and_no_short_timer(runner, lock, polled):
+    async with runner.worker(sleeper, holder):
+        first = await lock.held_by(sleeper, "a", **FOR_EVER)
+        await lock.awaited_by(holder, "b")
+        await is_polled(polled, first)
+        timers = await events(lock.handle, "timer_started")
+        await first.terminate()
+        await runner.seen("b")
+    assert timers
+    assert all(timer.start_to_fire_timeout.seconds > 20 for timer in timers)
+    assert len(await signals(lock.handle, CLOSED_SIGNAL)) == 1
+
+
+async def test_a_member_is_watched_for_a_caller_that_waits_at_its_mutex(runner, mutex):
+    pool = await Lock(runner, "pool").prepare()
+    async with runner.worker(sleeper, holder):
+        first = await pool.held_by(sleeper, "a", **FOR_EVER)
+        await mutex.awaited_by(holder, "b")
+        await first.terminate()
+        await runner.seen("b")
+    assert len(await signals(pool.handle, CLOSED_SIGNAL)) == 1
+
+
+@pytest.mark.parametrize(
+    "ending", ["stops, then another starts", "stops beside another", "crashes"]
+)
+async def test_another_host_takes_the_watch_over(runner, monkeypatch, polled, ending):
+    mutex, plugin = Lock(runner), runner.temporal.plugin
+    plugin.host_locks = False
+    other = await type(runner.client).connect(runner.client.service_client.config.target_host)
+
+    async def nothing(*args):
+        pass
+
+    # Each of the two ways to move a watch has to work alone.
+    monkeypatch.setattr(HolderWatcher, "hand_over" if ending == "crashes" else "take_over", nothing)
+    async with runner.worker(sleeper, holder), AsyncExitStack() as later:
+        async with plugin.serve_locks(runner.client):
+            first = await mutex.held_by(sleeper, "a", **FOR_EVER)
+            await mutex.awaited_by(holder, "b")
+            await is_polled(polled, first)
+            if ending == "stops beside another":
+                await later.enter_async_context(plugin.serve_locks(other))
+            await until(lambda: listed_as_watched(runner, mutex))
+        if ending != "stops beside another":
+            await later.enter_async_context(plugin.serve_locks(other))
+        await first.terminate()
+        await runner.seen("b")
+    # The waiter's repeat of its request would also have moved the watch.
+    assert len(await signals(mutex.handle, REQUEST_LOCK_SIGNAL_NAME)) == 2
+
+
+async def listed_as_watched(runner, lock):
+    query = f"WorkflowId = '{lock.id}' AND TemporalChangeVersion IS NOT NULL"
+    runs = [run async for run in runner.client.list_workflows(query)]
+    return any("lock-watch" in str(run.search_attributes) for run in runs)
+
+
+async def test_a_watch_outlasts_errors_of_the_server(runner, mutex, monkeypatch):
+    poll, errors = HolderWatcher._closes_during_poll, [RPCStatusCode.PERMISSION_DENIED]
+
+    async def refused_at_first(self, run):
+        if errors:
+            raise RPCError("not now", errors.pop(), b"")
+        return await poll(self, run)
+
+    monkeypatch.setattr(HolderWatcher, "_closes_during_poll", refused_at_first)
+    async with runner.worker(sleeper, holder):
+        first = await mutex.held_by(sleeper, "a", **FOR_EVER)
+        await mutex.awaited_by(holder, "b")
+        await first.terminate()
+        await runner.seen("b")
+    assert (errors, len(await signals(mutex.handle, CLOSED_SIGNAL))) == ([], 1)
+
+
+@workflow.defn
+class GoLike:
+    """Keeps the grant that it got under its workflow ID when it continues as new."""
+
+    def __init__(self):
+        self.goes_on = False
+
+    @workflow.run
+    async def run(self) -> None:
+        await workflow.wait_condition(lambda: self.goes_on)
+        workflow.continue_as_new()
+
+    @workflow.signal
+    def go_on(self) -> None:
+        self.goes_on = True
+
+
+async def test_a_go_caller_keeps_the_lock_when_it_continues_as_new(runner, mutex, polled):
+    runner.open("before")
+    async with runner.worker(GoLike, holder):
+        await runner.result(await runner.start(holder, "before", Terms()))
+        caller = await runner.start(GoLike)
+        await mutex.handle.signal(REQUEST_LOCK_SIGNAL_NAME, caller.id)
+        await mutex.awaited_by(holder, "b")
+        await is_polled(polled, caller)
+        await caller.signal(GoLike.go_on)
+        await is_polled(polled, caller, times=2)
+        assert await signals(mutex.handle, CLOSED_SIGNAL) == []
+        await runner.client.get_workflow_handle(caller.id).terminate()
+        await until(lambda: signals(mutex.handle, CLOSED_SIGNAL))
