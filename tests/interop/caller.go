@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"go.temporal.io/sdk/client"
+	"go.temporal.io/sdk/temporal"
 	"go.temporal.io/sdk/workflow"
 )
 
@@ -29,6 +30,8 @@ func (j Job) lockID() string {
 type callers struct {
 	temporal  client.Client
 	lockQueue string
+	// With lockAttempts, the lock workflow is started with a retry policy.
+	lockAttempts int32
 }
 
 // job returns the name of the release signal of each grant.
@@ -77,6 +80,9 @@ func (c *callers) contend(ctx workflow.Context, resource string, rounds int) err
 // ask returns the ID of the lock's run, which the release has to name.
 func (c *callers) ask(ctx context.Context, job Job, caller string) (string, error) {
 	options := client.StartWorkflowOptions{TaskQueue: c.lockQueue}
+	if c.lockAttempts > 0 {
+		options.RetryPolicy = &temporal.RetryPolicy{MaximumAttempts: c.lockAttempts}
+	}
 	run, err := c.temporal.SignalWithStartWorkflow(ctx, job.lockID(), requestSignal, caller,
 		options, job.LockType, job.Namespace, job.Resource, job.UnlockTimeout)
 	if err != nil {

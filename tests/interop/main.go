@@ -27,6 +27,8 @@ func main() {
 	callerQueue := flag.String("callers", "", "run the calling workflows on this task queue")
 	lockQueue := flag.String("lock-task-queue", "mutex", "where lock workflows run")
 	host := flag.Bool("host", false, "serve the lock task queue with the plain lock")
+	sharedQueue := flag.String("shared", "",
+		"run the calling workflows and the plain lock in one worker on this task queue")
 	linger := flag.Duration("linger", 0, "how long the plain lock stays when idle")
 	flag.Parse()
 	if *address == "" {
@@ -49,6 +51,14 @@ func main() {
 		c := &callers{temporal: temporal, lockQueue: *lockQueue}
 		w.RegisterWorkflowWithOptions(c.job, workflow.RegisterOptions{Name: "GoJob"})
 		w.RegisterWorkflowWithOptions(c.contend, workflow.RegisterOptions{Name: "GoCaller"})
+		workers = append(workers, w)
+	}
+	if *sharedQueue != "" {
+		// This is the layout of Temporal's mutex sample, which also gives its lock a retry policy.
+		w := worker.New(temporal, *sharedQueue, worker.Options{})
+		c := &callers{temporal: temporal, lockQueue: *lockQueue, lockAttempts: 5}
+		w.RegisterWorkflowWithOptions(c.job, workflow.RegisterOptions{Name: "GoJob"})
+		w.RegisterWorkflowWithOptions(plainLock{}.run, workflow.RegisterOptions{Name: lockTypes[0]})
 		workers = append(workers, w)
 	}
 	if *host {

@@ -6,14 +6,17 @@ from temporalio.client import WorkflowExecutionStatus
 
 from temporal_threads import LockError, ResourcePool, thread
 from temporal_threads.locks.protocol import released_token
-from tests.locks.support import Terms, holder, signals
+from tests.interop.program import go_worker
+from tests.locks.support import Lock, Terms, holder, signals
 from tests.support import events, mutex, note, own_name, until
 
 # With Go's build cache empty, the first test compiles the Go SDK.
 pytestmark = pytest.mark.timeout(900)
 
 
-async def go_job(lock, name, *, lock_type="MutexWorkflow", seconds=600, rounds=1, activity="gate"):
+async def go_job(
+    lock, name, *, lock_type="MutexWorkflow", seconds=600, rounds=1, activity="gate", queue=None
+):
     job = {
         "lock_type": lock_type,
         "namespace": lock.namespace,
@@ -24,7 +27,9 @@ async def go_job(lock, name, *, lock_type="MutexWorkflow", seconds=600, rounds=1
         "activity_queue": lock.runner.temporal.task_queue,
         "name": name,
     }
-    return await lock.runner.temporal.start("GoJob", job, task_queue=f"{lock.namespace}-go")
+    return await lock.runner.temporal.start(
+        "GoJob", job, task_queue=queue or f"{lock.namespace}-go"
+    )
 
 
 async def go_tokens(handle):
@@ -215,3 +220,58 @@ async def test_migration_leaves_an_open_go_hosted_run_alone_until_it_is_terminat
             await lock.handle.terminate()
             await runner.result(await runner.start(holder, "python", Terms()))
     assert runner.trace == ["before", "python", "python leaves"]
+
+
+async def test_jobs_that_share_the_locks_task_queue_move_over_while_they_run(
+    runner, temporal_server
+):
+    """The jobs stay on "mutex" throughout. Only the queue on which they start locks changes."""
+    lock, ours = Lock(runner), runner.temporal.plugin.lock_task_queue
+    assert ours != "mutex"
+
+    def go_workers(*, start_locks_on):
+        flags = "-shared=mutex", f"-lock-task-queue={start_locks_on}"
+        return go_worker(temporal_server.address, *flags)
+
+    async def job_that_has_asked(name, requests):
+        async def asked():
+            return len(await signals(lock.handle, "request-lock-event")) == requests
+
+        job = await go_job(lock, name, queue="mutex")
+        await until(asked)
+        return job
+
+    async with runner.worker(holder):
+        async with go_workers(start_locks_on="mutex"):
+            jobs = [await go_job(lock, "old holder", queue="mutex")]
+            await runner.seen("old holder")
+            jobs.append(await job_that_has_asked("old waiter", 2))
+
+        async with go_workers(start_locks_on=ours):
+            # The run that Go hosts goes on serving everyone until its queue is empty.
+            jobs.append(await job_that_has_asked("new waiter", 3))
+            assert (await lock.handle.describe()).task_queue == "mutex"
+            assert runner.trace == ["old holder"]
+            runner.open("old holder", "old waiter", "new waiter")
+            for job in jobs:
+                await job.result()
+            await lock.handle.result()
+
+            first = await go_job(lock, "new holder", queue="mutex")
+            await runner.seen("new holder")
+            assert (await lock.handle.describe()).task_queue == ours
+            python = await lock.awaited_by(holder, "python")
+
+        # A Go worker that was missed, or rolled back, joins the run that we host.
+        async with go_workers(start_locks_on="mutex"):
+            last = await go_job(lock, "straggler", queue="mutex")
+            await lock.until(1, 2)
+            assert runner.trace[-1] == "new holder"
+            runner.open("new holder", "python", "straggler")
+            tokens = [*await go_tokens(first), await runner.result(python), *await go_tokens(last)]
+            await lock.until(0, 0)
+    assert tokens == sorted(set(tokens))
+    assert runner.trace == [
+        *("old holder", "old waiter", "new waiter"),
+        *("new holder", "python", "python leaves", "straggler"),
+    ]
