@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import zlib
 from functools import partial
 
 from temporalio import workflow
 
 from temporal_threads import compat
 from temporal_threads.locks import protocol
+from temporal_threads.locks.in_workflow import checksums
 from temporal_threads.locks.in_workflow.holder import Holder
 from temporal_threads.locks.in_workflow.request import GO_HOSTED, LockRequest, RequestState
 from temporal_threads.locks.protocol import Address
@@ -18,6 +18,9 @@ from temporal_threads.runtime import signals
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.timers import Alarm
 from temporal_threads.threads.tree import LocalTree
+
+_RANDOM_DIGITS = 24
+"""A request's ID has this many random digits, and then the checksum of its terms."""
 
 
 class RequestTable:
@@ -34,7 +37,12 @@ class RequestTable:
         self._run = run
         self._holder = Holder.of(run)
         self._requests: dict[tuple[str, str], LockRequest] = {}
-        """The keys are the lock's ID and the request's ID."""
+        """The keys are the lock's ID and the random part of the request's ID."""
+        self._other_ids: dict[LockRequest, str] = {}
+        """The ID under which the first release, on pure-Python protobuf, would have sent a request.
+
+        A replay cannot tell which of the two IDs was sent, until the lock's first notice names one.
+        """
         self._spent_ids: set[str] = set()
         """The IDs in notices that matched no request. No later request may have one of them."""
         self._next_check = math.inf
@@ -50,21 +58,26 @@ class RequestTable:
         So the ID includes a checksum of the terms, and an ID that was answered early is skipped.
         """
         message = self._holder.request_message(terms)
-        checksum = zlib.crc32(terms.SerializeToString(deterministic=True))
-        while not message.id or message.id in self._spent_ids:
-            message.id = f"{workflow.uuid4().hex[:24]}{checksum:08x}"
+        endings = checksums.checksum(terms), checksums.pure_python_checksum(terms)
+        drawn = ""
+        while not drawn or any(drawn + ending in self._spent_ids for ending in endings):
+            drawn = workflow.uuid4().hex[:_RANDOM_DIGITS]
+        message.id, other_id = (drawn + ending for ending in endings)
         request = LockRequest(self._run, self._holder, address, message, self._check_by)
         if not self._requests:
             self._run.watch_clock(self._check)
-        key = address.lock_id, message.id
+        key = address.lock_id, drawn
         self._requests[key] = request
+        self._other_ids[request] = other_id
         request.when_closed(partial(self._remove, key))
         request.send()
         return request
 
     def on_notice(self, notice: Notice) -> None:
         """Pass a notice on to the request that it names."""
-        if request := self._requests.get((notice.lock_id, notice.id)):
+        request = self._requests.get((notice.lock_id, notice.id[:_RANDOM_DIGITS]))
+        if request and notice.id in (request.message.id, self._other_ids[request]):
+            request.message.id = self._other_ids[request] = notice.id
             request.on_notice(notice)
             return
         self._spent_ids.add(notice.id)
@@ -85,7 +98,7 @@ class RequestTable:
         return bool(waiting)
 
     def _remove(self, key: tuple[str, str]) -> None:
-        del self._requests[key]
+        del self._other_ids[self._requests.pop(key)]
         if not self._requests:
             self._run.unwatch_clock(self._check)
 
