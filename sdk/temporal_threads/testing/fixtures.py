@@ -1,71 +1,11 @@
-"""The pytest plugin. Its async fixtures run under pytest-asyncio, or else under anyio's plugin."""
+"""The pytest plugin's fixtures, for a project that names this module in ``pytest_plugins``."""
 
-import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack
-from importlib.util import find_spec
-from typing import Any
+from temporal_threads_pytest import (
+    temporal,
+    temporal_client,
+    temporal_options,
+    temporal_server,
+    temporal_worker,
+)
 
-import pytest
-from temporalio.client import Client
-from temporalio.worker import Worker
-
-from temporal_threads.testing.harness import Harness
-from temporal_threads.testing.server import running_server
-from temporal_threads_dev_server import DevServer
-
-# pytest loads this module in every project that has the library installed, whether that project
-# has pytest-asyncio, anyio or neither.
-async_fixture: Any = pytest.fixture
-if find_spec("pytest_asyncio"):
-    import pytest_asyncio
-
-    async_fixture = pytest_asyncio.fixture
-
-
-@pytest.fixture(scope="session")
-def temporal_server() -> Iterator[DevServer]:
-    """A real Temporal server on loopback, with its data in memory."""
-    with running_server() as server:
-        yield server
-
-
-@pytest.fixture
-def temporal_options() -> dict[str, Any]:
-    """Options for ``Harness.connect``. Override this to pass a ``data_converter``, for example."""
-    return {}
-
-
-@async_fixture  # type: ignore[untyped-decorator]
-async def temporal(
-    temporal_server: DevServer, temporal_options: dict[str, Any]
-) -> AsyncIterator[Harness]:
-    """A ``Harness``, which makes workers and runs workflows. It replays them after the test."""
-    async with Harness.connect(temporal_server.address, **temporal_options) as harness:
-        yield harness
-
-
-@pytest.fixture
-def temporal_client(temporal: Harness) -> Client:
-    """The harness's client, which has ``ThreadsPlugin``."""
-    return temporal.client
-
-
-@async_fixture  # type: ignore[untyped-decorator]
-async def temporal_worker(temporal: Harness) -> AsyncIterator[Callable[..., Awaitable[Worker]]]:
-    """A function that starts a worker, which then runs until the test ends.
-
-    Call it as ``await temporal_worker(workflows, activities, **options)``.
-    """
-    loop = asyncio.get_running_loop()
-    async with AsyncExitStack() as workers:
-
-        async def start(*args: Any, **options: Any) -> Worker:
-            if asyncio.get_running_loop() is not loop:
-                raise RuntimeError(
-                    "temporal_worker could not stop a worker on this test's event loop: give tests "
-                    "and fixtures the same loop scope, or use `async with temporal.worker(...)`"
-                )
-            return await workers.enter_async_context(temporal.worker(*args, **options))
-
-        yield start
+__all__ = ["temporal", "temporal_client", "temporal_options", "temporal_server", "temporal_worker"]
