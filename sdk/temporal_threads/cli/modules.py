@@ -16,8 +16,11 @@ from temporal_threads.cli.errors import CommandError, UsageError, local_error
 
 def split_target(target: str) -> tuple[str, str | None]:
     """Split ``FILE_OR_MODULE[:NAME]``. The path of a file that exists is never split."""
-    source, colon, name = target.rpartition(":")
-    return (source, name or None) if colon and not os.path.exists(target) else (target, None)
+    drive, rest = os.path.splitdrive(target)
+    source, colon, name = rest.rpartition(":")
+    if not colon or os.path.exists(target):
+        return target, None
+    return drive + source, name or None
 
 
 def load_module(source: str) -> ModuleType:
@@ -26,7 +29,7 @@ def load_module(source: str) -> ModuleType:
     This runs the module's code, so ``source`` must come from the command line and never from a
     history or a message.
     """
-    if source.endswith(".py") or os.sep in source:
+    if source.endswith(".py") or os.path.dirname(source):
         name = _make_importable(source)
     elif all(part.isidentifier() for part in source.split(".")):
         name = source

@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 import warnings
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from temporalio.client import Client
@@ -13,16 +13,19 @@ from typer.core import TyperCommand
 from temporal_threads import Mutex, ResourcePool, Semaphore
 from temporal_threads.cli import lock_options, options
 from temporal_threads.cli.connection import Connection
-from temporal_threads.cli.errors import UsageError
+from temporal_threads.cli.errors import CommandError, UsageError
 from temporal_threads.cli.lock_options import parse_duration, parse_labels
 from temporal_threads.cli.logs import show_logs
-from temporal_threads.cli.process.job import JobExit, SupervisedJob
-from temporal_threads.cli.process.locked_command import LockedCommand
 from temporal_threads.locks.lease import Acquisition
 from temporal_threads.locks.protocol import DEFAULT_GRACE_SECONDS, Address
 
+if TYPE_CHECKING:
+    from temporal_threads.cli.process.job import JobExit
+
 # The lock's grace period is this much longer than the command's, so SIGKILL has time to act.
 _KILL_SECONDS = 2
+# This is EX_UNAVAILABLE. The status 1 would tell a script that the lock is merely taken.
+_UNAVAILABLE_STATUS = 69
 
 
 class RunCommand(TyperCommand):
@@ -97,6 +100,11 @@ def run(
     TEMPORAL_THREADS_LOCK_RESOURCE and TEMPORAL_THREADS_LOCK_TOKEN. If the lock is lost, the
     command and its descendants are stopped before the lock moves on, and the status is 75.
     """
+    _require_posix()
+    # These two cannot be imported on Windows, where the other commands have to work.
+    from temporal_threads.cli.process.job import SupervisedJob
+    from temporal_threads.cli.process.locked_command import LockedCommand
+
     for what, name in (("NAMESPACE", lock_namespace), ("RESOURCE", resource)):
         if not name.strip():
             raise UsageError(f"{what} is empty: if it comes from a variable, set that variable")
@@ -143,7 +151,20 @@ def run(
     _exit_as(outcome)
 
 
-def _exit_as(outcome: JobExit) -> None:
+def _require_posix() -> None:
+    """Refuse a system on which the command could not be stopped when its lock is lost."""
+    try:
+        from os import killpg  # noqa: F401
+        from termios import tcgetattr  # noqa: F401
+    except ImportError:
+        raise CommandError(
+            "lock run needs a POSIX system, whose process groups let it stop a command that has "
+            "lost its lock: on Windows, run it in WSL, or take the lock in a Python script",
+            status=_UNAVAILABLE_STATUS,
+        ) from None
+
+
+def _exit_as(outcome: "JobExit") -> None:
     """End this process in the way that the command ended, as far as a shell can tell."""
     number = -outcome.returncode
     if outcome.from_keyboard or number == signal.SIGINT:
