@@ -25,7 +25,7 @@ from temporal_threads.locks.table.effects import (
 from temporal_threads.locks.table.policies import policy_for
 from temporal_threads.locks.table.step import HistoryUse, LockStateMachine
 from temporal_threads.locks.table.table import Table
-from temporal_threads.proto.locks_pb2 import Member, Notice, Request, Start, State
+from temporal_threads.proto.locks_pb2 import HolderClosed, Member, Notice, Request, Start, State
 from temporal_threads.runtime.tuning import Tuning
 
 CONFIG = TableConfig.of(Tuning())
@@ -68,6 +68,8 @@ class SimulatedLock:
         self.id = lock_id
         self.closed_workflows = set()
         """The IDs of the callers that a probe finds closed."""
+        self.host_watches = True
+        """Whether ``task`` also reports those callers, as a host that watches them does."""
         self.timer_at = None
         """When the latest step asked for the next one."""
         self._loan_ids = (f"{lock_id}-{number}" for number in count())
@@ -124,7 +126,9 @@ class SimulatedLock:
             self.grant_loans(effects)
             self.acknowledge(notices_in(effects))
             sent += notices_in(effects)
-            if not notices_in(effects) and not mutex_messages_in(effects):
+            if self.host_watches and (closed := self._closed_among(self.machine.watched)):
+                self.receive(*signal_of(HolderClosed(tokens=closed)))
+            elif not notices_in(effects) and not mutex_messages_in(effects):
                 return sent
 
     def acknowledge(self, notices):
@@ -169,12 +173,14 @@ class SimulatedLock:
                 for notice in notices:
                     self._record_sending(notice.workflow_id, notice)
             case ProbeHolders(holders):
-                closed = [t.token for t in holders if t.workflow_id in self.closed_workflows]
-                self.machine.activity_finished(self.now, closed)
+                self.machine.activity_finished(self.now, self._closed_among(holders))
             case RecallLoan() | StartMutexes():
                 self.machine.activity_finished(self.now)
             case SetTimer(at_ms):
                 self.timer_at = at_ms
+
+    def _closed_among(self, holders):
+        return [ticket.token for ticket in holders if ticket.workflow_id in self.closed_workflows]
 
     def _record_sending(self, target, message):
         event = self._event().signal_external_workflow_execution_initiated_event_attributes

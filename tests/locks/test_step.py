@@ -129,6 +129,7 @@ def test_a_closed_holder_is_found_even_if_no_host_reports_it():
     lock = SimulatedLock()
     lock.task(ask("a"), ask("b"))
     lock.closed_workflows.add("w")
+    lock.host_watches = False
     lock.now = lock.timer_at
     lock.task()
     lock.task()
