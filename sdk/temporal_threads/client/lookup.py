@@ -36,8 +36,18 @@ def is_missing_workflow(error: RPCError) -> bool:
     )
 
 
+def refuses_credentials(error: RPCError | None) -> bool:
+    """Return whether the call's credentials were wrong or, as may soon be mended, had expired."""
+    refusals = (RPCStatusCode.PERMISSION_DENIED, RPCStatusCode.UNAUTHENTICATED)
+    return error is not None and error.status in refusals
+
+
 def is_running(description: WorkflowExecutionDescription | None) -> bool:
-    return description is not None and description.status not in _CLOSED
+    return description is not None and not is_closed_status(description.status)
+
+
+def is_closed_status(status: int | None) -> bool:
+    return status in _CLOSED
 
 
 def quoted(text: str) -> str:

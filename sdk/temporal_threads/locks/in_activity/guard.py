@@ -1,9 +1,9 @@
 """Deciding whether an attempt of an activity may still run under its leases.
 
-The guard only describes workflows, which the server answers by itself, so it works even while the
-holder's and the lock's workers are down. A lock lists its valid leases in its memo, and removes a
-lease from there at least one grace period before it moves on. The guard checks four times in that
-period.
+The guard asks only what the server answers by itself, so it works even while the holder's and the
+lock's workers are down. A lock lists its valid leases in its memo, and removes a lease from there
+at least one grace period before it moves on. The guard checks several times in that period, at the
+pace that its ``Lookout`` sets.
 """
 
 from __future__ import annotations
@@ -11,161 +11,267 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from enum import Enum, auto
 
 from temporalio import activity
-from temporalio.api.failure.v1 import Failure
-from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.api.enums.v1 import WorkflowExecutionStatus
+from temporalio.client import Client
 from temporalio.exceptions import ApplicationError
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RPCError
 
-from temporal_threads.client.lookup import is_running
+from temporal_threads.client.lookup import is_missing_workflow, refuses_credentials
 from temporal_threads.locks.delivery.messages import running_work_notice
-from temporal_threads.locks.in_activity.sightings import RETRY_SECONDS, Sighting, sight
+from temporal_threads.locks.in_activity.lookout import Lookout, WatchedLease
+from temporal_threads.locks.in_activity.sightings import Sighting
 from temporal_threads.locks.lease import lost
 from temporal_threads.locks.protocol import NOTICE_SIGNAL
 from temporal_threads.proto.leases_pb2 import Leases
 
-_MIN_INTERVAL_SECONDS = 0.1
-_MAX_INTERVAL_SECONDS = 5.0
 # However short the grace period, a busy worker must not be mistaken for one that is cut off.
 _MIN_PATIENCE_SECONDS = 3.0
-# Attempts that start within this time of each other share their first check.
-_SHARED_START_SECONDS = 0.5
 _MIN_PAUSE_SECONDS = 0.02
+_RETRY_SECONDS = 0.25
 _UNCONFIRMED_ERROR_TYPE = "LeaseUnconfirmed"
-_REFUSALS = (RPCStatusCode.PERMISSION_DENIED, RPCStatusCode.UNAUTHENTICATED)
+
+
+class Occasion(Enum):
+    """Why a guard is asked for its verdict."""
+
+    ARRIVAL = auto()
+    """The worker has just been given the attempt."""
+    END_OF_QUEUE = auto()
+    """The attempt has waited for a thread, and is about to start."""
+    ROUTINE = auto()
 
 
 class Guard:
-    """Checks with the server whether one attempt of an activity may still run."""
+    """Checks with the server whether one attempt of an activity may still run.
 
-    def __init__(self, client: Client, leases: Sequence[Leases.LeaseRef]) -> None:
+    It is made in the activity's context, and used on the background loop between ``open`` and
+    ``close``. ``client`` gives the worker's present client, which the user may replace.
+    """
+
+    def __init__(self, client: Callable[[], Client], leases: Sequence[Leases.LeaseRef]) -> None:
         self._client = client
-        self._leases = leases
-        self._info = info = activity.info()
-        self._own_run = (info.workflow_id or "", info.workflow_run_id or "")
-        grace = min(lease.grace_ms for lease in leases) / 1000
-        self._interval = min(max(grace / 4, _MIN_INTERVAL_SECONDS), _MAX_INTERVAL_SECONDS)
-        self._patience = max(grace * 0.75, _MIN_PATIENCE_SECONDS)
+        self._refs = leases
+        self._info = activity.info()
+        self._grace = min(lease.grace_ms for lease in leases) / 1000
+        self._patience = max(self._grace * 0.75, _MIN_PATIENCE_SECONDS)
         self._began_at = self._confirmed_at = time.monotonic()
+        self._was_confirmed = False
         self._earliest_deadline = math.inf
-        self._oldest_answer = self._began_at - _SHARED_START_SECONDS
-        self._warned = False
+        self._guarding = ExitStack()
+
+    def open(self) -> None:
+        self._lookout = lookout = Lookout.of(self._client())
+        self._leases = [lookout.lease(ref) for ref in self._refs]
+        self._starter = lookout.run(self._info.workflow_id or "", self._info.workflow_run_id or "")
+        self._guarding.enter_context(lookout.guarding(self._client, self._starter, self._leases))
+
+    def close(self) -> None:
+        self._guarding.close()
 
     def seconds_until_check(self) -> float:
         """Give the time until the next check. Guards that shared one check meet at the next."""
-        due = min(self._confirmed_at + self._interval, self._earliest_deadline)
+        due = min(self._confirmed_at + self._lookout.interval(self._grace), self._earliest_deadline)
         return max(due - time.monotonic(), _MIN_PAUSE_SECONDS)
 
-    def require_answers_since(self, at: float) -> None:
-        """Have later verdicts use no answer from before the monotonic time ``at``."""
-        self._oldest_answer = max(self._oldest_answer, at)
-
-    async def verdict(self) -> ApplicationError | None:
+    async def verdict(self, occasion: Occasion = Occasion.ROUTINE) -> ApplicationError | None:
         """Return the error that the activity must fail with now, or None if it may run.
 
         It may run on answers that another guard has just had. It has to fail if the server could
         not confirm its leases for too long.
         """
-        now = time.monotonic()
-        since = max(now - self._interval / 2, self._oldest_answer)
         try:
-            async with asyncio.timeout(self._confirmed_at + self._patience - now):
-                # An older answer may be from before a grant or an extension, so it fails nothing.
-                return await self._check(since) and await self._check(now)
+            async with asyncio.timeout(self._confirmed_at + self._patience - time.monotonic()):
+                await self._check_leases(occasion)
+                if occasion is Occasion.ARRIVAL:
+                    await self._warn_of_earlier_attempt()
+            if occasion is Occasion.ROUTINE:
+                await self._look_at_starter()
+            self._check_starter()
+        except ApplicationError as error:
+            return error
         except TimeoutError:
-            return self.unconfirmed(f" for {self._patience:g} s")
+            cause = next((f": {each.lock.error}" for each in self._leases if each.lock.error), "")
+            return self.unconfirmed(f" for {self._patience:g} s{cause}")
+        return None
 
     def unconfirmed(self, detail: str) -> ApplicationError:
         """Make the error for a lease that may still be valid, so that the activity can retry."""
         return ApplicationError(
-            f"the lease on {self._leases[0].resource!r} could not be confirmed{detail}",
+            f"the lease on {self._refs[0].resource!r} could not be confirmed{detail}",
             type=_UNCONFIRMED_ERROR_TYPE,
         )
 
     async def server_answers(self) -> bool:
-        """Say whether the server can be reached now."""
+        """Say whether the server would take the attempt's outcome now."""
+        lock = self._leases[0].lock
         try:
             async with asyncio.timeout(_MIN_PATIENCE_SECONDS):
-                await sight(self._client, *self._own_run, since=time.monotonic() - RETRY_SECONDS)
-        except (RPCError, TimeoutError) as error:
-            return isinstance(error, RPCError) and error.status in _REFUSALS
+                await lock.sight(self._client, time.monotonic() - _RETRY_SECONDS)
+        except TimeoutError:
+            # Credentials that worked before have expired. Others may only lack the right to look.
+            return not self._was_confirmed and refuses_credentials(lock.error)
         return True
 
-    async def _check(self, since: float) -> ApplicationError | None:
-        while True:
-            try:
-                return await self._check_once(since)
-            except (RPCError, TimeoutError, _LockRecoveringError):
-                await asyncio.sleep(RETRY_SECONDS)
-                since = max(since, time.monotonic() - RETRY_SECONDS)
+    # The leases. These methods, and the starter's, raise the error that the attempt fails with.
 
-    async def _check_once(self, since: float) -> ApplicationError | None:
-        info, wanted = self._info, {self._own_run: since}
-        for lease in self._leases:
-            wanted[lease.workflow_id, lease.run_id] = wanted[lease.lock_id, ""] = since
-        if info.attempt > 1:
-            # Only an answer from after this attempt began can say how the previous one ended.
-            wanted[self._own_run] = max(since, self._began_at)
-        found = await asyncio.gather(
-            *(sight(self._client, *run, since=at) for run, at in wanted.items())
-        )
-        runs = dict(zip(wanted, found, strict=True))
-        own, deadlines = runs[self._own_run], []
-        for lease in self._leases:
-            if not is_running(runs[lease.workflow_id, lease.run_id].run) or not is_running(own.run):
-                return _lost(lease, "its workflow has closed")
-            lock = runs[lease.lock_id, ""]
-            if lock.run is None or lock.run.status == WorkflowExecutionStatus.COMPLETED:
-                return _lost(lease, "the lock has no holder")
-            if (deadline := self._deadline_of(lease, lock)) is None:
-                return _lost(lease, "the lock has ended it")
-            if deadline <= time.monotonic():
-                return _lost(lease, "its unlock_timeout passed")
-            deadlines.append(deadline)
-        if not info.is_local and own.asked_at >= self._began_at:
-            pending = own.pending_attempts.get((info.activity_id, info.attempt))
-            if pending is None:
-                # The workflow no longer waits for this attempt, and may release at any moment.
-                return ApplicationError("this attempt has timed out", type="AttemptSuperseded")
-            await self._warn_of_earlier_attempt(pending.last_failure)
-        self._confirmed_at = min(each.asked_at for each in found)
-        self._earliest_deadline = min(deadlines)
-        return None
+    async def _check_leases(self, occasion: Occasion) -> None:
+        since = self._oldest_answer(occasion)
+        checks = [self._check_lease(lease, since, occasion) for lease in self._leases]
+        tasks = list(map(asyncio.create_task, checks))
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+        self._confirmed_at = min(task.result()[0] for task in tasks)
+        self._earliest_deadline = min(task.result()[1] for task in tasks)
+        self._was_confirmed = True
 
-    def _deadline_of(self, lease: Leases.LeaseRef, lock: Sighting) -> float | None:
-        """Give the lease's deadline as a monotonic time, or None if the lock has ended it."""
-        if lock.validity is None:
-            raise _LockRecoveringError
-        deadline_ms = lease.deadline_ms
-        if lease.token <= lock.validity.through:
-            if lease.token not in lock.validity.deadlines_ms:
-                return None
-            deadline_ms = lock.validity.deadlines_ms[lease.token]
+    def _oldest_answer(self, occasion: Occasion) -> float:
+        if occasion is Occasion.ARRIVAL:
+            return self._lookout.oldest_answer_for_start(self._grace)
+        if occasion is Occasion.END_OF_QUEUE:
+            return self._lookout.oldest_answer_after_queueing(self._grace)
+        # Any newer answer will do, so all the guards of a lock fall into step.
+        newer = math.nextafter(self._confirmed_at, math.inf)
+        return max(newer, time.monotonic() - self._lookout.interval(self._grace))
+
+    async def _check_lease(
+        self, lease: WatchedLease, since: float, occasion: Occasion
+    ) -> tuple[float, float]:
+        """Return as of when the lease is known to be valid, and its deadline."""
+        if self._info.is_local and lease.ref.deadline_ms and not lease.has_asked_the_time:
+            lease.has_asked_the_time = True
+            lease.read_clock(await self._starter.sight(self._client, self._began_at))
+        if self._must_describe_holder(lease, occasion):
+            await lease.holder.sight(self._client, since)
+        while not lease.holder.has_closed:
+            lock = await lease.lock.sight(self._client, since)
+            reason = _why_ended(lease.ref, lock)
+            if reason and lock.asked_at >= lease.first_seen_at:
+                raise _lost(lease, reason)
+            if reason:
+                since = lease.first_seen_at
+            elif lock.validity is None:
+                # The lock's run has yet to recover the leases that its previous run granted.
+                since = lock.asked_at + _RETRY_SECONDS
+                await asyncio.sleep(since - time.monotonic())
+            else:
+                deadline_ms = lock.validity.deadlines_ms.get(lease.ref.token, lease.ref.deadline_ms)
+                deadline = self._on_monotonic_clock(lease, deadline_ms)
+                if deadline > time.monotonic():
+                    return lock.asked_at, deadline
+                if lock.asked_at >= deadline:
+                    raise _lost(lease, "its unlock_timeout passed")
+                # The answer may be from before an extension.
+                since = deadline
+        raise _lost(lease, "its workflow has closed")
+
+    def _must_describe_holder(self, lease: WatchedLease, occasion: Occasion) -> bool:
+        if occasion is Occasion.ROUTINE or lease.holder.is_close_awaited or lease.holder.has_closed:
+            return False
+        # The server hands out no attempt of a workflow that has closed.
+        just_handed_out = occasion is Occasion.ARRIVAL and not self._info.is_local
+        return not (just_handed_out and lease.holder is self._starter)
+
+    def _on_monotonic_clock(self, lease: WatchedLease, deadline_ms: int) -> float:
+        """Convert a deadline without this machine's wall clock, which may be wrong.
+
+        The result can be late but never early. At the deadline the lock ends the lease too.
+        """
         if not deadline_ms:
             return math.inf
-        # The time is counted from the server's start time, as this machine's clock may differ.
+        if self._info.is_local:
+            # The times in a local activity's info are from this machine's wall clock.
+            return deadline_ms / 1000 - lease.server_ahead_by
         return self._began_at + deadline_ms / 1000 - self._info.started_time.timestamp()
 
-    async def _warn_of_earlier_attempt(self, failure: Failure) -> None:
+    # The starter, which is the run that started the attempt.
+
+    async def _look_at_starter(self) -> None:
+        """Describe a starter if that is due. The leases are valid, so no failure here counts."""
+        limit = self._lookout.interval(self._grace) / 2
+        is_urgent = self._may_have_timed_out()
+        if due := self._starter if is_urgent else self._lookout.next_in_turn(self._grace):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(limit):
+                    await due.sight(self._client, time.monotonic() - limit)
+        elif self._starter.is_being_described:
+            await self._starter.wait_for_answer(limit)
+        if self._info.is_local and self._starter.latest:
+            for lease in self._leases:
+                lease.read_clock(self._starter.latest)
+
+    def _may_have_timed_out(self) -> bool:
+        if self._info.is_local:
+            return False
+        cancel, limit = activity.cancellation_details(), self._info.start_to_close_timeout
+        if cancel and (cancel.timed_out or cancel.not_found):
+            return True
+        return bool(limit and time.monotonic() - self._began_at > limit.total_seconds())
+
+    def _check_starter(self) -> None:
+        if self._starter.has_closed:
+            raise _lost(self._leases[0], "its workflow has closed")
+        seen, info = self._starter.latest, self._info
+        if info.is_local or seen is None or seen.asked_at < self._began_at:
+            return
+        if (info.activity_id, info.attempt) not in seen.pending_attempts:
+            # The workflow no longer waits for this attempt, and may release at any moment.
+            raise ApplicationError("this attempt has timed out", type="AttemptSuperseded")
+
+    async def _warn_of_earlier_attempt(self) -> None:
         """Tell the holders, once, if an earlier attempt of this activity may still be running.
 
         An attempt that timed out may outlast this one. A workflow sees only the last attempt, so
         without this notice it would release the lease as if all its work had stopped.
         """
-        # An attempt that could not reach the server may have failed to send this notice itself.
-        unconfirmed = failure.application_failure_info.type == _UNCONFIRMED_ERROR_TYPE
-        if not self._warned and (failure.HasField("timeout_failure_info") or unconfirmed):
-            for lease in self._leases:
-                holder = self._client.get_workflow_handle(lease.workflow_id, run_id=lease.run_id)
-                await holder.signal(NOTICE_SIGNAL, running_work_notice(lease))
-            self._warned = True
+        info = self._info
+        timeouts = filter(None, [info.start_to_close_timeout, info.heartbeat_timeout])
+        had_time = any(info.started_time - info.scheduled_time >= each for each in timeouts)
+        all_warned = all(lease.holder_is_warned for lease in self._leases)
+        if info.is_local or info.attempt == 1 or not had_time or all_warned:
+            return
+        # Only an answer from after this attempt began can say how the previous one ended.
+        seen = await self._starter.sight(self._client, self._began_at)
+        self._check_starter()
+        if pending := seen.pending_attempts.get((info.activity_id, info.attempt)):
+            failure = pending.last_failure
+            # An attempt that could not reach the server may have failed to send this notice itself.
+            unconfirmed = failure.application_failure_info.type == _UNCONFIRMED_ERROR_TYPE
+            if failure.HasField("timeout_failure_info") or unconfirmed:
+                for lease in self._leases:
+                    await self._warn(lease)
+
+    async def _warn(self, lease: WatchedLease) -> None:
+        ref = lease.ref
+        async with lease.warning:
+            while not lease.holder_is_warned:
+                holder = self._client().get_workflow_handle(ref.workflow_id, run_id=ref.run_id)
+                try:
+                    await holder.signal(NOTICE_SIGNAL, running_work_notice(ref))
+                    lease.holder_is_warned = True
+                except RPCError as error:
+                    if is_missing_workflow(error):
+                        raise _lost(lease, "its workflow has closed") from None
+                    await asyncio.sleep(_RETRY_SECONDS)
 
 
-def _lost(lease: Leases.LeaseRef, reason: str) -> ApplicationError:
-    return lost(lease.resource, lease.token, reason, non_retryable=True)
+def _why_ended(lease: Leases.LeaseRef, lock: Sighting) -> str:
+    """Give the reason why the lock says that the lease is over, or "" if it does not say so."""
+    completed = WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_COMPLETED
+    if lock.run is None or lock.run.workflow_execution_info.status == completed:
+        return "the lock has no holder"
+    valid = lock.validity
+    if valid and lease.token <= valid.through and lease.token not in valid.deadlines_ms:
+        return "the lock has ended it"
+    return ""
 
 
-class _LockRecoveringError(Exception):
-    """The lock's run has not yet recovered the leases that its previous run granted."""
+def _lost(lease: WatchedLease, reason: str) -> ApplicationError:
+    return lost(lease.ref.resource, lease.ref.token, reason, non_retryable=True)

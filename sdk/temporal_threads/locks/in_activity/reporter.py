@@ -6,6 +6,7 @@ import asyncio
 import logging
 import uuid
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from typing import ClassVar
 
@@ -27,7 +28,8 @@ _MIN_TERM_MS = 3_000
 _RENEWALS_PER_TERM = 4
 # Most activities stop within this time of their cancel, and then need no report.
 _MAX_FIRST_DELAY_SECONDS = 0.25
-_RETRY_SECONDS = 0.25
+_FIRST_RETRY_SECONDS = 0.25
+_MAX_RETRY_SECONDS = 1.0
 _SEND_TIMEOUT_SECONDS = 5.0
 
 
@@ -39,7 +41,9 @@ class WorkReporter:
 
     _active: ClassVar[dict[tuple[object, ...], WorkReporter]] = {}
 
-    def __init__(self, client: Client, lease: Leases.LeaseRef, key: tuple[object, ...]) -> None:
+    def __init__(
+        self, client: Callable[[], Client], lease: Leases.LeaseRef, key: tuple[object, ...]
+    ) -> None:
         self.has_reported = False
         """Whether the server has taken a report, or there is no lock that could want one."""
         self._client = client
@@ -52,9 +56,11 @@ class WorkReporter:
         self._task = asyncio.create_task(self._run())
 
     @classmethod
-    def join(cls, client: Client, lease: Leases.LeaseRef, activity_type: str) -> WorkReporter:
-        """Have an attempt reported until ``leave`` is called for it."""
-        connection = (asyncio.get_running_loop(), client.service_client, client.namespace)
+    def join(
+        cls, client: Callable[[], Client], lease: Leases.LeaseRef, activity_type: str
+    ) -> WorkReporter:
+        """Have an attempt reported until ``leave`` is called for it, by the present ``client``."""
+        connection = (asyncio.get_running_loop(), client().service_client, client().namespace)
         key = (*connection, lease.lock_id, lease.id, lease.run_id)
         if key not in cls._active:
             cls._active[key] = cls(client, lease, key)
@@ -73,10 +79,12 @@ class WorkReporter:
         term_ms = max(self._lease.grace_ms, _MIN_TERM_MS)
         if await self._stops_within(min(self._lease.grace_ms / 8000, _MAX_FIRST_DELAY_SECONDS)):
             return
+        retry_pause = _FIRST_RETRY_SECONDS
         while True:
             sent = await self._try_send(Report(what=self._description(), lasts_ms=term_ms))
             self.has_reported |= sent
-            pause = term_ms / 1000 / _RENEWALS_PER_TERM if sent else _RETRY_SECONDS
+            pause = term_ms / 1000 / _RENEWALS_PER_TERM if sent else retry_pause
+            retry_pause = _FIRST_RETRY_SECONDS if sent else min(pause * 2, _MAX_RETRY_SECONDS)
             if await self._stops_within(pause):
                 break
         # If this is lost, the report lapses.
@@ -91,7 +99,7 @@ class WorkReporter:
     def _description(self) -> str:
         count, names = self._activity_types.total(), clip(", ".join(self._activity_types))
         what = f"activity {names}" if count == 1 else f"{count} activities ({names})"
-        return f"{what} on {clip(self._client.identity)}"
+        return f"{what} on {clip(self._client().identity)}"
 
     async def _try_send(self, report: Report) -> bool:
         report.version, report.reporter = VERSION, self._name
@@ -107,16 +115,16 @@ class WorkReporter:
         return True
 
     async def _send(self, report: Report) -> None:
-        lock_id = self._lease.lock_id
+        client, lock_id = self._client(), self._lease.lock_id
         try:
-            await self._client.get_workflow_handle(lock_id).signal(REPORT_SIGNAL, encode(report))
+            await client.get_workflow_handle(lock_id).signal(REPORT_SIGNAL, encode(report))
             return
         except RPCError as error:
             if not is_missing_workflow(error):
                 raise
         # A lock that completed had no holder. Any other needs a successor, to hear the report.
-        run = await describe(self._client, lock_id)
+        run = await describe(client, lock_id)
         if run is not None and run.status != WorkflowExecutionStatus.COMPLETED:
             delivery = delivery_of(Address.of(lock_id, None), Release(), lock_id)
             delivery.report.CopyFrom(report)
-            await deliver(self._client, run.task_queue, delivery)
+            await deliver(client, run.task_queue, delivery)

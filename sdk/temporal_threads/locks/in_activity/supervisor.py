@@ -24,7 +24,7 @@ from temporalio.worker import ExecuteActivityInput
 
 from temporal_threads.locks.background import in_background
 from temporal_threads.locks.in_activity.attempt import AttemptWork
-from temporal_threads.locks.in_activity.guard import Guard
+from temporal_threads.locks.in_activity.guard import Guard, Occasion
 from temporal_threads.locks.in_activity.reporter import WorkReporter
 from temporal_threads.locks.in_workflow.attachment import LEASES_HEADER
 from temporal_threads.proto.leases_pb2 import Leases
@@ -52,7 +52,7 @@ async def run_under_leases(
     header = wire.header(input.headers, LEASES_HEADER, Leases)
     if header is None:
         return await execute(input)
-    return await _Supervisor(client(), header.leases, cancel).run(input, execute)
+    return await _Supervisor(client, header.leases, cancel).run(input, execute)
 
 
 class _Supervisor:
@@ -62,7 +62,10 @@ class _Supervisor:
     """The latest attempt of each local activity that is running in this process."""
 
     def __init__(
-        self, client: Client, leases: Sequence[Leases.LeaseRef], cancel: Callable[[], None]
+        self,
+        client: Callable[[], Client],
+        leases: Sequence[Leases.LeaseRef],
+        cancel: Callable[[], None],
     ) -> None:
         self._client = client
         self._leases = leases
@@ -119,8 +122,7 @@ class _Supervisor:
         @wraps(input.fn)
         def checked(*args: object) -> object:
             if time.monotonic() - self._admitted_at > _QUEUED_SECONDS:
-                self._guard.require_answers_since(time.monotonic() - _QUEUED_SECONDS)
-                check = self._check()
+                check = self._check(self._guard.verdict(Occasion.END_OF_QUEUE))
                 asyncio.run_coroutine_threadsafe(check, self._background_loop).result()
             if self._error:
                 raise self._error
@@ -141,6 +143,7 @@ class _Supervisor:
 
     async def _admit(self) -> None:
         self._background_loop = asyncio.get_running_loop()
+        self._guard.open()
         if self._info.is_local:
             # Nothing tells a workflow that an attempt of its local activity timed out and was
             # retried. So the lock has to know of that attempt before this one can end.
@@ -148,14 +151,14 @@ class _Supervisor:
             self._local_attempts[self._key] = self
             if earlier:
                 await earlier._wait_until_reported()
-        await self._check()
+        await self._check(self._guard.verdict(Occasion.ARRIVAL))
         self._admitted_at = time.monotonic()
         if not self._error and not self._work.has_returned:
             self._watching = asyncio.create_task(self._watch())
 
-    async def _check(self) -> None:
+    async def _check(self, verdict: Awaitable[ApplicationError | None]) -> None:
         try:
-            error = await self._guard.verdict()
+            error = await verdict
         except Exception as cause:
             activity.logger.exception("Could not check the activity's leases")
             error = self._guard.unconfirmed(f": {cause!r}")
@@ -169,7 +172,7 @@ class _Supervisor:
                 # The server has no record of a local attempt, so this is the only sign that the
                 # workflow may have stopped waiting for it.
                 self._start_reporting()
-            await self._check()
+            await self._check(self._guard.verdict())
         self._start_reporting()
         self._activity_loop.call_soon_threadsafe(self._cancel_work)
         activity.logger.warning("Cancelling the activity: %s", self._error.message)
@@ -197,6 +200,7 @@ class _Supervisor:
         """Hold the attempt's outcome back until it is safe to send, and can arrive."""
         if self._watching:
             self._watching.cancel()
+        self._guard.close()
         if self._local_attempts.get(self._key) is self:
             del self._local_attempts[self._key]
         if self._work.is_running:

@@ -262,7 +262,7 @@ class ProxyClient:
             lease = Leases.LeaseRef()
             lease.CopyFrom(self.grant.lease)
             lease.grace_ms = self._report_term_ms
-            self._reporter = ProcessReporter.join(self._client, lease, self._holder)
+            self._reporter = ProcessReporter.join(lambda: self._client, lease, self._holder)
 
     async def _stop_reporting(self) -> None:
         reporter, self._reporter = self._reporter, None

@@ -8,4 +8,4 @@ class ProcessReporter(WorkReporter):
     """Reports the holder itself. The name that ``join`` gets says what kind of code it is."""
 
     def _description(self) -> str:
-        return f"{clip(', '.join(self._activity_types))} on {clip(self._client.identity)}"
+        return f"{clip(', '.join(self._activity_types))} on {clip(self._client().identity)}"
