@@ -26,6 +26,7 @@ from temporal_threads.locks.background import in_background
 from temporal_threads.locks.in_activity.attempt import AttemptWork
 from temporal_threads.locks.in_activity.guard import Guard, Occasion
 from temporal_threads.locks.in_activity.reporter import WorkReporter
+from temporal_threads.locks.in_activity.running import note_worker_client
 from temporal_threads.locks.in_workflow.attachment import LEASES_HEADER
 from temporal_threads.proto.leases_pb2 import Leases
 from temporal_threads.runtime import wire
@@ -49,6 +50,7 @@ async def run_under_leases(
     called to stop it, and it then fails with the guard's error. Its locks are told for as long as
     any of its work still runs.
     """
+    note_worker_client(client)
     header = wire.header(input.headers, LEASES_HEADER, Leases)
     if header is None:
         return await execute(input)

@@ -12,23 +12,32 @@ from contextlib import AsyncExitStack, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
+from temporalio.api.workflowservice.v1 import RecordActivityTaskHeartbeatByIdRequest
 from temporalio.client import (
-    AsyncActivityCancelledError,
     Client,
     WorkflowFailureError,
     WorkflowHandle,
     WorkflowQueryFailedError,
     WorkflowUpdateFailedError,
+    WorkflowUpdateHandle,
     WorkflowUpdateRPCTimeoutOrCancelledError,
+    WorkflowUpdateStage,
 )
 from temporalio.common import RawValue
 from temporalio.service import RPCError, RPCStatusCode
 from temporalio.workflow import UpdateMethodMultiParam
 
-from temporal_threads.client.lookup import is_missing_workflow, plain_client
+from temporal_threads.client.lookup import is_missing_workflow, plain_client, refuses_credentials
 from temporal_threads.errors import LimitError, ThreadsError
 from temporal_threads.locks.in_activity.reporter import WorkReporter
+from temporal_threads.locks.in_activity.running import present_client
+from temporal_threads.locks.in_process.heartbeats import holder_interval, waiter_interval
 from temporal_threads.locks.in_process.hosting import plugin_of, serving_locks
+from temporal_threads.locks.in_process.refusals import (
+    RENEWAL_SECONDS,
+    RETRY_SECONDS,
+    despite_refusals,
+)
 from temporal_threads.locks.in_process.reporter import ProcessReporter
 from temporal_threads.locks.protocol import VERSION, Address, encode
 from temporal_threads.locks.server.host import Host
@@ -48,17 +57,11 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _ID_PREFIX = "lock-proxy:"
-_UPDATE_RETRY_SECONDS = 0.2
 _HAND_OFF_QUERY_SECONDS = 1
 _REPORT_POLL_SECONDS = 0.05
-# An update that fails with any other status is retried. Unlike a workflow, a script does not wait
-# for its credentials to be renewed, and it cannot work with a server that has no updates.
-_PERMANENT_UPDATE_ERRORS = (
-    RPCStatusCode.INVALID_ARGUMENT,
-    RPCStatusCode.PERMISSION_DENIED,
-    RPCStatusCode.UNAUTHENTICATED,
-    RPCStatusCode.UNIMPLEMENTED,
-)
+# An update that fails with any other status is retried. A script cannot work with a server that has
+# no updates.
+_PERMANENT_UPDATE_ERRORS = (RPCStatusCode.INVALID_ARGUMENT, RPCStatusCode.UNIMPLEMENTED)
 
 _Update = UpdateMethodMultiParam[[ProxyWorkflow, Any], RawValue]
 
@@ -70,6 +73,8 @@ async def wait_out_dead_holder(client: Client, address: Address) -> bool:
     could not release until this process began to serve them. This waits for that release, and the
     caller has to go on serving locks meanwhile.
     """
+    if not plugin_of(client).host_locks:
+        return False
     plain = plain_client(client)
     # The dead process may have taken a workflow task with it, which takes 10 s to time out.
     limit = plugin_of(client).tuning.try_answer_seconds
@@ -124,8 +129,13 @@ class ProxyClient:
 
         self._tuning = tuning
         self._heartbeat_timeout = patience or tuning.heartbeat_timeout_seconds
-        # Heartbeats are no rarer with more patience, so that an outage can use nearly all of it.
-        self._interval = min(self._heartbeat_timeout, tuning.heartbeat_timeout_seconds) / 4
+        self._silence = self._heartbeat_timeout + terms.grace_ms / 1000
+        """How long the proxy waits for a heartbeat."""
+        self._interval = holder_interval(self._heartbeat_timeout)
+        self._waiting_interval = waiter_interval(self._heartbeat_timeout, terms.grace_ms / 1000)
+        self._call_seconds = min(self._heartbeat_timeout, tuning.heartbeat_timeout_seconds) / 4
+        """How long the server may take over a call before something is taken to be wrong."""
+        self._short_pause = self._call_seconds / 5
         self._holder = holder
         # A process that was given patience because it keeps the GIL cannot renew a report either.
         self._report_term_ms = max(terms.grace_ms, round((patience or 0) * 1000))
@@ -134,11 +144,9 @@ class ProxyClient:
         self._on_loss = on_loss
         self._on_validity: Callable[[float], object] = lambda _: None
         self._users_client = client
-        self._client = plain_client(client)
+        self._client = present_client(client)
         self._lock_id = address.lock_id
-        self._handle: WorkflowHandle[Any, Any] = self._client.get_workflow_handle(
-            f"{_ID_PREFIX}{uuid.uuid4()}"
-        )
+        self._proxy_id = f"{_ID_PREFIX}{uuid.uuid4()}"
         self._start_argument = ProxyStart(
             version=VERSION,
             kind=address.kind,
@@ -153,7 +161,13 @@ class ProxyClient:
         """Makes ``close`` wait for a start in progress, whose proxy it then has to release."""
         self._tasks: list[asyncio.Task[object]] = []
         self._closed = False
+        self._may_update = False
+        """Whether the server has taken an update, which shows that the credentials are right."""
         self._extensions = 0
+
+    @property
+    def _handle(self) -> WorkflowHandle[Any, Any]:
+        return self._client().get_workflow_handle(self._proxy_id)
 
     @property
     def valid_until(self) -> float:
@@ -188,14 +202,16 @@ class ProxyClient:
         async with self._starting:
             task_queue = await self._cleanup.enter_async_context(serving_locks(self._users_client))
             self._started_at = time.monotonic()
-            await self._client.start_workflow(
-                ProxyWorkflow.run,
-                encode(self._start_argument),
-                id=self._handle.id,
-                task_queue=task_queue,
+            await despite_refusals(
+                lambda: self._client().start_workflow(
+                    ProxyWorkflow.run,
+                    encode(self._start_argument),
+                    id=self._proxy_id,
+                    task_queue=task_queue,
+                )
             )
             self._cleanup.push_async_callback(self._release)
-            self._start_task(self._keep_heartbeating())
+            waiting = self._start_task(self._keep_heartbeating(self._waiting_interval))
             self._start_task(self._warn_if_unserved(task_queue))
             asking = self._start_task(
                 self._update(ProxyWorkflow.watch, ProxyStatus.PHASE_UNSPECIFIED)
@@ -203,10 +219,11 @@ class ProxyClient:
         answer = await asking
         self._record(answer)
         if answer.phase == ProxyStatus.HELD and not self._closed:
+            waiting.cancel()
             self._start_task(self._update_and_record(ProxyWorkflow.watch, ProxyStatus.HELD))
-            if self.why_ended():
-                # The last heartbeat may merely be old, as after a pause. A new one settles it.
-                await self._heartbeat()
+            await self._confirm_grant()
+            if not self._closed:
+                self._start_task(self._keep_heartbeating(self._interval))
         return answer
 
     async def extend(self, seconds: float) -> None:
@@ -246,7 +263,7 @@ class ProxyClient:
             else:
                 # A late heartbeat can make the lease valid again, if the holder saw no loss.
                 await self._stop_reporting()
-            await asyncio.sleep(self._interval / 5)
+            await asyncio.sleep(self._short_pause)
 
     async def close(self) -> None:
         """Release the lease or withdraw the request, and then stop serving locks for it."""
@@ -262,7 +279,7 @@ class ProxyClient:
             lease = Leases.LeaseRef()
             lease.CopyFrom(self.grant.lease)
             lease.grace_ms = self._report_term_ms
-            self._reporter = ProcessReporter.join(lambda: self._client, lease, self._holder)
+            self._reporter = ProcessReporter.join(self._client, lease, self._holder)
 
     async def _stop_reporting(self) -> None:
         reporter, self._reporter = self._reporter, None
@@ -283,26 +300,29 @@ class ProxyClient:
         while self._reporter is not None and not self._reporter.has_reported:
             await asyncio.sleep(_REPORT_POLL_SECONDS)
         with suppress(RPCError):
-            await self._handle.signal(ProxyWorkflow.stopping)
+            await despite_refusals(lambda: self._handle.signal(ProxyWorkflow.stopping), math.inf)
 
     async def _release(self) -> None:
         try:
             async with asyncio.timeout(self._tuning.server_patience_seconds):
-                await self._handle.signal(ProxyWorkflow.release)
+                # Only a lease is worth more than a short wait for credentials.
+                seconds = math.inf if self.grant.token else RENEWAL_SECONDS
+                await despite_refusals(lambda: self._handle.signal(ProxyWorkflow.release), seconds)
                 # This process may be the only one that can run the proxy to its end.
                 with suppress(WorkflowFailureError):
-                    await self._handle.result()
+                    await despite_refusals(lambda: self._handle.result())
         except (RPCError, TimeoutError) as error:
             if not (isinstance(error, RPCError) and is_missing_workflow(error)):
                 logger.warning("A lock's release is unconfirmed; it follows as heartbeats stop")
-        if self.grant.token and await self._may_be_handing_off():
+        hosts_locks = plugin_of(self._users_client).host_locks
+        if self.grant.token and hosts_locks and await self._may_be_handing_off():
             Host.stay_for_hand_off()
 
     async def _may_be_handing_off(self) -> bool:
         """After the release, return whether the lock may be on its way to another caller."""
         with suppress(RPCError, TimeoutError, WorkflowQueryFailedError):
             async with asyncio.timeout(_HAND_OFF_QUERY_SECONDS):
-                state = await query_state(self._client, self._lock_id) or State()
+                state = await query_state(self._client(), self._lock_id) or State()
             # A pool returns a member's mutex when somebody waits for that mutex directly.
             mutex_returned = state.pool and self.grant.member not in borrowed_members(state)
             return bool(state.holders or mutex_returned)
@@ -328,34 +348,52 @@ class ProxyClient:
         self._on_validity(self.valid_until)
 
     async def _warn_if_unserved(self, task_queue: str) -> None:
-        await asyncio.sleep(self._interval)
+        await asyncio.sleep(self._call_seconds)
         with suppress(RPCError):
-            if not self.grant.token and not await has_pollers(self._client, task_queue):
+            if not self.grant.token and not await has_pollers(self._client(), task_queue):
                 logger.warning(
                     "No worker serves the lock task queue %r, so no lock can be granted: leave "
                     "ThreadsPlugin's host_locks on, or run `temporal-threads worker`",
                     task_queue,
                 )
 
-    async def _keep_heartbeating(self) -> None:
+    async def _keep_heartbeating(self, interval: float) -> None:
         while True:
             # A failed heartbeat is retried soon, so the lease survives as long an outage as it can.
-            due_in = self._confirmed_at + self._interval - time.monotonic()
-            await asyncio.sleep(max(due_in, self._interval / 5))
+            due_in = self._confirmed_at + interval - time.monotonic()
+            await asyncio.sleep(max(due_in, self._short_pause))
             await self._heartbeat()
 
+    async def _confirm_grant(self) -> None:
+        """Heartbeat now, if the last heartbeat is too old for a holder, as a waiter's may be."""
+        now = time.monotonic()
+        while self._confirmed_at < now - self._interval:
+            give_up_at = min(self._confirmed_at + self._silence, self._expires_at)
+            await self._heartbeat()
+            if self.loss_reason or self._closed or time.monotonic() >= give_up_at:
+                return
+            if self._confirmed_at < now:
+                await asyncio.sleep(self._short_pause)
+
     async def _heartbeat(self) -> None:
-        sent = time.monotonic()
-        activity = self._client.get_async_activity_handle(
-            workflow_id=self._handle.id, run_id=None, activity_id=HEARTBEAT_ACTIVITY_ID
+        sent, client = time.monotonic(), self._client()
+        request = RecordActivityTaskHeartbeatByIdRequest(
+            namespace=client.namespace,
+            workflow_id=self._proxy_id,
+            activity_id=HEARTBEAT_ACTIVITY_ID,
+            details=await client.data_converter.encode_wrapper(
+                [round((sent - self._started_at) * 1000)]
+            ),
+            identity=client.identity,
         )
-        with suppress(RPCError, AsyncActivityCancelledError):
-            await activity.heartbeat(
-                round((sent - self._started_at) * 1000),
-                rpc_timeout=timedelta(seconds=self._interval),
+        # temporalio's own retries would back off for seconds, just when the server may be back.
+        with suppress(RPCError):
+            answer = await client.workflow_service.record_activity_task_heartbeat_by_id(
+                request, timeout=timedelta(seconds=self._call_seconds)
             )
-            self._confirmed_at = max(self._confirmed_at, sent)
-            self._on_validity(self.valid_until)
+            if not (answer.cancel_requested or answer.activity_paused or answer.activity_reset):
+                self._confirmed_at = max(self._confirmed_at, sent)
+                self._on_validity(self.valid_until)
 
     async def _update_and_record(self, update: _Update, argument: float) -> None:
         try:
@@ -369,10 +407,14 @@ class ProxyClient:
         If the proxy has closed, the answer is that the lease is lost.
         """
         update_id, task = str(uuid.uuid4()), asyncio.current_task()
+        give_up_at = None
         while True:
             try:
-                answer: RawValue = await self._handle.execute_update(update, argument, id=update_id)
-                return wire.decode(answer, ProxyStatus)
+                sent: WorkflowUpdateHandle[RawValue] = await self._handle.start_update(
+                    update, argument, id=update_id, wait_for_stage=WorkflowUpdateStage.ACCEPTED
+                )
+                give_up_at, self._may_update = None, True
+                return wire.decode(await sent.result(), ProxyStatus)
             except WorkflowUpdateFailedError as failure:
                 if isinstance(refusal := unpack(failure.cause), ThreadsError):
                     raise refusal from None
@@ -386,5 +428,16 @@ class ProxyClient:
                     break
                 if error.status in _PERMANENT_UPDATE_ERRORS:
                     raise
-            await asyncio.sleep(_UPDATE_RETRY_SECONDS)
+                if refuses_credentials(error) or error.status == RPCStatusCode.NOT_FOUND:
+                    give_up_at = give_up_at or time.monotonic() + self._seconds_to_bear_refusals()
+                    if time.monotonic() >= give_up_at:
+                        raise
+            await asyncio.sleep(RETRY_SECONDS)
         return ProxyStatus(phase=ProxyStatus.LOST, reason="its proxy workflow has closed")
+
+    def _seconds_to_bear_refusals(self) -> float:
+        """Give how long an update is repeated, if the server begins now to refuse it."""
+        if self.grant.token:
+            # A holder cannot hear of a loss meanwhile, and the lock allows for just this long.
+            return self._heartbeat_timeout
+        return self._silence if self._may_update else RENEWAL_SECONDS
