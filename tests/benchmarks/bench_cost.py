@@ -219,6 +219,7 @@ async def adding_members():
                 *(sys.executable, "-m", "temporal_threads.cli", "pool", "add"),
                 *(f"--address={server.address}", "cost", f"pool-{count}", *names),
                 stdout=asyncio.subprocess.DEVNULL,
+                stderr=asyncio.subprocess.DEVNULL,
             )
             assert await command.wait() == 0
             row(f"{count:,} members", f"{time.monotonic() - began:.1f}", "s")

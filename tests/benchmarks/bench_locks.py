@@ -39,6 +39,17 @@ class Side:
         await asyncio.gather(*(handle.result() for handle in handles))
         return CALLERS * rounds / (time.perf_counter() - began)
 
+    async def distinct_locks_per_second(self, rounds):
+        """Each workflow takes a lock that nobody has used before, as with a lock for each order."""
+
+        async def one_after_another():
+            for _ in range(rounds):
+                await (await self.start(str(uuid.uuid4()), 1)).result()
+
+        began = time.perf_counter()
+        await asyncio.gather(*(one_after_another() for _ in range(CALLERS)))
+        return CALLERS * rounds / (time.perf_counter() - began)
+
     async def uncontended_ms(self, rounds):
         began = time.perf_counter()
         await (await self.start(str(uuid.uuid4()), rounds)).result()
@@ -109,6 +120,8 @@ async def on_server(tuned):
         await compare(title, "/s", all_sides, lambda side: side.hand_offs_per_second(rounds))
         title = f"{name} server, one workflow locking and unlocking"
         await compare(title, "ms", all_sides, lambda side: side.uncontended_ms(rounds * 3))
+        title = f"{name} server, {CALLERS} workflows at a time, each with a new lock"
+        await compare(title, "/s", all_sides, lambda side: side.distinct_locks_per_second(5))
 
 
 async def with_long_queues():

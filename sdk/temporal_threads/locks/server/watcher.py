@@ -22,7 +22,7 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import HistoryEventFilterType
 from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryRequest
 from temporalio.client import Client
-from temporalio.service import RPCError
+from temporalio.service import RPCError, RPCStatusCode
 
 from temporal_threads.client.lookup import describe, is_missing_workflow, is_running, quoted
 from temporal_threads.locks import protocol
@@ -115,7 +115,9 @@ class HolderWatcher:
                 RunId(run.id, run.run_id) async for run in self._client().list_workflows(query)
             }
         except RPCError as error:
-            logger.warning("Cannot list the contended locks on %r: %s", task_queue, error)
+            # The time-skipping server has no visibility.
+            if error.status != RPCStatusCode.UNIMPLEMENTED:
+                logger.warning("Cannot list the contended locks on %r: %s", task_queue, error)
             return
         await self._wake(locks - self._wishes.copy().keys())
 
