@@ -4,10 +4,12 @@ from contextlib import AsyncExitStack
 
 import pytest
 from temporalio import workflow
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RPCError, RPCStatusCode, WorkflowService
 
 from temporal_threads import REQUEST_LOCK_SIGNAL_NAME
+from temporal_threads.client.lookup import describe
 from temporal_threads.locks.protocol import CLOSED_SIGNAL
+from temporal_threads.locks.server import watcher
 from temporal_threads.locks.server.watcher import HolderWatcher
 from tests.locks.support import Lock, Terms, holder, signals, sleeper
 from tests.support import events, until
@@ -19,13 +21,13 @@ FOR_EVER = {"unlock_timeout": None, "grace": 0}
 @pytest.fixture
 def polled(monkeypatch):
     """The workflow IDs for whose closing a host has begun a poll, once for each poll."""
-    polled, poll = [], HolderWatcher._closes_during_poll
+    polled, poll = [], HolderWatcher._is_open_after_poll
 
     async def noted(self, run):
         polled.append(run.workflow_id)
         return await poll(self, run)
 
-    monkeypatch.setattr(HolderWatcher, "_closes_during_poll", noted)
+    monkeypatch.setattr(HolderWatcher, "_is_open_after_poll", noted)
     return polled
 
 
@@ -94,21 +96,35 @@ async def listed_as_watched(runner, lock):
     return any("lock-watch" in str(run.search_attributes) for run in runs)
 
 
-async def test_a_watch_outlasts_errors_of_the_server(runner, mutex, monkeypatch):
-    poll, errors = HolderWatcher._closes_during_poll, [RPCStatusCode.PERMISSION_DENIED]
+@pytest.mark.parametrize("why", ["too many polls", "polls are refused", "a describe is refused"])
+async def test_a_holder_is_noticed_without_a_poll(runner, monkeypatch, why):
+    mutex, refused, real = Lock(runner), [], WorkflowService.get_workflow_execution_history
 
-    async def refused_at_first(self, run):
-        if errors:
-            raise RPCError("not now", errors.pop(), b"")
-        return await poll(self, run)
+    async def refuses_polls(service, request, **options):
+        if request.wait_new_event and request.skip_archival and not options.get("retry"):
+            refused.append("poll")
+            raise RPCError("not now", RPCStatusCode.RESOURCE_EXHAUSTED, b"")
+        return await real(service, request, **options)
 
-    monkeypatch.setattr(HolderWatcher, "_closes_during_poll", refused_at_first)
+    async def refuses_once(*args):
+        if "describe" not in refused:
+            refused.append("describe")
+            raise RPCError("not now", RPCStatusCode.PERMISSION_DENIED, b"")
+        return await describe(*args)
+
+    monkeypatch.setattr(watcher, "_DESCRIBE_SECONDS", 0.1)
+    monkeypatch.setattr(WorkflowService, "get_workflow_execution_history", refuses_polls)
+    if why == "too many polls":
+        monkeypatch.setattr(watcher, "_MAX_POLLS", 0)
+    elif why == "a describe is refused":
+        monkeypatch.setattr(watcher, "describe", refuses_once)
     async with runner.worker(sleeper, holder):
         first = await mutex.held_by(sleeper, "a", **FOR_EVER)
         await mutex.awaited_by(holder, "b")
         await first.terminate()
         await runner.seen("b")
-    assert (errors, len(await signals(mutex.handle, CLOSED_SIGNAL))) == ([], 1)
+    assert ("poll" in refused) == (why != "too many polls")
+    assert len(await signals(mutex.handle, CLOSED_SIGNAL)) == 1
 
 
 @workflow.defn

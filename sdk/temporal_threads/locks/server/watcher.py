@@ -34,7 +34,12 @@ logger = logging.getLogger(__name__)
 
 # A holder is polled for once two ticks in a row have seen it, so quick hand-offs cost no call.
 _TICK_SECONDS = 0.5
-_LONGEST_RETRY_SECONDS = 4.0
+# By default a frontend allows a namespace 1,200 such polls, and users need them to await results.
+_MAX_POLLS = 200
+_POLL_TIMEOUT = timedelta(seconds=60)
+# A holder that has no poll, for that reason or because the server refuses it, is described.
+_DESCRIBE_SECONDS = 3.5
+_FAILURES_BEFORE_WARNING = 3
 _CONCURRENT_WAKES = 16
 _HAND_OVER_SECONDS = 5.0
 _SIGNAL_TIMEOUT = timedelta(seconds=5)
@@ -71,6 +76,7 @@ class HolderWatcher:
         self._client = client
         self._keep_seconds = keep_seconds
         self._wishes: dict[RunId, _Wish] = {}
+        self._polls = asyncio.Semaphore(_MAX_POLLS)
 
     def watch(self, lock: RunId, holders: Iterable[Ticket]) -> None:
         """Watch these holders of ``lock``, and no others. Any thread may call this."""
@@ -132,28 +138,32 @@ class HolderWatcher:
         return wanted
 
     async def _report_close(self, watch: _Watch) -> None:
-        pause, has_logged = _TICK_SECONDS, False
+        failures = 0
         while True:
-            began = time.monotonic()
+            pause = _TICK_SECONDS
             try:
-                if await self._closes_during_poll(watch.holder):
-                    message = HolderClosed(version=protocol.VERSION, tokens=watch.tokens)
-                    await self._signal(watch.lock, *protocol.signal_for(message))
-                    return
-                pause = _TICK_SECONDS
+                if not await self._is_open_after_poll(watch.holder):
+                    # A Go caller that has continued as new still holds the lock.
+                    if not is_running(await describe(self._client(), *watch.holder)):
+                        message = HolderClosed(version=protocol.VERSION, tokens=watch.tokens)
+                        await self._signal(watch.lock, *protocol.signal_for(message))
+                        return
+                    pause = _DESCRIBE_SECONDS
+                failures = 0
             except Exception as error:
-                pause = min(pause * 2, _LONGEST_RETRY_SECONDS)
-                if not has_logged and pause == _LONGEST_RETRY_SECONDS:
-                    has_logged = True
+                failures, pause = failures + 1, _DESCRIBE_SECONDS
+                if failures == _FAILURES_BEFORE_WARNING:
                     logger.warning(
                         "Cannot watch a holder of lock %r, and will keep trying: %r",
                         watch.lock.workflow_id,
                         error,
                     )
-            await asyncio.sleep(began + pause - time.monotonic())
+            await asyncio.sleep(pause)
 
-    async def _closes_during_poll(self, holder: RunId) -> bool:
-        """Make one long poll, which the server ends after about 20 s."""
+    async def _is_open_after_poll(self, holder: RunId) -> bool:
+        """Wait for the holder to close, for about 20 s. False means that it has, or may have."""
+        if self._polls.locked():
+            return False
         client = self._client()
         request = GetWorkflowExecutionHistoryRequest(
             namespace=client.namespace,
@@ -162,15 +172,13 @@ class HolderWatcher:
             history_event_filter_type=HistoryEventFilterType.HISTORY_EVENT_FILTER_TYPE_CLOSE_EVENT,
             skip_archival=True,
         )
-        try:
-            answer = await client.workflow_service.get_workflow_execution_history(request)
-            if not answer.history.events:
-                return False
-        except RPCError as error:
-            if not is_missing_workflow(error):
-                raise
-        # A Go caller that has continued as new still holds the lock.
-        return not is_running(await describe(client, *holder))
+        with suppress(RPCError):
+            async with self._polls:
+                answer = await client.workflow_service.get_workflow_execution_history(
+                    request, timeout=_POLL_TIMEOUT
+                )
+                return not answer.history.events
+        return False
 
     async def _wake(self, locks: Iterable[RunId]) -> None:
         remaining = iter(locks)
