@@ -81,7 +81,11 @@ def use_plugins(runner, order, *others, **options):
     The harness would not replay with them in that order, so the test calls ``replay`` itself.
     """
     temporal = runner.temporal
-    ours = ThreadsPlugin(lock_task_queue=temporal.plugin.lock_task_queue)
+    ours = ThreadsPlugin(
+        lock_task_queue=temporal.plugin.lock_task_queue,
+        limits=temporal.plugin.limits,
+        tuning=temporal.plugin.tuning,
+    )
     plugins = [ours, *others] if order == "ours first" else [*others, ours]
     temporal.replay_at_exit = False
     runner.client = temporal.client = Client(

@@ -32,8 +32,10 @@ from temporal_threads import compat
 from temporal_threads.channels.carry.handlers import HandlerHold
 from temporal_threads.channels.carry.store import BacklogStore
 from temporal_threads.channels.signal_channel import SignalChannels
+from temporal_threads.compat.interceptors import screen_signals
 from temporal_threads.fanout.workflow.headers import RoleHeaders
 from temporal_threads.locks.in_workflow import hooks as locks
+from temporal_threads.locks.protocol import ACQUIRE_LOCK_SIGNAL_NAME, NOTICE_SIGNAL
 from temporal_threads.locks.server.lock_workflow import LOCK_WORKFLOWS
 from temporal_threads.observe.record.commands import CommandRecorder
 from temporal_threads.observe.record.setup import start_recording
@@ -88,6 +90,7 @@ class WorkflowInbound(WorkflowInboundInterceptor):
         ANCESTOR_REPLY.listen(run.part(AncestorClient).receive)
         INTERRUPTED.listen(run.part(ChildLinks).receive_interrupt_report)
         locks.listen_for_notices()
+        screen_signals(run.loop, self._admit_signal)
 
         run.part(AncestorServer).add_service(run.part(VariableService).serve)
         for participant in (ContinuationRule, HandlerHold, SignalChannels, BacklogStore):
@@ -111,6 +114,14 @@ class WorkflowInbound(WorkflowInboundInterceptor):
         run.part(Budget).check_outgoing([result], "the workflow's result")
         return result
 
+    async def _admit_signal(self, input: HandleSignalInput) -> bool:
+        """A signal is held before any interceptor sees it, as they will see it in the next run."""
+        self._run.count_signal()
+        # A lock's answer is never held, though it may come to a user's dynamic handler.
+        if input.signal in (ACQUIRE_LOCK_SIGNAL_NAME, NOTICE_SIGNAL):
+            return True
+        return await self._run.part(HandlerHold).admit_signal(input)
+
     async def handle_signal(self, input: HandleSignalInput) -> None:
         async def handle() -> None:
             # A pool gets grants too, from its members' mutexes, but those are for its table.
@@ -119,7 +130,6 @@ class WorkflowInbound(WorkflowInboundInterceptor):
                 handler = partial(self.next.handle_signal, input)
                 await self._run.part(HandlerHold).handle_signal(input, handler)
 
-        self._run.count_signal()
         await lifecycle.run_signal_handler(self._run, input.signal, handle)
 
     async def handle_update_handler(self, input: HandleUpdateInput) -> Any:

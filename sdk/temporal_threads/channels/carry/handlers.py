@@ -57,21 +57,30 @@ class HandlerHold(Participant):
         if self._behind:
             self._run.loop.call_soon(self._redeliver)
 
+    async def admit_signal(self, input: HandleSignalInput) -> bool:
+        """Wait for a signal's turn, and say whether this run may handle it. If not, it is held."""
+        if compat.has_raw_signal_handler(input.signal):
+            return True
+        self._notice_a_replaced_request()
+        redelivered = _REDELIVERED.get()
+        if not redelivered:
+            await self._wait_for_held_signals()
+        if not self._must_hold():
+            return True
+        keep = self._taken_back.append if redelivered else self._store.handlers.append
+        keep(_carried(input))
+        self._watch_for_stall()
+        return False
+
     async def handle_signal(
         self, input: HandleSignalInput, handle: Callable[[], Awaitable[None]]
     ) -> None:
         if compat.has_raw_signal_handler(input.signal):
             return await handle()
-        self._notice_a_replaced_request()
-        redelivered = _REDELIVERED.get()
-        _REDELIVERED.set(False)
-        if not redelivered:
-            await self._wait_for_held_signals()
-        if self._must_hold():
-            keep = self._taken_back.append if redelivered else self._store.handlers.append
-            keep(_carried(input))
-            self._watch_for_stall()
+        # It is admitted again, because continue-as-new may have begun while an interceptor had it.
+        if not await self.admit_signal(input):
             return
+        _REDELIVERED.set(False)
         await handle()
         if self._holding:
             workflow.logger.warning(
