@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from functools import partial
 from weakref import WeakSet
@@ -41,9 +40,8 @@ from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.settings import Limits, Settings
 from temporal_threads.runtime.tuning import Tuning
 from temporal_threads.worker.activity_interceptor import ActivityInbound
+from temporal_threads.worker.services import WorkerServices
 from temporal_threads.worker.workflow_interceptor import WorkflowInbound
-
-logger = logging.getLogger(__name__)
 
 _REPLAYED_WORKFLOWS = (*HOSTED_WORKFLOWS, fan_out.workflow, PageWorkflow)
 _Replaying = AbstractAsyncContextManager[AsyncIterator[WorkflowReplayResult]]
@@ -161,30 +159,13 @@ class ThreadsPlugin(SimplePlugin):
         if interceptor is None or interceptor.worker is not None:
             return await next(worker)
         interceptor.worker = worker
+        serve_locks = self.serve_locks if self.host_locks and config["workflows"] else None
         try:
-            async with AsyncExitStack() as stack:
-                await stack.enter_async_context(
-                    interceptor.settings.waker.serving(interceptor.client())
-                )
-                if self.host_locks and config["workflows"]:
-                    await stack.enter_async_context(self._hosting(worker.client))
+            async with WorkerServices(worker, interceptor.settings.waker, serve_locks):
                 await next(worker)
         finally:
             for run in list(interceptor.used_runs):
                 run.unwind()
-
-    @asynccontextmanager
-    async def _hosting(self, client: Client) -> AsyncIterator[None]:
-        """Serve locks, but only log a failure to start doing so.
-
-        If that error were raised, the user's worker would never run, and its shutdown would hang.
-        """
-        async with AsyncExitStack() as stack:
-            try:
-                await stack.enter_async_context(self.serve_locks(client))
-            except Exception:
-                logger.exception("Cannot serve the lock task queue %r", self.lock_task_queue)
-            yield
 
 
 register_plugin_class(ThreadsPlugin)
