@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, fields
 
+from temporal_threads.runtime.traffic import SignalTraffic
 from temporal_threads.runtime.tuning import Tuning
 from temporal_threads.runtime.waker import Waker
 
@@ -47,6 +48,8 @@ class Settings:
     """The worker's activities. Other workers may serve more, so this is only for log hints."""
     transforms_payloads: bool = False
     """Whether a codec or external storage may make a payload smaller than the workflow made it."""
+    traffic: SignalTraffic = field(default_factory=SignalTraffic)
+    """The signals to locks, and to runs that have used the library."""
     waker: Waker = field(init=False)
 
     def __post_init__(self) -> None:

@@ -40,6 +40,7 @@ from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.settings import Limits, Settings
 from temporal_threads.runtime.tuning import Tuning
 from temporal_threads.worker.activity_interceptor import ActivityInbound
+from temporal_threads.worker.quiet_stop import QuietStop
 from temporal_threads.worker.services import WorkerServices
 from temporal_threads.worker.workflow_interceptor import WorkflowInbound
 
@@ -159,6 +160,7 @@ class ThreadsPlugin(SimplePlugin):
         if interceptor is None or interceptor.worker is not None:
             return await next(worker)
         interceptor.worker = worker
+        QuietStop(worker, interceptor.settings.traffic).install()
         serve_locks = self.serve_locks if self.host_locks and config["workflows"] else None
         try:
             async with WorkerServices(worker, interceptor.settings.waker, serve_locks):

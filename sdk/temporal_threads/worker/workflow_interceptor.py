@@ -126,6 +126,8 @@ class WorkflowInbound(WorkflowInboundInterceptor):
         async def handle() -> None:
             # A pool gets grants too, from its members' mutexes, but those are for its table.
             in_lock_workflow = isinstance(workflow.instance(), LOCK_WORKFLOWS)
+            if (in_lock_workflow or self._run.used) and not workflow.unsafe.is_replaying():
+                self.settings.traffic.count()
             if in_lock_workflow or not locks.take_notice(self._run, input):
                 handler = partial(self.next.handle_signal, input)
                 await self._run.part(HandlerHold).handle_signal(input, handler)
