@@ -17,13 +17,26 @@ from temporalio import activity, workflow
 from temporalio.client import Client
 from temporalio.converter import DefaultPayloadConverter
 from temporalio.exceptions import ApplicationError
-from temporalio.worker import Worker, WorkflowInstanceDetails, _activity, _workflow_instance
+from temporalio.worker import (
+    Replayer,
+    Worker,
+    WorkflowInstanceDetails,
+    _activity,
+    _workflow_instance,
+)
 
 from temporal_threads import Mutex, ThreadsPlugin, compat
-from temporal_threads.compat.self_check import activity_facts, check, stand_ins, workflow_facts
+from temporal_threads.compat.self_check import (
+    activity_facts,
+    check,
+    plugin_facts,
+    stand_ins,
+    workflow_facts,
+)
 from temporal_threads.compat.self_check.fact import Fact
 
 Instance = _workflow_instance._WorkflowInstanceImpl
+FACT_MODULES = (workflow_facts, activity_facts, plugin_facts)
 BREAKS = []
 
 
@@ -258,6 +271,45 @@ def timer_options_cannot_be_copied(patch):
     patch.setattr(_workflow_instance, "_TimerOptions", Options)
 
 
+@breaks("_timer_impl")
+def timers_start_through_another_method(patch):
+    patch.setattr(Instance, "_timer_impl", property(Instance._timer_impl.__get__, lambda *_: None))
+
+
+@breaks("_apply_resolve_activity")
+def activities_are_resolved_by_another_method(patch):
+    inner = Instance._apply_resolve_activity
+    patch.setattr(Instance, "_apply_resolve_activity", property(inner.__get__, lambda *_: None))
+
+
+@breaks("meets _inbound")
+def signals_take_another_way_to_the_interceptors(patch):
+    def activate(inner, run, activation):
+        vars(run._inbound).pop("handle_signal", None)
+        return inner(run, activation)
+
+    around(patch, Instance, "activate", activate)
+
+
+@breaks("a client's _init_from_config")
+def a_client_is_set_up_by_another_method(patch):
+    inner = Client._init_from_config
+    patch.setattr(Client, "_init_from_config", property(inner.__get__, lambda *_: None))
+
+
+@breaks("a worker's _init_from_config")
+def a_worker_is_set_up_before_its_last_plugin(patch):
+    def __init__(self, client, *, plugins, **config):
+        self._init_from_config(client, plugins[0].configure_worker(config))
+
+    patch.setattr(Worker, "__init__", __init__)
+
+
+@breaks("a replayer's _config")
+def a_replayer_uses_a_copy_of_its_config(patch):
+    patch.setattr(Replayer, "config", lambda self, **_: self._initial_config)
+
+
 @breaks("Nexus operation")
 def an_operation_has_no_task(patch):
     rename(patch, _workflow_instance._NexusOperationHandle, "_task")
@@ -274,7 +326,7 @@ def test_a_broken_fact_is_named_and_no_other(change, facts):
 
 def test_every_fact_is_broken_by_some_test():
     words = [words for each in BREAKS for words in each.values[1]]
-    facts = [fact.statement for fact in (*workflow_facts.FACTS, *activity_facts.FACTS)]
+    facts = [fact.statement for module in FACT_MODULES for fact in module.FACTS]
     assert [fact for fact in facts if not any(each in fact for each in words)] == []
 
 
@@ -301,8 +353,8 @@ def test_a_new_field_in_temporalio_is_no_reason_to_refuse(monkeypatch):
 
 def test_a_trial_that_never_ends_is_a_refusal(monkeypatch):
     may_end = threading.Event()
-    monkeypatch.setattr(workflow_facts, "FACTS", [Fact("it ends", may_end.wait)])
-    monkeypatch.setattr(activity_facts, "FACTS", [])
+    for module in FACT_MODULES:
+        monkeypatch.setattr(module, "FACTS", [Fact("it ends", may_end.wait)])
     monkeypatch.setattr(check, "_PATIENCE_SECONDS", 0)
     try:
         with pytest.raises(RuntimeError, match=r"it ends \(TimeoutError"):

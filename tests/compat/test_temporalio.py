@@ -40,6 +40,11 @@ def waits_for_a_cancel() -> bool:
     return activity.is_cancelled()
 
 
+@activity.defn
+async def never_ends() -> None:
+    await asyncio.Future()
+
+
 RUNNING = threading.Event()
 
 
@@ -56,6 +61,8 @@ class Cancels(Interceptor):
     def intercept_activity(self, next):
         class Inbound(ActivityInboundInterceptor):
             async def execute_activity(self, input):
+                if input.fn is never_ends:
+                    return await super().execute_activity(input)
                 started = asyncio.ensure_future(asyncio.to_thread(RUNNING.wait))
                 started.add_done_callback(lambda _: compat.cancel_activity(self))
                 return await super().execute_activity(input)
@@ -123,6 +130,17 @@ class Probe:
         await workflow.wait_condition(lambda: len(got) == 3)
         return [[isinstance(arg, RawValue) for arg in args] for args in got]
 
+    async def timed_out(self):
+        compat.wrap_replayed_timeouts(asyncio.get_running_loop())
+        try:
+            await workflow.execute_local_activity(
+                never_ends, start_to_close_timeout=MINUTE / 1000, retry_policy=ONCE
+            )
+        except ActivityError as error:
+            # The next task replays the timeout.
+            await workflow.sleep(0.001)
+            return type(error.cause).__name__
+
     async def local_activity(self):
         return await workflow.execute_local_activity(
             waits_for_a_cancel, start_to_close_timeout=MINUTE
@@ -142,7 +160,7 @@ async def probe(temporal_server):
             client,
             task_queue=queue,
             workflows=[Probe],
-            activities=[waits_for_a_cancel],
+            activities=[waits_for_a_cancel, never_ends],
             activity_executor=executor,
             interceptors=[Cancels()],
             workflow_runner=UnsandboxedWorkflowRunner(),
@@ -202,6 +220,10 @@ async def test_an_activity_in_a_thread_can_be_cancelled_and_its_marker_read(prob
     assert await handle.result() is True
     results = map(compat.local_activity_result, (await handle.fetch_history()).events)
     assert [result.data for result in results if result] == [b"true"]
+
+
+async def test_a_local_activitys_timeout_replays_as_it_happened(probe):
+    assert await (await probe("timed_out")).result() == "TimeoutError"
 
 
 def test_a_workflow_class_tells_its_type_and_its_failure_types():

@@ -11,6 +11,7 @@ from temporal_threads.compat.activities import (
     local_activity_type,
     says_unregistered,
     task_of_operation,
+    wrap_replayed_timeouts,
 )
 from temporal_threads.compat.activity_context import (
     ActivityContext,
@@ -79,4 +80,5 @@ __all__ = [
     "task_of_operation",
     "workflow_loop",
     "workflow_type",
+    "wrap_replayed_timeouts",
 ]

@@ -7,6 +7,8 @@ from typing import Any, cast
 
 from temporalio import workflow
 from temporalio.api.common.v1 import Payload
+from temporalio.api.enums.v1 import RetryState
+from temporalio.api.failure.v1 import Failure
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.exceptions import ApplicationError
 from temporalio.worker import ActivityInboundInterceptor
@@ -28,6 +30,25 @@ def local_activity_timeout() -> timedelta:
     replay merges the two, and the code before the activity then sees the later time and history.
     """
     return max(workflow.info().task_timeout / 2, timedelta(seconds=1))
+
+
+def wrap_replayed_timeouts(loop: Any) -> None:
+    """Have a local activity's timeout raise ``ActivityError`` in a replay, as it first did.
+
+    Before 1.38, temporalio replays it as a bare ``TimeoutError``, which no live activity raises.
+    Cancellation and leases both look for the ``ActivityError``, and would take another path.
+    """
+    inner = loop._apply_resolve_activity
+
+    def resolve(job: Any) -> None:
+        failure = job.result.failed.failure
+        if failure.HasField("timeout_failure_info"):
+            wrapper = Failure(message="Local Activity timed out", cause=failure)
+            wrapper.activity_failure_info.retry_state = RetryState.RETRY_STATE_CANCEL_REQUESTED
+            failure.CopyFrom(wrapper)
+        inner(job)
+
+    loop._apply_resolve_activity = resolve
 
 
 def local_activity_result(event: HistoryEvent) -> Payload | None:

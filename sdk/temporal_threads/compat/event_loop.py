@@ -111,17 +111,11 @@ def _jobs() -> Sequence[Any]:
 def intercept_timers(loop: Any, intercept: Callable[..., asyncio.TimerHandle]) -> None:
     """Have ``intercept(start, summary, delay)`` start each timer, by calling ``start(summary)``.
 
-    Interceptors see no timers, and ``asyncio.sleep`` takes no summary. On a temporalio that starts
-    timers some other way, this does nothing.
+    Interceptors see no timers, and ``asyncio.sleep`` takes no summary.
     """
-    inner: Any = getattr(loop, "_timer_impl", None)
-    code = getattr(inner, "__code__", None)
-    if code is None or code.co_varnames[1:4] != ("delay", "options", "callback"):
-        return
+    inner = loop._timer_impl
 
     def timer_impl(delay: float, options: Any, callback: Any, *args: Any, **more: Any) -> Any:
-        if not hasattr(options, "user_metadata"):
-            return inner(delay, options, callback, *args, **more)
         converter, own = workflow.payload_converter(), options.user_metadata
 
         def start(summary: str) -> Any:

@@ -41,9 +41,9 @@ def check_temporalio() -> None:
 def broken_facts() -> Sequence[str]:
     """Give each fact that does not hold, with what its trial found."""
     # Only a process that makes a worker pays for these imports.
-    from temporal_threads.compat.self_check import activity_facts, workflow_facts
+    from temporal_threads.compat.self_check import activity_facts, plugin_facts, workflow_facts
 
-    facts = [*workflow_facts.FACTS, *activity_facts.FACTS]
+    facts = [*workflow_facts.FACTS, *activity_facts.FACTS, *plugin_facts.FACTS]
     errors: list[BaseException | None] = []
     # The trials run event loops of their own, and the caller's thread usually has one running.
     thread = threading.Thread(

@@ -200,12 +200,12 @@ class _InlineExecutor(ThreadPoolExecutor):
 
 
 def _construct(kind: Callable[..., T], **known: Any) -> T:
-    """Call ``kind`` with those of ``known`` that it takes, and None for whatever else it needs.
+    """Call ``kind`` with those of ``known`` that it takes, and None or False for the rest.
 
     temporalio adds fields to these classes in most releases, which must not fail the trials.
     """
     arguments = {
-        name: known.get(name)
+        name: known.get(name, False if parameter.annotation in (bool, "bool") else None)
         for name, parameter in inspect.signature(kind).parameters.items()
         if name in known or parameter.default is parameter.empty
     }

@@ -1,15 +1,25 @@
 """The facts about how temporalio runs workflows, each with its trial."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from datetime import timedelta
 from typing import Any
 
-from temporalio import workflow
+from temporalio import exceptions, workflow
 from temporalio.common import RawValue
 from temporalio.converter import PayloadConverter
+from temporalio.worker import HandleSignalInput
 
-from temporal_threads.compat import activities, definitions, event_loop, patches, signals, tasks
+from temporal_threads.compat import (
+    activities,
+    definitions,
+    event_loop,
+    interceptors,
+    patches,
+    signals,
+    tasks,
+)
 from temporal_threads.compat.self_check.fact import Fact, expect
 from temporal_threads.compat.self_check.stand_ins import (
     EVICT,
@@ -223,17 +233,58 @@ def _denied_patches_are_remembered() -> None:
     expect(seen, [True, False, False, False])
 
 
-def _intercepted_timers_start() -> None:
-    """A timer's summary is only for people to read, so this does not insist on it."""
+def _timers_are_intercepted() -> None:
+    seen = []
+
+    def intercept(start: Callable[[str], object], summary: str | None, delay: float) -> Any:
+        seen.append(delay)
+        return start(NAME)
 
     async def body() -> None:
-        loop = asyncio.get_running_loop()
-        event_loop.intercept_timers(loop, lambda start, summary, delay: start(NAME))
-        await asyncio.gather(asyncio.sleep(1), workflow.sleep(2, summary=NAME))
+        event_loop.intercept_timers(asyncio.get_running_loop(), intercept)
+        never = workflow.wait_condition(lambda: False, timeout=3)
+        await asyncio.gather(asyncio.sleep(1), workflow.sleep(2, summary=NAME), never)
 
     with TrialWorkflow(body) as run:
         commands = run.activate(START)
-    expect([each.start_timer.start_to_fire_timeout.seconds for each in commands], [1, 2])
+    started = [each.start_timer.start_to_fire_timeout.seconds for each in commands]
+    expect((seen, started), ([1, 2, 3], [1, 2, 3]))
+
+
+def _replayed_timeout_is_wrapped() -> None:
+    seen: list[type] = []
+
+    async def body() -> None:
+        activities.wrap_replayed_timeouts(asyncio.get_running_loop())
+        try:
+            await workflow.execute_activity(NAME, start_to_close_timeout=timedelta(seconds=1))
+        except exceptions.FailureError as error:
+            seen.extend([type(error), type(error.cause)])
+
+    result: Any = {"failed": {"failure": {"timeout_failure_info": {}}}}
+    with TrialWorkflow(body) as run:
+        run.activate(START)
+        run.activate({"resolve_activity": {"seq": 1, "result": result}})
+    expect(seen, [exceptions.ActivityError, exceptions.TimeoutError])
+
+
+def _signals_are_screened() -> None:
+    seen: list[object] = []
+
+    async def admit(input: HandleSignalInput) -> bool:
+        return list(input.args) == ["admitted"]
+
+    async def body() -> None:
+        workflow.set_signal_handler(NAME, lambda value: None)
+        await asyncio.Future()
+
+    def screen() -> None:
+        interceptors.screen_signals(event_loop.workflow_loop(), admit)
+
+    with TrialWorkflow(body, at_init=screen, at_signal=seen.extend) as run:
+        run.activate(START)
+        run.activate(_signal("held"), _signal("admitted"))
+    expect(seen, ["admitted"])
 
 
 def _operation_has_a_task() -> None:
@@ -271,6 +322,8 @@ FACTS = (
     Fact("a signal handler can take any arguments undecoded", _raw_handler_takes_anything),
     Fact("a workflow's tasks come from its loop's create_task", _new_tasks_are_seen),
     Fact("_patches_memoized keeps the patches that were denied", _denied_patches_are_remembered),
-    Fact("a timer starts through a wrapped _timer_impl", _intercepted_timers_start),
+    Fact("every timer starts through _timer_impl", _timers_are_intercepted),
+    Fact("an activity's outcome passes _apply_resolve_activity", _replayed_timeout_is_wrapped),
+    Fact("a signal meets _inbound before any other interceptor", _signals_are_screened),
     Fact("a Nexus operation's _task ends with the operation", _operation_has_a_task),
 )
