@@ -1,4 +1,4 @@
-"""Choosing the moment at which a worker stops polling."""
+"""How a worker stops polling."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class WorkerPolls:
         self._bridge.initiate_shutdown = stop
 
     def cancel(self) -> None:
-        """Cancel the polls. This also frees the task queue for another worker on the connection."""
+        """Cancel the polls."""
         vars(self._bridge).pop("initiate_shutdown", None)
         self._bridge.initiate_shutdown()
 
@@ -38,3 +38,12 @@ class WorkerPolls:
             await complete(completion)
 
         self._bridge.complete_workflow_activation = complete_later
+
+
+def free_task_queue(worker: Worker) -> None:
+    """Let another worker on the same connection have the task queue of one whose run has ended.
+
+    A worker that fails before it polls is never shut down, and keeps its task queue till collected.
+    """
+    if getattr(getattr(worker, "_bridge_worker", None), "_ref", None) is not None:
+        WorkerPolls(worker).cancel()

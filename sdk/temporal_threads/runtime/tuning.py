@@ -46,6 +46,8 @@ class Tuning:
     """
     loan_repeat_seconds: float = 10.0
     """The least time between a pool's repeats of its unanswered requests for mutexes."""
+    host_restart_seconds: float = 1.0
+    """The first pause before a lock host that has failed is restarted. Each later one doubles."""
     max_waiters: int = 5_000
     """How many requests one lock queues."""
     max_table_bytes: int = 1_900_000

@@ -14,6 +14,8 @@ from temporalio.client import Client
 from temporalio.worker import Plugin, Worker
 
 from temporal_threads.client.lookup import plain_client
+from temporal_threads.compat import os_threads
+from temporal_threads.compat.shutdown import free_task_queue
 from temporal_threads.locks.background import in_background
 from temporal_threads.locks.server.activities import LockActivities
 from temporal_threads.locks.server.lock_workflow import (
@@ -28,6 +30,7 @@ logger = logging.getLogger(__name__)
 # This is how long a lock that was cached on a dead host waits before another host takes it.
 _STICKY_TIMEOUT = timedelta(seconds=2)
 _HAND_OFF_SECONDS = 1.0
+_MAX_RESTART_SECONDS = 30.0
 
 HOSTED_WORKFLOWS = (*LOCK_WORKFLOWS, ProxyWorkflow)
 
@@ -37,27 +40,30 @@ class Host:
 
     A second worker for the same connection, namespace and task queue would not start, so all the
     users in a process share one through ``Host.shared``. It shuts down when the last user leaves.
+    Until then, a worker that fails is replaced.
     """
 
     _running: ClassVar[dict[tuple[int, str, str], Host]] = {}
     _stay_until: ClassVar[float] = 0.0
     """The monotonic time before which no host in this process shuts down."""
 
-    def __init__(self, client: Client, task_queue: str, settings: Settings, plugin: Plugin) -> None:
-        activities = LockActivities(settings)
+    def __init__(
+        self, client: Client, task_queue: str, settings: Settings, plugin: Callable[[], Plugin]
+    ) -> None:
+        self._client = plain_client(client)
+        self._task_queue = task_queue
+        self._settings = settings
+        self._plugin = plugin
         self._users = 0
-        self._worker = Worker(
-            plain_client(client),
-            task_queue=task_queue,
-            workflows=HOSTED_WORKFLOWS,
-            activities=[activities.recover, activities.find_closed_holders, stay_alive],
-            plugins=[plugin, HostServices(settings.tuning)],
-            sticky_queue_schedule_to_start_timeout=_STICKY_TIMEOUT,
-            # A running local activity has to finish, or its workflow task is left to time out.
-            graceful_shutdown_timeout=timedelta(seconds=2),
-        )
-        self._task = asyncio.create_task(self._worker.run())
-        self._task.add_done_callback(self._log_failure)
+        self._stopping: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._executor = os_threads.executor("temporal-threads-lock-workflows")
+        try:
+            # A set-up that can never work is refused here, where the caller hears of it.
+            worker = self._new_worker()
+        except BaseException:
+            self._executor.shutdown(wait=False)
+            raise
+        self._task = asyncio.create_task(self._serve(worker))
 
     @classmethod
     @asynccontextmanager
@@ -66,7 +72,7 @@ class Host:
     ) -> AsyncIterator[None]:
         """Serve ``task_queue`` for as long as anyone in this process is inside this block.
 
-        ``plugin`` makes the worker's plugin, and is called only if a new worker is needed.
+        ``plugin`` makes the plugin for each new worker.
         """
         joined = in_background(cls._join(client, task_queue, settings, plugin))
 
@@ -97,7 +103,7 @@ class Host:
         while (host := cls._running.get(key)) and not host._users:
             await asyncio.wait([host._task])
         if host is None:
-            host = cls._running[key] = cls(client, task_queue, settings, plugin())
+            host = cls._running[key] = cls(client, task_queue, settings, plugin)
             host._task.add_done_callback(lambda _: cls._running.pop(key))
         host._users += 1
         return host
@@ -107,13 +113,52 @@ class Host:
             await asyncio.sleep(max(self._stay_until - time.monotonic(), 0))
         self._users -= 1
         if not self._users:
-            await self._worker.shutdown()
+            self._stopping.set_result(None)
             await asyncio.wait([self._task])
 
-    def _log_failure(self, task: asyncio.Task[None]) -> None:
-        if not task.cancelled() and task.exception():
-            logger.error(
-                "This process no longer serves the lock task queue %r",
-                self._worker.task_queue,
-                exc_info=task.exception(),
-            )
+    def _new_worker(self) -> Worker:
+        activities = LockActivities(self._settings)
+        return Worker(
+            self._client,
+            task_queue=self._task_queue,
+            workflows=HOSTED_WORKFLOWS,
+            activities=[activities.recover, activities.find_closed_holders, stay_alive],
+            plugins=[self._plugin(), HostServices(self._settings.tuning)],
+            workflow_task_executor=self._executor,
+            sticky_queue_schedule_to_start_timeout=_STICKY_TIMEOUT,
+            # A running local activity has to finish, or its workflow task is left to time out.
+            graceful_shutdown_timeout=timedelta(seconds=2),
+        )
+
+    async def _serve(self, worker: Worker | None) -> None:
+        """Run one worker after another, with a growing pause, until the last user has left."""
+        first_pause = pause = self._settings.tuning.host_restart_seconds
+        while worker is not None or not self._stopping.done():
+            began = time.monotonic()
+            try:
+                await self._run(worker or self._new_worker())
+            except Exception:
+                if time.monotonic() - began > _MAX_RESTART_SECONDS:
+                    pause = first_pause
+                logger.exception(
+                    "The worker for the lock task queue %r has failed%s",
+                    self._task_queue,
+                    "" if self._stopping.done() else f", and will be restarted in {pause:g} s",
+                )
+                await asyncio.wait([self._stopping], timeout=pause)
+                pause = min(pause * 2, _MAX_RESTART_SECONDS)
+            worker = None
+        self._executor.shutdown(wait=False)
+
+    async def _run(self, worker: Worker) -> None:
+        """Run ``worker`` until the host stops. Raises ``RuntimeError`` if it ends in any other way."""
+        running = asyncio.create_task(worker.run())
+        await asyncio.wait([running, self._stopping], return_when=asyncio.FIRST_COMPLETED)
+        # This is not awaited, as it never returns for a worker that has failed before it polled.
+        shutdown = asyncio.create_task(worker.shutdown())
+        await asyncio.wait([running])
+        shutdown.cancel()
+        error = None if running.cancelled() else running.exception()
+        if error is not None or not self._stopping.done():
+            free_task_queue(worker)
+            raise RuntimeError("the worker has ended") from error
