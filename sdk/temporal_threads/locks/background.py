@@ -4,17 +4,26 @@ On the user's loop, both jobs would stall whenever a script called something tha
 ``subprocess.run``. ``asyncio.run`` would also cancel them before they could shut down in order.
 """
 
+from __future__ import annotations
+
 import asyncio
 import concurrent.futures
+import logging
 import os
 import threading
+from _queue import SimpleQueue
 from collections.abc import Coroutine
 from contextvars import Context
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
+
+from temporal_threads.compat import os_threads
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_THREAD_NAME = "temporal-threads-locks"
 _starting = threading.Lock()
 # These are kept from the garbage collector, which would run the clean-up of the parent's tasks.
 _inherited_loops: list[asyncio.AbstractEventLoop] = []
@@ -22,9 +31,33 @@ _inherited_loops: list[asyncio.AbstractEventLoop] = []
 
 @cache
 def _loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="temporal-threads-locks", daemon=True).start()
-    return loop
+    """Start the thread, and give its loop once that runs. Raises if it cannot run."""
+    started: SimpleQueue[asyncio.AbstractEventLoop | Exception] = SimpleQueue()
+    os_threads.start_thread(partial(_run_loop, started), _THREAD_NAME)
+    if isinstance(outcome := started.get(), Exception):
+        raise RuntimeError(
+            f"cannot run the event loop that serves locks and guards leases: {outcome!r}"
+        ) from outcome
+    return outcome
+
+
+def _run_loop(started: SimpleQueue[asyncio.AbstractEventLoop | Exception]) -> None:
+    try:
+        # The process's loop policy is not asked. It may give a loop that cannot run a worker, or
+        # cannot run on this thread, and merely importing trio_asyncio installs such a one.
+        loop = asyncio.SelectorEventLoop()
+        loop.set_default_executor(os_threads.executor(_THREAD_NAME))
+        loop.run_until_complete(asyncio.sleep(0))
+    except Exception as error:
+        started.put(error)
+        return
+    started.put(loop)
+    while True:
+        try:
+            loop.run_forever()
+        except (SystemExit, KeyboardInterrupt):
+            # asyncio stops its loop when a task raises one of these, but the others must go on.
+            logger.exception("Work on the event loop that serves locks tried to end the process")
 
 
 def _forget_loop() -> None:
@@ -45,8 +78,12 @@ def start_in_background(work: Coroutine[Any, Any, T]) -> concurrent.futures.Futu
 
     Coroutines start in the order of these calls, and see none of the caller's context variables.
     """
-    with _starting:
-        loop = _loop()
+    try:
+        with _starting:
+            loop = _loop()
+    except BaseException:
+        work.close()
+        raise
     return Context().run(asyncio.run_coroutine_threadsafe, work, loop)
 
 
