@@ -151,7 +151,7 @@ class Host:
         self._executor.shutdown(wait=False)
 
     async def _run(self, worker: Worker) -> None:
-        """Run ``worker`` until the host stops. Raises ``RuntimeError`` if it ends in any other way."""
+        """Run ``worker`` until the host stops. Raises ``RuntimeError`` if it ends otherwise."""
         running = asyncio.create_task(worker.run())
         await asyncio.wait([running, self._stopping], return_when=asyncio.FIRST_COMPLETED)
         # This is not awaited, as it never returns for a worker that has failed before it polled.
