@@ -1,18 +1,17 @@
 """What a program's ``play`` steers its workflows with."""
 
 import asyncio
-import uuid
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
 from temporalio import activity
-from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from temporalio.client import WorkflowFailureError
 from temporalio.common import RawValue
 
 from temporal_threads.client.lookup import plain_client
 from temporal_threads.locks.status.query import query_state
+from tests.resets import reset_after
 
 
 class Stage:
@@ -60,19 +59,7 @@ class Stage:
 
         Returns a handle to the new run.
         """
-        events = (await handle.fetch_history()).events
-        start = next(e.event_id for e in events if e.HasField(f"{after}_event_attributes"))
-        task = next(
-            e for e in events[start:] if e.HasField("workflow_task_completed_event_attributes")
-        )
-        request = ResetWorkflowExecutionRequest(
-            namespace=self.client.namespace,
-            workflow_task_finish_event_id=task.event_id,
-            request_id=uuid.uuid4().hex,
-        )
-        request.workflow_execution.workflow_id = handle.id
-        answer = await self.client.workflow_service.reset_workflow_execution(request)
-        return self.client.get_workflow_handle(handle.id, run_id=answer.run_id)
+        return await reset_after(self.client, handle, after)
 
     async def happened(self, handle, kind):
         """Wait until the run's history has an event of that kind, such as "timer_fired"."""

@@ -1,17 +1,16 @@
 """Callers for the lock tests, and ways to look at a lock."""
 
 import asyncio
-import uuid
 from dataclasses import dataclass
 
 from temporalio import workflow
-from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 
 from temporal_threads import LockError, Mutex, ResourcePool, Semaphore, thread
 from temporal_threads.client.lookup import plain_client
 from temporal_threads.locks.protocol import REVOKE_SIGNAL, Address, encode
 from temporal_threads.locks.status.query import query_state
 from temporal_threads.proto.locks_pb2 import Revoke
+from tests.resets import reset_after
 from tests.support import events, gate, note, own_name, until
 
 KINDS = ["mutex", "semaphore", "pool"]
@@ -152,17 +151,4 @@ async def revoke(lock):
 
 async def reset(runner, handle, after, **options):
     """Reset to the first workflow task that follows an event of the kind ``after``."""
-    history = (await handle.fetch_history()).events
-    start = next(e.event_id for e in history if e.HasField(f"{after}_event_attributes"))
-    task = next(
-        e for e in history[start:] if e.HasField("workflow_task_completed_event_attributes")
-    )
-    request = ResetWorkflowExecutionRequest(
-        namespace=runner.client.namespace,
-        workflow_task_finish_event_id=task.event_id,
-        request_id=uuid.uuid4().hex,
-        **options,
-    )
-    request.workflow_execution.workflow_id = handle.id
-    answer = await runner.client.workflow_service.reset_workflow_execution(request)
-    return runner.client.get_workflow_handle(handle.id, run_id=answer.run_id)
+    return await reset_after(runner.client, handle, after, **options)
