@@ -15,7 +15,11 @@ PROTO := temporal_threads/proto
 protoc = .tools/protoc/bin/python -m grpc_tools.protoc \
 	-Isdk --python_out=$(1) --pyi_out=$(1) sdk/$(PROTO)/*.proto
 
-.PHONY: help setup demo test test-quick test-full-size test-packaging lint proto proto-check bench faults
+CLUSTER_VERSION := v1.31.0
+CLUSTER_BUILT := .tools/cluster/.built-$(CLUSTER_VERSION)
+
+.PHONY: help setup demo test test-quick test-full-size test-packaging lint proto \
+	proto-check bench cluster faults
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -59,7 +63,10 @@ proto-check: $(PROTOC_INSTALLED) ## Check that the generated protobuf code is cu
 bench: setup ## Run the benchmarks with ARGS
 	$(BIN)/python -m tests.benchmarks $(ARGS)
 
-faults: setup ## Run the fault tests with ARGS
+cluster: $(INSTALLED) $(CLUSTER_BUILT) ## Start a real Temporal cluster; needs Go and PostgreSQL
+	$(BIN)/python -m tests.cluster $(ARGS)
+
+faults: setup $(if $(filter --cluster,$(ARGS)),$(CLUSTER_BUILT)) ## Run the fault tests with ARGS
 	$(BIN)/python -m tests.faults $(ARGS)
 
 $(BIN)/pip:
@@ -73,6 +80,12 @@ $(INSTALLED): pyproject.toml | $(BIN)/pip
 
 $(SERVER): | $(INSTALLED)
 	$(BIN)/python dev-server/fetch_server.py
+
+$(CLUSTER_BUILT):
+	GOBIN="$(CURDIR)/.tools/cluster/bin" CGO_ENABLED=0 go install \
+		go.temporal.io/server/cmd/server@$(CLUSTER_VERSION) \
+		go.temporal.io/server/cmd/tools/sql@$(CLUSTER_VERSION)
+	@rm -f .tools/cluster/.built-* && touch $@
 
 $(PROTOC_INSTALLED):
 	$(PROTOC_PYTHON) -m venv .tools/protoc

@@ -12,14 +12,15 @@ from pathlib import Path
 
 from temporalio.runtime import LoggingConfig, Runtime, TelemetryConfig, TelemetryFilter
 
-from tests.faults.nemesis import FAULTS
+from tests.cluster.service import ClusterError
+from tests.faults.nemesis import CLUSTER_FAULTS, FAULTS
 from tests.faults.plants import PLANTS
 from tests.faults.run import Plan, run
 from tests.faults.ways import WAYS
 
 
 def parse():
-    parser = argparse.ArgumentParser(prog="make faults ARGS=")
+    parser = argparse.ArgumentParser(prog="make faults ARGS=", allow_abbrev=False)
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
     for name in (
         "hand_offs",
@@ -33,14 +34,23 @@ def parse():
     ):
         flag = "--" + name.replace("_", "-")
         parser.add_argument(flag, type=positive, default=getattr(Plan, name), metavar="N")
+    faults = FAULTS + CLUSTER_FAULTS
     parser.add_argument(
-        "--only", nargs="+", choices=FAULTS, default=FAULTS, metavar="FAULT", help=", ".join(FAULTS)
+        "--only", nargs="+", choices=faults, metavar="FAULT", help=", ".join(faults)
     )
     parser.add_argument(
         "--ways", nargs="+", choices=WAYS, default=WAYS, metavar="WAY", help=", ".join(WAYS)
     )
     parser.add_argument("--plant", choices=PLANTS, help="a bug for the run to find")
-    return Plan(**vars(parser.parse_args()))
+    parser.add_argument(
+        "--cluster", action="store_true", help="run on the real cluster of `make cluster`"
+    )
+    options = parser.parse_args()
+    possible = faults if options.cluster else FAULTS
+    options.only = options.only or possible
+    if impossible := set(options.only) - set(possible):
+        parser.error(f"--cluster is needed for {', '.join(sorted(impossible))}")
+    return Plan(**vars(options))
 
 
 def positive(text):
@@ -91,7 +101,10 @@ def main():
     quiet = LoggingConfig(TelemetryFilter(core_level="ERROR", other_level="ERROR"))
     Runtime.set_default(Runtime(telemetry=TelemetryConfig(logging=quiet)))
     print(f"Seed {plan.seed}; the logs and the server's database are in {directory}", flush=True)
-    report = asyncio.run(run_until_interrupted(plan, directory, log))
+    try:
+        report = asyncio.run(run_until_interrupted(plan, directory, log))
+    except ClusterError as error:
+        sys.exit(f"error: {error}")
     show(report)
     log(f"Seed {plan.seed}: {len(report.violations)} violations")
     if report.violations:

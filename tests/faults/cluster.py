@@ -1,4 +1,4 @@
-"""The processes of a fault run: a server on a database file, workers, scripts and the store."""
+"""The processes of a fault run: a server or a real cluster, workers, scripts and the store."""
 
 import asyncio
 import os
@@ -16,6 +16,7 @@ from temporal_threads.locks.protocol import DEFAULT_TASK_QUEUE, VERSION, Address
 from temporal_threads.proto.locks_pb2 import Member
 from temporal_threads_dev_server import DevServer
 from temporal_threads_dev_server.process import child_process
+from tests.cluster.temporal import TemporalCluster
 from tests.faults.node import BUG
 from tests.faults.store import Store
 from tests.faults.workload import MEMBERS, NAMESPACE, POOL
@@ -86,11 +87,15 @@ class Cluster:
     @asynccontextmanager
     async def running(cls, plan, directory):
         store = Store()
-        server = DevServer(db_file=directory / "server.db", dynamic_config=_SERVER_SETTINGS)
         async with AsyncExitStack() as stack:
             port = await stack.enter_async_context(store.serving())
-            await server.start()
-            stack.push_async_callback(server.kill)
+            if plan.cluster:
+                server = TemporalCluster(directory, dynamic_config=_SERVER_SETTINGS)
+                await stack.enter_async_context(server)
+            else:
+                server = DevServer(db_file=directory / "server.db", dynamic_config=_SERVER_SETTINGS)
+                await server.start()
+                stack.push_async_callback(server.kill)
             once = await Client.connect(server.address, retry_config=RetryConfig(max_retries=1))
             cluster = cls(server, await Client.connect(server.address), once, store)
             arguments = [f"--address={server.address}", f"--store={port}"]

@@ -5,7 +5,6 @@ import signal
 from collections import Counter
 from random import Random
 
-from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from temporalio.service import RPCError
 
 from temporal_threads.locks.protocol import Address
@@ -22,6 +21,7 @@ from tests.faults.workload import (
     POOL,
     SHORT_LEASE,
 )
+from tests.resets import completed_tasks, reset_to
 
 # A fault that has found no victim by then is dropped, and not counted.
 _AIM_SECONDS = 10
@@ -74,12 +74,15 @@ class Nemesis:
         return await self._pause(await self._host_of(_in_script, 0.5), seconds)
 
     async def restart_server(self, random):
-        await self._detain(lambda _: True, 2)
-        async with self._server_down:
-            await self._cluster.server.kill()
-            await asyncio.sleep(random.choice([0, 0, 1, GRACE]))
-            await self._cluster.server.start()
-        return "killed and started"
+        return await self._restart(self._cluster.server, random.choice([0, 0, 1, GRACE]))
+
+    async def kill_history(self, random):
+        """The longest outage is enough for the other process to take over its shards."""
+        history = random.choice(self._cluster.server.histories)
+        return f"{history.name} {await self._restart(history, random.choice([0, 1, 3 * GRACE]))}"
+
+    async def restart_database(self, random):
+        return await self._restart(self._cluster.server.database, random.choice([0, 1, GRACE]))
 
     async def terminate_holder(self, random):
         # Its activity would run well into the next hold, if nothing stopped it.
@@ -149,22 +152,9 @@ class Nemesis:
     async def reset_lock(self, random):
         lock = self._client.get_workflow_handle(await self._held_lock(random, GRACE))
         history = await lock.fetch_history()
-        tasks = [
-            e for e in history.events if e.HasField("workflow_task_completed_event_attributes")
-        ]
-        if not tasks:
+        if not (tasks := completed_tasks(history.events)):
             raise TimeoutError("its run has only just begun")
-        started = history.events[0].workflow_execution_started_event_attributes
-        request = ResetWorkflowExecutionRequest(
-            namespace=self._client.namespace,
-            workflow_execution={
-                "workflow_id": lock.id,
-                "run_id": started.original_execution_run_id,
-            },
-            workflow_task_finish_event_id=random.choice(tasks).event_id,
-            request_id=f"{random.random()}",
-        )
-        await self._client.workflow_service.reset_workflow_execution(request)
+        await reset_to(self._client, lock.id, random.choice(tasks), history.run_id)
         return lock.id
 
     async def remove_member(self, random):
@@ -212,6 +202,15 @@ class Nemesis:
             await node.start()
         return node.name
 
+    async def _restart(self, part, seconds):
+        """Kill a part of the server under a holder. One is down at a time, so each can start."""
+        async with self._server_down:
+            await self._detain(lambda _: True, 2)
+            await part.kill()
+            await asyncio.sleep(seconds)
+            await part.start()
+        return f"killed, and started after {seconds:g} s"
+
     async def _pause(self, node, seconds):
         async with node.troubled:
             await node.pause(seconds)
@@ -231,7 +230,14 @@ class Nemesis:
         return workflow_id
 
 
-FAULTS = [name for name in vars(Nemesis) if not name.startswith("_") and name != "inflict"]
+CLUSTER_FAULTS = ["kill_history", "restart_database"]
+"""The faults that need a real cluster."""
+FAULTS = [
+    name
+    for name in vars(Nemesis)
+    if not name.startswith("_") and name not in ("inflict", *CLUSTER_FAULTS)
+]
+"""The faults that work on any server."""
 
 
 def _in_workflow(section):

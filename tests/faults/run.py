@@ -46,6 +46,8 @@ class Plan:
     only: tuple[str, ...] = tuple(FAULTS)
     ways: tuple[str, ...] = WAYS
     plant: str | None = None
+    cluster: bool = False
+    """Whether the server is a real cluster, and not the dev server."""
 
 
 @dataclass
