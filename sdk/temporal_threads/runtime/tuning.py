@@ -12,7 +12,10 @@ class Tuning:
     """
 
     paced_round_trip_seconds: float = 0.07
-    """A server paces its queues if signals take longer than this. Two paced trips take 100 ms."""
+    """A signal that takes longer may have been paced, as two paced trips take 100 ms.
+
+    With 0, wake signals are sent on any server.
+    """
 
     held_signal_seconds: float = 300.0
     """How long continue-as-new may hold back a handler's signal while it waits for threads."""

@@ -6,46 +6,64 @@ signal, sent by a client call while the real signal's task commits, gets the dis
 first trip.
 
 The wake signal carries nothing and is not a command. It does no harm if it is lost, repeated, or
-sent by a workflow task that then fails.
+sent by a workflow task that then fails. But it is billed, so it is sent only on evidence of pacing.
 """
 
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, suppress
 from contextvars import Context
 from datetime import timedelta
+from typing import Any
 
 from temporalio import workflow
+from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.client import Client
 from temporalio.exceptions import FailureError
 from temporalio.service import RPCError
 
 from temporal_threads.runtime import signals
+from temporal_threads.runtime.queue_pace import was_paced
 from temporal_threads.runtime.signals import Envelope
 
 WAKE_SIGNAL = "temporal-threads.wake"
 """This signal does nothing but cause a workflow task."""
 
-# The sample must be larger than a burst of work can slow down, or wakes would add to that load.
-_SAMPLED_ROUND_TRIPS = 48
+_RECENT_SIGNALS = 5
+_EXAMINED_SIGNALS = 16
+# On a busy server a slow signal can look paced by chance, and a paced one can fail to.
+_LEAST_TO_START = 6
+_SHARE_TO_START = 0.6
+_SHARE_TO_STOP = 0.25
+# These are the pauses between two examinations.
+_PAUSE_WHILE_PACED_SECONDS = 1.0
+_MIN_PAUSE_SECONDS = 0.05
+_MAX_PAUSE_SECONDS = 30.0
 
 
 class Waker:
-    """Times one worker's signals, and sends wake signals while the server seems to be pacing.
+    """Times one worker's signals, and sends wake signals while pacing holds them up.
+
+    That takes two things: the server is known to pace, and the latest signals were slow. A server
+    paces only after a burst, so the first does not imply the second.
 
     It sends none outside ``serving``, and so none in a replayer.
     """
 
     def __init__(self, paced_round_trip_seconds: float) -> None:
         self._paced_round_trip_seconds = paced_round_trip_seconds
-        self._round_trips: deque[float] = deque(maxlen=_SAMPLED_ROUND_TRIPS)
-        self._paced = False
+        self._were_slow: deque[bool] = deque(maxlen=_RECENT_SIGNALS)
+        self._were_paced: deque[bool] = deque(maxlen=_EXAMINED_SIGNALS)
+        """For each slow signal that was examined, whether pacing was the cause."""
+        self._server_paces = False
+        self._examine_at = self._pause = 0.0
         self._serving: tuple[Client, asyncio.AbstractEventLoop] | None = None
-        self._sending: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
     async def serving(self, client: Client) -> AsyncIterator[None]:
@@ -55,8 +73,9 @@ class Waker:
             yield
         finally:
             self._serving = None
-            for task in self._sending:
+            for task in self._tasks:
                 task.cancel()
+            self._examine_at = 0.0
 
     async def send(
         self, workflow_id: str, envelope: Envelope, *, run_id: str | None = None, hurry: bool
@@ -66,30 +85,68 @@ class Waker:
         With ``hurry``, the receiver is also woken if that would save time.
         """
         serving = None if workflow.unsafe.is_replaying() else self._serving
-        if serving and hurry and self._paced:
+        receiver = WorkflowExecution(workflow_id=workflow_id, run_id=run_id or "")
+        if serving and hurry and self._would_help():
             client, loop = serving
-            loop.call_soon_threadsafe(self._wake, client, workflow_id, run_id, context=Context())
+            loop.call_soon_threadsafe(self._wake, client, receiver, context=Context())
         began = time.monotonic()
         try:
             await signals.send(workflow_id, envelope, run_id=run_id)
         except FailureError:
             return False
         if serving:
-            self._note_round_trip(time.monotonic() - began)
+            info = workflow.info()
+            sender = WorkflowExecution(workflow_id=info.workflow_id, run_id=info.run_id)
+            seconds = time.monotonic() - began
+            serving[1].call_soon_threadsafe(
+                self._note_round_trip, seconds, sender, receiver, context=Context()
+            )
         return True
 
-    def _note_round_trip(self, seconds: float) -> None:
-        self._round_trips.append(seconds)
-        # Pacing slows nearly every trip, whereas a busy machine still has some quick ones.
-        trips = sorted(self._round_trips.copy())
-        self._paced = trips[len(trips) // 4] > self._paced_round_trip_seconds
+    def _would_help(self) -> bool:
+        is_slow_now = sum(self._were_slow.copy()) > _RECENT_SIGNALS / 2
+        return (self._server_paces and is_slow_now) or not self._paced_round_trip_seconds
 
-    def _wake(self, client: Client, workflow_id: str, run_id: str | None) -> None:
+    # On the worker's event loop.
+
+    def _note_round_trip(
+        self, seconds: float, sender: WorkflowExecution, receiver: WorkflowExecution
+    ) -> None:
+        is_slow = seconds > self._paced_round_trip_seconds
+        self._were_slow.append(is_slow)
+        if self._serving and is_slow and time.monotonic() >= self._examine_at:
+            self._examine_at = math.inf
+            self._start(self._examine(self._serving[0], sender, receiver))
+
+    async def _examine(
+        self, client: Client, sender: WorkflowExecution, receiver: WorkflowExecution
+    ) -> None:
+        """Find out why one signal was slow, and revise the view of the server."""
+        paced = await was_paced(client, sender, receiver)
+        self._were_paced.append(paced)
+        count, total = sum(self._were_paced), len(self._were_paced)
+        if self._server_paces:
+            self._server_paces = count >= _SHARE_TO_STOP * total
+        else:
+            self._server_paces = count >= max(_SHARE_TO_START * total, _LEAST_TO_START)
+        if self._server_paces:
+            self._pause = _PAUSE_WHILE_PACED_SECONDS
+        else:
+            longer = min(max(self._pause * 2, _MIN_PAUSE_SECONDS), _MAX_PAUSE_SECONDS)
+            self._pause = 0.0 if paced else longer
+        self._examine_at = time.monotonic() + self._pause
+
+    def _wake(self, client: Client, receiver: WorkflowExecution) -> None:
         async def send() -> None:
             with suppress(RPCError):
-                handle = client.get_workflow_handle(workflow_id, run_id=run_id)
+                handle = client.get_workflow_handle(
+                    receiver.workflow_id, run_id=receiver.run_id or None
+                )
                 await handle.signal(WAKE_SIGNAL, rpc_timeout=timedelta(seconds=1))
 
-        task = asyncio.create_task(send())
-        self._sending.add(task)
-        task.add_done_callback(self._sending.discard)
+        self._start(send())
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
