@@ -144,7 +144,7 @@ def a_workflow_keeps_its_failure_types_elsewhere(patch):
     patch.setitem(vars(definition), "failure_exception_types", [])
 
 
-@breaks("is its event loop")
+@breaks("is its event loop", "meets _inbound")
 def interceptors_are_set_up_with_no_runtime(patch):
     def set_on_loop(inner, loop, runtime):
         inner(loop, runtime if loop is runtime else None)
