@@ -17,7 +17,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
 from temporal_threads import ChildWorkflow, for_each, per_item, spawn, thread
-from tests.locks.support import Lock, Terms, revoke, signals
+from tests.locks.support import Lock, Terms, reset, revoke, signals
 from tests.support import LIGHT_RUNNER, MINUTE, ONCE, gate, own_name, until
 
 with workflow.unsafe.imports_passed_through():
@@ -206,6 +206,37 @@ async def test_an_activity_among_many_children_is_still_stopped(runner, mutex, c
             await handle.terminate()
         await runner.seen("3 stopped")
         assert ending == "the holder closes" or "0 stopped" not in runner.trace
+
+
+async def test_a_timeout_or_a_reset_does_not_wait_for_a_turn(runner, mutex, monkeypatch):
+    monkeypatch.setattr(Lookout, "next_in_turn", lambda *_: None)
+    options = {"task_queue": f"{mutex.namespace}-children", "workflow_runner": LIGHT_RUNNER}
+    async with (
+        runner.running(has_children, [600, 1]),
+        runner.worker(PlainChild, activities=[Stoppable(runner).run], **options),
+    ):
+        await runner.seen("0", "1")
+        child = runner.client.get_workflow_handle(f"{mutex.namespace}-0")
+        await reset(runner, child, "workflow_execution_started")
+        await runner.seen("0 stopped", "1 stopped")
+
+
+@pytest.mark.parametrize("why", ["there are too many", "the server refuses it"])
+async def test_a_holder_without_a_long_poll_is_described(runner, mutex, calls, monkeypatch, why):
+    if why == "there are too many":
+        monkeypatch.setattr("temporal_threads.locks.in_activity.lookout._MAX_CLOSE_POLLS", 0)
+    else:
+        calls.refuse(lambda call: call.name == POLL and call.request.wait_new_event, "throttled")
+    options = {"task_queue": f"{mutex.namespace}-children", "workflow_runner": LIGHT_RUNNER}
+    async with (
+        runner.running(has_children, [600]) as handle,
+        runner.worker(activities=[Stoppable(runner).run], **options),
+    ):
+        async with runner.worker(PlainChild, activities=None, **options):
+            await runner.seen("0")
+        await calls.described(handle.id, 1)
+        await handle.terminate()
+        await runner.seen("0 stopped")
 
 
 async def test_a_large_description_puts_off_the_next_turn(runner, mutex):

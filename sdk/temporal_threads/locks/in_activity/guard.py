@@ -196,12 +196,16 @@ class Guard:
     async def _look_at_starter(self) -> None:
         """Describe a starter if that is due. The leases are valid, so no failure here counts."""
         limit = self._lookout.interval(self._grace) / 2
-        is_urgent = self._may_have_timed_out()
-        if due := self._starter if is_urgent else self._lookout.next_in_turn(self._grace):
-            with suppress(TimeoutError):
-                async with asyncio.timeout(limit):
-                    await due.sight(self._client, time.monotonic() - limit)
-        elif self._starter.is_being_described:
+        is_urgent = self._may_have_timed_out() or self._lookout.has_successor(self._starter)
+        due = [self._starter if is_urgent else self._lookout.next_in_turn(self._grace)]
+        # A holder that is not a starter has no turn, so this stands in for a poll that is refused.
+        holders = (lease.holder for lease in self._leases if lease.holder is not self._starter)
+        due += [holder for holder in holders if holder.poll_has_failed]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(limit):
+                for run in filter(None, due):
+                    await run.sight(self._client, time.monotonic() - limit)
+        if not any(due) and self._starter.is_being_described:
             await self._starter.wait_for_answer(limit)
         if self._info.is_local and self._starter.latest:
             for lease in self._leases:

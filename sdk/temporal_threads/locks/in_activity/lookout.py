@@ -37,6 +37,8 @@ _THROTTLED_SECONDS = 60.0
 _SHARED_START_SECONDS = 0.5
 # A description lists every pending activity with its heartbeat details, which can be megabytes.
 _TURN_BYTES_PER_SECOND = 100_000
+# A frontend allows a namespace 1,200 long polls of histories, which `handle.result()` needs too.
+_MAX_CLOSE_POLLS = 64
 # What is known outlives its last attempt by this long, for the sake of the next.
 _KEEP_SECONDS = 5.0
 # Two clocks run at slightly different rates, so a reading this old gives way to any new one.
@@ -81,7 +83,9 @@ class Lookout:
         self._locks: Counter[WatchedRun] = Counter()
         self._holders: Counter[WatchedRun] = Counter()
         self._starters: Counter[WatchedRun] = Counter()
-        """The runs that started those attempts, in the order of their turns."""
+        """The runs that started those attempts, and holders without a poll, in order of turn."""
+        self._newest: WeakValueDictionary[str, WatchedRun] = WeakValueDictionary()
+        """For each workflow ID, the run that started its latest attempt."""
         self._close_polls: dict[WatchedRun, asyncio.Task[None]] = {}
         self._throttled_until = self._last_turn_at = self._last_fresh_start_at = -math.inf
         self._last_in_turn: WatchedRun | None = None
@@ -105,9 +109,14 @@ class Lookout:
     ) -> Iterator[None]:
         """Count one attempt during the block, and watch for the close of its leases' holders."""
         counts = [(self._starters, starter)]
+        self._newest[starter.workflow_id] = starter
         for lease in leases:
             counts += [(self._locks, lease.lock), (self._holders, lease.holder)]
-            if lease.holder not in self._close_polls:
+            if lease.holder in self._close_polls:
+                continue
+            if len(self._close_polls) >= _MAX_CLOSE_POLLS:
+                counts.append((self._starters, lease.holder))
+            else:
                 poll = asyncio.create_task(self._wait_for_close(client, lease))
                 self._close_polls[lease.holder] = poll
         for counter, run in counts:
@@ -119,9 +128,13 @@ class Lookout:
                 counter[run] -= 1
                 if not counter[run]:
                     del counter[run]
-            for holder in {lease.holder for lease in leases} - self._holders.keys():
+            for holder in self._close_polls.keys() - self._holders.keys():
                 self._close_polls.pop(holder).cancel()
             asyncio.get_running_loop().call_later(_KEEP_SECONDS, lambda: (self, starter, leases))
+
+    def has_successor(self, starter: WatchedRun) -> bool:
+        """Return whether another run of its workflow has started an attempt, as after a reset."""
+        return self._newest.get(starter.workflow_id, starter) is not starter
 
     def interval(self, grace: float) -> float:
         """Give the time between two checks of a lock whose lease has this grace period."""

@@ -75,10 +75,13 @@ class WatchedRun:
     """One run, or with an empty run ID a workflow's latest. All who ask of it share their calls."""
 
     def __init__(self, workflow_id: str, run_id: str, on_throttled: Callable[[], None]) -> None:
+        self.workflow_id = workflow_id
         self.latest: Sighting | None = None
         self.error: RPCError | None = None
         """How the last call failed, if it did."""
         self.has_closed = False
+        self.poll_has_failed = False
+        """Whether ``wait_for_close`` is pausing after an error."""
         self._execution = WorkflowExecution(workflow_id=workflow_id, run_id=run_id)
         self._on_throttled = on_throttled
         self._calls: set[asyncio.Task[None]] = set()
@@ -132,12 +135,12 @@ class WatchedRun:
         try:
             while not self.has_closed:
                 began = time.monotonic()
-                self._polling_since = min(self._polling_since, began)
+                self._polling_since, self.poll_has_failed = min(self._polling_since, began), False
                 try:
                     self.has_closed |= await _closes_during_poll(client(), self._execution)
                     pause = _POLL_PAUSE_SECONDS
                 except RPCError as error:
-                    self._polling_since = math.inf
+                    self._polling_since, self.poll_has_failed = math.inf, True
                     self._note_throttling(error)
                     pause = min(pause * 2, _MAX_POLL_PAUSE_SECONDS)
                 await asyncio.sleep(began + _jittered(pause) - time.monotonic())
