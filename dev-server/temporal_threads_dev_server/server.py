@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import fcntl
 import json
 import os
 import tempfile
@@ -17,7 +16,7 @@ from temporalio.service import ConnectConfig, RPCError, ServiceClient
 
 from temporal_threads_dev_server.errors import DatabaseInUseError, DevServerError
 from temporal_threads_dev_server.ports import HOST, require_free, reserve_port
-from temporal_threads_dev_server.process import child_process
+from temporal_threads_dev_server.process import child_process, file_lock
 from temporal_threads_dev_server.program import download_program, find_program
 from temporal_threads_dev_server.settings import TUNED, TUNED_ENVIRONMENT
 
@@ -213,9 +212,9 @@ class DevServer:
 def _exclusive_use(db_file: Path) -> Iterator[None]:
     """Lock ``db_file`` during the block, because two servers would take each other's shards."""
     db_file.parent.mkdir(parents=True, exist_ok=True)
-    with open(f"{db_file}.lock", "w") as lock:
+    with contextlib.ExitStack() as held:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            held.enter_context(file_lock(Path(f"{db_file}.lock")))
         except BlockingIOError:
             raise DatabaseInUseError(
                 f"another dev server is using {db_file}: stop it, or choose another file"

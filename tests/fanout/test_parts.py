@@ -1,11 +1,15 @@
 """The parts of a fan-out that can be tested without a server."""
 
 import asyncio
+import os
+import subprocess
+import sys
 import time
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from temporalio.api.common.v1 import Payload
 from temporalio.converter import DataConverter
 from temporalio.testing import ActivityEnvironment
 
@@ -113,3 +117,18 @@ async def test_a_busy_event_loop_does_not_make_quick_items_look_slow(monkeypatch
         return await double.activity(request)
 
     assert wire.decode(await ActivityEnvironment().run(run), BatchResult).seconds < 10
+
+
+@pytest.mark.parametrize("back_end", ["upb", "python"])
+def test_a_payloads_bytes_are_the_same_on_every_protobuf_back_end(back_end):
+    payload = Payload(metadata={"type": b"a", "type_version": b"b", "encoding": b"c"}, data=b"d")
+    code = (
+        "import sys; from temporal_threads.fanout.values import Payload, payload_bytes; "
+        "sys.stdout.buffer.write(payload_bytes(Payload.FromString(sys.stdin.buffer.read())))"
+    )
+    written = subprocess.check_output(
+        [sys.executable, "-c", code],
+        input=payload.SerializeToString(),
+        env=os.environ | {"PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION": back_end},
+    )
+    assert written == payload.SerializeToString(deterministic=True)

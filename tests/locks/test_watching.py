@@ -157,3 +157,17 @@ async def test_a_go_caller_keeps_the_lock_when_it_continues_as_new(runner, mutex
         assert await signals(mutex.handle, CLOSED_SIGNAL) == []
         await runner.client.get_workflow_handle(caller.id).terminate()
         await until(lambda: signals(mutex.handle, CLOSED_SIGNAL))
+
+
+async def test_a_script_does_not_wake_other_locks(runner, monkeypatch):
+    took_over, plugin = [], runner.temporal.plugin
+
+    async def noted(self, task_queue):
+        took_over.append(task_queue)
+
+    monkeypatch.setattr(HolderWatcher, "take_over", noted)
+    for _ in range(2):
+        async with Lock(runner).take():
+            assert took_over == []
+    async with plugin.serve_locks(runner.client), Lock(runner).take():
+        assert took_over == [plugin.lock_task_queue]

@@ -35,7 +35,22 @@ def serialize(converter: PayloadConverter, value: object) -> bytes:
     """Convert one of the user's values to a serialized ``Payload``."""
     if (encode := _FAST_ENCODERS.get(type(value))) and compat.is_default_converter(converter):
         return JSON_METADATA + Payload(data=encode(value).encode()).SerializeToString()
-    return converter.to_payloads((value,))[0].SerializeToString(deterministic=True)
+    return payload_bytes(converter.to_payloads((value,))[0])
+
+
+def payload_bytes(payload: Payload) -> bytes:
+    """Serialize a payload as protobuf's default back end does, whichever one is in use.
+
+    The back ends order a map differently, and the size of the packed bytes decides commands.
+    """
+    if len(payload.metadata) < 2:
+        return payload.SerializeToString()
+    rest = Payload()
+    rest.CopyFrom(payload)
+    rest.ClearField("metadata")
+    keys = sorted(payload.metadata, key=lambda key: key.encode() + b"\xff")
+    parts = [*(Payload(metadata={key: payload.metadata[key]}) for key in keys), rest]
+    return b"".join(part.SerializeToString() for part in parts)
 
 
 def deserialize(

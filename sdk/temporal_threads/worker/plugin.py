@@ -15,6 +15,7 @@ from temporalio.plugin import SimplePlugin
 from temporalio.worker import (
     ActivityInboundInterceptor,
     Interceptor,
+    Plugin,
     Replayer,
     ReplayerConfig,
     Worker,
@@ -36,6 +37,7 @@ from temporal_threads.locks.in_process.hosting import register_plugin_class
 from temporal_threads.locks.protocol import DEFAULT_TASK_QUEUE
 from temporal_threads.locks.protocol.codec import needs_bypass, with_bypass
 from temporal_threads.locks.server.host import HOSTED_WORKFLOWS, Host
+from temporal_threads.locks.server.services import HostServices
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.settings import Limits, Settings
 from temporal_threads.runtime.tuning import Tuning
@@ -74,10 +76,20 @@ class ThreadsPlugin(SimplePlugin):
         self.limits = limits or Limits()
         self.tuning = tuning or Tuning()
 
-    def serve_locks(self, client: Client) -> AbstractAsyncContextManager[None]:
-        """Serve the lock task queue during an ``async with``, with no worker of your own."""
+    def serve_locks(
+        self, client: Client, *, briefly: bool = False
+    ) -> AbstractAsyncContextManager[None]:
+        """Serve the lock task queue during an ``async with``, with no worker of your own.
+
+        A host looks for locks that a crashed host was watching, which costs a signal for each
+        contended lock. One that serves ``briefly``, as a script or a command does, skips that.
+        """
+
+        def plugins() -> list[Plugin]:
+            return [self._host_plugin(), HostServices(self.tuning, takes_over=not briefly)]
+
         return Host.shared(
-            client, self.lock_task_queue, Settings(self.limits, self.tuning), self._host_plugin
+            client, self.lock_task_queue, Settings(self.limits, self.tuning), plugins
         )
 
     def _host_plugin(self) -> ThreadsPlugin:

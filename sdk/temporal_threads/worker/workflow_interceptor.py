@@ -153,6 +153,7 @@ class WorkflowOutbound(WorkflowOutboundInterceptor):
         self._recorder = recorder
         self._sender = CommandSender(run, next)
         run.when_first_used(lambda: compat.intercept_timers(run.loop, self._start_timer))
+        run.when_first_used(lambda: compat.wrap_replayed_timeouts(run.loop))
 
     def _start_timer(
         self, start: Callable[[str | None], asyncio.TimerHandle], summary: str | None, delay: float

@@ -13,6 +13,7 @@ from temporal_threads.errors import ItemFailedError
 from temporal_threads.fanout import values
 from temporal_threads.fanout.report import LISTED_FAILURES
 from temporal_threads.fanout.sizes import PayloadSizes, packed_size, too_large
+from temporal_threads.fanout.values import payload_bytes
 from temporal_threads.fanout.workflow.backlog import ItemRange
 from temporal_threads.fanout.workflow.batching import record_speed
 from temporal_threads.fanout.workflow.fatal_errors import raise_if_fatal, raise_if_unregistered
@@ -73,7 +74,7 @@ class ItemOutcomes:
         self._state.succeeded += 1
         size = 0
         if self._job.keep_results:
-            value = result.payload.SerializeToString(deterministic=True)
+            value = payload_bytes(result.payload)
             if (size := len(value)) > self._sizes.value:
                 what = f"the result of {self._job.work.activity}() for item {index}"
                 raise too_large(what, size, self._sizes.value)

@@ -12,6 +12,7 @@ from temporal_threads.fanout.deaths import shows_death
 from temporal_threads.fanout.names import CHECKPOINT_PREFIX
 from temporal_threads.fanout.retries import backoff_seconds
 from temporal_threads.fanout.sizes import PayloadSizes
+from temporal_threads.fanout.values import payload_bytes
 from temporal_threads.fanout.workflow.backlog import Backlog, ItemRange
 from temporal_threads.proto.fanout_pb2 import BatchResult, EarlierAttempts, FanOutJob
 from temporal_threads.runtime.gates import ReplayGate
@@ -167,7 +168,7 @@ def _last_heartbeat(error: BaseException | None) -> list[bytes]:
     if not isinstance(error, exceptions.TimeoutError) or error.failure is None:
         return []
     payloads = error.failure.timeout_failure_info.last_heartbeat_details.payloads
-    return [payload.SerializeToString(deterministic=True) for payload in payloads]
+    return [payload_bytes(payload) for payload in payloads]
 
 
 def _checkpoint_owner(error: BaseException) -> int | None:

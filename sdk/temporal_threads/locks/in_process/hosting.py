@@ -24,7 +24,7 @@ class LockPlugin(Protocol):
     host_locks: bool
     tuning: Tuning
 
-    def serve_locks(self, client: Client) -> AbstractAsyncContextManager[None]:
+    def serve_locks(self, client: Client, *, briefly: bool) -> AbstractAsyncContextManager[None]:
         """Serve the lock task queue during an ``async with``."""
 
 
@@ -52,5 +52,5 @@ async def serving_locks(client: Client) -> AsyncIterator[str]:
     plugin = plugin_of(client)
     async with AsyncExitStack() as stack:
         if plugin.host_locks:
-            await stack.enter_async_context(plugin.serve_locks(client))
+            await stack.enter_async_context(plugin.serve_locks(client, briefly=True))
         yield plugin.lock_task_queue

@@ -18,11 +18,8 @@ from temporal_threads.compat import os_threads
 from temporal_threads.compat.shutdown import free_task_queue
 from temporal_threads.locks.background import in_background
 from temporal_threads.locks.server.activities import LockActivities
-from temporal_threads.locks.server.lock_workflow import (
-    LOCK_WORKFLOWS,
-)
+from temporal_threads.locks.server.lock_workflow import LOCK_WORKFLOWS
 from temporal_threads.locks.server.proxy_workflow import ProxyWorkflow, stay_alive
-from temporal_threads.locks.server.services import HostServices
 from temporal_threads.runtime.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -33,6 +30,8 @@ _HAND_OFF_SECONDS = 1.0
 _MAX_RESTART_SECONDS = 30.0
 
 HOSTED_WORKFLOWS = (*LOCK_WORKFLOWS, ProxyWorkflow)
+
+_Plugins = Callable[[], list[Plugin]]
 
 
 class Host:
@@ -48,12 +47,12 @@ class Host:
     """The monotonic time before which no host in this process shuts down."""
 
     def __init__(
-        self, client: Client, task_queue: str, settings: Settings, plugin: Callable[[], Plugin]
+        self, client: Client, task_queue: str, settings: Settings, plugins: _Plugins
     ) -> None:
         self._client = plain_client(client)
         self._task_queue = task_queue
         self._settings = settings
-        self._plugin = plugin
+        self._plugins = plugins
         self._users = 0
         self._stopping: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._executor = os_threads.executor("temporal-threads-lock-workflows")
@@ -68,13 +67,13 @@ class Host:
     @classmethod
     @asynccontextmanager
     async def shared(
-        cls, client: Client, task_queue: str, settings: Settings, plugin: Callable[[], Plugin]
+        cls, client: Client, task_queue: str, settings: Settings, plugins: _Plugins
     ) -> AsyncIterator[None]:
         """Serve ``task_queue`` for as long as anyone in this process is inside this block.
 
-        ``plugin`` makes the plugin for each new worker.
+        ``plugins`` makes the plugins for each new worker.
         """
-        joined = in_background(cls._join(client, task_queue, settings, plugin))
+        joined = in_background(cls._join(client, task_queue, settings, plugins))
 
         async def leave() -> None:
             await in_background((await joined)._leave())
@@ -96,14 +95,14 @@ class Host:
 
     @classmethod
     async def _join(
-        cls, client: Client, task_queue: str, settings: Settings, plugin: Callable[[], Plugin]
+        cls, client: Client, task_queue: str, settings: Settings, plugins: _Plugins
     ) -> Host:
         key = (id(client.service_client), client.namespace, task_queue)
         # A host with no users is shutting down, and has to be gone before another can start.
         while (host := cls._running.get(key)) and not host._users:
             await asyncio.wait([host._task])
         if host is None:
-            host = cls._running[key] = cls(client, task_queue, settings, plugin)
+            host = cls._running[key] = cls(client, task_queue, settings, plugins)
             host._task.add_done_callback(lambda _: cls._running.pop(key))
         host._users += 1
         return host
@@ -123,7 +122,7 @@ class Host:
             task_queue=self._task_queue,
             workflows=HOSTED_WORKFLOWS,
             activities=[activities.recover, activities.find_closed_holders, stay_alive],
-            plugins=[self._plugin(), HostServices(self._settings.tuning)],
+            plugins=self._plugins(),
             workflow_task_executor=self._executor,
             sticky_queue_schedule_to_start_timeout=_STICKY_TIMEOUT,
             # A running local activity has to finish, or its workflow task is left to time out.

@@ -28,11 +28,13 @@ _FIRST_LOOK_SECONDS = 2.0
 class HostServices(SimplePlugin, Interceptor):
     """A plugin for a host's worker. It watches holders, and knows what other hosts there are."""
 
-    def __init__(self, tuning: Tuning) -> None:
+    def __init__(self, tuning: Tuning, *, takes_over: bool) -> None:
+        """With ``takes_over``, it begins by taking up the watches of any host that has crashed."""
         super().__init__("temporal-threads.lock-host")
         self.watcher = HolderWatcher(self._client, keep_seconds=2 * tuning.quiet_probe_seconds)
         self.older_host_polls = False
         """Whether a host of the first release serves the same task queue."""
+        self._takes_over = takes_over
         self._worker: Worker | None = None
 
     @staticmethod
@@ -53,7 +55,7 @@ class HostServices(SimplePlugin, Interceptor):
         self._worker = worker
         has_had_hosts = await self._look_at_hosts(worker.task_queue)
         chores = [self.watcher.run(), self._wait_out_older_hosts(worker.task_queue)]
-        if has_had_hosts:
+        if has_had_hosts and self._takes_over:
             chores.append(self.watcher.take_over(worker.task_queue))
         tasks = [asyncio.create_task(chore) for chore in chores]
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from functools import lru_cache
 from itertools import islice
 
 from temporalio import workflow
@@ -18,6 +19,8 @@ from temporal_threads.proto.locks_pb2 import Ticket
 from temporal_threads.runtime.run import Run
 
 _MAX_LISTED = 10
+# The same waiters are described again after every step.
+_literal = lru_cache(maxsize=1024)(literal)
 
 
 class TableRecorder(TableObserver):
@@ -55,11 +58,11 @@ def _listed(entries: Iterable[str], count: int) -> list[str]:
 
 def _who(ticket: Ticket) -> str:
     if ticket.request.loan:
-        return f"the pool {literal(ticket.workflow_id, 255)}"
+        return f"the pool {_literal(ticket.workflow_id, 255)}"
     process = ticket.request.holder
     if process:
-        return f"process {literal(process, 255)}"
-    return f"workflow {literal(ticket.workflow_id, 255)}"
+        return f"process {_literal(process, 255)}"
+    return f"workflow {_literal(ticket.workflow_id, 255)}"
 
 
 def _holder(ticket: Ticket) -> str:
@@ -73,6 +76,7 @@ def _holder(ticket: Ticket) -> str:
     return f"{text}, until {_time(ticket.deadline_ms)}" if ticket.deadline_ms else text
 
 
+@lru_cache(maxsize=1024)
 def _time(ms: int) -> str:
     # An extension can ask for any deadline, but a datetime cannot go past the year 9999.
     moment = datetime.fromtimestamp(min(max(ms // 1000, 0), LAST_SECOND), UTC)
