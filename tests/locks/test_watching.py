@@ -4,7 +4,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 from temporalio import workflow
-from temporalio.service import RPCError, RPCStatusCode, WorkflowService
+from temporalio.service import RPCError, RPCStatusCode
 
 from temporal_threads import REQUEST_LOCK_SIGNAL_NAME
 from temporal_threads.client.lookup import describe
@@ -98,13 +98,11 @@ async def listed_as_watched(runner, lock):
 
 @pytest.mark.parametrize("why", ["too many polls", "polls are refused", "a describe is refused"])
 async def test_a_holder_is_noticed_without_a_poll(runner, monkeypatch, why):
-    mutex, refused, real = Lock(runner), [], WorkflowService.get_workflow_execution_history
+    mutex, refused = Lock(runner), []
 
-    async def refuses_polls(service, request, **options):
-        if request.wait_new_event and request.skip_archival and not options.get("retry"):
-            refused.append("poll")
-            raise RPCError("not now", RPCStatusCode.RESOURCE_EXHAUSTED, b"")
-        return await real(service, request, **options)
+    async def refuses_polls(*args):
+        refused.append("poll")
+        raise RPCError("not now", RPCStatusCode.RESOURCE_EXHAUSTED, b"")
 
     async def refuses_once(*args):
         if "describe" not in refused:
@@ -113,7 +111,7 @@ async def test_a_holder_is_noticed_without_a_poll(runner, monkeypatch, why):
         return await describe(*args)
 
     monkeypatch.setattr(watcher, "_DESCRIBE_SECONDS", 0.1)
-    monkeypatch.setattr(WorkflowService, "get_workflow_execution_history", refuses_polls)
+    monkeypatch.setattr(watcher, "closes_during_poll", refuses_polls)
     if why == "too many polls":
         monkeypatch.setattr(watcher, "_MAX_POLLS", 0)
     elif why == "a describe is refused":

@@ -1,6 +1,11 @@
 """Looking up a workflow on the server."""
 
+from datetime import timedelta
+
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.enums.v1 import HistoryEventFilterType
 from temporalio.api.errordetails.v1 import NotFoundFailure
+from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryRequest
 from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -23,6 +28,29 @@ async def describe(
         if is_missing_workflow(error):
             return None
         raise
+
+
+async def closes_during_poll(client: Client, workflow_id: str, run_id: str) -> bool:
+    """Make one long poll, of about 20 s, and return whether the run has closed or is missing.
+
+    The call is not billed, and temporalio does not retry it. A cloud may hold it for a minute.
+    """
+    request = GetWorkflowExecutionHistoryRequest(
+        namespace=client.namespace,
+        execution=WorkflowExecution(workflow_id=workflow_id, run_id=run_id),
+        wait_new_event=True,
+        history_event_filter_type=HistoryEventFilterType.HISTORY_EVENT_FILTER_TYPE_CLOSE_EVENT,
+        skip_archival=True,
+    )
+    try:
+        answer = await client.workflow_service.get_workflow_execution_history(
+            request, timeout=timedelta(seconds=70)
+        )
+    except RPCError as error:
+        if is_missing_workflow(error):
+            return True
+        raise
+    return bool(answer.history.events)
 
 
 def is_missing_workflow(error: RPCError) -> bool:

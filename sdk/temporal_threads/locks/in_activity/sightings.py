@@ -16,17 +16,15 @@ from datetime import timedelta
 from functools import cached_property
 
 from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.enums.v1 import HistoryEventFilterType
 from temporalio.api.workflow.v1 import PendingActivityInfo
 from temporalio.api.workflowservice.v1 import (
     DescribeWorkflowExecutionRequest,
     DescribeWorkflowExecutionResponse,
-    GetWorkflowExecutionHistoryRequest,
 )
 from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
-from temporal_threads.client.lookup import is_closed_status, is_missing_workflow
+from temporal_threads.client.lookup import closes_during_poll, is_closed_status, is_missing_workflow
 from temporal_threads.locks.protocol import VALIDITY_MEMO
 from temporal_threads.proto.locks_pb2 import Validity
 from temporal_threads.runtime import wire
@@ -36,8 +34,6 @@ _MAX_RETRY_SECONDS = 1.0
 _CALL_TIMEOUT = timedelta(seconds=30)
 # A call that has taken this long may be stuck on a dead connection, so another may start beside it.
 _OVERTAKE_SECONDS = 2.0
-# The server ends a long poll after 20 s, and a cloud may take up to a minute.
-_LONG_POLL_TIMEOUT = timedelta(seconds=70)
 # A long poll that is still open after this long would have been answered if its run had closed.
 _SETTLED_POLL_SECONDS = 0.5
 _POLL_PAUSE_SECONDS = 2.0
@@ -137,7 +133,9 @@ class WatchedRun:
                 began = time.monotonic()
                 self._polling_since, self.poll_has_failed = min(self._polling_since, began), False
                 try:
-                    self.has_closed |= await _closes_during_poll(client(), self._execution)
+                    self.has_closed |= await closes_during_poll(
+                        client(), self._execution.workflow_id, self._execution.run_id
+                    )
                     pause = _POLL_PAUSE_SECONDS
                 except RPCError as error:
                     self._polling_since, self.poll_has_failed = math.inf, True
@@ -184,25 +182,6 @@ async def describe(
         if is_missing_workflow(error):
             return None
         raise
-
-
-async def _closes_during_poll(client: Client, execution: WorkflowExecution) -> bool:
-    request = GetWorkflowExecutionHistoryRequest(
-        namespace=client.namespace,
-        execution=execution,
-        wait_new_event=True,
-        history_event_filter_type=HistoryEventFilterType.HISTORY_EVENT_FILTER_TYPE_CLOSE_EVENT,
-        skip_archival=True,
-    )
-    try:
-        answer = await client.workflow_service.get_workflow_execution_history(
-            request, timeout=_LONG_POLL_TIMEOUT
-        )
-    except RPCError as error:
-        if is_missing_workflow(error):
-            return True
-        raise
-    return bool(answer.history.events)
 
 
 def _jittered(seconds: float) -> float:

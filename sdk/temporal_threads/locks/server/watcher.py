@@ -18,13 +18,16 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import NamedTuple
 
-from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.enums.v1 import HistoryEventFilterType
-from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryRequest
 from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
-from temporal_threads.client.lookup import describe, is_missing_workflow, is_running, quoted
+from temporal_threads.client.lookup import (
+    closes_during_poll,
+    describe,
+    is_missing_workflow,
+    is_running,
+    quoted,
+)
 from temporal_threads.locks import protocol
 from temporal_threads.proto.locks_pb2 import HolderClosed, Ticket
 from temporal_threads.runtime.gates import ReplayGate
@@ -36,7 +39,6 @@ logger = logging.getLogger(__name__)
 _TICK_SECONDS = 0.5
 # By default a frontend allows a namespace 1,200 such polls, and users need them to await results.
 _MAX_POLLS = 200
-_POLL_TIMEOUT = timedelta(seconds=60)
 # A holder that has no poll, for that reason or because the server refuses it, is described.
 _DESCRIBE_SECONDS = 3.5
 _FAILURES_BEFORE_WARNING = 3
@@ -164,20 +166,9 @@ class HolderWatcher:
         """Wait for the holder to close, for about 20 s. False means that it has, or may have."""
         if self._polls.locked():
             return False
-        client = self._client()
-        request = GetWorkflowExecutionHistoryRequest(
-            namespace=client.namespace,
-            execution=WorkflowExecution(workflow_id=holder.workflow_id, run_id=holder.run_id),
-            wait_new_event=True,
-            history_event_filter_type=HistoryEventFilterType.HISTORY_EVENT_FILTER_TYPE_CLOSE_EVENT,
-            skip_archival=True,
-        )
         with suppress(RPCError):
             async with self._polls:
-                answer = await client.workflow_service.get_workflow_execution_history(
-                    request, timeout=_POLL_TIMEOUT
-                )
-                return not answer.history.events
+                return not await closes_during_poll(self._client(), *holder)
         return False
 
     async def _wake(self, locks: Iterable[RunId]) -> None:
