@@ -4,11 +4,13 @@ from contextlib import ExitStack
 
 import pytest
 from temporalio.client import Client
+from temporalio.converter import DataConverter
 from temporalio.worker import Worker
 
 from temporal_threads.runtime.waker import WAKE_SIGNAL
-from tests.locks.support import Lock, holder, signals
+from tests.locks.support import Lock, Terms, holder, signals
 from tests.relay import Relay
+from tests.setups.support import Reverse
 from tests.support import LIGHT_RUNNER, events, until
 
 
@@ -38,3 +40,14 @@ async def test_locks_work_once_the_old_connection_is_gone(temporal_server, runne
     # The host wakes a caller with a grant, and the caller's worker wakes the lock with a release.
     for woken in (others[-1], lock.handle):
         assert "new" in {signal.identity for signal in await signals(woken, WAKE_SIGNAL)}
+
+
+WITH_CODEC = {"data_converter": DataConverter(payload_codec=Reverse())}
+
+
+@pytest.mark.parametrize("temporal_options", [WITH_CODEC], ids=[""])
+async def test_the_new_client_may_have_a_codec_and_no_plugin(temporal_server, runner):
+    runner.open("a")
+    async with runner.worker(holder) as worker:
+        worker.client = await Client.connect(temporal_server.address, **WITH_CODEC)
+        assert isinstance(await runner.result(await runner.start(holder, "a", Terms())), int)

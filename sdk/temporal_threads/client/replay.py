@@ -11,6 +11,7 @@ from typing import Self, Unpack
 from temporalio.api.enums.v1 import EventType
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client, WorkflowHistory
+from temporalio.plugin import SimplePlugin
 from temporalio.worker import (
     Interceptor,
     Plugin,
@@ -40,7 +41,9 @@ def replayer_options(client: Client, worker: WorkerConfig) -> ReplayerOptions:
     the same plugins and they will change its options too.
     """
     config = client.config()
-    plugins = [*config["plugins"], *worker.get("plugins", ())]
+    # A worker starts from the client's finished converter, which a client-only plugin may have set.
+    converter = SimplePlugin("converter", data_converter=client.data_converter)
+    plugins = [*config["plugins"], converter, *worker.get("plugins", ())]
     interceptors = [*config["interceptors"], *worker.get("interceptors", ())]
     options = ReplayerOptions(
         workflows=worker.get("workflows", ()),

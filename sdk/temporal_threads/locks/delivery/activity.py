@@ -13,12 +13,13 @@ from temporalio.client import Client
 from temporalio.common import RawValue
 from temporalio.service import RPCError, RPCStatusCode
 
-from temporal_threads.client.lookup import is_missing_workflow
+from temporal_threads.client.lookup import is_missing_workflow, plain_client
 from temporal_threads.locks.delivery.client import deliver
 from temporal_threads.locks.delivery.members import POOL_IS_FULL, refused_members
 from temporal_threads.locks.delivery.messages import DELIVER_ACTIVITY, Delivery, running_work_notice
 from temporal_threads.locks.delivery.other_queues import OtherQueues
 from temporal_threads.locks.protocol import NOTICE_SIGNAL, encode
+from temporal_threads.locks.protocol.codec import needs_bypass
 from temporal_threads.locks.status.query import has_pollers
 from temporal_threads.proto.leases_pb2 import Leases
 from temporal_threads.proto.locks_pb2 import Deliveries
@@ -49,6 +50,9 @@ class DeliveryActivity:
         has ``again`` set instead, because an attempt that timed out would start from the first.
         """
         client = activity.client()
+        if needs_bypass(client.data_converter):
+            # The worker has been given another client, whose codec the plugin has not seen.
+            client = plain_client(client)
         for lease in wire.decode(sent, Leases).leases:
             await _warn_holder(client, lease)
         origin = wire.decode(sent, Deliveries)

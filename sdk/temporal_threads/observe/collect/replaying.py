@@ -10,7 +10,6 @@ from typing import Any, Generic, TypeVar
 from temporalio import workflow
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client, WorkflowExecutionDescription, WorkflowHistory
-from temporalio.plugin import SimplePlugin
 from temporalio.worker import (
     ExecuteWorkflowInput,
     Interceptor,
@@ -71,9 +70,6 @@ class ReplayingQuerier(RunQuerier):
                 raise NoAnswerError(f"workflow {run.id} has not completed a workflow task")
             probe = _FinalStateProbe(_last_task_start(completed), read)
             options = replayer_options(self.client, {"workflows": self._workflows})
-            # A worker uses the client's finished converter. The plugins must not change it again.
-            converter = SimplePlugin("converter", data_converter=self.client.data_converter)
-            options["plugins"] = [*options["plugins"], converter]
             options["interceptors"] = [probe, *options["interceptors"]]
             # This turns off the deadlock detector, whose two seconds the probe would use up.
             options["debug_mode"] = True
