@@ -66,11 +66,12 @@ class Postgres(Service):
 
         SIGKILL alone would leave its shared memory behind, and for a while its other processes.
         """
+        process, self.process = self.process, None
         try:
-            if self.process:
+            if process:
                 with suppress(ProcessLookupError):
-                    self.process.send_signal(signal.SIGQUIT)
-                await self.process.wait()
+                    process.send_signal(signal.SIGQUIT)
+                await process.wait()
         finally:
             await super().kill()
 

@@ -56,7 +56,13 @@ class Service:
 
     async def kill(self):
         """End it with SIGKILL. Does nothing if it is not running."""
+        self.process = None
         await self._life.aclose()
+
+    @property
+    def has_crashed(self):
+        """Whether it has exited without being killed."""
+        return self.process is not None and self.process.returncode is not None
 
     async def watch(self):
         """Raise when it exits."""

@@ -55,6 +55,7 @@ class TemporalCluster:
             for number in range(histories)
         ]
         self._services = [self.frontend, *self.histories]
+        self.parts = [self.database, *self._services]
 
     async def __aenter__(self):
         async with AsyncExitStack() as stack:
@@ -83,7 +84,7 @@ class TemporalCluster:
 
     async def watch(self):
         """Raise when any of its processes exits."""
-        await _all_or_first_error(each.watch() for each in [self.database, *self._services])
+        await _all_or_first_error(part.watch() for part in self.parts)
 
     def _service(self, name, port, *roles):
         """Configure a process whose first role listens on ``port``."""

@@ -134,6 +134,10 @@ class Cluster:
     def bugs(self):
         """Processes that died unasked, and workflow tasks that failed with no help."""
         found = list(self._crashes.values())
+        if isinstance(self.server, TemporalCluster):
+            found += [
+                f"{part.name} exited unasked" for part in self.server.parts if part.has_crashed
+            ]
         for node in self.nodes:
             lines = node.log.read_text(errors="replace").splitlines()
             found += [f"{node.name}: {x}" for x in lines if BUG in x or _NONDETERMINISM in x]
