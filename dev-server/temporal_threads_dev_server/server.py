@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
@@ -121,6 +122,23 @@ class DevServer:
             await self.kill()
             raise
 
+    async def wait_until_fully_started(self) -> None:
+        """Return once the server has also started the workers of its own system workflows.
+
+        It answers before then. That last step takes a second of CPU, and the server exits unless
+        it is done in 15 s, so a program that starts many servers should wait for each.
+
+        Raises:
+            DevServerError: The server has exited.
+        """
+        if (process := self._process) is None:
+            raise RuntimeError(f"the dev server at {self.address} is not started")
+        # The program prints its address when every service has started.
+        while not re.search(rf"Server: +\S+:{self.port}$", self._read_log(), re.MULTILINE):
+            if process.returncode is not None:
+                raise self._exit_error(process.returncode)
+            await asyncio.sleep(_POLL_SECONDS)
+
     async def stop(self) -> None:
         """Stop the server, cleanly if it has data to keep. Does nothing if it is not running."""
         try:
@@ -200,9 +218,12 @@ class DevServer:
             f"the dev server exited with status {status}: {self._cause_from_log()}"
         )
 
-    def _cause_from_log(self) -> str:
+    def _read_log(self) -> str:
         self._log.seek(0)
-        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        return self._log.read().decode(errors="replace")
+
+    def _cause_from_log(self) -> str:
+        lines = self._read_log().strip().splitlines()
         # The cause may not be the last line, because a usage text or a stack trace can follow it.
         causes = [line for line in lines if line.startswith(("Error:", "panic:"))]
         return (causes or lines or ["it printed nothing"])[-1].removeprefix("Error: ")

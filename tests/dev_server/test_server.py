@@ -109,6 +109,16 @@ async def test_a_cancelled_start_leaves_no_process(script, tmp_path, monkeypatch
     assert not is_running(int(pid_file.read_text()))
 
 
+async def test_waiting_for_a_full_start_ends_with_the_start_or_with_the_server():
+    async with DevServer() as server:
+        await server.wait_until_fully_started()
+    async with DevServer() as server:
+        os.kill(server.pid, signal.SIGKILL)
+        with pytest.raises(DevServerError, match="ended by signal 9"):
+            await server.wait_until_fully_started()
+            await server.watch()
+
+
 async def test_watch_reports_a_crash():
     async with DevServer() as server:
         os.kill(server.pid, signal.SIGKILL)
