@@ -18,7 +18,13 @@ protoc = .tools/protoc/bin/python -m grpc_tools.protoc \
 CLUSTER_VERSION := v1.31.0
 CLUSTER_BUILT := .tools/cluster/.built-$(CLUSTER_VERSION)
 
-.PHONY: help setup demo test test-quick test-full-size test-packaging lint proto \
+# The files about the main promises of each feature. Paths in ARGS take their place.
+CORE_TESTS := tests/production \
+	$(patsubst %,tests/locks/test_%.py,kinds lock_workflow loss processes shared_members) \
+	$(patsubst %,tests/threads/test_%.py,cancellation placement_parity waits) \
+	$(patsubst %,tests/fanout/test_%.py,failures lifetime results)
+
+.PHONY: help setup demo test test-quick test-production test-full-size test-packaging lint proto \
 	proto-check bench cluster faults
 
 help: ## List the targets
@@ -38,6 +44,10 @@ test: setup ## Run the tests; ARGS go to pytest
 
 test-quick: $(INSTALLED) ## Run only the tests that need no server; ARGS go to pytest
 	$(BIN)/python -m pytest -n 2 -p tests.no_server --ignore=tests/test_packaging.py $(ARGS)
+
+test-production: setup ## Run the core tests on a slow, throttled, distant server; ARGS go to pytest
+	$(BIN)/python -m pytest -n 12 --dist=worksteal -p tests.production.plugin \
+		-o testpaths="$(CORE_TESTS)" $(ARGS)
 
 test-full-size: setup ## Run the fan-outs and budgets at a real server's limits; slow
 	$(BIN)/python -m pytest -m full_size $(ARGS)

@@ -21,6 +21,8 @@ from temporal_threads import ChildWorkflow, Mutex
 
 MINUTE = timedelta(minutes=1)
 ONCE = RetryPolicy(maximum_attempts=1)
+SLOWNESS = 1
+"""The factor of ``stretched``. The production profile raises it."""
 
 _RESTRICTIONS = SandboxRestrictions.default.with_passthrough_modules(
     "pytest", "_pytest", "hypothesis", "pydantic_core", "tests.support"
@@ -28,6 +30,15 @@ _RESTRICTIONS = SandboxRestrictions.default.with_passthrough_modules(
 RUNNER = SandboxedWorkflowRunner(restrictions=_RESTRICTIONS)
 LIGHT_RUNNER = SandboxedWorkflowRunner(restrictions=_RESTRICTIONS.with_passthrough_modules("tests"))
 """A sandbox that does not import the test's module for each run, for tests that make many runs."""
+
+
+def stretched(seconds):
+    """Return a time that a test waits out, but into which a few calls to the server must fit.
+
+    An example is a lease that has to be entered before it expires. ``seconds`` suits the tuned
+    server, and a slower one gets more.
+    """
+    return seconds * SLOWNESS
 
 
 def where(placement):

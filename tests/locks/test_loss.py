@@ -25,12 +25,24 @@ from temporal_threads import (
     thread,
 )
 from tests.locks.support import Terms, holder, revoke, sleeper
-from tests.support import MINUTE, ONCE, events, fail, forever, gate, note, own_name, until, where
+from tests.support import (
+    MINUTE,
+    ONCE,
+    events,
+    fail,
+    forever,
+    gate,
+    note,
+    own_name,
+    stretched,
+    until,
+    where,
+)
 
 
 async def test_at_its_deadline_a_block_is_cancelled_and_the_lock_moves_on(runner, lock):
     async with runner.worker(holder, sleeper):
-        expiring = await runner.start(sleeper, "a", lock.terms(unlock_timeout=1.5))
+        expiring = await runner.start(sleeper, "a", lock.terms(unlock_timeout=stretched(1.5)))
         await runner.seen("a")
         waiter = await runner.start(holder, "b", lock.terms())
         runner.open("b")
@@ -79,7 +91,7 @@ class Late:
 
 async def test_a_late_release_frees_nothing(runner, mutex):
     async with runner.worker(holder, Late):
-        late = await mutex.held_by(Late, "a", unlock_timeout=1.5, grace=0.1)
+        late = await mutex.held_by(Late, "a", unlock_timeout=stretched(1.5), grace=0.1)
         second = await mutex.held_by(holder, "b")
         await late.signal(Late.release)
         state = await mutex.until(1, 1)
@@ -92,7 +104,7 @@ async def test_a_late_release_frees_nothing(runner, mutex):
 @pytest.mark.parametrize("death", ["terminated", "timed out"])
 async def test_a_dead_holder_and_a_dead_waiter_cost_the_grace_period(runner, mutex, death):
     terms = {"unlock_timeout": 3600, "grace": 0.5}
-    limit = timedelta(seconds=3) if death == "timed out" else None
+    limit = timedelta(seconds=stretched(3)) if death == "timed out" else None
     async with runner.worker(holder, sleeper):
         first = await runner.start(sleeper, "a", mutex.terms(**terms), run_timeout=limit)
         await runner.seen("a")
@@ -228,7 +240,7 @@ async def test_a_terminated_holders_activity_stops_before_the_next_grant(
     with ThreadPoolExecutor(100) as executor:
         options = {"activities": Bench(runner).all, "activity_executor": executor}
         async with runner.worker(holder, benchmarks, **options):
-            first = await runner.start(benchmarks, Terms(grace=2), kind, placement, None)
+            first = await runner.start(benchmarks, Terms(grace=stretched(2)), kind, placement, None)
             await runner.seen("bench")
             await mutex.awaited_by(holder, "b")
             await first.terminate()
@@ -252,7 +264,7 @@ async def test_an_activity_that_never_heartbeats_is_stopped_when_its_lease_is_re
 async def test_a_bot_that_returns_late_does_not_run_inside_the_next_hold(runner, mutex):
     bot, others = f"{runner.temporal.task_queue}-bot", f"{runner.temporal.task_queue}-others"
     async with runner.worker(benchmarks):
-        terms = Terms(unlock_timeout=2, grace=0.1)
+        terms = Terms(unlock_timeout=stretched(2), grace=0.1)
         first = await runner.start(benchmarks, terms, "silent", "task", bot)
         await until(lambda: events(first, "activity_task_scheduled"))
     async with runner.worker(holder, task_queue=others):
@@ -277,7 +289,9 @@ async def retries_for_ever(name: str, terms: Terms, swallowed: str) -> None:
 async def test_a_block_that_swallows_errors_starts_nothing_after_its_deadline(
     runner, mutex, swallowed
 ):
-    async with runner.running(retries_for_ever, "a", Terms(unlock_timeout=1), swallowed) as handle:
+    async with runner.running(
+        retries_for_ever, "a", Terms(unlock_timeout=stretched(1)), swallowed
+    ) as handle:
         deadline_ms = (await mutex.until(1, 0)).holders[0].deadline_ms
         assert (await runner.error(handle)).type == "LockLostError"
     task_began, scheduled = 0, []
@@ -317,7 +331,7 @@ class Signalled:
 async def test_a_holder_whose_worker_was_down_runs_no_more_of_its_block(runner, lock):
     others = f"{runner.temporal.task_queue}-others"
     async with runner.worker(Signalled):
-        first = await lock.held_by(Signalled, "a", unlock_timeout=3, grace=0.1)
+        first = await lock.held_by(Signalled, "a", unlock_timeout=stretched(3), grace=0.1)
     await first.signal(Signalled.proceed)
     runner.open("b")
     async with runner.worker(holder, task_queue=others):
@@ -336,7 +350,7 @@ async def test_a_waiter_whose_grant_expired_during_an_outage_asks_again(runner, 
         await runner.start(holder, "a", Terms(), task_queue=others)
         await runner.seen("a")
         async with runner.worker(holder):
-            waiter = await mutex.awaited_by(holder, "b", unlock_timeout=2, grace=0)
+            waiter = await mutex.awaited_by(holder, "b", unlock_timeout=stretched(2), grace=0)
         runner.open("a", "b")
         await mutex.until(0, 0)
     async with runner.worker(holder):
@@ -355,7 +369,7 @@ async def extends(name: str, terms: Terms) -> float:
 
 async def test_extend_moves_the_deadline_for_the_holder_its_activities_and_the_lock(runner, lock):
     async with runner.worker(holder, extends):
-        first = await lock.held_by(extends, "a", unlock_timeout=2, grace=0)
+        first = await lock.held_by(extends, "a", unlock_timeout=stretched(2), grace=0)
         await lock.awaited_by(holder, "b")
         runner.open("a")
         assert await runner.result(first) == 60
@@ -372,7 +386,7 @@ async def test_an_extension_counts_only_once_it_is_confirmed(runner, monkeypatch
     monkeypatch.setattr(runner.temporal.plugin, "host_locks", False)
     async with runner.worker(extends_in_vain):
         async with runner.temporal.plugin.serve_locks(runner.client):
-            handle = await runner.start(extends_in_vain, "a", Terms(unlock_timeout=3))
+            handle = await runner.start(extends_in_vain, "a", Terms(unlock_timeout=stretched(3)))
             await runner.seen("a")
         runner.open("a")
         assert (await runner.error(handle)).type == "LockLostError"

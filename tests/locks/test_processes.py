@@ -28,7 +28,7 @@ from temporal_threads.proto.proxy_pb2 import ProxyStart
 from temporal_threads.runtime.tuning import Tuning
 from temporal_threads_dev_server import DevServer
 from tests.locks.support import Lock, holder, signals
-from tests.support import MINUTE, until
+from tests.support import MINUTE, stretched, until
 
 
 @pytest.mark.parametrize(
@@ -113,9 +113,10 @@ async def test_refusals_keep_their_class(runner):
 async def test_a_lost_lease_cancels_its_block_and_the_lock_waits_for_it_to_stop(
     runner, mutex, cause
 ):
+    seconds = stretched(3) if cause == "unlock_timeout" else 60
     async with runner.worker(holder):
         with pytest.raises(LockLostError, match=cause):
-            async with mutex.take(3 if cause == "unlock_timeout" else 60, grace=60) as lease:
+            async with mutex.take(seconds, grace=60) as lease:
                 try:
                     await mutex.awaited_by(holder, "next")
                     if cause == "an operator":
@@ -135,7 +136,7 @@ async def test_a_holder_that_ignores_its_loss_keeps_the_lock_until_it_is_forced(
         return any(ticket.released and ticket.running for ticket in (await mutex.state()).holders)
 
     async with runner.worker(holder):
-        lease = await mutex.take(1, grace=0.2)
+        lease = await mutex.take(stretched(1), grace=0.2)
         with pytest.raises(asyncio.CancelledError):
             await asyncio.Future()
         await mutex.awaited_by(holder, "next")
@@ -149,12 +150,12 @@ async def test_a_holder_that_ignores_its_loss_keeps_the_lock_until_it_is_forced(
 
 
 async def test_extend_carries_it_past_its_first_deadline(runner, lock):
-    async with lock.take(2, grace=0) as lease:
+    async with lock.take(stretched(2), grace=0) as lease:
         first = lease.deadline
         await lease.extend(60)
         assert (lease.deadline - first).total_seconds() == 60
         async with runner.worker(holder):
-            waiter = await runner.start(holder, "b", lock.terms(wait_timeout=2.5))
+            waiter = await runner.start(holder, "b", lock.terms(wait_timeout=stretched(2.5)))
             assert await runner.result(waiter) == "LockTimeoutError"
 
 
