@@ -1,20 +1,27 @@
 """A lock starts safely when visibility lags or is throttled, and a new ID does without it."""
 
+import asyncio
 import copy
+import uuid
+from collections.abc import Sequence
 
 import pytest
+from temporalio import workflow
 from temporalio.api.enums.v1 import WorkflowExecutionStatus
 from temporalio.api.workflowservice.v1 import ListWorkflowExecutionsResponse
+from temporalio.common import RawValue
 from temporalio.service import RPCError, RPCStatusCode, WorkflowService
+from temporalio.worker import Worker
 
 from temporal_threads import REQUEST_LOCK_SIGNAL_NAME
+from temporal_threads.client.lookup import plain_client
 from temporal_threads.locks import protocol
 from temporal_threads.locks.delivery.client import deliver
 from temporal_threads.locks.delivery.messages import delivery_of
 from temporal_threads.locks.protocol import VERSION, Address
-from temporal_threads.proto.locks_pb2 import Release, Start
+from temporal_threads.proto.locks_pb2 import Deliveries, Release, Request, Start
 from tests.locks.support import Lock, Mailbox, Terms, holder, reset
-from tests.support import events, until
+from tests.support import LIGHT_RUNNER, events, until
 
 soon_idle = pytest.mark.tuning(lock_idle_seconds=0.2)
 
@@ -188,4 +195,38 @@ async def test_a_starter_that_was_overtaken_finds_the_run_in_between(
         await visibility.called(3 if lagging else 1)
         visibility.answer = None
         await mutex.awaited_by(holder, "b")
+        assert await holders(mutex) == [first.id]
+
+
+@workflow.defn(name=protocol.WORKFLOW_TYPE)
+class GoHost:
+    """Grants to its first caller as Go's lock does, under a name that has no token."""
+
+    @workflow.run
+    async def run(self, *args: object) -> None:
+        await asyncio.Future()
+
+    @workflow.signal(dynamic=True)
+    async def asked(self, name: str, args: Sequence[RawValue]) -> None:
+        if len(args) == 1:
+            caller = workflow.payload_converter().from_payload(args[0].payload)
+            handle = workflow.get_external_workflow_handle(caller)
+            await handle.signal(protocol.ACQUIRE_LOCK_SIGNAL_NAME, f"unlock-event-{caller}")
+
+
+async def test_a_first_run_that_a_go_worker_hosted_leaves_nothing_to_recover(runner, mutex):
+    runner.temporal.replay_at_exit, go_queue = False, f"{mutex.namespace}-go"
+    client, request = plain_client(runner.client), Request(id="r", run_id=str(uuid.uuid4()))
+    origin = Deliveries(now_ms=1_800_000_000_000)
+    async with (
+        runner.worker(holder, Mailbox),
+        Worker(client, task_queue=go_queue, workflows=[GoHost], workflow_runner=LIGHT_RUNNER),
+    ):
+        asking = delivery_of(Address("mutex", mutex.namespace, "r"), request)
+        await deliver(client, go_queue, asking, "too early", origin)
+        caller = await runner.start(Mailbox)
+        await mutex.handle.signal(REQUEST_LOCK_SIGNAL_NAME, caller.id)
+        await until(lambda: caller.query(Mailbox.grants))
+        await mutex.handle.terminate()
+        first = await mutex.held_by(holder, "a")
         assert await holders(mutex) == [first.id]

@@ -4,13 +4,17 @@ from contextlib import AsyncExitStack
 
 import pytest
 from temporalio import workflow
+from temporalio.api.taskqueue.v1 import PollerInfo
 from temporalio.service import RPCError, RPCStatusCode
 
 from temporal_threads import REQUEST_LOCK_SIGNAL_NAME
 from temporal_threads.client.lookup import describe
 from temporal_threads.locks.protocol import CLOSED_SIGNAL
-from temporal_threads.locks.server import watcher
+from temporal_threads.locks.server import services, watcher
+from temporal_threads.locks.server.peers import BRIEF_BUILD_ID, BUILD_ID, Peers
 from temporal_threads.locks.server.watcher import HolderWatcher
+from temporal_threads.locks.status.query import recent_pollers
+from temporal_threads.runtime.waker import WAKE_SIGNAL
 from tests.locks.support import Lock, Terms, holder, signals, sleeper
 from tests.support import events, until
 
@@ -48,7 +52,7 @@ async def test_a_waiter_costs_no_probe_and_no_short_timer(runner, lock, polled):
         await runner.seen("b")
     assert timers
     assert all(timer.start_to_fire_timeout.seconds > 20 for timer in timers)
-    assert len(await signals(lock.handle, CLOSED_SIGNAL)) == 1
+    assert await signals(lock.handle, CLOSED_SIGNAL)
 
 
 async def test_a_member_is_watched_for_a_caller_that_waits_at_its_mutex(runner, mutex):
@@ -58,7 +62,7 @@ async def test_a_member_is_watched_for_a_caller_that_waits_at_its_mutex(runner, 
         await mutex.awaited_by(holder, "b")
         await first.terminate()
         await runner.seen("b")
-    assert len(await signals(pool.handle, CLOSED_SIGNAL)) == 1
+    assert await signals(pool.handle, CLOSED_SIGNAL)
 
 
 @pytest.mark.parametrize(
@@ -96,6 +100,106 @@ async def listed_as_watched(runner, lock):
     return any("lock-watch" in str(run.search_attributes) for run in runs)
 
 
+@pytest.mark.tuning(host_look_seconds=0.2)
+@pytest.mark.parametrize("listing", ["goes stale", "was forgotten"])
+async def test_a_host_takes_over_from_one_that_has_died(runner, monkeypatch, polled, listing):
+    mutex, plugin, dead = Lock(runner), runner.temporal.plugin, []
+    plugin.host_locks = False
+    address = runner.client.service_client.config.target_host
+    other = await type(runner.client).connect(address, identity="survivor")
+    take_over, took_over = HolderWatcher.take_over, []
+
+    async def without_the_dead(*args):
+        return [each for each in await recent_pollers(*args) if each.identity not in dead]
+
+    async def noted(*args):
+        await take_over(*args)
+        took_over.append(args)
+
+    async def nothing(*args):
+        pass
+
+    async def survivor_has_begun():
+        return took_over
+
+    monkeypatch.setattr(services, "recent_pollers", without_the_dead)
+    monkeypatch.setattr(HolderWatcher, "hand_over", nothing)
+    monkeypatch.setattr(HolderWatcher, "take_over", noted)
+    async with runner.worker(sleeper, holder), AsyncExitStack() as later:
+        async with plugin.serve_locks(runner.client, briefly=True):
+            first = await mutex.held_by(sleeper, "a", **FOR_EVER)
+            await mutex.awaited_by(holder, "b")
+            await until(lambda: listed_as_watched(runner, mutex))
+            if listing == "goes stale":
+                # The survivor's first wake goes to the host that is about to die.
+                await later.enter_async_context(plugin.serve_locks(other))
+                await until(survivor_has_begun)
+                await mutex.state()
+        dead.append(runner.client.identity)
+        if listing == "was forgotten":
+            await later.enter_async_context(plugin.serve_locks(other))
+        await first.terminate()
+        await runner.seen("b")
+    assert len(await signals(mutex.handle, REQUEST_LOCK_SIGNAL_NAME)) == 2
+
+
+async def test_a_lock_whose_host_lives_is_not_woken(runner, mutex):
+    queue = runner.temporal.plugin.lock_task_queue
+
+    async def wakes():
+        received = await signals(mutex.handle, WAKE_SIGNAL)
+        return len([signal for signal in received if signal.identity == "onlooker"])
+
+    address = runner.client.service_client.config.target_host
+    client = await type(runner.client).connect(address, identity="onlooker")
+    onlooker = HolderWatcher(lambda: client, keep_seconds=60)
+    async with runner.worker(sleeper, holder):
+        await mutex.held_by(sleeper, "a", **FOR_EVER)
+        await mutex.awaited_by(holder, "b")
+        await until(lambda: listed_as_watched(runner, mutex))
+        await onlooker.take_over(queue, {runner.client.identity})
+        assert await wakes() == 0
+        await onlooker.take_over(queue, {"another"})
+        assert await wakes() == 1
+
+
+def test_only_hosts_that_have_polled_lately_count():
+    def poller(identity, build_id, at):
+        capabilities = {"build_id": build_id}
+        return PollerInfo(
+            identity=identity,
+            last_access_time={"seconds": at},
+            worker_version_capabilities=capabilities,
+        )
+
+    pollers = [poller("a", BUILD_ID, 800), poller("b", BRIEF_BUILD_ID, 1000)]
+    pollers += [poller("c", BUILD_ID, 950), poller("d", "the release's hash", 800)]
+    assert Peers.of(pollers) == Peers(frozenset("bc"), leader="c", has_older=False)
+    assert Peers.of([*pollers, poller("e", "the release's hash", 990)]).has_older
+
+
+@pytest.mark.tuning(host_look_seconds=0.1)
+async def test_an_older_host_that_comes_later_keeps_the_gates_closed(runner, mutex, monkeypatch):
+    looks = []
+
+    async def with_an_older_one(*args):
+        looks.append(args)
+        return [PollerInfo(identity="old", worker_version_capabilities={"build_id": "a hash"})]
+
+    async def has_looked():
+        return len(looks) > 1
+
+    runner.open("before")
+    async with runner.worker(holder):
+        await runner.result(await runner.start(holder, "before", Terms(resource="another")))
+        monkeypatch.setattr(services, "recent_pollers", with_an_older_one)
+        await until(has_looked)
+        await mutex.held_by(holder, "a")
+        await mutex.awaited_by(holder, "b")
+    markers = await events(mutex.handle, "marker_recorded")
+    assert "core_patch" not in [marker.marker_name for marker in markers]
+
+
 @pytest.mark.parametrize("why", ["too many polls", "polls are refused", "a describe is refused"])
 async def test_a_holder_is_noticed_without_a_poll(runner, monkeypatch, why):
     mutex, refused = Lock(runner), []
@@ -122,7 +226,7 @@ async def test_a_holder_is_noticed_without_a_poll(runner, monkeypatch, why):
         await first.terminate()
         await runner.seen("b")
     assert ("poll" in refused) == (why != "too many polls")
-    assert len(await signals(mutex.handle, CLOSED_SIGNAL)) == 1
+    assert await signals(mutex.handle, CLOSED_SIGNAL)
 
 
 @workflow.defn

@@ -41,6 +41,8 @@ class Tuning:
     """How long a lock's workflow stays open with no holder, waiter or member."""
     quiet_probe_seconds: float = 1800.0
     """How often a lock checks on a holder that its host watches, in case that host has died."""
+    host_look_seconds: float = 30.0
+    """How often a lock host asks the server which other hosts there are."""
     loan_term_seconds: float = 60.0
     """How long a pool keeps a member's mutex that it has borrowed.
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from temporalio.worker import ContinueAsNewInput
 
+from temporal_threads import compat
 from temporal_threads.locks.delivery.messages import running_work_notice
 from temporal_threads.locks.delivery.workflow import warn_holders
 from temporal_threads.locks.in_workflow.attachment import LEASES_HEADER, LeaseAttachment, RunLeases
@@ -71,6 +72,12 @@ class _PassiveLeases(Participant):
             if run.info.attempt > 1:
                 # The parent was not told that the previous run failed.
                 lease.work.note_work_may_be_running()
+        compat.on_reset(self._on_reset)
+
+    def _on_reset(self) -> None:
+        # Nor is the parent told of a reset, and the old run's activities may still be running.
+        for lease in self._leases:
+            lease.work.note_work_may_be_running()
 
     def on_request(self, request: ContinueAsNewInput) -> ContinueAsNewInput:
         header = self._run.info.headers[LEASES_HEADER]

@@ -12,6 +12,7 @@ from temporalio.client import Client, WorkflowExecutionStatus
 
 from temporal_threads.client.lookup import describe
 from temporal_threads.locks import protocol
+from temporal_threads.locks.protocol import go
 from temporal_threads.locks.recovery.earlier_runs import EarlierRuns
 from temporal_threads.locks.recovery.rebuild import rebuild_state
 from temporal_threads.locks.table.config import TableConfig
@@ -36,8 +37,9 @@ async def inherited_state(
     while previous is not None and previous.status != WorkflowExecutionStatus.COMPLETED:
         history = await _history(client, lock_id, previous.run_id)
         continued = history[-1].workflow_execution_continued_as_new_event_attributes
-        # Only our own code writes this memo, and it does so once the run has a table.
-        had_table = protocol.VALIDITY_MEMO in previous.raw_info.memo.fields
+        # Our own code writes this memo once a run has a table. A starter cannot know the host.
+        has_memo = protocol.VALIDITY_MEMO in previous.raw_info.memo.fields
+        had_table = has_memo and not any(map(_is_go_hosts_grant, history))
         if had_table and continued.new_execution_run_id:
             previous = await describe(client, lock_id, continued.new_execution_run_id)
             continue
@@ -75,6 +77,14 @@ def _copied_by_reset(history: Sequence[HistoryEvent]) -> int:
         copied = number if copying else copied
         copying &= not event.HasField("workflow_task_scheduled_event_attributes")
     return copied
+
+
+def _is_go_hosts_grant(event: HistoryEvent) -> bool:
+    """Our grants name a release signal that has the token in it, and a Go host's do not."""
+    sent = event.signal_external_workflow_execution_initiated_event_attributes
+    if sent.signal_name != protocol.ACQUIRE_LOCK_SIGNAL_NAME:
+        return False
+    return not protocol.released_token(go.read_release_name(sent.input.payloads[0]))
 
 
 def _start_of(history: Sequence[HistoryEvent]) -> Start:

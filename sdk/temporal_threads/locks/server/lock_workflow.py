@@ -82,7 +82,10 @@ class _Lock:
     def __init__(self) -> None:
         self._run = find_run()
         self._host = HostServices.of_workflow()
-        self._gates: dict[ReplayGate, bool] = {}
+        self._is_watched: bool | None = None
+        """Whether the gate ``LOCK_WATCH`` is open, or None until it is asked."""
+        self._follows_clock = False
+        self._token_gates_asked = 0
         self._inbox: deque[tuple[int, str, Sequence[RawValue]]] = deque()
         """Unread signals, each with its number among the signals in the history."""
         self._reports: deque[tuple[int, str, Sequence[RawValue]]] = deque()
@@ -120,7 +123,7 @@ class _Lock:
         else:
             self._start.looked &= not self._may_have_been_overtaken()
             table = await self._recover(self._start)
-        table.takes_tokens_from_clock = partial(self._is_open, ReplayGate.LOCK_TOKENS)
+        table.takes_tokens_from_clock = self._takes_tokens_from_clock
         # A Go caller cannot state its timeout to a run that is open. So a run that has one Go
         # caller's timeout ends as soon as it is idle, as Go's own lock does.
         has_go_timeout = protocol.has_go_callers_timeout(args)
@@ -130,7 +133,7 @@ class _Lock:
             _new_id,
             _now(),
             closes_at_once=lambda: has_go_timeout and ReplayGate.LOCK_WORKFLOW.is_open(),
-            waits_quietly=partial(self._is_open, ReplayGate.LOCK_WATCH),
+            waits_quietly=self._waits_quietly,
         )
         while True:
             if self._reset_pending:
@@ -150,16 +153,28 @@ class _Lock:
                 self._carry_out(effect)
             await self._wait_for_event()
 
-    def _is_open(self, gate: ReplayGate) -> bool:
-        """Ask a gate that every busy lock meets, and leave it closed beside an older host.
+    def _waits_quietly(self) -> bool:
+        # A run that finds this gate closed fills its history with probes, and so soon rolls over.
+        if self._is_watched is None:
+            self._is_watched = self._passes(ReplayGate.LOCK_WATCH.value)
+        return self._is_watched
+
+    def _takes_tokens_from_clock(self) -> bool:
+        """A pool's run can last for months, so each grant has its own gate until one is open."""
+        if not self._follows_clock:
+            number = f".{self._token_gates_asked}" if self._token_gates_asked else ""
+            self._token_gates_asked += 1
+            self._follows_clock = self._passes(ReplayGate.LOCK_TOKENS.value + number)
+        return self._follows_clock
+
+    def _passes(self, gate: str) -> bool:
+        """Ask, only once, a gate that every busy lock meets. It stays closed beside an older host.
 
         That host could not replay a run that has passed the gate, and may be the only one left.
         """
-        if gate not in self._gates:
-            is_live = not workflow.unsafe.is_replaying()
-            must_stay_closed = is_live and self._host is not None and self._host.older_host_polls
-            self._gates[gate] = not must_stay_closed and gate.is_open()
-        return self._gates[gate]
+        is_live = not workflow.unsafe.is_replaying()
+        beside_older = is_live and self._host is not None and self._host.older_host_polls
+        return not beside_older and workflow.patched(gate)
 
     def _table_config(self) -> TableConfig:
         config, payload_bytes = (
@@ -187,7 +202,7 @@ class _Lock:
         await workflow.wait_condition(lambda: not self._machine.activity_running)
         start = Start(version=VERSION, pool=self._start.state.pool, was_reset=True)
         table = await self._recover(start)
-        table.takes_tokens_from_clock = self._machine.table.takes_tokens_from_clock
+        table.takes_tokens_from_clock = self._takes_tokens_from_clock
         self._machine.replace_after_reset(table)
 
     async def _recover(self, start: Start) -> Table:
@@ -241,7 +256,7 @@ class _Lock:
     def _heeds(self, name: str, number: int) -> bool:
         """Say whether to act on a signal. A host of the first release ignores some."""
         if name == protocol.CLOSED_SIGNAL:
-            return self._gates.get(ReplayGate.LOCK_WATCH, False)
+            return bool(self._is_watched)
         return name != protocol.REPORT_SIGNAL or self._can_read_report(number)
 
     def _can_read_report(self, number: int) -> bool:

@@ -13,11 +13,13 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from datetime import timedelta
 from typing import NamedTuple
 
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryReverseRequest
 from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -42,6 +44,8 @@ _MAX_POLLS = 200
 # A holder that has no poll, for that reason or because the server refuses it, is described.
 _DESCRIBE_SECONDS = 3.5
 _FAILURES_BEFORE_WARNING = 3
+_REPORTS_OF_A_CLOSE = 3
+_LATEST_EVENTS = 8
 _CONCURRENT_WAKES = 16
 _HAND_OVER_SECONDS = 5.0
 _SIGNAL_TIMEOUT = timedelta(seconds=5)
@@ -111,23 +115,48 @@ class HolderWatcher:
             async with asyncio.timeout(_HAND_OVER_SECONDS):
                 await self._wake({watch.lock for watch in self._wanted()})
 
-    async def take_over(self, task_queue: str) -> None:
-        """Wake the locks whose holders were watched, in case the host that did so has crashed."""
+    async def take_over(self, task_queue: str, live_hosts: Container[str] = ()) -> None:
+        """Wake the contended locks, in case the host that watched their holders has died.
+
+        A wake is billed, so a lock whose latest task ran on one of ``live_hosts`` is spared it.
+        """
+        pause = _DESCRIBE_SECONDS
+        while True:
+            try:
+                locks = await self._contended(task_queue) - self._wishes.copy().keys()
+                if live_hosts:
+                    locks = {lock for lock in locks if await self._host_of(lock) not in live_hosts}
+                return await self._wake(locks)
+            except RPCError as error:
+                if error.status == RPCStatusCode.UNIMPLEMENTED:
+                    # The time-skipping server has no visibility.
+                    return
+                logger.warning("Cannot list the contended locks on %r: %s", task_queue, error)
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, self._keep_seconds)
+
+    async def _contended(self, task_queue: str) -> set[RunId]:
         # The server indexes the gates that a run has passed, and only contended locks pass this.
         query = (
             f"TaskQueue = {quoted(task_queue)} AND ExecutionStatus = 'Running' "
             f"AND TemporalChangeVersion = {quoted(ReplayGate.LOCK_WATCH.value)}"
         )
-        try:
-            locks = {
-                RunId(run.id, run.run_id) async for run in self._client().list_workflows(query)
-            }
-        except RPCError as error:
-            # The time-skipping server has no visibility.
-            if error.status != RPCStatusCode.UNIMPLEMENTED:
-                logger.warning("Cannot list the contended locks on %r: %s", task_queue, error)
-            return
-        await self._wake(locks - self._wishes.copy().keys())
+        return {RunId(run.id, run.run_id) async for run in self._client().list_workflows(query)}
+
+    async def _host_of(self, lock: RunId) -> str:
+        """Give the identity of the host that ran the lock's latest task, or else nothing."""
+        client = self._client()
+        request = GetWorkflowExecutionHistoryReverseRequest(
+            namespace=client.namespace,
+            execution=WorkflowExecution(workflow_id=lock.workflow_id, run_id=lock.run_id),
+            maximum_page_size=_LATEST_EVENTS,
+        )
+        with suppress(RPCError):
+            answer = await client.workflow_service.get_workflow_execution_history_reverse(request)
+            for event in answer.history.events:
+                if identity := event.workflow_task_completed_event_attributes.identity:
+                    return identity
+        return ""
 
     def _wanted(self) -> set[_Watch]:
         wanted, too_old = set(), time.monotonic() - self._keep_seconds
@@ -140,8 +169,9 @@ class HolderWatcher:
         return wanted
 
     async def _report_close(self, watch: _Watch) -> None:
-        failures = 0
-        while True:
+        failures = reports = 0
+        # A lock that has acted on the report ends this watch, unless it has moved to another host.
+        while reports < _REPORTS_OF_A_CLOSE:
             pause = _TICK_SECONDS
             try:
                 if not await self._is_open_after_poll(watch.holder):
@@ -149,7 +179,7 @@ class HolderWatcher:
                     if not is_running(await describe(self._client(), *watch.holder)):
                         message = HolderClosed(version=protocol.VERSION, tokens=watch.tokens)
                         await self._signal(watch.lock, *protocol.signal_for(message))
-                        return
+                        reports += 1
                     pause = _DESCRIBE_SECONDS
                 failures = 0
             except Exception as error:
