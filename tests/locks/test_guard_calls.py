@@ -22,6 +22,7 @@ from tests.support import LIGHT_RUNNER, MINUTE, ONCE, gate, own_name, until
 
 with workflow.unsafe.imports_passed_through():
     from temporal_threads.locks import protocol
+    from temporal_threads.locks.in_activity import sightings
     from temporal_threads.locks.in_activity.lookout import Lookout
     from temporal_threads.proto.leases_pb2 import Leases
     from tests.locks.calls import DESCRIBE
@@ -318,6 +319,18 @@ async def test_an_outcome_waits_until_expired_credentials_are_renewed(runner, mu
         error = (await runner.error(handle)).cause
     assert error.type == "LeaseUnconfirmed"
     assert "Request unauthorized" in error.message
+
+
+async def test_an_outcome_is_sent_to_a_server_that_is_only_slow(runner, mutex, monkeypatch):
+    describe = sightings.describe
+
+    async def slowly(*args):
+        await asyncio.sleep(3.2)
+        return await describe(*args)
+
+    monkeypatch.setattr(sightings, "describe", slowly)
+    error = await runner.failure(stops, Terms(grace=1), False, activities=[Stoppable(runner).run])
+    assert error.cause.type == "LeaseUnconfirmed"
 
 
 async def test_a_running_attempt_is_guarded_and_reported_through_the_workers_new_client(

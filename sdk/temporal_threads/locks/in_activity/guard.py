@@ -62,6 +62,7 @@ class Guard:
         self._began_at = self._confirmed_at = time.monotonic()
         self._was_confirmed = False
         self._earliest_deadline = math.inf
+        self._waiting_for_server_since = math.inf
         self._guarding = ExitStack()
 
     def open(self) -> None:
@@ -109,9 +110,12 @@ class Guard:
     async def server_answers(self) -> bool:
         """Say whether the server would take the attempt's outcome now."""
         lock = self._leases[0].lock
+        # A slow server may answer only during a later call of this method, and that counts.
+        since = min(self._waiting_for_server_since, time.monotonic() - _RETRY_SECONDS)
+        self._waiting_for_server_since = since
         try:
             async with asyncio.timeout(_MIN_PATIENCE_SECONDS):
-                await lock.sight(self._client, time.monotonic() - _RETRY_SECONDS)
+                await lock.sight(self._client, since)
         except TimeoutError:
             # Credentials that worked before have expired. Others may only lack the right to look.
             return not self._was_confirmed and refuses_credentials(lock.error)

@@ -33,6 +33,7 @@ _FIRST_RETRY_SECONDS = 0.1
 _MAX_RETRY_SECONDS = 1.0
 _CALL_TIMEOUT = timedelta(seconds=30)
 # A call that has taken this long may be stuck on a dead connection, so another may start beside it.
+# Each further call waits this much longer, as the server may instead be overloaded.
 _OVERTAKE_SECONDS = 2.0
 # A long poll that is still open after this long would have been answered if its run had closed.
 _SETTLED_POLL_SECONDS = 0.5
@@ -101,7 +102,8 @@ class WatchedRun:
         """
         while self.latest is None or self.latest.asked_at < since:
             now = time.monotonic()
-            call_at = self._asked_at + _OVERTAKE_SECONDS if self._calls else self._retry_at
+            overtake_at = self._asked_at + _OVERTAKE_SECONDS * len(self._calls)
+            call_at = overtake_at if self._calls else self._retry_at
             if now >= call_at:
                 self._asked_at = now
                 call = asyncio.create_task(self._describe(client(), now))
