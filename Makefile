@@ -15,6 +15,8 @@ PROTO := temporal_threads/proto
 protoc = .tools/protoc/bin/python -m grpc_tools.protoc \
 	-Isdk --python_out=$(1) --pyi_out=$(1) sdk/$(PROTO)/*.proto
 
+OLDEST_TEMPORALIO := 1.35.0
+
 CLUSTER_VERSION := v1.31.0
 CLUSTER_BUILT := .tools/cluster/.built-$(CLUSTER_VERSION)
 
@@ -25,7 +27,7 @@ CORE_TESTS := tests/production \
 	$(patsubst %,tests/fanout/test_%.py,failures lifetime results)
 
 .PHONY: help setup demo test test-quick test-production test-full-size test-packaging lint proto \
-	proto-check bench cluster faults
+	proto-check test-oldest bench cluster faults
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -54,6 +56,12 @@ test-full-size: setup ## Run the fan-outs and budgets at a real server's limits;
 
 test-packaging: setup ## Install a wheel and the last commit outside the checkout, and use them
 	$(BIN)/python -m pytest tests/test_packaging.py $(ARGS)
+
+test-oldest: setup ## Run the tests on the oldest temporalio that is declared; ARGS go to pytest
+	$(PYTHON) -m venv .tools/oldest
+	.tools/oldest/bin/python $(PIP_INSTALL) --editable '.[test,lint]' temporalio==$(OLDEST_TEMPORALIO)
+	ln -sf "$(CURDIR)/$(SERVER)" .tools/oldest/bin/temporal
+	.tools/oldest/bin/python -m pytest -n 4 --ignore=tests/test_packaging.py $(ARGS)
 
 lint: $(INSTALLED) ## Check style, formatting, types and the order of imports
 	$(BIN)/ruff check .

@@ -222,6 +222,44 @@ async def test_a_timeout_or_a_reset_does_not_wait_for_a_turn(runner, mutex, monk
         await runner.seen("0 stopped", "1 stopped")
 
 
+@activity.defn
+async def run_id() -> str:
+    return activity.info().workflow_run_id
+
+
+@workflow.defn
+class EndsWhenReset:
+    @workflow.run
+    async def run(self) -> None:
+        this_run = await workflow.execute_activity(run_id, start_to_close_timeout=MINUTE)
+        if this_run == workflow.info().first_execution_run_id:
+            await workflow.execute_activity("stoppable", "old", start_to_close_timeout=MINUTE)
+
+
+@thread
+async def awaits_a_child() -> None:
+    async with Terms(grace=4).take():
+        name = f"{own_name()}-child"
+        await workflow.execute_child_workflow(EndsWhenReset.run, id=name, task_queue=name)
+
+
+async def test_the_next_holder_waits_for_the_activity_of_a_child_that_was_reset(
+    runner, mutex, monkeypatch
+):
+    monkeypatch.setattr(Lookout, "next_in_turn", lambda *_: None)
+    name = f"{mutex.namespace}-child"
+    async with (
+        runner.worker(awaits_a_child, holds),
+        runner.worker(EndsWhenReset, activities=[Stoppable(runner).run, run_id], task_queue=name),
+    ):
+        await runner.start(awaits_a_child)
+        await runner.seen("old")
+        await mutex.awaited_by(holds, "next")
+        await reset(runner, runner.client.get_workflow_handle(name), "workflow_execution_started")
+        await runner.seen("next", "old stopped")
+    assert runner.trace == ["old", "old stopped", "next"]
+
+
 @pytest.mark.parametrize("why", ["there are too many", "the server refuses it"])
 async def test_a_holder_without_a_long_poll_is_described(runner, mutex, calls, monkeypatch, why):
     if why == "there are too many":
