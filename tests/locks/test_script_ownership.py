@@ -172,55 +172,75 @@ async def test_the_loss_of_the_loops_lease_is_logged_and_raised(mutex, caplog):
     await mutex.until(0, 0)
 
 
-FORKS = """
+CHILDREN = """
 import asyncio, multiprocessing, sys
 from temporalio.client import Client
-from temporalio.runtime import Runtime, TelemetryConfig
 from temporal_threads import Mutex, ThreadsPlugin
 
-address, task_queue, namespace = sys.argv[1:]
+address, task_queue, namespace, method = sys.argv[1:]
 
 async def connect():
-    runtime = Runtime(telemetry=TelemetryConfig())
     plugins = [ThreadsPlugin(lock_task_queue=task_queue)]
-    return Mutex(namespace, client=await Client.connect(address, runtime=runtime, plugins=plugins))
+    return Mutex(namespace, client=await Client.connect(address, plugins=plugins))
 
-async def child(parents_mutex, parents_lease):
+async def forked(parents_mutex, parents_lease):
     print("held:", parents_lease.held)
     uses = [parents_lease.unlock, lambda: parents_lease.extend(1)]
     for use in [*uses, lambda: parents_mutex.lock("other", 60)]:
         try:
             await use()
-        except (RuntimeError, AssertionError) as refusal:  # The second is temporalio's own.
-            print("refused:", "fork" in str(refusal))
+        except RuntimeError as refusal:
+            print(refusal, flush=True)
+
+async def spawned():
     mutex = await connect()
     print("the parent's lock:", await mutex.try_lock("r", 60))
     async with mutex.lock("other", 60) as lease:
         print("its own:", lease.held, flush=True)
 
+def child(function, *arguments):
+    asyncio.run(function(*arguments))
+
 async def main():
     mutex = await connect()
-    async with mutex.lock("r", 60) as lease:
-        fork = multiprocessing.get_context("fork")
-        process = fork.Process(target=lambda: asyncio.run(child(mutex, lease)), daemon=True)
+    async with mutex.lock("r", 600) as lease:
+        work = (forked, mutex, lease) if method == "fork" else (spawned,)
+        process = multiprocessing.get_context(method).Process(target=child, args=work)
         process.start()
-        process.join(60)
-        print("the parent:", lease.held)
+        process.join()
+        print("the parent:", lease.held, process.exitcode)
 
-asyncio.run(main())
+if __name__ == "__main__":
+    asyncio.run(main())
 """
 
 
-async def test_a_forked_child_takes_locks_of_its_own_and_cannot_use_its_parents(
-    temporal_server, runner, mutex
-):
-    words = [temporal_server.address, runner.temporal.plugin.lock_task_queue, mutex.namespace]
-    script = await asyncio.create_subprocess_exec(sys.executable, "-c", FORKS, *words, stdout=PIPE)
-    printed, _ = await script.communicate()
-    assert printed.decode().splitlines() == [
-        "held: False",
-        *["refused: True"] * 3,
+@pytest.fixture
+def printed_with_a_child(temporal_server, runner, mutex, tmp_path):
+    async def run(start_method):
+        (path := tmp_path / "children.py").write_text(CHILDREN)
+        words = [temporal_server.address, runner.temporal.plugin.lock_task_queue, mutex.namespace]
+        script = await asyncio.create_subprocess_exec(
+            sys.executable, path, *words, start_method, stdout=PIPE
+        )
+        printed, _ = await script.communicate()
+        return printed.decode().splitlines()
+
+    return run
+
+
+async def test_a_forked_child_is_refused_and_leaves_its_parents_lease_alone(printed_with_a_child):
+    held, unlock, extend, lock, parent = await printed_with_a_child("fork")
+    assert (held, parent) == ("held: False", "the parent: True 0")
+    assert unlock == extend
+    assert unlock.startswith("the lease on 'r' cannot be used after a fork")
+    assert lock.startswith("cannot take or serve locks after a fork")
+    assert lock.endswith('multiprocessing.get_context("spawn")')
+
+
+async def test_a_spawned_child_takes_locks_of_its_own(printed_with_a_child):
+    assert await printed_with_a_child("spawn") == [
         "the parent's lock: None",
         "its own: True",
-        "the parent: True",
+        "the parent: True 0",
     ]

@@ -25,8 +25,8 @@ T = TypeVar("T")
 
 _THREAD_NAME = "temporal-threads-locks"
 _starting = threading.Lock()
-# These are kept from the garbage collector, which would run the clean-up of the parent's tasks.
-_inherited_loops: list[asyncio.AbstractEventLoop] = []
+_process_id: int | None = None
+"""The process that first asked for the loop."""
 
 
 @cache
@@ -60,17 +60,18 @@ def _run_loop(started: SimpleQueue[asyncio.AbstractEventLoop | Exception]) -> No
             logger.exception("Work on the event loop that serves locks tried to end the process")
 
 
-def _forget_loop() -> None:
-    """A forked child has the parent's loop but not its thread, so it has to start its own."""
-    global _starting
-    _starting = threading.Lock()
-    if _loop.cache_info().currsize:
-        _inherited_loops.append(_loop())
-    _loop.cache_clear()
+def _check_not_forked() -> None:
+    """A forked child has its parent's loop but not its thread, and cannot safely start another.
 
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_loop)
+    temporalio's native code keeps the parent's idle threads in a table for the whole process. In
+    the child their memory is reused, so even a new ``Runtime`` may crash or hang there.
+    """
+    if _process_id not in (None, os.getpid()):
+        raise RuntimeError(
+            "cannot take or serve locks after a fork from a process that has done so, as "
+            "temporalio may crash there: start this process with "
+            'multiprocessing.get_context("spawn")'
+        )
 
 
 def start_in_background(work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
@@ -78,7 +79,10 @@ def start_in_background(work: Coroutine[Any, Any, T]) -> concurrent.futures.Futu
 
     Coroutines start in the order of these calls, and see none of the caller's context variables.
     """
+    global _process_id
     try:
+        _check_not_forked()
+        _process_id = os.getpid()
         with _starting:
             loop = _loop()
     except BaseException:

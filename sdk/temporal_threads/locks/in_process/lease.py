@@ -199,12 +199,12 @@ class ProcessLease(Lease):
         """The blocks round this lease's own block. None until that block is entered."""
         self._expiry_timer: asyncio.TimerHandle | None = None
         self._release_begun = asyncio.Event()
+        # Unlike ``asyncio.run``, a loop that is closed by hand does not cancel the closer below.
+        start_in_background(self._proxy.watch_holder(self._loop.is_closed))
         _OPEN_LEASES[self] = None
         self._release_delayed: asyncio.Future[None] = self._loop.create_future()
         # With ``create_task``, this would count as work under any other lease of the caller's.
         self._closer = asyncio.Task(self._close_proxy_on_release())
-        # Unlike ``asyncio.run``, a loop that is closed by hand does not cancel that task.
-        start_in_background(self._proxy.watch_holder(self._loop.is_closed))
 
     @property
     def held(self) -> bool:
