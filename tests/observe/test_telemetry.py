@@ -21,6 +21,7 @@ from temporal_threads import (
 from temporal_threads.locks.protocol import REVOKE_SIGNAL, encode
 from temporal_threads.locks.status.query import query_state
 from temporal_threads.proto.locks_pb2 import Revoke
+from tests.sabotage import failing_tasks
 from tests.support import MINUTE, ProgramRunner, forever, mutex, note, until
 
 with workflow.unsafe.imports_passed_through():
@@ -253,3 +254,26 @@ async def test_metrics_count_each_event_once(monkeypatch, temporal):
         ("fan_out.items", "failed"): 3,
     }
     assert points["lock.wait.duration", "timed_out"].sum >= 0.01
+
+
+@thread
+async def halves() -> None:
+    await for_each(halve, range(5), batch_size=5, start_to_close_timeout=MINUTE)
+
+
+async def test_a_workflow_task_that_is_repeated_counts_nothing_again(monkeypatch, runner):
+    reader, failed = InMemoryMetricReader(), []
+    provider = MeterProvider([reader], shutdown_on_exit=False)
+    monkeypatch.setattr(metrics._internal, "_METER_PROVIDER", provider)
+
+    async def at_the_first_result(workflow_id, kinds):
+        if "resolve_activity" in kinds and not failed:
+            failed.append(workflow_id)
+            return True
+
+    with failing_tasks(at_the_first_result):
+        await runner.run(halves, activities=[halve.activity])
+    (scope,) = reader.get_metrics_data().resource_metrics[0].scope_metrics
+    (items,) = scope.metrics
+    assert failed
+    assert sum(point.value for point in items.data.data_points) == 5

@@ -33,7 +33,7 @@ class TableRecorder(TableObserver):
     def lock_changed(self, table: Table, namespace: str) -> None:
         workflow.set_current_details(lock_details(table))
         waiters, self._waiters = self._waiters, len(table.waiters)
-        if waiters != self._waiters and (meters := instruments()):
+        if waiters != self._waiters and (meters := instruments(self._run)):
             kind = self._run.info.workflow_id.partition(":")[0]
             meters.queue_length.record(self._waiters, lock_attributes(kind, namespace))
 

@@ -57,7 +57,7 @@ class LeaseRecorder(LeaseObserver):
             outcome = _outcome_of(result)
             error = type(result).__name__ if outcome in ("timed_out", "failed") else None
             seconds = self._end(wait_ended, outcome, error)
-            if meters := instruments():
+            if meters := instruments(self._run):
                 meters.lock_wait.record(seconds, {**_attributes(address), _OUTCOME: outcome})
             if isinstance(result, LeaseAttachment):
                 self._held[result] = address
@@ -73,7 +73,7 @@ class LeaseRecorder(LeaseObserver):
         attributes, lost = _attributes(self._held.pop(lease)), bool(lease.loss_reason)
         outcome = "lost" if lost else "released"
         seconds = self._end(lease, outcome, "LockLostError" if lost else None)
-        if meters := instruments():
+        if meters := instruments(self._run):
             meters.lock_hold.record(seconds, {**attributes, _OUTCOME: outcome})
             # Adding 0 creates the series, so that an alert sees its first rise.
             meters.leases_lost.add(int(lost), attributes)
@@ -108,8 +108,11 @@ class LeaseRecorder(LeaseObserver):
 class FanOutRecorder(FanOutObserver):
     """Counts a fan-out's items in the metrics."""
 
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
     def items_ended(self, activity: str, succeeded: int, failed: int) -> None:
-        if meters := instruments():
+        if meters := instruments(self._run):
             for outcome, count in (("succeeded", succeeded), ("failed", failed)):
                 attributes = {"temporal_threads.fan_out.activity": activity, _OUTCOME: outcome}
                 meters.items.add(count, attributes)
