@@ -13,5 +13,7 @@ async def test_calls_are_counted_exactly():
         for _ in range(3):
             await handle.describe()
         during = await read_metrics(server) - before
-    assert during.calls_by_operation("my-own") == {"DescribeWorkflowExecution": 3}
+    # The server's own worker for the namespace may have begun to poll meanwhile.
+    assert during.calls("DescribeWorkflowExecution", "my-own") == 3
+    assert during.calls("StartWorkflowExecution", "my-own") == 0
     assert during.calls("DescribeWorkflowExecution") == 0
