@@ -13,6 +13,7 @@ import pytest
 
 from temporal_threads import LockError, LockLostError, Mutex, ResourcePool, Semaphore
 from temporal_threads.locks.protocol import REVOKE_SIGNAL, encode
+from temporal_threads.locks.status.query import recent_pollers
 from temporal_threads.proto.locks_pb2 import Revoke
 from tests.cli import locking
 from tests.cli.conftest import PROGRAMS, Command
@@ -177,6 +178,14 @@ async def test_a_name_that_would_lock_something_else_is_refused(call, words, sai
     done = await call("lock", "run", *words, "--", "true")
     assert done.status == 2
     assert said in done.err
+
+
+@pytest.mark.parametrize(("options", "hosts"), [([], True), (["--no-host-locks"], False)])
+async def test_it_can_leave_the_lock_to_other_hosts(runner, start, mutex, options, hosts):
+    command = await start(*options, "--", "true")
+    assert await command.finish() == 0, command.err
+    pollers = await recent_pollers(runner.client, runner.temporal.plugin.lock_task_queue)
+    assert any(each.identity.startswith(f"{command.process.pid}@") for each in pollers) == hosts
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import asyncio
 import signal
 
+import pytest
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
@@ -32,3 +33,16 @@ async def test_with_no_module_it_serves_locks(cli, local_server, cli_client):
     assert queue.pollers[0].identity.startswith(f"{command.process.pid}@")
     command.process.send_signal(signal.SIGINT)
     assert await command.finish() == 0, command.err
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["worker"], "nothing to serve"),
+        (["run", "greeting-flow.py", "{}"], "a server that has hosts"),
+    ],
+)
+async def test_no_host_locks_is_refused_where_nobody_else_could_host(cli, words, said):
+    command = await cli("--no-host-locks", *words)
+    assert await command.finish() == 2
+    assert said in command.err

@@ -237,6 +237,24 @@ def test_a_full_pool_fits_a_payload_once_its_members_are_granted():
     assert_can_be_carried(lock)
 
 
+def test_a_pool_that_is_full_of_members_serves_requests_and_keeps_all_through_recovery():
+    lock = SimulatedLock(pool=True)
+    lock.task(*(member(f"bot-{number}") for number in range(5_000)))
+    members = set(lock.table.policy.members.by_name)
+    assert 3_000 < len(members) < 5_000
+    lock.task(*(ask(number) for number in range(100)))
+    lock.task(*(ask(number, labels={"os": "none"}) for number in range(100, 150)))
+    assert (len(lock.table.holders), len(lock.table.waiters)) == (100, 50)
+    refusal = lock.task(*(ask(n, labels={"os": "none"}) for n in range(150, 1_000)))[-1]
+    assert refusal.kind == Notice.QUEUE_FULL
+    assert f"100 holders and {len(members):,} members" in refusal.reason
+    tickets = list(lock.table.holders), list(lock.table.waiters)
+    for hand_over in (lock.terminate, lock.roll_over):
+        assert hand_over() < Limits().payload_bytes
+        assert set(lock.table.policy.members.by_name) >= members
+        assert (list(lock.table.holders), list(lock.table.waiters)) == tickets
+
+
 def test_a_successor_does_not_take_the_members_that_a_full_pool_refused():
     lock = SimulatedLock(pool=True)
     lock.task(*(member(str(number).zfill(1_000)) for number in range(2_500)))

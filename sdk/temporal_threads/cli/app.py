@@ -35,6 +35,7 @@ def _root(
     profile: options.Profile = None,
     client: options.ClientFactory = None,
     lock_task_queue: options.LockTaskQueue = None,
+    host_locks: options.HostLocks = None,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
     """Threads and locks for Temporal workflows."""
@@ -44,7 +45,7 @@ def _root(
     if context.invoked_subcommand is None:
         output.answer(context.get_help())
         raise typer.Exit(2)
-    context.obj = Connection(address, namespace, profile, client, lock_task_queue)
+    context.obj = Connection(address, namespace, profile, client, lock_task_queue, host_locks)
 
 
 def main() -> NoReturn:

@@ -58,6 +58,7 @@ class Connection:
     profile: str | None = None
     client: str | None = None
     lock_task_queue: str | None = None
+    host_locks: bool | None = None
 
     def __post_init__(self) -> None:
         # Taking the default instead would lead to another server, whose locks exclude nobody here.
@@ -95,6 +96,8 @@ class Connection:
         elif await _listens(address := local_address()):
             yield await self._connect(factory, {**settings, "target_host": address}, "local")
         elif throwaway:
+            if self.host_locks is False:
+                raise UsageError("--no-host-locks needs a server that has hosts: pass --address")
             namespace = settings["namespace"]
             async with DevServer(namespaces=[namespace]) as server:
                 settings = {"target_host": server.address, "namespace": namespace}
@@ -166,18 +169,21 @@ class Connection:
     def _with_plugin(self, client: Client) -> tuple[Client, ThreadsPlugin]:
         """Return the client and its ``ThreadsPlugin``, after adding one if it has none."""
         config = client.config()
+        given: dict[str, Any] = {
+            name: value
+            for name in ("lock_task_queue", "host_locks")
+            if (value := getattr(self, name)) is not None
+        }
         for plugin in config["plugins"]:
             if isinstance(plugin, ThreadsPlugin):
-                if self.lock_task_queue is not None:
+                if name := next(iter(given), None):
+                    option = ("" if given[name] else "no-") + name.replace("_", "-")
                     raise UsageError(
                         f"{self.client} adds its own ThreadsPlugin: "
-                        "set lock_task_queue there, and leave out --lock-task-queue"
+                        f"set {name} there, and leave out --{option}"
                     )
                 return client, plugin
-        if self.lock_task_queue is None:
-            plugin = ThreadsPlugin()
-        else:
-            plugin = ThreadsPlugin(lock_task_queue=self.lock_task_queue)
+        plugin = ThreadsPlugin(**given)
         config["plugins"] = [*config["plugins"], plugin]
         return Client(**config), plugin
 

@@ -34,6 +34,10 @@ LockTaskQueue = Annotated[
     str | None,
     Option("--lock-task-queue", metavar="NAME", help="The task queue of the lock workflows."),
 ]
+HostLocks = Annotated[
+    bool | None,
+    Option("--host-locks/--no-host-locks", help="Whether to serve the lock workflows as well."),
+]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 
 
@@ -43,6 +47,7 @@ _CONNECTION = {
     "profile": Profile,
     "client": ClientFactory,
     "lock_task_queue": LockTaskQueue,
+    "host_locks": HostLocks,
 }
 # These name files, programs or locks. The server takes every other argument only as UTF-8.
 _MAY_BE_ANY_BYTES = {

@@ -32,6 +32,8 @@ class ReplayGate(Enum):
     """A lock leaves it to its host to watch its holders, and seldom wakes while callers wait."""
     LOCK_TOKENS = "temporal-threads.lock-tokens"
     """A lock's tokens keep up with the clock."""
+    LOCK_SPARE_ROOM = "temporal-threads.lock-spare-room"
+    """A pool that is full of members still admits some requests."""
     FAN_OUT = "temporal-threads.fan-out-2"
     """How a fan-out checks its input, and retries its items."""
 

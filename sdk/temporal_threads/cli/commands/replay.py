@@ -27,7 +27,7 @@ _NO_ID = "unknown-workflow-id"
 _NO_RUN_ID = "00000000-0000-0000-0000-000000000000"
 
 
-@options.connects(lock_task_queue=None)
+@options.connects(lock_task_queue=None, host_locks=None)
 def replay(
     connection: Connection,
     source: Annotated[str, typer.Argument(metavar="FILE_OR_MODULE", help="The code to check.")],

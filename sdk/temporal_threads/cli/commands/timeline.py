@@ -21,7 +21,7 @@ from temporal_threads.observe.collect.timeline import gather_timeline
 from temporal_threads.observe.render.page import render_page
 
 
-@options.connects(lock_task_queue=None)
+@options.connects(lock_task_queue=None, host_locks=None)
 def timeline(
     connection: Connection,
     workflow_ids: Annotated[list[str], typer.Argument(metavar="WORKFLOW_ID...")],

@@ -32,7 +32,7 @@ _MIN_POLL_SECONDS = 1.0
 _PAUSE_PER_QUERY_SECOND = 4
 
 
-@options.connects(lock_task_queue=None)
+@options.connects(lock_task_queue=None, host_locks=None)
 def tree(
     connection: Connection,
     workflow_id: Annotated[str, typer.Argument(metavar="WORKFLOW_ID")],

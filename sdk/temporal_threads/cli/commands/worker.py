@@ -28,6 +28,8 @@ def worker(
     """Serve modules until stopped. With no module, serve only locks."""
     show_logs(brief=False)
     if not sources:
+        if connection.host_locks is False:
+            raise UsageError("with --no-host-locks and no module, there is nothing to serve")
         run_until_signal(_serve_locks(connection))
         return
     definitions = find_definitions([load_module(source) for source in sources])

@@ -10,7 +10,7 @@ from temporalio.client import Client
 from temporal_threads.client.lookup import plain_client
 from temporal_threads.errors import LimitError, LockError
 from temporal_threads.locks.api.base import BaseLock, terms_of
-from temporal_threads.locks.delivery.members import change_members
+from temporal_threads.locks.delivery.members import change_members, wait_until_changed
 from temporal_threads.locks.delivery.messages import UNSERVED_QUEUE, delivery_of
 from temporal_threads.locks.in_process.hosting import plugin_of, serving_locks
 from temporal_threads.locks.in_workflow.outbox import LockOutbox
@@ -111,25 +111,31 @@ class ResourcePool(BaseLock):
             sent = [run.part(LockOutbox).deliver(delivery) for delivery in deliveries]
             refusals = [await wait_deferring_cancel(run, each) for each in sent]
         else:
-            tuning = plugin_of(client).tuning
+            plugin, plain = plugin_of(client), plain_client(client)
             async with serving_locks(client) as queue:
-                refusals = await change_members(plain_client(client), queue, deliveries, tuning)
+                refusals = await change_members(plain, queue, deliveries, plugin.tuning)
+                if plugin.host_locks and any(member.remove for member in members):
+                    await wait_until_changed(plain, self._address.lock_id, plugin.tuning)
         for member, refusal in zip(members, refusals, strict=True):
-            self._raise_if_refused(member, refusal)
+            if refusal:
+                raise self._error(member, refusal, refusals)
 
-    def _raise_if_refused(self, member: Member, refusal: str) -> None:
+    def _error(self, member: Member, refusal: str, refusals: list[str]) -> Exception:
         if refusal.startswith(UNSERVED_QUEUE):
-            raise LockError(
+            return LockError(
                 f"cannot change pool {self.name!r}: {refusal}",
                 resource=self.name,
                 non_retryable=True,
             )
-        if refusal:
-            raise LimitError(
-                f"pool {self.name!r} cannot take {member.name!r}: {refusal}. Remove members, or "
-                "split the pool",
-                limit="pool_members",
+        message = (
+            f"pool {self.name!r} cannot take {member.name!r}: {refusal}. Remove members, or "
+            "split the pool"
+        )
+        if added := refusals.count(""):
+            message += (
+                f". It took {added:,} of these {len(refusals):,}, and `pool status` shows which"
             )
+        return LimitError(message, limit="pool_members")
 
 
 def _terms(

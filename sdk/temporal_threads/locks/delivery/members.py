@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 
 from temporalio.client import Client, WorkflowQueryFailedError
 from temporalio.common import RawValue
@@ -24,6 +25,7 @@ POOL_IS_FULL = "it is full"
 # The server fails a workflow task that has more than 100 signals waiting behind it.
 _CHANGES_PER_QUERY = 100
 _CONCURRENT_CHANGES = 25
+_TASK_TIMEOUT_SECONDS = 10
 
 
 async def change_members(
@@ -41,6 +43,16 @@ async def change_members(
         refused = await refused_members(client, batch[0].lock_id, added, tuning) if added else ()
         refusals += [POOL_IS_FULL if delivery.member in refused else "" for delivery in batch]
     return refusals
+
+
+async def wait_until_changed(client: Client, pool_id: str, tuning: Tuning) -> None:
+    """Give the pool a while to act on the changes sent so far. They are safe even if it does not.
+
+    A host that stops just after sending one can take the workflow task that follows and drop it.
+    """
+    with suppress(TimeoutError, RPCError, WorkflowQueryFailedError):
+        async with asyncio.timeout(_TASK_TIMEOUT_SECONDS):
+            await refused_members(client, pool_id, (), tuning)
 
 
 async def _send(client: Client, task_queue: str, batch: Sequence[Delivery]) -> None:

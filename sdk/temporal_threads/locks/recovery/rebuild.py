@@ -226,17 +226,22 @@ class TableRebuilder:
         loans = {loan.member: loan for loan in self._policy.loans.values()}
         in_use = [loans.pop(t.member) for t in state.holders if t.member in loans]
         state.loans.extend(loan for loan in in_use if loan.ends_ms)
-        room = config.max_bytes - sum(map(sizes.of_ticket, state.holders)) - sizes.of_members(state)
+        holder_bytes = sum(map(sizes.of_ticket, state.holders))
+        room = config.max_bytes - holder_bytes - sizes.of_members(state)
         room -= 0 if state.pool else sizes.GRANT_BYTES * len(state.holders)
+        spare = config.spare_ticket_bytes - holder_bytes
+        # Holders that fit in the spare room may have come after members had filled the table.
+        least_room = -holder_bytes if spare >= 0 else 0
         held = sizes.held_members(state)
         for member in self._policy.members.values():
             counted = sizes.of_member(held[member.name]) if member.name in held else 0
-            if (more := sizes.of_member(member) - counted) <= room:
+            if (more := sizes.of_member(member) - counted) <= room - least_room:
                 room -= more
                 state.members.append(member)
                 if member.name in loans:
                     state.loans.append(loans[member.name])
         waiters = sorted(self._table.waiters.values(), key=lambda ticket: ticket.place)
+        room = max(room, spare)
         for ticket in waiters[: config.max_waiters]:
             if (room := room - sizes.of_ticket(ticket)) >= 0:
                 state.waiters.append(ticket)

@@ -123,7 +123,7 @@ class _Lock:
         else:
             self._start.looked &= not self._may_have_been_overtaken()
             table = await self._recover(self._start)
-        table.takes_tokens_from_clock = self._takes_tokens_from_clock
+        self._set_gates(table)
         # A Go caller cannot state its timeout to a run that is open. So a run that has one Go
         # caller's timeout ends as soon as it is idle, as Go's own lock does.
         has_go_timeout = protocol.has_go_callers_timeout(args)
@@ -152,6 +152,10 @@ class _Lock:
                     return
                 self._carry_out(effect)
             await self._wait_for_event()
+
+    def _set_gates(self, table: Table) -> None:
+        table.takes_tokens_from_clock = self._takes_tokens_from_clock
+        table.has_spare_room = ReplayGate.LOCK_SPARE_ROOM.is_open
 
     def _waits_quietly(self) -> bool:
         # A run that finds this gate closed fills its history with probes, and so soon rolls over.
@@ -202,7 +206,7 @@ class _Lock:
         await workflow.wait_condition(lambda: not self._machine.activity_running)
         start = Start(version=VERSION, pool=self._start.state.pool, was_reset=True)
         table = await self._recover(start)
-        table.takes_tokens_from_clock = self._takes_tokens_from_clock
+        self._set_gates(table)
         self._machine.replace_after_reset(table)
 
     async def _recover(self, start: Start) -> Table:

@@ -49,6 +49,11 @@ class TableConfig:
             smaller, max_bytes=min(self.max_bytes, smaller.scaled(Tuning().max_table_bytes))
         )
 
+    @property
+    def spare_ticket_bytes(self) -> int:
+        """The room that tickets have even if a pool's members take all of ``max_bytes``."""
+        return self.max_bytes // 32
+
     def scaled(self, size: int) -> int:
         """Give the part of this server's payload that ``size`` is of a default payload."""
         if not self.payload_bytes:

@@ -1,7 +1,8 @@
 """Upper bounds on the size of a lock's state as JSON, which has to fit one payload.
 
-Tickets and members may take ``TableConfig.max_bytes``. Unsent notices and returns get the rest.
-The figures here are for the default limit on a payload, and are scaled to a lower one.
+Tickets and members may take ``TableConfig.max_bytes``, and a full pool's tickets a little more.
+Unsent notices and returns get the rest. The figures here are for the default limit on a payload,
+and are scaled to a lower one.
 """
 
 from __future__ import annotations

@@ -78,6 +78,8 @@ class Table:
         """A pool has borrowed this mutex, and has yet to be told that someone else wants it."""
         self.takes_tokens_from_clock: Callable[[], bool] = lambda: True
         """Asked when the next token has fallen behind the clock. A workflow puts its gate here."""
+        self.has_spare_room: Callable[[], bool] = lambda: True
+        """Asked when only the spare room could take a request. A workflow puts its gate here."""
         self._probe_requested = False
         self._validity_changed = False
         self._ticket_bytes = sum(map(sizes.of_ticket, state.holders))
@@ -428,7 +430,7 @@ class Table:
         if conflict := self.policy.conflict(ticket):
             self._notify(ticket, Notice.PERMITS_DIFFER, conflict)
         elif not self._has_room_for(ticket):
-            self._notify(ticket, Notice.QUEUE_FULL, f"{len(self.waiters):,} requests are waiting")
+            self._notify(ticket, Notice.QUEUE_FULL, self._why_full())
         else:
             self.enqueue(ticket)
             if self.borrower:
@@ -437,10 +439,18 @@ class Table:
             self.policy.admitted(ticket, now)
 
     def _has_room_for(self, ticket: Ticket) -> bool:
-        return (
-            len(self.waiters) < self.config.max_waiters
-            and self.used_bytes(ticket) <= self.config.max_bytes
-        )
+        if len(self.waiters) >= self.config.max_waiters:
+            return False
+        if self.used_bytes(ticket) <= self.config.max_bytes:
+            return True
+        ticket_bytes = self._ticket_bytes + sizes.of_ticket(ticket)
+        return ticket_bytes <= self.config.spare_ticket_bytes and self.has_spare_room()
+
+    def _why_full(self) -> str:
+        reason = f"{len(self.waiters):,} requests are waiting"
+        if members := self.policy.counts().get("Members"):
+            reason += f", beside {len(self.holders):,} holders and {members:,} members"
+        return reason
 
     def _release(self, release: Release, now: int) -> None:
         key = (release.id, release.run_id)
