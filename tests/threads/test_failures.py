@@ -234,7 +234,7 @@ async def test_a_terminated_child_workflow_is_a_failed_thread(runner):
 
 
 with workflow.unsafe.imports_passed_through():
-    from tests.threads import deployed
+    from tests.threads.deployed import TABLE
 
 
 @thread
@@ -244,8 +244,8 @@ async def buggy(inside: str) -> str:
         async with mutex().lock("r", 60), scope():
             go(tidy, "background")
             await note("in the blocks")
-            return deployed.TABLE["key"]
-    return deployed.TABLE["key"]
+            return TABLE["key"]
+    return TABLE["key"]
 
 
 @thread
@@ -256,7 +256,7 @@ async def has_a_bug(placement: str, inside: str) -> str:
 
 @pytest.mark.parametrize("inside", ["nothing", "blocks"])
 async def test_a_bug_fails_the_task_and_a_fixed_worker_resumes(runner, placement, inside):
-    deployed.TABLE.clear()
+    TABLE.clear()
     async with runner.worker(has_a_bug):
         handle = await runner.start(has_a_bug, placement, inside)
         bug = await runner.temporal.task_failure()
@@ -265,7 +265,7 @@ async def test_a_bug_fails_the_task_and_a_fixed_worker_resumes(runner, placement
     assert "background cleans up" not in runner.trace
     assert not await events(handle, "signal_external_workflow_execution_initiated")
 
-    deployed.TABLE["key"] = "fixed"
+    TABLE["key"] = "fixed"
     runner.temporal.allow_task_failures = True
     async with runner.worker(has_a_bug):
         assert await runner.result(handle) == "fixed"
