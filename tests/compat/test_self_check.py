@@ -401,6 +401,15 @@ def test_the_command_line_refuses_in_one_line(temporal_server):
     assert line.startswith("error: temporal-threads cannot keep its promises")
 
 
+def test_a_version_whose_core_writes_histories_that_do_not_replay_is_refused(monkeypatch):
+    monkeypatch.setattr(temporalio, "__version__", "1.36.1")
+    with pytest.raises(compat.UnsupportedTemporalioError, match="follows a local activity"):
+        check.check_temporalio()
+    for version in ("1.37.0", "1.100.0rc1"):
+        monkeypatch.setattr(temporalio, "__version__", version)
+        check.check_temporalio()
+
+
 def test_the_oldest_working_version_is_the_one_declared():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     assert f"temporalio>={check.OLDEST_WORKING},<2" in project["dependencies"]

@@ -1,6 +1,7 @@
 """Trying every fact once for each process, without disturbing that process."""
 
 import logging
+import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ import temporalio
 
 from temporal_threads.compat.self_check.fact import Fact
 
-OLDEST_WORKING = "1.35"
+OLDEST_WORKING = "1.37"
 NEWEST_WORKING = "1.38"
 
 # A trial takes about a millisecond. This only keeps one that never ends from hanging the worker.
@@ -28,13 +29,21 @@ class UnsupportedTemporalioError(RuntimeError):
 
 def check_temporalio() -> None:
     """Raise ``UnsupportedTemporalioError`` if any fact does not hold, or cannot be tried."""
-    if broken := broken_facts():
+    broken = list(broken_facts())
+    if _release(temporalio.__version__) < _release(OLDEST_WORKING):
+        # This fault is in the native core, which no trial reaches.
+        broken.append("a patch that follows a local activity replays")
+    if broken:
         raise UnsupportedTemporalioError(
             f"temporal-threads cannot keep its promises on temporalio {temporalio.__version__}. "
             f"It works with {OLDEST_WORKING} to {NEWEST_WORKING}: run pip install "
             f"'temporalio=={NEWEST_WORKING}.*', or upgrade temporal-threads. "
             "It needs the following to be true:" + "".join(f"\n- {each}" for each in broken)
         )
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 
 @cache
