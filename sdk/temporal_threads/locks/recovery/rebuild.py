@@ -231,11 +231,11 @@ class TableRebuilder:
         room -= 0 if state.pool else sizes.GRANT_BYTES * len(state.holders)
         spare = config.spare_ticket_bytes - holder_bytes
         # Holders that fit in the spare room may have come after members had filled the table.
-        least_room = -holder_bytes if spare >= 0 else 0
+        in_spare_room = holder_bytes if spare >= 0 else 0
         held = sizes.held_members(state)
         for member in self._policy.members.values():
             counted = sizes.of_member(held[member.name]) if member.name in held else 0
-            if (more := sizes.of_member(member) - counted) <= room - least_room:
+            if (more := sizes.of_member(member) - counted) <= room + in_spare_room:
                 room -= more
                 state.members.append(member)
                 if member.name in loans:

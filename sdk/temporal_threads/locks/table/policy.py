@@ -103,6 +103,10 @@ class GrantPolicy:
     def check(self) -> None:
         """Assert the policy's invariants."""
 
+    def other_occupants(self) -> str:
+        """Say what fills the table besides its waiters, for a caller who finds no room."""
+        return ""
+
     def counts(self) -> dict[str, int]:
         """Give figures for people to read beside the holders and waiters, by their captions."""
         return {}

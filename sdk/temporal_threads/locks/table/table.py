@@ -430,7 +430,10 @@ class Table:
         if conflict := self.policy.conflict(ticket):
             self._notify(ticket, Notice.PERMITS_DIFFER, conflict)
         elif not self._has_room_for(ticket):
-            self._notify(ticket, Notice.QUEUE_FULL, self._why_full())
+            reason = f"{len(self.waiters):,} requests are waiting"
+            if others := self.policy.other_occupants():
+                reason += f", beside {others}"
+            self._notify(ticket, Notice.QUEUE_FULL, reason)
         else:
             self.enqueue(ticket)
             if self.borrower:
@@ -445,12 +448,6 @@ class Table:
             return True
         ticket_bytes = self._ticket_bytes + sizes.of_ticket(ticket)
         return ticket_bytes <= self.config.spare_ticket_bytes and self.has_spare_room()
-
-    def _why_full(self) -> str:
-        reason = f"{len(self.waiters):,} requests are waiting"
-        if members := self.policy.counts().get("Members"):
-            reason += f", beside {len(self.holders):,} holders and {members:,} members"
-        return reason
 
     def _release(self, release: Release, now: int) -> None:
         key = (release.id, release.run_id)

@@ -162,6 +162,10 @@ class PoolPolicy(GrantPolicy):
     def check(self) -> None:
         assert len(self._held) == len(self._table.holders), "a member has two holders"
 
+    def other_occupants(self) -> str:
+        holders, members = len(self._table.holders), len(self.members.by_name)
+        return f"{holders:,} holders and {members:,} members" if members else ""
+
     def counts(self) -> dict[str, int]:
         return {"Members": len(self.members.by_name)}
 
