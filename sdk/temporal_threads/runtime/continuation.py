@@ -2,7 +2,8 @@
 
 ``workflow.continue_as_new`` only raises an exception that holds the request. The run goes on until
 that exception has left the run method, which waits for its threads and releases its leases on the
-way. Features take part through the methods of ``Participant``.
+way. Features take part through the methods of ``Participant``, and hand on their state through
+``carry_over``.
 """
 
 from __future__ import annotations
@@ -15,12 +16,17 @@ from temporalio import workflow
 from temporalio.worker import ContinueAsNewInput
 
 from temporal_threads import compat
+from temporal_threads.errors import LimitError
 from temporal_threads.runtime.budget import Budget
+from temporal_threads.runtime.carry_over import CarryOver
 from temporal_threads.runtime.run import Run
 
 
 class Participant:
     """A feature that has a part in continue-as-new. Each method does nothing by default."""
+
+    settles_last = False
+    """Whether it comes after the others, whenever they join."""
 
     def on_request(self, request: ContinueAsNewInput) -> ContinueAsNewInput:
         """Give the request, changed if need be, or raise to refuse it.
@@ -58,11 +64,13 @@ class Continuation:
 
     def join(self, participant: Participant) -> None:
         self._participants.append(participant)
+        self._participants.sort(key=lambda each: each.settles_last)
 
     def prepare(self, request: ContinueAsNewInput) -> ContinueAsNewInput:
         """Give the request to pass on to temporalio, which then raises its exception."""
         for participant in self._participants:
             request = participant.on_request(request)
+        self._run.part(CarryOver).note_request(request)
         return request
 
     def withdraw(self) -> None:
@@ -77,6 +85,17 @@ class Continuation:
                 exception.request()
             except workflow.ContinueAsNewError as requested:
                 exception = requested
+        try:
+            await self._add_state(exception)
+        except LimitError as error:
+            if not self._run.part(CarryOver).has_sections():
+                raise
+            # The state would end with a failed workflow. A failed task waits for a fixed worker.
+            compat.fail_workflow_task(RuntimeError(error.message))
+            await asyncio.Future()
+        raise exception
+
+    async def _add_state(self, exception: workflow.ContinueAsNewError) -> None:
         request = compat.continue_as_new_request(exception)
         was_cancelled = workflow.cancellation_reason() is not None
         for participant in self._participants:
@@ -87,4 +106,4 @@ class Continuation:
         self._run.part(Budget).check_outgoing(request.args, "the arguments of continue-as-new")
         for participant in self._participants:
             compat.amend_continue_as_new(exception, participant.carry)
-        raise exception
+        compat.amend_continue_as_new(exception, self._run.part(CarryOver).add_to)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import json
 from collections.abc import Sequence
-from dataclasses import replace
 
 from temporalio import workflow
 from temporalio.api.common.v1 import Payload
@@ -24,7 +23,8 @@ from temporal_threads.proto.threads_pb2 import (
     UnreadSignals,
 )
 from temporal_threads.runtime import signals, wire
-from temporal_threads.runtime.budget import Budget, payload_size
+from temporal_threads.runtime.budget import Budget
+from temporal_threads.runtime.carry_over import CarryOver
 from temporal_threads.runtime.continuation import Participant
 from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.pacing import Pacing
@@ -32,24 +32,23 @@ from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import wait_deferring_cancel
 from temporal_threads.threads.tree import LocalTree
 
-# Of the ways to hand state to the next run, only the memo passes the codec without changing
-# the run method's arguments.
 MEMO_KEY = "temporal-threads.unread-signals"
 
 
 class BacklogStore(Participant):
     """Carries a backlog for each signal channel, and one for handlers, to the next run.
 
-    It joins continue-as-new after those who fill the backlogs.
+    It is the last to settle, as signals may come for as long as anyone waits.
     """
+
+    settles_last = True
 
     def __init__(self, run: Run) -> None:
         self._run = run
         self.channels: dict[str, SignalBacklog] = {}
         """Every channel that this run or an earlier one has opened has an entry, even if empty."""
         self.handlers = SignalBacklog()
-        self._memo: dict[str, object] = {}
-        self._keeps_own_memo = self._settling = False
+        self._settling = False
         self._inherited = MEMO_KEY in run.info.raw_memo and run.info.continued_run_id is not None
 
     def load(self) -> None:
@@ -105,11 +104,6 @@ class BacklogStore(Participant):
         for backlog in self._backlogs():
             backlog.fill_page(page_id, page)
 
-    def on_request(self, request: ContinueAsNewInput) -> ContinueAsNewInput:
-        # A request without a memo keeps this run's. The user's interceptors may yet add to it.
-        self._keeps_own_memo = not request.memo
-        return request
-
     async def settle(self, request: ContinueAsNewInput) -> None:
         """Move signals to page workflows until the rest fits the memo."""
         self._settling = True
@@ -119,10 +113,8 @@ class BacklogStore(Participant):
         while True:
             # temporalio hands signals over a step late, so let it catch up.
             await wait_deferring_cancel(run, run.spawn_system_task(compat.loop_idle()))
-            inherited = {key: RawValue(value) for key, value in run.info.raw_memo.items()}
-            kept = inherited if self._keeps_own_memo else {}
-            self._memo = {**kept, **(request.memo or {}), MEMO_KEY: self._encode()}
-            if (size := payload_size(self._memo.values())) <= most:
+            run.part(CarryOver).set_entry(MEMO_KEY, self._encode())
+            if (size := run.part(CarryOver).memo_size(request)) <= most:
                 return
             at_hand = sum(len(backlog.signals_at_hand()) for backlog in self._backlogs())
             if not at_hand or not ReplayGate.CONTINUE_AS_NEW.is_open():
@@ -164,9 +156,6 @@ class BacklogStore(Participant):
             for page_id, page in new.items()
         ]
         await asyncio.gather(*starts)
-
-    def carry(self, request: ContinueAsNewInput) -> ContinueAsNewInput:
-        return replace(request, memo=self._memo) if self._memo else request
 
     def _encode(self) -> RawValue:
         if not self.handlers and not any(each.page_ids() for each in self.channels.values()):

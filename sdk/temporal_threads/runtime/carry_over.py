@@ -1,0 +1,118 @@
+"""Handing a feature's state to the next run at continue-as-new.
+
+A feature names its section once, at module level, and uses it from any run::
+
+    TALLY = Section("tally", Tally)
+
+    earlier = run.part(CarryOver).inherited(TALLY)    # None, unless the previous run left one
+    run.part(CarryOver).provide(TALLY, make_tally)    # make_tally() gives a Tally, or None
+
+The provider is called when the run continues as new, after every thread has ended and every
+finalizer has run. It may be called more than once, so it must change nothing. A feature that has
+to wait for something first also joins ``Continuation`` as a ``Participant``.
+
+A section crosses one link only. To keep it for a later run, provide it again. A retry or a cron
+run inherits nothing, and a run that is reset inherits what the original did.
+
+The state travels in the memo. Of the ways to reach the next run, only that passes the codec
+without changing the run method's arguments.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
+
+from google.protobuf.message import Message
+from temporalio.api.common.v1 import Payload
+from temporalio.common import RawValue
+from temporalio.worker import ContinueAsNewInput
+
+from temporal_threads.errors import LimitError
+from temporal_threads.proto.carried_pb2 import CarriedState
+from temporal_threads.runtime.budget import Budget, payload_size
+from temporal_threads.runtime.run import Run
+
+M = TypeVar("M", bound=Message)
+
+MEMO_KEY = "temporal-threads.carried"
+
+
+@dataclass(frozen=True)
+class Section(Generic[M]):
+    """One feature's part of the carried state. Its name and its type are a stored format."""
+
+    name: str
+    kind: type[M]
+
+
+class CarryOver:
+    """Reads what the previous run has left, and writes the next run's memo."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._providers: dict[str, Callable[[], Message | None]] = {}
+        self._entries: dict[str, RawValue] = {}
+        self._keeps_own_memo = False
+        self._inherited: dict[str, bytes] = {}
+        if MEMO_KEY in run.info.raw_memo and run.info.continued_run_id is not None:
+            state = CarriedState.FromString(run.info.raw_memo[MEMO_KEY].data)
+            if state.from_run_id == run.info.continued_run_id:
+                self._inherited = {each.name: each.message for each in state.sections}
+
+    def inherited(self, section: Section[M]) -> M | None:
+        """Give a copy of what the run that continued as this one put in ``section``."""
+        data = self._inherited.get(section.name)
+        return None if data is None else section.kind.FromString(data)
+
+    def provide(self, section: Section[M], provider: Callable[[], M | None]) -> None:
+        """Hand ``provider()`` to the next run, unless it is None. This replaces any earlier one."""
+        self._providers[section.name] = provider
+
+    def set_entry(self, key: str, value: RawValue) -> None:
+        """Give the next run a memo entry of its own, for a format that is older than sections."""
+        self._entries[key] = value
+
+    def note_request(self, request: ContinueAsNewInput) -> None:
+        # A request without a memo keeps this run's. The user's interceptors may yet add to it.
+        self._keeps_own_memo = not request.memo
+
+    def has_sections(self) -> bool:
+        """Whether the next run would inherit any section, if it began now."""
+        return any(provider() is not None for provider in self._providers.values())
+
+    def memo_size(self, request: ContinueAsNewInput) -> int:
+        """Give the bytes that the next run's memo would take, if it began now."""
+        return payload_size(self._memo(request, self._own_entries()).values())
+
+    def add_to(self, request: ContinueAsNewInput) -> ContinueAsNewInput:
+        """Give the request with the state in its memo. Raises ``LimitError`` if that is too big."""
+        entries = self._own_entries()
+        if not entries:
+            return request
+        memo = self._memo(request, entries)
+        size, most = payload_size(memo.values()), self._run.part(Budget).max_payload
+        if size > most and self.has_sections():
+            raise LimitError(
+                f"cannot continue as new: the memo, with the carried state, takes {size:,} bytes, "
+                f"and {most:,} can be carried: make the workflow's own memo smaller",
+                limit="payload_bytes",
+            )
+        return replace(request, memo=memo)
+
+    def _memo(self, request: ContinueAsNewInput, entries: dict[str, RawValue]) -> dict[str, object]:
+        kept = self._run.info.raw_memo if self._keeps_own_memo else {}
+        raw = {key: RawValue(value) for key, value in kept.items()}
+        return {**raw, **(request.memo or {}), **entries}
+
+    def _own_entries(self) -> dict[str, RawValue]:
+        state = CarriedState(from_run_id=self._run.info.run_id)
+        for name, provider in self._providers.items():
+            if (message := provider()) is not None:
+                state.sections.add(name=name, message=message.SerializeToString())
+        # A stale entry is emptied and not removed, as an empty memo would mean "keep this run's".
+        if not state.sections and MEMO_KEY not in self._run.info.raw_memo:
+            return self._entries
+        payload = Payload(metadata={"encoding": b"binary/plain"}, data=state.SerializeToString())
+        return {**self._entries, MEMO_KEY: RawValue(payload)}
