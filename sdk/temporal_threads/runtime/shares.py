@@ -4,11 +4,11 @@ Every figure is a fraction of a limit in ``Limits``. They decide which commands 
 so changing one needs a gate: see docs/compatibility.md.
 """
 
-# In a user's workflow, work is refused in this order as the history fills. Variable calls and
+# In a user's workflow, work is refused in this order as the history fills. Ancestor calls and
 # lock requests also apply their share to the number of signals that the run has received.
 
-VARIABLE_CALLS = 0.8
-"""Variables stop crossing workflows first, so that their owner still has room to finish."""
+ANCESTOR_CALLS = 0.8
+"""Calls to an ancestor workflow stop first, so that it still has room to finish."""
 LOCK_REQUESTS = 0.9
 """A lock is not asked for unless there is room for its grant, the work and the release."""
 NEW_WORK = 0.95

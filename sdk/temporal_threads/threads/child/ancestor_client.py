@@ -22,7 +22,7 @@ from temporal_threads.runtime.budget import Budget
 from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import resolve, wait_deferring_cancel
-from temporal_threads.threads.child.messages import ANCESTOR_REQUEST, NO_VALUE
+from temporal_threads.threads.child.messages import ANCESTOR_REQUEST, NO_VALUE, Subject, subject_of
 from temporal_threads.threads.tree import LocalTree
 
 # Even a refusal takes some of the ancestor's history, so a burst must not arrive all at once.
@@ -52,7 +52,7 @@ class AncestorClient:
         self._answers: dict[str, asyncio.Future[Answer]] = {}
         self._in_flight = asyncio.Semaphore(_MAX_IN_FLIGHT)
         # Asking again after a refusal would use up the room that the refusal was meant to keep.
-        self._refusals: dict[str, AncestorReply] = {}
+        self._refusals: dict[Subject, AncestorReply] = {}
 
     async def call(
         self,
@@ -70,7 +70,8 @@ class AncestorClient:
         """
         run = self._run
         check_room(run, request)
-        run.part(Budget).check_payload(value.ByteSize(), f"the value for {_subject(request)}")
+        what = f"the value for {subject_of(request).name}"
+        run.part(Budget).check_payload(value.ByteSize(), what)
         self._identify(request)
         waiting = self._answers[request.id] = run.loop.create_future()
         run.spawn_system_task(self._exchange(request, value, waiting, waits_long))
@@ -105,7 +106,7 @@ class AncestorClient:
         waits_long: bool,
     ) -> None:
         async with self._in_flight:
-            if refusal := self._refusals.get(request.variable):
+            if refusal := self._refusals.get(subject_of(request)):
                 resolve(answer, Answer(refusal, NO_VALUE))
             if answer.done():
                 return
@@ -115,7 +116,7 @@ class AncestorClient:
             await asyncio.wait([answer])
             reply = AncestorReply() if answer.cancelled() else answer.result().reply
             if reply.outcome == AncestorReply.OVER_LIMIT and reply.limit != "payload_bytes":
-                self._refusals[request.variable] = reply
+                self._refusals[subject_of(request)] = reply
 
     async def _send(self, request: AncestorRequest, value: Payload) -> None:
         try:
@@ -128,13 +129,14 @@ class AncestorClient:
 
 def check_room(run: Run, request: AncestorRequest) -> None:
     """Raise ``LimitError`` if this run should make, pass on or answer no more requests."""
-    what = f"using {_subject(request)} across workflows"
+    subject = subject_of(request)
+    what = f"using {subject.name} across workflows"
     budget = run.part(Budget)
-    budget.check_room(what, shares.VARIABLE_CALLS)
-    if not budget.has_room_for_signals(shares.VARIABLE_CALLS):
+    budget.check_room(what, shares.ANCESTOR_CALLS)
+    if not budget.has_room_for_signals(shares.ANCESTOR_CALLS):
         raise LimitError(
             f"{what} could take workflow {run.info.workflow_id!r} past its limit of "
-            f"{budget.limits.signals:,} signals: gather changes and write them less often",
+            f"{budget.limits.signals:,} signals: {subject.advice}",
             limit="signals",
         )
 
@@ -154,9 +156,10 @@ async def send_up(run: Run, request: AncestorRequest, value: Payload) -> None:
             raise DetachedError(
                 detached_reply(request, f"its parent {parent_id!r} has closed")
             ) from None
+        subject = subject_of(request)
         raise LimitError(
-            f"workflow {parent_id!r} takes no more signals, so {_subject(request)} "
-            f"is out of reach ({error}): gather changes and write them less often",
+            f"workflow {parent_id!r} takes no more signals, so {subject.name} "
+            f"is out of reach ({error}): {subject.advice}",
             limit="signals",
         ) from None
 
@@ -171,11 +174,7 @@ def refusal_of(request: AncestorRequest, error: LimitError) -> AncestorReply:
 def detached_reply(request: AncestorRequest, why: str) -> AncestorReply:
     """Make the reply to a request that came up through a workflow which has left the tree."""
     message = (
-        f"{_subject(request)} is out of reach: workflow {request.via_workflow_id!r} is no longer "
-        f"thread {request.via}, as {why}. This follows a reset of either workflow"
+        f"{subject_of(request).name} is out of reach: workflow {request.via_workflow_id!r} is no "
+        f"longer thread {request.via}, as {why}. This follows a reset of either workflow"
     )
     return AncestorReply(id=request.id, outcome=AncestorReply.UNDECLARED, message=message)
-
-
-def _subject(request: AncestorRequest) -> str:
-    return f"variable {request.variable!r}"
