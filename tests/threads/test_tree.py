@@ -219,18 +219,17 @@ async def test_continue_as_new_waits_like_a_return(replaying_runner, placement):
     ]
 
 
-@thread
 async def continues_in_a_thread() -> None:
     workflow.continue_as_new()
 
 
 @thread
-async def spawns_a_continuer(placement: str) -> None:
-    await spawn(continues_in_a_thread, placement=where(placement))
+async def spawns_a_continuer() -> None:
+    await spawn(continues_in_a_thread)
 
 
-async def test_only_the_entrypoint_may_continue_as_new(runner, placement):
-    assert "only the entrypoint" in str(await runner.bug(spawns_a_continuer, placement))
+async def test_a_thread_of_an_unmarked_function_may_not_continue_as_new(runner):
+    assert "function with @thread" in str(await runner.bug(spawns_a_continuer))
 
 
 @thread

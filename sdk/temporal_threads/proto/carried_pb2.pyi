@@ -19,3 +19,26 @@ class CarriedState(_message.Message):
     from_run_id: str
     sections: _containers.RepeatedCompositeFieldContainer[CarriedState.Section]
     def __init__(self, from_run_id: _Optional[str] = ..., sections: _Optional[_Iterable[_Union[CarriedState.Section, _Mapping]]] = ...) -> None: ...
+
+class CarriedVariables(_message.Message):
+    __slots__ = ("variables",)
+    class Entry(_message.Message):
+        __slots__ = ("name", "payload", "secret")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+        SECRET_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        payload: bytes
+        secret: bool
+        def __init__(self, name: _Optional[str] = ..., payload: _Optional[bytes] = ..., secret: bool = ...) -> None: ...
+    VARIABLES_FIELD_NUMBER: _ClassVar[int]
+    variables: _containers.RepeatedCompositeFieldContainer[CarriedVariables.Entry]
+    def __init__(self, variables: _Optional[_Iterable[_Union[CarriedVariables.Entry, _Mapping]]] = ...) -> None: ...
+
+class EarlierRuns(_message.Message):
+    __slots__ = ("count", "spawned")
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    SPAWNED_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    spawned: int
+    def __init__(self, count: _Optional[int] = ..., spawned: _Optional[int] = ...) -> None: ...

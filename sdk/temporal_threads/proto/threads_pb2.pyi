@@ -31,7 +31,7 @@ class ThreadStart(_message.Message):
     def __init__(self, path: _Optional[str] = ..., name: _Optional[str] = ..., root_workflow_id: _Optional[str] = ..., wants_estate: bool = ..., failure_types: _Optional[_Iterable[str]] = ..., wants_pauses: bool = ...) -> None: ...
 
 class FailedThreadState(_message.Message):
-    __slots__ = ("variables", "spawned", "too_large", "cancelled")
+    __slots__ = ("variables", "spawned", "too_large", "cancelled", "secret")
     class VariablesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -43,14 +43,16 @@ class FailedThreadState(_message.Message):
     SPAWNED_FIELD_NUMBER: _ClassVar[int]
     TOO_LARGE_FIELD_NUMBER: _ClassVar[int]
     CANCELLED_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
     variables: _containers.ScalarMap[str, bytes]
     spawned: int
     too_large: bool
     cancelled: bool
-    def __init__(self, variables: _Optional[_Mapping[str, bytes]] = ..., spawned: _Optional[int] = ..., too_large: bool = ..., cancelled: bool = ...) -> None: ...
+    secret: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, variables: _Optional[_Mapping[str, bytes]] = ..., spawned: _Optional[int] = ..., too_large: bool = ..., cancelled: bool = ..., secret: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class AncestorRequest(_message.Message):
-    __slots__ = ("id", "operation", "variable", "version", "caller", "via", "via_workflow_id")
+    __slots__ = ("id", "operation", "variable", "version", "caller", "via", "via_workflow_id", "takes_new_items")
     class Operation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         OPERATION_UNSPECIFIED: _ClassVar[AncestorRequest.Operation]
@@ -60,6 +62,7 @@ class AncestorRequest(_message.Message):
         SWAP: _ClassVar[AncestorRequest.Operation]
         WATCH: _ClassVar[AncestorRequest.Operation]
         PASS: _ClassVar[AncestorRequest.Operation]
+        APPEND: _ClassVar[AncestorRequest.Operation]
     OPERATION_UNSPECIFIED: AncestorRequest.Operation
     GET: AncestorRequest.Operation
     SET: AncestorRequest.Operation
@@ -67,6 +70,7 @@ class AncestorRequest(_message.Message):
     SWAP: AncestorRequest.Operation
     WATCH: AncestorRequest.Operation
     PASS: AncestorRequest.Operation
+    APPEND: AncestorRequest.Operation
     ID_FIELD_NUMBER: _ClassVar[int]
     OPERATION_FIELD_NUMBER: _ClassVar[int]
     VARIABLE_FIELD_NUMBER: _ClassVar[int]
@@ -74,6 +78,7 @@ class AncestorRequest(_message.Message):
     CALLER_FIELD_NUMBER: _ClassVar[int]
     VIA_FIELD_NUMBER: _ClassVar[int]
     VIA_WORKFLOW_ID_FIELD_NUMBER: _ClassVar[int]
+    TAKES_NEW_ITEMS_FIELD_NUMBER: _ClassVar[int]
     id: str
     operation: AncestorRequest.Operation
     variable: str
@@ -81,10 +86,11 @@ class AncestorRequest(_message.Message):
     caller: str
     via: str
     via_workflow_id: str
-    def __init__(self, id: _Optional[str] = ..., operation: _Optional[_Union[AncestorRequest.Operation, str]] = ..., variable: _Optional[str] = ..., version: _Optional[str] = ..., caller: _Optional[str] = ..., via: _Optional[str] = ..., via_workflow_id: _Optional[str] = ...) -> None: ...
+    takes_new_items: bool
+    def __init__(self, id: _Optional[str] = ..., operation: _Optional[_Union[AncestorRequest.Operation, str]] = ..., variable: _Optional[str] = ..., version: _Optional[str] = ..., caller: _Optional[str] = ..., via: _Optional[str] = ..., via_workflow_id: _Optional[str] = ..., takes_new_items: bool = ...) -> None: ...
 
 class AncestorReply(_message.Message):
-    __slots__ = ("id", "outcome", "version", "limit", "message")
+    __slots__ = ("id", "outcome", "version", "limit", "message", "only_new_items")
     class ReplyOutcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         OUTCOME_UNSPECIFIED: _ClassVar[AncestorReply.ReplyOutcome]
@@ -104,12 +110,14 @@ class AncestorReply(_message.Message):
     VERSION_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    ONLY_NEW_ITEMS_FIELD_NUMBER: _ClassVar[int]
     id: str
     outcome: AncestorReply.ReplyOutcome
     version: str
     limit: str
     message: str
-    def __init__(self, id: _Optional[str] = ..., outcome: _Optional[_Union[AncestorReply.ReplyOutcome, str]] = ..., version: _Optional[str] = ..., limit: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+    only_new_items: bool
+    def __init__(self, id: _Optional[str] = ..., outcome: _Optional[_Union[AncestorReply.ReplyOutcome, str]] = ..., version: _Optional[str] = ..., limit: _Optional[str] = ..., message: _Optional[str] = ..., only_new_items: bool = ...) -> None: ...
 
 class Pause(_message.Message):
     __slots__ = ("sequence", "paused", "path", "workflow_id", "attempt")

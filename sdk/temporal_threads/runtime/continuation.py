@@ -55,6 +55,16 @@ class DeferredContinueAsNew(workflow.ContinueAsNewError):
         self.request = request
 
 
+def made_request(exception: workflow.ContinueAsNewError) -> workflow.ContinueAsNewError:
+    """Give temporalio's own exception for a request. One that was deferred is made now."""
+    if not isinstance(exception, DeferredContinueAsNew):
+        return exception
+    try:
+        exception.request()
+    except workflow.ContinueAsNewError as requested:
+        return requested
+
+
 class Continuation:
     """The owner of one run's continue-as-new. It calls participants in the order of joining."""
 
@@ -80,11 +90,7 @@ class Continuation:
 
     async def complete(self, exception: workflow.ContinueAsNewError) -> NoReturn:
         """Add the carried state to a request that has left the run method, and raise it again."""
-        if isinstance(exception, DeferredContinueAsNew):
-            try:
-                exception.request()
-            except workflow.ContinueAsNewError as requested:
-                exception = requested
+        exception = made_request(exception)
         try:
             await self._add_state(exception)
         except LimitError as error:

@@ -36,6 +36,8 @@ class ReplayGate(Enum):
     """A pool that is full of members still admits some requests."""
     FAN_OUT = "temporal-threads.fan-out-2"
     """How a fan-out checks its input, and retries its items."""
+    CONTINUED_THREADS = "temporal-threads.continued-threads"
+    """A ``@thread`` function may continue as new, and unhandled interrupts reach the next run."""
 
     def is_open(self) -> bool:
         """Whether to take the new path. Code that may send no command, as in a query, takes it."""

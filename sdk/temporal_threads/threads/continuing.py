@@ -1,21 +1,25 @@
-"""``continue_as_new`` with arguments that are taken at the last moment."""
+"""Who may continue as new, and ``continue_as_new`` with arguments that are taken last."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
 from temporalio import workflow
 from temporalio.worker import ContinueAsNewInput
 
-from temporal_threads.runtime.continuation import DeferredContinueAsNew, Participant
+from temporal_threads.runtime.continuation import Continuation, DeferredContinueAsNew
 from temporal_threads.runtime.driver import checkpoint
+from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import Run, current_run
 from temporal_threads.runtime.waiting import wait_ignoring_cancel
+from temporal_threads.threads.child.later_runs import LaterRuns
+from temporal_threads.threads.child.placement import ThreadDefinition, definition_of
 from temporal_threads.threads.scope import Ending
-from temporal_threads.threads.tree import LocalTree, ThreadScope
+from temporal_threads.threads.tree import AnyThread, LocalTree, ThreadScope, scope_of_caller
 
 
 async def continue_as_new(args: Callable[[], Sequence[object]], /, **options: Any) -> NoReturn:
@@ -23,7 +27,9 @@ async def continue_as_new(args: Callable[[], Sequence[object]], /, **options: An
 
     It leaves the run method as ``workflow.continue_as_new`` does, and takes the same keyword
     options. Signals and updates are handled as usual until the last moment, so their effects are
-    in the arguments. Only the entrypoint may call it.
+    in the arguments. The entrypoint may call it, and so may a spawned ``@thread`` function, which
+    stays the same thread. In its parent's workflow, that function is called again, and waits only
+    for its own threads.
     """
     if not callable(args):
         raise TypeError(
@@ -32,7 +38,7 @@ async def continue_as_new(args: Callable[[], Sequence[object]], /, **options: An
         )
     inspect.signature(workflow.continue_as_new).bind(None, args=(), **options)
     run = current_run()
-    run.part(ContinuationRule).check()
+    thread = run.part(ContinuationRule).check()
     checkpoint(run)
 
     def request() -> NoReturn:
@@ -44,7 +50,8 @@ async def continue_as_new(args: Callable[[], Sequence[object]], /, **options: An
             )
         workflow.continue_as_new(args=values, **options)
 
-    _wait_for_handlers_last(run.part(LocalTree).top.scope)
+    if thread is thread.tree.top:
+        _wait_for_handlers_last(thread.scope)
     raise DeferredContinueAsNew(request)
 
 
@@ -65,32 +72,62 @@ async def _wait_for_handlers(scope: ThreadScope, ending: Ending) -> bool:
     return cancel_came
 
 
-class ContinuationRule(Participant):
-    """Refuses continue-as-new from any code but the entrypoint's run method.
+class ContinuationRule:
+    """Says who may continue as new: the entrypoint's run method, and ``@thread`` functions.
 
-    A child-workflow thread may not continue as new, because it would lose its variables.
+    The top thread gets a new run. Any other is started again by ``run_with_restarts``.
     """
 
     def __init__(self, run: Run) -> None:
         self._run = run
         self._tree = run.part(LocalTree)
-        self._top_may_continue = self._tree.start is None
+        self._top_is_users_thread = self._tree.start is not None
+        self._keeps_thread = False
 
     def allow_in_child_workflow(self) -> None:
-        """Make an exception for one of the library's own workflows, which has no variables."""
-        self._top_may_continue = True
+        """Note that this is one of the library's own workflows, which hands itself on."""
+        self._top_is_users_thread = False
 
-    def check(self) -> None:
-        """Raise unless the caller may continue as new."""
-        top, running = self._tree.top, self._run.drivers.running
+    def check(self) -> AnyThread:
+        """Give the calling thread, or raise if the caller may not continue as new."""
+        run, top = self._run, self._tree.top
+        running = run.drivers.running
         # A deferred request is made after the top thread's end, when no driver is running.
-        in_top_thread = running is top.driver or (running is None and top.done())
-        if self._run.used and not (self._top_may_continue and in_top_thread):
-            raise RuntimeError(
-                "only the entrypoint may continue as new, not a thread, handler or task: "
-                "have this code return or set a flag, and continue from the run method"
-            )
+        if not run.used or running is top.driver or (running is None and top.done()):
+            if not self._top_is_users_thread or ReplayGate.CONTINUED_THREADS.is_open():
+                return top
+        else:
+            thread = scope_of_caller(run).thread
+            in_own_task = thread.definition is not None and running is thread.driver
+            if in_own_task and ReplayGate.CONTINUED_THREADS.is_open():
+                return thread
+        raise RuntimeError(
+            "only the entrypoint or a spawned @thread function may continue as new, not another "
+            "thread, a handler or a task: mark the thread's function with @thread, or have this "
+            "code return or set a flag, and continue from the run method"
+        )
 
-    def on_request(self, request: ContinueAsNewInput) -> ContinueAsNewInput:
-        self.check()
-        return request
+    def prepare(self, request: ContinueAsNewInput) -> ContinueAsNewInput:
+        """Give the request to pass on to temporalio. The interceptor calls this."""
+        thread = self.check()
+        if thread is not self._tree.top:
+            assert thread.definition is not None
+            return _for_thread(thread.definition, request)
+        continuation = self._run.part(Continuation)
+        if self._top_is_users_thread:
+            if fn := getattr(workflow.instance(), "__thread_function__", None):
+                request = _for_thread(definition_of(fn), request)
+            if not self._keeps_thread:
+                self._keeps_thread = True
+                continuation.join(self._run.part(LaterRuns))
+        return continuation.prepare(request)
+
+
+def _for_thread(definition: ThreadDefinition, request: ContinueAsNewInput) -> ContinueAsNewInput:
+    """Check a thread's request against its function, and fill in the default arguments."""
+    if request.workflow not in (None, definition.workflow_type):
+        raise TypeError(
+            f"thread {definition.name}() cannot continue as {request.workflow!r}, because its "
+            "parent waits for this function's result: call or spawn the other one instead"
+        )
+    return replace(request, args=list(definition.bind(request.args).values()))

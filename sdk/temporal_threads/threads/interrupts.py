@@ -41,6 +41,11 @@ def on_interrupt(
     thread.run.part(_Interrupts).add(signal, thread, _Listener(thread, handler))
 
 
+def take_unhandled_interrupts(run: Run) -> list[tuple[str, Payload]]:
+    """Take the signals that came while no thread listened, each with its name."""
+    return run.part(_Interrupts).take_early()
+
+
 class _Listener:
     """One thread's handler for one signal, and the context in which it was registered."""
 
@@ -102,6 +107,10 @@ class _Interrupts:
         listeners[thread] = listener
         for payload in self._early.pop(signal, ()):
             self._receive(signal, payload)
+
+    def take_early(self) -> list[tuple[str, Payload]]:
+        early, self._early = self._early, {}
+        return [(signal, payload) for signal, payloads in early.items() for payload in payloads]
 
     def _receive(self, signal: str, payload: Payload) -> None:
         listeners = [

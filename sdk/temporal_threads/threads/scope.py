@@ -58,6 +58,8 @@ class ScopeThread(Protocol):
     spawned_before_cancel: int
 
     @property
+    def parent(self) -> object: ...
+    @property
     def info(self) -> ThreadInfo: ...
     @property
     def paused(self) -> bool: ...
@@ -126,7 +128,7 @@ class Scope(Generic[ThreadT]):
         return scope
 
     def successor(self) -> Scope[ThreadT]:
-        """Make a new scope for a thread whose own has closed, to run its failure handler in."""
+        """Make a new scope for a thread whose own has closed, for its failure handler or a restart."""
         return Scope(self.thread, self._attachments, self.driver)
 
     @property
@@ -268,7 +270,9 @@ class Scope(Generic[ThreadT]):
         elif outcome is not Outcome.CANCELLED and cancel_to_keep and outer_cancel:
             driver.postpone_cancel(closing)
         leaving = self._exception_for(outcome, error)
-        if ending is Ending.CONTINUES_AS_NEW and _ending_of(leaving) is not ending:
+        replaced = ending is Ending.CONTINUES_AS_NEW and _ending_of(leaving) is not ending
+        # A spawned thread's request was for itself, and the run's own may still stand.
+        if replaced and self.thread.parent is None:
             self.thread.run.part(Continuation).withdraw()
         return leaving
 

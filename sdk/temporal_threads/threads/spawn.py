@@ -21,6 +21,7 @@ from temporal_threads.threads.lifecycle import (
     name_of,
     start_thread,
 )
+from temporal_threads.threads.restarting import run_with_restarts
 from temporal_threads.threads.thread import Thread, ThreadStatus
 from temporal_threads.threads.tree import ThreadNode, owning_scope
 
@@ -135,6 +136,8 @@ def _spawn_calls(
         if link is not None:
             link.bind(thread, has_failure_handler=on_failure is not None)
             body, args = link.execute, ()
+        elif hasattr(fn, "__thread_definition__"):
+            body, args = run_with_restarts, (thread, fn, args)
         if turns is not None:
             thread.set_pending(index >= turns.free)
             body, args = turns.run_in_turn, (thread, body, args)

@@ -19,6 +19,7 @@ from temporal_threads.runtime.place import current_place
 from temporal_threads.runtime.run import Run, current_run
 from temporal_threads.runtime.waiting import Notifier, WaitQueue, park
 from temporal_threads.threads.cells import Cell
+from temporal_threads.threads.child.placement import ThreadDefinition
 from temporal_threads.threads.failures import is_cancel, portable
 from temporal_threads.threads.scope import Attachment, Scope, collect_failures
 from temporal_threads.threads.thread import Thread, ThreadStatus
@@ -142,6 +143,8 @@ class ThreadNode(Thread[T]):
         self.interrupter: AnyThread | None = None
         """The interrupt handler that it is paused for."""
         self.cells: dict[str, Cell] = {}
+        self.definition: ThreadDefinition | None = None
+        """Set if it runs a ``@thread`` function in its parent's workflow, and so may restart."""
         self.error: BaseException | None = None
         self.began_at = self.ended_at = 0.0
         """Workflow times, or 0. ``wait_first`` and its relatives order threads by their ends."""
@@ -232,7 +235,7 @@ class ThreadNode(Thread[T]):
             self.begin()
 
     def continue_numbering(self, spawned: int) -> None:
-        """Number its next children after those that it had in a failed child workflow."""
+        """Number its next children after those that it had in another run."""
         self.spawned = spawned
 
     # What features keep on it.
@@ -248,8 +251,9 @@ class ThreadNode(Thread[T]):
     def detach(self, attachment: Attachment) -> None:
         self._attachments = tuple(each for each in self._attachments if each is not attachment)
 
-    def declare(self, name: str, payload: Payload, hint: object = None) -> None:
-        self.cells[name] = Cell(self.path, payload, hint)
+    def declare(self, name: str, payload: Payload, hint: object = None) -> Cell:
+        cell = self.cells[name] = Cell(self.path, payload, hint)
+        return cell
 
     def find_cell(self, name: str) -> Cell | None:
         """Give the nearest declaration of ``name`` in this run."""

@@ -49,6 +49,7 @@ from temporal_threads.threads import lifecycle
 from temporal_threads.threads.child.ancestor_client import AncestorClient
 from temporal_threads.threads.child.ancestor_server import AncestorServer
 from temporal_threads.threads.child.child_side import PauseReceiver, reporting_to_parent
+from temporal_threads.threads.child.later_runs import LaterRuns
 from temporal_threads.threads.child.messages import (
     ANCESTOR_REPLY,
     ANCESTOR_REQUEST,
@@ -93,10 +94,11 @@ class WorkflowInbound(WorkflowInboundInterceptor):
         screen_signals(run.loop, self._admit_signal)
 
         run.part(AncestorServer).add_service(run.part(VariableService).serve)
-        for participant in (ContinuationRule, HandlerHold, SignalChannels, BacklogStore):
+        for participant in (HandlerHold, SignalChannels, BacklogStore):
             run.part(Continuation).join(run.part(participant))
         locks.inherit_leases(run)
         super().init(WorkflowOutbound(outbound, run, self._recorder))
+        run.part(LaterRuns).load()
         run.part(BacklogStore).load()
         run.part(HandlerHold).load()
 
@@ -216,4 +218,4 @@ class WorkflowOutbound(WorkflowOutboundInterceptor):
         await self._sender.signal_external_workflow(input)
 
     def continue_as_new(self, input: ContinueAsNewInput) -> NoReturn:
-        self.next.continue_as_new(self._run.part(Continuation).prepare(input))
+        self.next.continue_as_new(self._run.part(ContinuationRule).prepare(input))

@@ -30,6 +30,7 @@ from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.pacing import Pacing
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import wait_deferring_cancel
+from temporal_threads.threads.interrupts import take_unhandled_interrupts
 from temporal_threads.threads.tree import LocalTree
 
 MEMO_KEY = "temporal-threads.unread-signals"
@@ -107,12 +108,14 @@ class BacklogStore(Participant):
     async def settle(self, request: ContinueAsNewInput) -> None:
         """Move signals to page workflows until the rest fits the memo."""
         self._settling = True
+        self._keep_unhandled_interrupts()
         if not (self.channels or self.handlers or self._inherited):
             return
         run, most = self._run, self._run.part(Budget).max_payload
         while True:
             # temporalio hands signals over a step late, so let it catch up.
             await wait_deferring_cancel(run, run.spawn_system_task(compat.loop_idle()))
+            self._keep_unhandled_interrupts()
             run.part(CarryOver).set_entry(MEMO_KEY, self._encode())
             if (size := run.part(CarryOver).memo_size(request)) <= most:
                 return
@@ -124,6 +127,13 @@ class BacklogStore(Participant):
                     limit="payload_bytes",
                 ) from None
             await wait_deferring_cancel(run, run.spawn_system_task(self._start_pages(most // 2)))
+
+    def _keep_unhandled_interrupts(self) -> None:
+        """A thread stops listening as it ends, and listens again in the next run."""
+        unhandled = take_unhandled_interrupts(self._run)
+        if unhandled and ReplayGate.CONTINUED_THREADS.is_open():
+            for name, value in unhandled:
+                self.handlers.append(CarriedSignal(name=name, payloads=[value.SerializeToString()]))
 
     async def _start_pages(self, page_bytes: int) -> None:
         """Pages are small enough that the unread rest of one fits the next memo."""

@@ -52,7 +52,7 @@ class ThreadRecord(NamedTuple):
             status,
             None if error is None else headline(error),
             () if error is None else raised_at(error),
-            {name: cell.payload for name, cell in thread.cells.items()},
+            {name: cell.shown for name, cell in thread.cells.items()},
         )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Awaitable
 from typing import TypeVar
 
@@ -14,6 +15,7 @@ from temporal_threads.runtime import signals
 from temporal_threads.runtime.budget import Budget
 from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import Run
+from temporal_threads.runtime.waiting import wait_deferring_cancel
 from temporal_threads.threads.child.messages import FAILED_STATE_FIELD, INTERRUPTED
 from temporal_threads.threads.failures import find_bug, pack, portable
 from temporal_threads.threads.tree import LocalTree
@@ -33,6 +35,11 @@ class PauseReceiver:
             self._sequence = pause.sequence
             self._tree.set_paused_by_parent(pause.paused)
 
+    def latest(self) -> Pause | None:
+        """Give the parent's message that counts, if it has sent any."""
+        paused = self._tree.paused_by_parent
+        return Pause(sequence=self._sequence, paused=paused) if self._sequence else None
+
 
 class InterruptReporter:
     """Tells the parent when an interrupt pauses or resumes this child-workflow thread."""
@@ -41,6 +48,13 @@ class InterruptReporter:
         self._run = run
         self._tree = run.part(LocalTree)
         self._last = Pause()
+        self._sending: asyncio.Task[None] | None = None
+        self.run_number = run.info.attempt
+        """Which of the thread's runs this is. Each numbers its reports anew."""
+
+    async def wait_until_sent(self) -> None:
+        if self._sending is not None:
+            await wait_deferring_cancel(self._run, self._sending)
 
     def report_any_change(self) -> None:
         run, top = self._run, self._tree.top
@@ -53,9 +67,9 @@ class InterruptReporter:
             paused=paused,
             path=top.path,
             workflow_id=run.info.workflow_id,
-            attempt=run.info.attempt,
+            attempt=self.run_number,
         )
-        run.spawn_system_task(
+        self._sending = run.spawn_system_task(
             signals.try_send(run.info.parent.workflow_id, INTERRUPTED.of(self._last))
         )
 
@@ -67,7 +81,7 @@ async def reporting_to_parent(run: Run, top_thread: Awaitable[T]) -> T:
         return await top_thread
     run.mark_used()
     if tree.start.wants_pauses:
-        tree.when_pauses_change(InterruptReporter(run).report_any_change)
+        tree.when_pauses_change(run.part(InterruptReporter).report_any_change)
     try:
         return await top_thread
     except Exception as error:
@@ -83,6 +97,7 @@ def _with_failed_state(tree: LocalTree, error: BaseException) -> BaseException:
     state = FailedThreadState(
         spawned=top.spawned,
         variables={name: cell.payload.SerializeToString() for name, cell in top.cells.items()},
+        secret=[name for name, cell in top.cells.items() if cell.secret],
     )
     if state.ByteSize() > tree.run.part(Budget).max_payload // 2:
         state = FailedThreadState(spawned=state.spawned, too_large=True)

@@ -191,7 +191,8 @@ class ChildLink:
             refusal.__cause__ = unpack(error.__cause__)
             return refusal
         for name in sorted(state.variables):
-            self.thread.declare(name, Payload.FromString(state.variables[name]))
+            cell = self.thread.declare(name, Payload.FromString(state.variables[name]))
+            cell.secret = name in state.secret
         return error.__cause__
 
 
