@@ -4,6 +4,7 @@ from temporal_threads.channels.channel import Channel
 from temporal_threads.channels.select import Selected, select, select_nowait
 from temporal_threads.channels.signal_channel import signal_channel
 from temporal_threads.channels.wait_group import WaitGroup
+from temporal_threads.control.client import CommandOutcome, FailedThread, ThreadControl
 from temporal_threads.errors import (
     ChannelClosedError,
     ItemFailedError,
@@ -11,6 +12,7 @@ from temporal_threads.errors import (
     LockError,
     LockLostError,
     LockTimeoutError,
+    ThreadCommandError,
     ThreadFailedError,
     ThreadInfo,
     ThreadsError,
@@ -34,6 +36,7 @@ from temporal_threads.threads.child.placement import ChildWorkflow, thread
 from temporal_threads.threads.continuing import continue_as_new
 from temporal_threads.threads.current import current_thread
 from temporal_threads.threads.interrupts import on_interrupt
+from temporal_threads.threads.rescue import rescue
 from temporal_threads.threads.spawn import go, spawn, spawn_each
 from temporal_threads.threads.thread import Thread, ThreadStatus
 from temporal_threads.threads.waits import all_settled, wait_all, wait_any, wait_first
@@ -46,6 +49,8 @@ __all__ = [
     "Channel",
     "ChannelClosedError",
     "ChildWorkflow",
+    "CommandOutcome",
+    "FailedThread",
     "ItemFailedError",
     "ItemFailure",
     "Lease",
@@ -64,6 +69,8 @@ __all__ = [
     "Semaphore",
     "Shard",
     "Thread",
+    "ThreadCommandError",
+    "ThreadControl",
     "ThreadFailedError",
     "ThreadInfo",
     "ThreadStatus",
@@ -83,6 +90,7 @@ __all__ = [
     "paged",
     "parallel_map",
     "per_item",
+    "rescue",
     "run_sharded",
     "scope",
     "select",

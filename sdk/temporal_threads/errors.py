@@ -135,6 +135,20 @@ def _summary(error: BaseException) -> str:
     return (str(error) or type(error).__name__)[:300]
 
 
+class ThreadCommandError(ThreadsError):
+    """An operator's command for a thread was not carried out, or was not confirmed.
+
+    ``reason`` is one of those that docs/interrupts.md lists. Unless it is ``"unconfirmed"``, the
+    command has changed nothing and never will.
+    """
+
+    fields = ("reason",)
+
+    def __init__(self, message: str, *, reason: str) -> None:
+        super().__init__(message, non_retryable=reason != "no_answer")
+        self.reason = reason
+
+
 class VariableScopeError(ThreadsError):
     """Neither this thread nor any of its ancestors has declared ``variable``."""
 

@@ -9,7 +9,17 @@ import typer
 from temporalio.service import RPCError
 
 from temporal_threads.cli import options, output
-from temporal_threads.cli.commands import dev, lock, pool, replay, run, timeline, tree, worker
+from temporal_threads.cli.commands import (
+    dev,
+    lock,
+    pool,
+    replay,
+    run,
+    thread,
+    timeline,
+    tree,
+    worker,
+)
 from temporal_threads.cli.connection import Connection
 from temporal_threads.cli.errors import CommandError
 from temporal_threads.compat import UnsupportedTemporalioError
@@ -23,6 +33,7 @@ app.command()(worker.worker)
 app.command()(replay.replay)
 app.command()(tree.tree)
 app.command()(timeline.timeline)
+app.add_typer(thread.app, name="thread")
 app.add_typer(lock.app, name="lock")
 app.add_typer(pool.app, name="pool")
 

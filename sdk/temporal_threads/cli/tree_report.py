@@ -10,7 +10,7 @@ from rich.text import Text
 from temporal_threads.cli.output import printable
 from temporal_threads.observe.collect.queries import status_of
 from temporal_threads.observe.collect.tree import ThreadTree, not_shown
-from temporal_threads.observe.grouping import status_rank
+from temporal_threads.observe.grouping import LIVE_STATUSES, status_rank
 from temporal_threads.observe.labels import LAST_SECOND
 from temporal_threads.observe.user_code import location
 from temporal_threads.proto import observe_pb2 as pb
@@ -19,6 +19,7 @@ from temporal_threads.runtime.text import clip
 _STYLES = {
     "running": "cyan",
     "paused": "yellow",
+    "awaiting_rescue": "bold red",
     "completed": "green",
     "failed": "bold red",
     "terminated": "red",
@@ -75,13 +76,14 @@ def _title(thread: pb.ThreadEntry, now: float) -> Text:
         (f"{thread.name}  ", "bold"),
         status,
         (f"  {_duration((thread.ended or now) - thread.began)}" if thread.began else "", "dim"),
+        (f"  retry {thread.retries:,}" if thread.retries else "", "dim"),
         (f"  in workflow {thread.workflow_id}" if thread.workflow_id else "", "dim"),
     )
 
 
 def _details(thread: pb.ThreadEntry, now: float, *, whole: bool) -> Iterator[Text]:
     """Yield the lines below a thread's title. Unless ``whole`` is set, long values are clipped."""
-    verb = "waits for" if thread.status in ("running", "pending", "paused") else "waited for"
+    verb = "waits for" if thread.status in LIVE_STATUSES else "waited for"
     for wait in thread.waits:
         yield _line((f"{verb} ", "dim"), (_wait(wait, now), "yellow" if wait.lock_id else ""))
     for hold in thread.holds:
@@ -166,6 +168,7 @@ def _thread_json(thread: pb.ThreadEntry) -> dict[str, object]:
         "variables": {v.name: json.loads(v.json) for v in thread.variables if v.json},
         "large_variables": {v.name: v.size for v in thread.variables if not v.json},
         "failure": _fields(thread.failure) or None,
+        "retries": thread.retries,
         "notes": list(thread.notes),
         "children": [_thread_json(child) for child in thread.children],
         "children_not_shown": not_shown(thread),

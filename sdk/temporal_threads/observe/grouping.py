@@ -9,9 +9,19 @@ from typing import TypeVar
 T = TypeVar("T")
 
 GROUP_FROM = 5
+LIVE_STATUSES = ("running", "pending", "paused", "awaiting_rescue")
+OPERATOR_WAITS = ("pause", "rescue")
+"""The kinds of wait that only an operator can end, who has to know the thread's path."""
 
 _NUMBER = re.compile(r"\d+")
-_STATUS_RANKS = {"failed": 0, "running": 1, "paused": 1, "pending": 2, "cancelled": 3}
+_STATUS_RANKS = {
+    "awaiting_rescue": -1,
+    "failed": 0,
+    "running": 1,
+    "paused": 1,
+    "pending": 2,
+    "cancelled": 3,
+}
 
 
 def without_numbers(text: str) -> str:

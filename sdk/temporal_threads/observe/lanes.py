@@ -10,12 +10,12 @@ from typing import Literal
 
 from temporal_threads.errors import ThreadInfo
 
-BarKind = Literal["activity", "timer", "child", "wait", "hold"]
+BarKind = Literal["activity", "timer", "child", "wait", "hold", "operator"]
 
 
 @dataclass
 class Bar:
-    """An activity, timer, child workflow, lock wait or lock hold, drawn on a lane."""
+    """An activity, timer, child workflow, lock hold, or wait for a lock or an operator."""
 
     kind: BarKind
     label: str

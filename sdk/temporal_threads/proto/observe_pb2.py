@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$temporal_threads/proto/observe.proto\x12\x18temporal_threads.observe\".\n\x0bTreeRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x11\n\tworkflows\x18\x02 \x01(\r\"\xcc\x01\n\nTreeAnswer\x12\x33\n\x04root\x18\x01 \x01(\x0b\x32%.temporal_threads.observe.ThreadEntry\x12\x18\n\x10root_workflow_id\x18\x02 \x01(\t\x12@\n\x06\x63\x65nsus\x18\x03 \x03(\x0b\x32\x30.temporal_threads.observe.TreeAnswer.CensusEntry\x1a-\n\x0b\x43\x65nsusEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x86\x04\n\x0bThreadEntry\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06status\x18\x03 \x01(\t\x12\r\n\x05\x62\x65gan\x18\x04 \x01(\x01\x12\r\n\x05\x65nded\x18\x05 \x01(\x01\x12\x13\n\x0bworkflow_id\x18\x06 \x01(\t\x12/\n\x05stack\x18\x07 \x03(\x0b\x32 .temporal_threads.observe.Source\x12\x32\n\x05waits\x18\x08 \x03(\x0b\x32#.temporal_threads.observe.WaitEntry\x12\x35\n\x05holds\x18\t \x03(\x0b\x32&.temporal_threads.observe.LockInterval\x12:\n\tvariables\x18\n \x03(\x0b\x32\'.temporal_threads.observe.VariableEntry\x12\x37\n\x07\x66\x61ilure\x18\x0b \x01(\x0b\x32&.temporal_threads.observe.FailureEntry\x12\x0f\n\x07spawned\x18\x0c \x01(\x04\x12\x37\n\x08\x63hildren\x18\r \x03(\x0b\x32%.temporal_threads.observe.ThreadEntry\x12.\n\x05group\x18\x0e \x01(\x0b\x32\x1f.temporal_threads.observe.Group\x12\r\n\x05notes\x18\x0f \x03(\t\"<\n\x05Group\x12\r\n\x05\x63ount\x18\x01 \x01(\x04\x12\x11\n\tlast_path\x18\x02 \x01(\t\x12\x11\n\tlast_name\x18\x03 \x01(\t\"6\n\x06Source\x12\x0c\n\x04\x66ile\x18\x01 \x01(\t\x12\x0c\n\x04line\x18\x02 \x01(\r\x12\x10\n\x08\x66unction\x18\x03 \x01(\t\"\xa5\x01\n\tWaitEntry\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04what\x18\x02 \x01(\t\x12\r\n\x05until\x18\x03 \x01(\x01\x12\x13\n\x0bworkflow_id\x18\x04 \x01(\t\x12\x0f\n\x07lock_id\x18\x05 \x01(\t\x12\x36\n\x07holders\x18\x06 \x03(\x0b\x32%.temporal_threads.observe.HolderEntry\x12\x0f\n\x07waiters\x18\x07 \x01(\r\"^\n\x0bHolderEntry\x12\x13\n\x0bworkflow_id\x18\x01 \x01(\t\x12\r\n\x05token\x18\x02 \x01(\x04\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t\x12\x0f\n\x07process\x18\x05 \x01(\t\"J\n\rVariableEntry\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07payload\x18\x02 \x01(\x0c\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x0c\n\x04json\x18\x04 \x01(\t\"-\n\x0c\x46\x61ilureEntry\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"y\n\x0cLockInterval\x12\x0f\n\x07lock_id\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\r\n\x05\x62\x65gan\x18\x04 \x01(\x01\x12\r\n\x05\x65nded\x18\x05 \x01(\x01\x12\r\n\x05token\x18\x06 \x01(\x04\x12\x0f\n\x07outcome\x18\x07 \x01(\t\"\xb2\x01\n\rJournalAnswer\x12\x36\n\x07threads\x18\x01 \x03(\x0b\x32%.temporal_threads.observe.ThreadEntry\x12\x36\n\x06spells\x18\x02 \x03(\x0b\x32&.temporal_threads.observe.LockInterval\x12\x18\n\x10threads_left_out\x18\x03 \x01(\x04\x12\x17\n\x0fspells_left_out\x18\x04 \x01(\x04\"\x81\x01\n\x0cTraceContext\x12\x42\n\x06\x66ields\x18\x01 \x03(\x0b\x32\x32.temporal_threads.observe.TraceContext.FieldsEntry\x1a-\n\x0b\x46ieldsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$temporal_threads/proto/observe.proto\x12\x18temporal_threads.observe\".\n\x0bTreeRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x11\n\tworkflows\x18\x02 \x01(\r\"\xcc\x01\n\nTreeAnswer\x12\x33\n\x04root\x18\x01 \x01(\x0b\x32%.temporal_threads.observe.ThreadEntry\x12\x18\n\x10root_workflow_id\x18\x02 \x01(\t\x12@\n\x06\x63\x65nsus\x18\x03 \x03(\x0b\x32\x30.temporal_threads.observe.TreeAnswer.CensusEntry\x1a-\n\x0b\x43\x65nsusEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x97\x04\n\x0bThreadEntry\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06status\x18\x03 \x01(\t\x12\r\n\x05\x62\x65gan\x18\x04 \x01(\x01\x12\r\n\x05\x65nded\x18\x05 \x01(\x01\x12\x13\n\x0bworkflow_id\x18\x06 \x01(\t\x12/\n\x05stack\x18\x07 \x03(\x0b\x32 .temporal_threads.observe.Source\x12\x32\n\x05waits\x18\x08 \x03(\x0b\x32#.temporal_threads.observe.WaitEntry\x12\x35\n\x05holds\x18\t \x03(\x0b\x32&.temporal_threads.observe.LockInterval\x12:\n\tvariables\x18\n \x03(\x0b\x32\'.temporal_threads.observe.VariableEntry\x12\x37\n\x07\x66\x61ilure\x18\x0b \x01(\x0b\x32&.temporal_threads.observe.FailureEntry\x12\x0f\n\x07spawned\x18\x0c \x01(\x04\x12\x37\n\x08\x63hildren\x18\r \x03(\x0b\x32%.temporal_threads.observe.ThreadEntry\x12.\n\x05group\x18\x0e \x01(\x0b\x32\x1f.temporal_threads.observe.Group\x12\r\n\x05notes\x18\x0f \x03(\t\x12\x0f\n\x07retries\x18\x10 \x01(\r\"<\n\x05Group\x12\r\n\x05\x63ount\x18\x01 \x01(\x04\x12\x11\n\tlast_path\x18\x02 \x01(\t\x12\x11\n\tlast_name\x18\x03 \x01(\t\"6\n\x06Source\x12\x0c\n\x04\x66ile\x18\x01 \x01(\t\x12\x0c\n\x04line\x18\x02 \x01(\r\x12\x10\n\x08\x66unction\x18\x03 \x01(\t\"\xa5\x01\n\tWaitEntry\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04what\x18\x02 \x01(\t\x12\r\n\x05until\x18\x03 \x01(\x01\x12\x13\n\x0bworkflow_id\x18\x04 \x01(\t\x12\x0f\n\x07lock_id\x18\x05 \x01(\t\x12\x36\n\x07holders\x18\x06 \x03(\x0b\x32%.temporal_threads.observe.HolderEntry\x12\x0f\n\x07waiters\x18\x07 \x01(\r\"^\n\x0bHolderEntry\x12\x13\n\x0bworkflow_id\x18\x01 \x01(\t\x12\r\n\x05token\x18\x02 \x01(\x04\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t\x12\x0f\n\x07process\x18\x05 \x01(\t\"J\n\rVariableEntry\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07payload\x18\x02 \x01(\x0c\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x0c\n\x04json\x18\x04 \x01(\t\"-\n\x0c\x46\x61ilureEntry\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"y\n\x0cLockInterval\x12\x0f\n\x07lock_id\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\r\n\x05\x62\x65gan\x18\x04 \x01(\x01\x12\r\n\x05\x65nded\x18\x05 \x01(\x01\x12\r\n\x05token\x18\x06 \x01(\x04\x12\x0f\n\x07outcome\x18\x07 \x01(\t\"\xa4\x01\n\x10OperatorInterval\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\r\n\x05\x62\x65gan\x18\x04 \x01(\x01\x12\r\n\x05\x65nded\x18\x05 \x01(\x01\x12\x0f\n\x07outcome\x18\x06 \x01(\t\x12\x37\n\x07\x66\x61ilure\x18\x07 \x01(\x0b\x32&.temporal_threads.observe.FailureEntry\"\x97\x02\n\rJournalAnswer\x12\x36\n\x07threads\x18\x01 \x03(\x0b\x32%.temporal_threads.observe.ThreadEntry\x12\x36\n\x06spells\x18\x02 \x03(\x0b\x32&.temporal_threads.observe.LockInterval\x12\x18\n\x10threads_left_out\x18\x03 \x01(\x04\x12\x17\n\x0fspells_left_out\x18\x04 \x01(\x04\x12\x42\n\x0eoperator_waits\x18\x05 \x03(\x0b\x32*.temporal_threads.observe.OperatorInterval\x12\x1f\n\x17operator_waits_left_out\x18\x06 \x01(\x04\"\x81\x01\n\x0cTraceContext\x12\x42\n\x06\x66ields\x18\x01 \x03(\x0b\x32\x32.temporal_threads.observe.TraceContext.FieldsEntry\x1a-\n\x0b\x46ieldsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,25 +32,27 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_TREEANSWER_CENSUSENTRY']._serialized_start=274
   _globals['_TREEANSWER_CENSUSENTRY']._serialized_end=319
   _globals['_THREADENTRY']._serialized_start=322
-  _globals['_THREADENTRY']._serialized_end=840
-  _globals['_GROUP']._serialized_start=842
-  _globals['_GROUP']._serialized_end=902
-  _globals['_SOURCE']._serialized_start=904
-  _globals['_SOURCE']._serialized_end=958
-  _globals['_WAITENTRY']._serialized_start=961
-  _globals['_WAITENTRY']._serialized_end=1126
-  _globals['_HOLDERENTRY']._serialized_start=1128
-  _globals['_HOLDERENTRY']._serialized_end=1222
-  _globals['_VARIABLEENTRY']._serialized_start=1224
-  _globals['_VARIABLEENTRY']._serialized_end=1298
-  _globals['_FAILUREENTRY']._serialized_start=1300
-  _globals['_FAILUREENTRY']._serialized_end=1345
-  _globals['_LOCKINTERVAL']._serialized_start=1347
-  _globals['_LOCKINTERVAL']._serialized_end=1468
-  _globals['_JOURNALANSWER']._serialized_start=1471
-  _globals['_JOURNALANSWER']._serialized_end=1649
-  _globals['_TRACECONTEXT']._serialized_start=1652
-  _globals['_TRACECONTEXT']._serialized_end=1781
-  _globals['_TRACECONTEXT_FIELDSENTRY']._serialized_start=1736
-  _globals['_TRACECONTEXT_FIELDSENTRY']._serialized_end=1781
+  _globals['_THREADENTRY']._serialized_end=857
+  _globals['_GROUP']._serialized_start=859
+  _globals['_GROUP']._serialized_end=919
+  _globals['_SOURCE']._serialized_start=921
+  _globals['_SOURCE']._serialized_end=975
+  _globals['_WAITENTRY']._serialized_start=978
+  _globals['_WAITENTRY']._serialized_end=1143
+  _globals['_HOLDERENTRY']._serialized_start=1145
+  _globals['_HOLDERENTRY']._serialized_end=1239
+  _globals['_VARIABLEENTRY']._serialized_start=1241
+  _globals['_VARIABLEENTRY']._serialized_end=1315
+  _globals['_FAILUREENTRY']._serialized_start=1317
+  _globals['_FAILUREENTRY']._serialized_end=1362
+  _globals['_LOCKINTERVAL']._serialized_start=1364
+  _globals['_LOCKINTERVAL']._serialized_end=1485
+  _globals['_OPERATORINTERVAL']._serialized_start=1488
+  _globals['_OPERATORINTERVAL']._serialized_end=1652
+  _globals['_JOURNALANSWER']._serialized_start=1655
+  _globals['_JOURNALANSWER']._serialized_end=1934
+  _globals['_TRACECONTEXT']._serialized_start=1937
+  _globals['_TRACECONTEXT']._serialized_end=2066
+  _globals['_TRACECONTEXT_FIELDSENTRY']._serialized_start=2021
+  _globals['_TRACECONTEXT_FIELDSENTRY']._serialized_end=2066
 # @@protoc_insertion_point(module_scope)

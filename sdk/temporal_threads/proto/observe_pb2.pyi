@@ -31,7 +31,7 @@ class TreeAnswer(_message.Message):
     def __init__(self, root: _Optional[_Union[ThreadEntry, _Mapping]] = ..., root_workflow_id: _Optional[str] = ..., census: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class ThreadEntry(_message.Message):
-    __slots__ = ("path", "name", "status", "began", "ended", "workflow_id", "stack", "waits", "holds", "variables", "failure", "spawned", "children", "group", "notes")
+    __slots__ = ("path", "name", "status", "began", "ended", "workflow_id", "stack", "waits", "holds", "variables", "failure", "spawned", "children", "group", "notes", "retries")
     PATH_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
@@ -47,6 +47,7 @@ class ThreadEntry(_message.Message):
     CHILDREN_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
+    RETRIES_FIELD_NUMBER: _ClassVar[int]
     path: str
     name: str
     status: str
@@ -62,7 +63,8 @@ class ThreadEntry(_message.Message):
     children: _containers.RepeatedCompositeFieldContainer[ThreadEntry]
     group: Group
     notes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, path: _Optional[str] = ..., name: _Optional[str] = ..., status: _Optional[str] = ..., began: _Optional[float] = ..., ended: _Optional[float] = ..., workflow_id: _Optional[str] = ..., stack: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., waits: _Optional[_Iterable[_Union[WaitEntry, _Mapping]]] = ..., holds: _Optional[_Iterable[_Union[LockInterval, _Mapping]]] = ..., variables: _Optional[_Iterable[_Union[VariableEntry, _Mapping]]] = ..., failure: _Optional[_Union[FailureEntry, _Mapping]] = ..., spawned: _Optional[int] = ..., children: _Optional[_Iterable[_Union[ThreadEntry, _Mapping]]] = ..., group: _Optional[_Union[Group, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+    retries: int
+    def __init__(self, path: _Optional[str] = ..., name: _Optional[str] = ..., status: _Optional[str] = ..., began: _Optional[float] = ..., ended: _Optional[float] = ..., workflow_id: _Optional[str] = ..., stack: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., waits: _Optional[_Iterable[_Union[WaitEntry, _Mapping]]] = ..., holds: _Optional[_Iterable[_Union[LockInterval, _Mapping]]] = ..., variables: _Optional[_Iterable[_Union[VariableEntry, _Mapping]]] = ..., failure: _Optional[_Union[FailureEntry, _Mapping]] = ..., spawned: _Optional[int] = ..., children: _Optional[_Iterable[_Union[ThreadEntry, _Mapping]]] = ..., group: _Optional[_Union[Group, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ..., retries: _Optional[int] = ...) -> None: ...
 
 class Group(_message.Message):
     __slots__ = ("count", "last_path", "last_name")
@@ -154,17 +156,39 @@ class LockInterval(_message.Message):
     outcome: str
     def __init__(self, lock_id: _Optional[str] = ..., path: _Optional[str] = ..., name: _Optional[str] = ..., began: _Optional[float] = ..., ended: _Optional[float] = ..., token: _Optional[int] = ..., outcome: _Optional[str] = ...) -> None: ...
 
+class OperatorInterval(_message.Message):
+    __slots__ = ("path", "name", "kind", "began", "ended", "outcome", "failure")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    BEGAN_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    name: str
+    kind: str
+    began: float
+    ended: float
+    outcome: str
+    failure: FailureEntry
+    def __init__(self, path: _Optional[str] = ..., name: _Optional[str] = ..., kind: _Optional[str] = ..., began: _Optional[float] = ..., ended: _Optional[float] = ..., outcome: _Optional[str] = ..., failure: _Optional[_Union[FailureEntry, _Mapping]] = ...) -> None: ...
+
 class JournalAnswer(_message.Message):
-    __slots__ = ("threads", "spells", "threads_left_out", "spells_left_out")
+    __slots__ = ("threads", "spells", "threads_left_out", "spells_left_out", "operator_waits", "operator_waits_left_out")
     THREADS_FIELD_NUMBER: _ClassVar[int]
     SPELLS_FIELD_NUMBER: _ClassVar[int]
     THREADS_LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
     SPELLS_LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
+    OPERATOR_WAITS_FIELD_NUMBER: _ClassVar[int]
+    OPERATOR_WAITS_LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
     threads: _containers.RepeatedCompositeFieldContainer[ThreadEntry]
     spells: _containers.RepeatedCompositeFieldContainer[LockInterval]
     threads_left_out: int
     spells_left_out: int
-    def __init__(self, threads: _Optional[_Iterable[_Union[ThreadEntry, _Mapping]]] = ..., spells: _Optional[_Iterable[_Union[LockInterval, _Mapping]]] = ..., threads_left_out: _Optional[int] = ..., spells_left_out: _Optional[int] = ...) -> None: ...
+    operator_waits: _containers.RepeatedCompositeFieldContainer[OperatorInterval]
+    operator_waits_left_out: int
+    def __init__(self, threads: _Optional[_Iterable[_Union[ThreadEntry, _Mapping]]] = ..., spells: _Optional[_Iterable[_Union[LockInterval, _Mapping]]] = ..., threads_left_out: _Optional[int] = ..., spells_left_out: _Optional[int] = ..., operator_waits: _Optional[_Iterable[_Union[OperatorInterval, _Mapping]]] = ..., operator_waits_left_out: _Optional[int] = ...) -> None: ...
 
 class TraceContext(_message.Message):
     __slots__ = ("fields",)

@@ -38,6 +38,8 @@ class ReplayGate(Enum):
     """How a fan-out checks its input, and retries its items."""
     CONTINUED_THREADS = "temporal-threads.continued-threads"
     """A ``@thread`` function may continue as new, and unhandled interrupts reach the next run."""
+    COMMANDS = "temporal-threads.commands"
+    """An operator's pause or cancel takes effect. A worker of the first release ignores it."""
 
     def is_open(self) -> bool:
         """Whether to take the new path. Code that may send no command, as in a query, takes it."""

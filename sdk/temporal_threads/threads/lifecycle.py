@@ -20,6 +20,7 @@ from temporal_threads.runtime.place import set_place
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.workload import THREAD_COST, Workload
 from temporal_threads.threads.failures import find_bug, is_cancel, portable, qualified_name, ungroup
+from temporal_threads.threads.rescue import rescue, wait_for_operator
 from temporal_threads.threads.thread import ThreadStatus
 from temporal_threads.threads.tree import AnyThread, LocalTree, ThreadNode
 
@@ -56,21 +57,25 @@ async def _run_spawned(
     args: Sequence[object],
     on_failure: FailureHandler[T] | None,
 ) -> None:
-    error = None
-    thread.run.part(Workload).add(THREAD_COST)
-    try:
-        thread.result = await fn(*args)
-    except BaseException as raised:
-        if not thread.run.alive():
-            return
-        if bug := find_bug(raised, thread.tree.failure_types):
-            compat.fail_workflow_task(bug)
-            return
-        error = raised
-    error = await _close(thread, error)
-    if on_failure and error and not is_cancel(error, requested=False):
-        error = await _run_failure_handler(thread, on_failure, portable(error))
-    thread.end(error)
+    while True:
+        error = None
+        thread.run.part(Workload).add(THREAD_COST)
+        try:
+            thread.result = await fn(*args)
+        except BaseException as raised:
+            if not thread.run.alive():
+                return
+            if bug := find_bug(raised, thread.tree.failure_types):
+                compat.fail_workflow_task(bug)
+                return
+            error = raised
+        error = await _close(thread, error)
+        if on_failure and error and not is_cancel(error, requested=False):
+            error = await _handle_failure(thread, on_failure, portable(error))
+            if _start_retry(thread):
+                continue
+        thread.end(error)
+        return
 
 
 async def _close(thread: AnyThread, error: BaseException | None) -> BaseException | None:
@@ -82,20 +87,52 @@ async def _close(thread: AnyThread, error: BaseException | None) -> BaseExceptio
     return await thread.scope.close(error)
 
 
+async def _handle_failure(
+    thread: ThreadNode[T], on_failure: FailureHandler[T], error: BaseException
+) -> BaseException | None:
+    """Give the error that the failed ``thread`` ends with, or None once it has a result."""
+    thread.reopen()
+    if on_failure is not rescue:
+        return await _run_failure_handler(thread, on_failure, error)
+    # This handler has no code of the user's, so it needs no thread of its own.
+    try:
+        thread.result = await wait_for_operator(thread, error)
+    except (Exception, asyncio.CancelledError) as outcome:
+        if not thread.run.alive():
+            raise
+        return outcome
+    return None
+
+
+def _start_retry(thread: AnyThread) -> bool:
+    """Ready ``thread`` to run again, if an operator said so and it has not been cancelled since."""
+    if not thread.steering.retry_is_due or thread.cancel_requested:
+        return False
+    thread.steering.retry_is_due = False
+    thread.start_over()
+    set_place(thread.scope)
+    return True
+
+
 async def _run_failure_handler(
     thread: ThreadNode[T], on_failure: FailureHandler[T], error: BaseException
 ) -> BaseException | None:
     """Run ``on_failure`` as the only child of the failed ``thread``, and adopt its outcome."""
-    thread.reopen()
     handler: ThreadNode[T] = ThreadNode(
         thread.tree, name_of(on_failure), thread.scope.block_attachments
     )
+    handler.is_failure_handler = True
     handler.join_tree(thread.scope)
     start_thread(handler, on_failure, (error,))
     handler.when_ended(handler.mark_waited_for)
     await thread.scope.close(None)
     if handler.error is None:
         thread.result = handler.result
+    elif thread.steering.retry_is_due:
+        if handler.status is ThreadStatus.FAILED:
+            workflow.logger.warning(
+                "%s failed while it made way for a retry", handler.info, exc_info=handler.error
+            )
     elif handler.status is ThreadStatus.CANCELLED:
         workflow.logger.warning(
             "%s failed, and was cancelled before its failure handler ended",

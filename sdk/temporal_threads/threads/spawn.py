@@ -11,7 +11,7 @@ from typing import TypeVar, TypeVarTuple
 from temporal_threads.runtime.budget import CHILD_EVENTS, Budget
 from temporal_threads.runtime.driver import checkpoint
 from temporal_threads.runtime.run import Run, current_run
-from temporal_threads.runtime.waiting import Notifier, WaitQueue, park
+from temporal_threads.runtime.waiting import RETRY, Unserved, WaitQueue, park
 from temporal_threads.runtime.workload import Workload
 from temporal_threads.threads.child.parent_side import ChildLink
 from temporal_threads.threads.child.placement import ChildWorkflow
@@ -23,7 +23,7 @@ from temporal_threads.threads.lifecycle import (
 )
 from temporal_threads.threads.restarting import run_with_restarts
 from temporal_threads.threads.thread import Thread, ThreadStatus
-from temporal_threads.threads.tree import ThreadNode, owning_scope
+from temporal_threads.threads.tree import AnyThread, ThreadNode, owning_scope
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -43,8 +43,8 @@ def spawn(
     nobody does, it fails the parent at its exit, or at the end of the enclosing ``scope``.
 
     ``on_failure(error)`` runs as a child of the failed thread and sees its variables; its outcome
-    replaces the thread's. Raises ``LimitError`` for a child workflow that the history could not
-    hold, or whose arguments are too large.
+    replaces the thread's. With ``on_failure=rescue``, an operator decides. Raises ``LimitError``
+    for a child workflow that the history could not hold, or whose arguments are too large.
     """
     return _spawn_calls(fn, [args], name, placement, on_failure)[0]
 
@@ -132,6 +132,8 @@ def _spawn_calls(
             child_workflow_id=link.workflow_id if link else None,
         )
         thread.join_tree(owner)
+        if on_failure is not None:
+            thread.steering.code = fn
         body = fn
         if link is not None:
             link.bind(thread, has_failure_handler=on_failure is not None)
@@ -174,13 +176,17 @@ class _Turns:
 
     def __init__(self, limit: int) -> None:
         self.free = limit
-        self._waiting: Notifier = WaitQueue()
+        self._waiting: WaitQueue[AnyThread, Unserved | None] = WaitQueue()
 
     async def run_in_turn(
         self, thread: ThreadNode[T], body: Callable[..., Awaitable[T]], args: Sequence[object]
     ) -> T:
-        if not self.free:
-            await park(thread.run, [(self._waiting, None)])
+        if thread.retries:
+            # It has kept its turn.
+            return await body(*args)
+        while not self.free:
+            if await park(thread.run, [(self._waiting, thread)]) is not RETRY:
+                break
         else:
             self.free -= 1
         thread.when_ended(self._pass_turn_on)
@@ -191,5 +197,11 @@ class _Turns:
         return await body(*args)
 
     def _pass_turn_on(self) -> None:
-        if not self._waiting.wake_one(None):
-            self.free += 1
+        while waiter := self._waiting.take():
+            future, thread = waiter
+            if not thread.paused_by_operator:
+                future.set_result(None)
+                return
+            # It would keep the others from their turns, so it asks again when it resumes.
+            future.set_result(RETRY)
+        self.free += 1

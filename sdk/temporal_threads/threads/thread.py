@@ -18,6 +18,9 @@ class ThreadStatus(StrEnum):
     RUNNING = "running"
     """A thread is also running while it waits for its children at exit."""
     PAUSED = "paused"
+    """Held still by an interrupt or by an operator."""
+    AWAITING_RESCUE = "awaiting_rescue"
+    """Failed under ``on_failure=rescue``, and waiting for an operator's decision."""
     COMPLETED = "completed"
     FAILED = "failed"
     CANCELLED = "cancelled"
@@ -43,7 +46,7 @@ class Thread(ABC, Generic[T_co]):
     @property
     @abstractmethod
     def status(self) -> ThreadStatus:
-        """Whether it is pending, running or paused, or how it has ended."""
+        """Whether it is pending, running, paused or awaiting rescue, or how it has ended."""
 
     @abstractmethod
     def done(self) -> bool:

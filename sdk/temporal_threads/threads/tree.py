@@ -22,6 +22,7 @@ from temporal_threads.threads.cells import Cell
 from temporal_threads.threads.child.placement import ThreadDefinition
 from temporal_threads.threads.failures import is_cancel, portable
 from temporal_threads.threads.scope import Attachment, Scope, collect_failures
+from temporal_threads.threads.steering import OperatorWait, Steering
 from temporal_threads.threads.thread import Thread, ThreadStatus
 from temporal_threads.threads.wording import named
 
@@ -70,7 +71,7 @@ class LocalTree:
 
     @property
     def paused_by_parent(self) -> bool:
-        """Whether an interrupt in a workflow further up has paused this whole run."""
+        """Whether an interrupt or an operator has paused this whole run, from further up."""
         return self._paused_by_parent
 
     def set_paused_by_parent(self, paused: bool) -> None:
@@ -108,6 +109,8 @@ class ThreadNode(Thread[T]):
 
     result: T
     """Set once the thread's code has returned."""
+    is_failure_handler = False
+    _steering: Steering | None = None
 
     def __init__(
         self,
@@ -209,6 +212,9 @@ class ThreadNode(Thread[T]):
             yield thread
             stack.extend(reversed(thread._running_children or {}))
 
+    def running_child(self, number: int) -> AnyThread | None:
+        return next((each for each in self._running_children or () if each.number == number), None)
+
     def join_tree(self, owner: ThreadScope) -> None:
         """Become a member of ``owner``, and so a child of the thread that it is in."""
         parent = self.parent = owner.thread
@@ -266,6 +272,8 @@ class ThreadNode(Thread[T]):
 
     @property
     def status(self) -> ThreadStatus:
+        if self._steering is not None and self.error_to_rescue is not None:
+            return ThreadStatus.AWAITING_RESCUE
         if self._status is ThreadStatus.RUNNING and (
             self._interrupted_in_child or self.run.pauses.holds(self.scope)
         ):
@@ -292,9 +300,17 @@ class ThreadNode(Thread[T]):
         self.scope = self.scope.successor()
         self.stopping = self.cancel_requested
 
+    def start_over(self) -> None:
+        """Ready a failed thread for a retry. Its children's numbers go on from where they were."""
+        self.scope.abandon()
+        self.reopen()
+        self.cells = {}
+        self.steering.retries += 1
+
     def end(self, error: BaseException | None, *, reported: bool = False) -> None:
         """Publish the outcome. A ``reported`` failure goes to temporalio, and not to the parent."""
         self.scope.abandon()
+        self._drop_operators_pause()
         failed = False
         if error is None:
             self._status = ThreadStatus.COMPLETED
@@ -319,16 +335,55 @@ class ThreadNode(Thread[T]):
         """Call ``callback`` at the thread's end, before anyone who waits for it is woken."""
         self._on_end += (callback,)
 
+    # Its dealings with operators.
+
+    @property
+    def steering(self) -> Steering:
+        if self._steering is None:
+            self._steering = Steering(self)
+        return self._steering
+
+    @property
+    def paused_by_operator(self) -> bool:
+        """Whether an operator has paused this very thread."""
+        return self._steering is not None and self._steering.paused
+
+    @property
+    def error_to_rescue(self) -> BaseException | None:
+        """Its failure, while that waits for an operator."""
+        rescue = self._steering and self._steering.rescue
+        return rescue.error if rescue and not self.cancel_requested else None
+
+    @property
+    def retries(self) -> int:
+        """How often an operator has had it run again."""
+        return self._steering.retries if self._steering else 0
+
+    def note_operator_wait(self, kind: OperatorWait, outcome: str | None) -> None:
+        """Note that a wait for an operator has ended with ``outcome``, or with None has begun."""
+        began = outcome is None
+        if outcome is None:
+            self.tree.observer.operator_wait_began(self, kind)
+        else:
+            self.tree.observer.operator_wait_ended(self, kind, outcome)
+        if kind == "pause":
+            self.tree.note_pause(not began, began)
+
+    def _drop_operators_pause(self) -> None:
+        if self.paused_by_operator:
+            workflow.logger.warning("%s is stopping, which ends an operator's pause", self.info)
+            self.steering.end_pause("cancelled")
+
     # Pausing.
 
     @property
     def paused(self) -> bool:
-        """Whether it or an ancestor is interrupted. The handler and its descendants run on."""
+        """Whether it or an ancestor is held. An interrupt's handler is not held by that one."""
         below = None
         for thread in self.lineage():
             if thread.stopping:
                 return False
-            if thread.interrupter not in (None, below):
+            if thread.interrupter not in (None, below) or thread.paused_by_operator:
                 return True
             below = thread
         return self.tree.paused_by_parent and below is self.tree.top
@@ -368,6 +423,7 @@ class ThreadNode(Thread[T]):
         if self.stopping:
             return
         self.stopping = True
+        self._drop_operators_pause()
         for callback in list(self._on_stop or ()):
             callback()
         if self.run.pauses.count:
@@ -434,6 +490,12 @@ class ThreadObserver:
         """This is called in the thread's own task."""
 
     def thread_ended(self, thread: AnyThread) -> None:
+        pass
+
+    def operator_wait_began(self, thread: AnyThread, kind: OperatorWait) -> None:
+        pass
+
+    def operator_wait_ended(self, thread: AnyThread, kind: OperatorWait, outcome: str) -> None:
         pass
 
 

@@ -33,6 +33,7 @@ from temporal_threads.channels.carry.handlers import HandlerHold
 from temporal_threads.channels.carry.store import BacklogStore
 from temporal_threads.channels.signal_channel import SignalChannels
 from temporal_threads.compat.interceptors import screen_signals
+from temporal_threads.control.in_workflow import CommandReceiver
 from temporal_threads.fanout.workflow.headers import RoleHeaders
 from temporal_threads.locks.in_workflow import hooks as locks
 from temporal_threads.locks.protocol import ACQUIRE_LOCK_SIGNAL_NAME, NOTICE_SIGNAL
@@ -90,6 +91,7 @@ class WorkflowInbound(WorkflowInboundInterceptor):
         ANCESTOR_REQUEST.listen(run.part(AncestorServer).receive)
         ANCESTOR_REPLY.listen(run.part(AncestorClient).receive)
         INTERRUPTED.listen(run.part(ChildLinks).receive_interrupt_report)
+        CommandReceiver(run).listen()
         locks.listen_for_notices()
         screen_signals(run.loop, self._admit_signal)
 

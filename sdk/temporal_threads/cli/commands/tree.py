@@ -1,7 +1,6 @@
 """``temporal-threads tree``: show what each thread of a workflow is doing."""
 
 import asyncio
-import re
 import time
 from collections.abc import Awaitable, Callable
 from typing import Annotated
@@ -24,6 +23,7 @@ from temporal_threads.cli.observe_options import (
 )
 from temporal_threads.cli.process.signals import run_until_signal
 from temporal_threads.client.lookup import is_running
+from temporal_threads.control.messages import is_path
 from temporal_threads.observe.collect.queries import NoAnswerError
 from temporal_threads.observe.collect.tree import ThreadTree, UnknownThreadError, thread_tree
 
@@ -47,7 +47,7 @@ def tree(
     timeout: Timeout = 10,
 ) -> None:
     """Show a workflow's threads, and what each waits on."""
-    if thread and not re.fullmatch(r"0(\.[1-9][0-9]*)*", thread):
+    if thread and not is_path(thread):
         raise UsageError(f"--thread takes a path such as 0.2.1, not {thread}")
     new_querier = querier_for(replay, timeout)
 

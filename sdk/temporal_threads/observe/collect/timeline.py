@@ -24,7 +24,7 @@ from temporal_threads.observe.user_code import location
 from temporal_threads.proto import observe_pb2 as pb
 from temporal_threads.threads.tree import ENTRYPOINT
 
-_DRAWN_AS_BARS = ("lock", "activity", "timer", "child_workflow", "more")
+_DRAWN_AS_BARS = ("lock", "activity", "timer", "child_workflow", "pause", "rescue", "more")
 _MISSING_WITHOUT_JOURNAL = "Lock waits and the lives of in-workflow threads are missing"
 
 
@@ -55,6 +55,7 @@ class _TimelineCollector:
         self._slots = asyncio.Semaphore(CONCURRENT_CALLS)
         self._unanswered: dict[str, None] = {}
         self._unread = self._gone = self._threads_left_out = self._lock_bars_left_out = 0
+        self._operator_bars_left_out = 0
 
     def notes(self) -> list[str]:
         counted = (
@@ -62,6 +63,7 @@ class _TimelineCollector:
             (self._gone, "runs of child workflows are no longer on the server"),
             (self._threads_left_out, "threads are past what a run remembers or can report"),
             (self._lock_bars_left_out, "lock waits and holds are past what a run remembers"),
+            (self._operator_bars_left_out, "waits for operators are past what a run remembers"),
         )
         unanswered = [
             f"{_MISSING_WITHOUT_JOURNAL}, as {reason}" for reason in list(self._unanswered)[:3]
@@ -92,6 +94,7 @@ class _TimelineCollector:
             journal = pb.JournalAnswer()
         self._threads_left_out += journal.threads_left_out
         self._lock_bars_left_out += journal.spells_left_out
+        self._operator_bars_left_out += journal.operator_waits_left_out
         _draw_journal(journal, reader, run, section)
         children = reader.children
         if follow and reader.next_run_id:
@@ -145,12 +148,23 @@ def _draw_journal(
         bar.outcome = interval.outcome or "left open" * bool(closed)
         bar.lock_id, bar.token = interval.lock_id, interval.token
         _add_lock_bar(section, ThreadInfo.at(interval.path, interval.name), bar)
+    for wait in journal.operator_waits:
+        section.lane(ThreadInfo.at(wait.path, wait.name)).bars.append(_operator_bar(wait, closed))
     # The history shows holds too, but less exactly, so it only fills the gaps in the journal.
     if journal.spells_left_out or not journal.threads:
         known = {(interval.lock_id, interval.token) for interval in journal.spells}
         for holder, bar in history.holds:
             if (bar.lock_id, bar.token) not in known:
                 _add_lock_bar(section, holder, bar)
+
+
+def _operator_bar(wait: pb.OperatorInterval, closed: float) -> Bar:
+    label = "paused" if wait.kind == "pause" else "awaiting rescue"
+    bar = Bar("operator", label, wait.began, wait.ended or closed)
+    bar.outcome = wait.outcome or "left open" * bool(closed)
+    if wait.HasField("failure"):
+        bar.failure = f"{wait.failure.type}: {wait.failure.message}"
+    return bar
 
 
 def _annotate(lane: Lane, thread: pb.ThreadEntry) -> None:

@@ -22,11 +22,17 @@ from temporal_threads.observe.collect.queries import (
     activity_context,
     status_of,
 )
-from temporal_threads.observe.grouping import group_similar, path_key, status_rank, without_numbers
+from temporal_threads.observe.grouping import (
+    LIVE_STATUSES,
+    OPERATOR_WAITS,
+    group_similar,
+    path_key,
+    status_rank,
+    without_numbers,
+)
 from temporal_threads.proto import observe_pb2 as pb
 from temporal_threads.runtime.text import clip
 
-_LIVE = ("running", "pending", "paused")
 _MAX_HOLDERS = 5
 _MAX_RETRIES = 5
 
@@ -118,11 +124,11 @@ class _TreeCollector:
         for thread in walk(root):
             for variable in thread.variables:
                 _decode_variable(variable, converter)
-            if thread.status in _LIVE and not is_running(run):
+            if thread.status in LIVE_STATUSES and not is_running(run):
                 # The run was closed from outside or never used the library, so it recorded no end.
                 thread.status = status_of(run)
         if not is_running(run):
-            census[status_of(run)] += sum(census.pop(status, 0) for status in _LIVE)
+            census[status_of(run)] += sum(census.pop(status, 0) for status in LIVE_STATUSES)
         elif not path:
             root.notes.extend(await self._retry_notes(run))
         self.census += census
@@ -191,7 +197,11 @@ class _TreeCollector:
         """Add to each wait for a lock the length of the lock's queue, and who holds the lock."""
         threads = list(walk(root))
         waits = [
-            (t, wait) for t in threads if t.status in _LIVE for wait in t.waits if wait.lock_id
+            (t, wait)
+            for t in threads
+            if t.status in LIVE_STATUSES
+            for wait in t.waits
+            if wait.lock_id
         ]
         lock_ids = list(dict.fromkeys(wait.lock_id for _, wait in waits))
         answers = await asyncio.gather(*map(self._query_lock, lock_ids))
@@ -252,7 +262,7 @@ def _merge(outer: pb.ThreadEntry, inner: pb.ThreadEntry) -> None:
 
     The status stays as the parent sees it.
     """
-    if outer.status in _LIVE and inner.status in _LIVE:
+    if outer.status in LIVE_STATUSES and inner.status in LIVE_STATUSES:
         waits = [wait for wait in outer.waits if wait.kind != "child_workflow"]
         outer.ClearField("waits")
         outer.waits.extend([*waits, *inner.waits])
@@ -288,7 +298,9 @@ def _regroup(thread: pb.ThreadEntry) -> Hashable:
         kept.append(first)
     thread.ClearField("children")
     thread.children.extend(sorted(kept, key=lambda child: path_key(child.path)))
+    needs_path = not thread.group.count and any(w.kind in OPERATOR_WAITS for w in thread.waits)
     return (
+        thread.path if needs_path else "",
         without_numbers(thread.name),
         thread.status,
         bool(thread.workflow_id),

@@ -11,7 +11,7 @@ from temporalio.api.common.v1 import Payload
 from temporalio.exceptions import ApplicationError, FailureError
 
 from temporal_threads.observe.user_code import Stack, raised_at
-from temporal_threads.proto.observe_pb2 import LockInterval
+from temporal_threads.proto.observe_pb2 import LockInterval, OperatorInterval
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.text import clip
 from temporal_threads.threads.thread import ThreadStatus
@@ -37,11 +37,12 @@ class ThreadRecord(NamedTuple):
     """The type and the message of its error."""
     failed_at: Stack
     variables: Mapping[str, Payload]
+    retries: int
 
     @classmethod
     def of(cls, thread: AnyThread) -> ThreadRecord:
         status = thread.status
-        error = thread.error if status is ThreadStatus.FAILED else None
+        error = thread.error if status is ThreadStatus.FAILED else thread.error_to_rescue
         return cls(
             thread.path,
             thread.name,
@@ -53,6 +54,7 @@ class ThreadRecord(NamedTuple):
             None if error is None else headline(error),
             () if error is None else raised_at(error),
             {name: cell.shown for name, cell in thread.cells.items()},
+            thread.retries,
         )
 
 
@@ -66,7 +68,7 @@ class PendingWork(NamedTuple):
 
 
 class Journal:
-    """The threads that have ended, the work in flight, and the waits for and holds of locks."""
+    """The threads that have ended, the work in flight, and dealings with locks and operators."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -80,6 +82,9 @@ class Journal:
         self.open_intervals: dict[object, LockInterval] = {}
         self.past_intervals: deque[LockInterval] = deque(maxlen=RECENT_INTERVALS)
         self.intervals_ended = 0
+        self.open_operator_waits: dict[tuple[str, str], OperatorInterval] = {}
+        self.past_operator_waits: deque[OperatorInterval] = deque(maxlen=RECENT_INTERVALS)
+        self.operator_waits_begun = 0
 
     def thread_ended(self, thread: AnyThread) -> None:
         if thread.parent is None:
@@ -131,6 +136,19 @@ class Journal:
         self.past_intervals.append(interval)
         self.intervals_ended += 1
         return interval
+
+    def operator_wait_began(self, thread: AnyThread, kind: str) -> None:
+        interval = self.open_operator_waits[thread.path, kind] = OperatorInterval(
+            path=thread.path, name=clip(thread.name), kind=kind, began=self._run.loop.time()
+        )
+        if (error := thread.error_to_rescue) is not None:
+            interval.failure.type, interval.failure.message = headline(error)
+        self.operator_waits_begun += 1
+
+    def operator_wait_ended(self, thread: AnyThread, kind: str, outcome: str) -> None:
+        interval = self.open_operator_waits.pop((thread.path, kind))
+        interval.ended, interval.outcome = self._run.loop.time(), outcome
+        self.past_operator_waits.append(interval)
 
 
 def headline(error: BaseException) -> tuple[str, str]:

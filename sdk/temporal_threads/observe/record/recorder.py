@@ -14,6 +14,7 @@ from temporal_threads.observe.record.journal import Journal
 from temporal_threads.observe.record.metrics import instruments, lock_attributes
 from temporal_threads.observe.record.tracing import Tracing
 from temporal_threads.runtime.run import Run
+from temporal_threads.threads.steering import OperatorWait
 from temporal_threads.threads.tree import AnyThread, ThreadObserver
 
 _OUTCOME = "temporal_threads.outcome"
@@ -35,6 +36,12 @@ class ThreadRecorder(ThreadObserver):
         self._journal.thread_ended(thread)
         if self._tracing and self._run.alive():
             self._tracing.thread_ended(thread)
+
+    def operator_wait_began(self, thread: AnyThread, kind: OperatorWait) -> None:
+        self._journal.operator_wait_began(thread, kind)
+
+    def operator_wait_ended(self, thread: AnyThread, kind: OperatorWait, outcome: str) -> None:
+        self._journal.operator_wait_ended(thread, kind, outcome)
 
 
 class LeaseRecorder(LeaseObserver):

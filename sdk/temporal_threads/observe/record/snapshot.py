@@ -8,13 +8,20 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from temporal_threads.observe.grouping import group_similar, path_key, status_rank, without_numbers
+from temporal_threads.observe.grouping import (
+    OPERATOR_WAITS,
+    group_similar,
+    path_key,
+    status_rank,
+    without_numbers,
+)
 from temporal_threads.observe.record import waits
 from temporal_threads.observe.record.journal import Journal, ThreadRecord
 from temporal_threads.observe.user_code import Stack, source
 from temporal_threads.proto import observe_pb2 as pb
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.text import clip
+from temporal_threads.threads.rescue import RESCUE_WAIT
 from temporal_threads.threads.tree import AnyThread, LocalTree
 
 TREE_QUERY = "temporal-threads.tree"
@@ -29,6 +36,7 @@ _MAX_ENTRIES = 300
 _MAX_SIBLINGS = 30
 _MAX_DEPTH = 20
 _MAX_LISTED = 5
+_MAX_FOR_OPERATORS = 100
 _MAX_VARIABLES = 50
 _VALUE_BYTES = 1_000
 _ROOT_VALUE_BYTES = 50_000
@@ -54,7 +62,7 @@ class _ThreadView:
     holds: list[pb.LockInterval]
     children: list[_ThreadView]
     apart: bool = False
-    """It is never grouped, because the client will query its workflow to see what it is doing."""
+    """It is never grouped, as the client will query its workflow or an operator needs its path."""
     likeness: int = 0
     """Siblings that have the same number here may be shown as one group."""
 
@@ -90,6 +98,12 @@ def journal(run: Run) -> pb.JournalAnswer:
         if (room := room - interval.ByteSize()) < 0:
             break
         answer.spells.append(interval)
+    room = _MAX_BYTES // 2
+    for wait in (*kept.open_operator_waits.values(), *reversed(kept.past_operator_waits)):
+        if (room := room - wait.ByteSize()) < 0:
+            break
+        answer.operator_waits.append(wait)
+    answer.operator_waits_left_out = kept.operator_waits_begun - len(answer.operator_waits)
     ever = len(live) + kept.completed + kept.unsuccessful.total()
     answer.threads_left_out = ever - len(answer.threads)
     answer.spells_left_out = len(kept.open_intervals) + kept.intervals_ended - len(answer.spells)
@@ -117,8 +131,12 @@ def _view_threads(journal: Journal, live: list[AnyThread], path: str) -> list[_T
     for thread in islice(wanted, _MAX_INSPECTED):
         record = ThreadRecord.of(thread)
         stack, blocks = record.failed_at, list[_Wait]()
-        if not thread.done():
+        if thread.error_to_rescue is not None:
+            blocks = [_Wait(*RESCUE_WAIT)]
+        elif not thread.done():
             stack, blocks = _waits_of(thread, pending.get(record.path, []))
+        if thread.paused_by_operator:
+            blocks = [_Wait("pause", "an operator: thread resume"), *blocks]
         seen[record.path] = _ThreadView(record, stack, blocks, holds.get(record.path, []), [])
     if path not in seen:
         return []
@@ -169,11 +187,14 @@ def _compare(seen: list[_ThreadView], workflows: int) -> None:
     links = [each for each in seen if each.record.workflow_id]
     for each in sorted(links, key=lambda each: status_rank(each.record.status))[:workflows]:
         each.apart = True
+    held = (each for each in seen if each.waits and each.waits[0].kind in OPERATOR_WAITS)
+    for each in islice(held, _MAX_FOR_OPERATORS):
+        each.apart = True
     kinds: dict[Hashable, int] = {}
     for each in reversed(seen):
         record = each.record
         key = (
-            record.workflow_id if each.apart else bool(record.workflow_id),
+            record.path if each.apart else bool(record.workflow_id),
             without_numbers(record.name),
             record.status,
             record.failure and (record.failure[0], without_numbers(record.failure[1])),
@@ -222,6 +243,7 @@ def _describe(seen: _ThreadView, entry: pb.ThreadEntry) -> None:
     entry.path, entry.name, entry.status = record.path, clip(record.name), record.status
     entry.began, entry.ended = record.began, record.ended
     entry.spawned, entry.workflow_id = record.spawned, record.workflow_id
+    entry.retries = record.retries
     entry.stack.extend(map(source, seen.stack))
     if record.failure:
         entry.failure.type, entry.failure.message = record.failure

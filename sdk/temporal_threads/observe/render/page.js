@@ -6,6 +6,7 @@ const byId = (id) => document.getElementById(id);
 const [view, chart, tip] = ["view", "chart", "tip"].map(byId);
 const KINDS = {
   activity: "Activity", timer: "Timer", child: "Child workflow", wait: "Lock wait", hold: "Lock hold",
+  operator: "Wait for an operator",
 };
 const BAD = new Set(["failed", "timed_out", "terminated"]);
 // Browsers cannot lay out an element that is wider than a few million pixels.

@@ -5,6 +5,7 @@ In the parent's run it is an ordinary thread, whose whole body is ``ChildLink.ex
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from datetime import timedelta
@@ -12,7 +13,7 @@ from typing import Any
 
 from temporalio import workflow
 from temporalio.api.common.v1 import Payload
-from temporalio.common import RawValue
+from temporalio.common import RawValue, WorkflowIDReusePolicy
 from temporalio.exceptions import ChildWorkflowError, FailureError
 from temporalio.worker import StartChildWorkflowInput
 
@@ -55,6 +56,8 @@ class ChildLink:
         self._placement = placement
         self._has_failure_handler = False
         self._last_pause = Pause()
+        self._sending_pause: asyncio.Task[None] | None = None
+        self._has_started = False
         self._child_is_running = False
         self._last_interrupt_report = 0, 0
         self._reservation = run.part(Budget).reserve()
@@ -110,8 +113,32 @@ class ChildLink:
     def workflow_id(self) -> str:
         return self._workflow_id
 
+    @property
+    def child_is_running(self) -> bool:
+        return self._child_is_running
+
+    @property
+    def pause_is_in_transit(self) -> bool:
+        """Whether the latest pause or resume has yet to reach the child's history."""
+        return self._sending_pause is not None and not self._sending_pause.done()
+
+    def _prepare_retry(self) -> None:
+        """Get ready to start a new child under the same ID, as an operator has asked."""
+        what = f"a retry of {self.thread.info}"
+        self._run.part(Budget).admit(what, events=CHILD_EVENTS, size=self.argument_bytes)
+        self._last_pause = Pause(sequence=self._last_pause.sequence)
+        self._last_interrupt_report = 0, 0
+        reuse = WorkflowIDReusePolicy
+        if self._has_started and self._placement.id_reuse_policy is reuse.REJECT_DUPLICATE:
+            # The ID's last run is this thread's own, which has failed.
+            self._placement = replace(
+                self._placement, id_reuse_policy=reuse.ALLOW_DUPLICATE_FAILED_ONLY
+            )
+
     async def execute(self) -> Any:
         """Run the child workflow, and give its result or raise what its thread raised."""
+        if self.thread.retries:
+            self._prepare_retry()
         options = {f.name: getattr(self._placement, f.name) for f in fields(self._placement)}
         options["id"] = self._workflow_id
         for name, value in options.items():
@@ -152,8 +179,9 @@ class ChildLink:
 
     def after_start(self) -> None:
         """Note that the child is running. The interceptor calls this."""
-        self._child_is_running = True
-        self._args = []
+        self._child_is_running = self._has_started = True
+        if not self._has_failure_handler:
+            self._args = []
         self._reservation.resize(events=CHILD_END_EVENTS)
         self.thread.driver.set_pausable(True)
         self.update_pause()
@@ -170,7 +198,8 @@ class ChildLink:
         if self._child_is_running and self.thread.paused != last.paused:
             self._last_pause = Pause(sequence=last.sequence + 1, paused=not last.paused)
             envelope = PAUSE.of(self._last_pause)
-            self._run.spawn_system_task(signals.try_send(self._workflow_id, envelope))
+            sending = signals.try_send(self._workflow_id, envelope)
+            self._sending_pause = self._run.spawn_system_task(sending)
 
     def _restore_failed_state(self, error: BaseException) -> BaseException:
         """Take over a failed child's variables, for the failure handler, and give its error."""

@@ -1,0 +1,108 @@
+"""``temporal-threads thread``: pause, resume or cancel one thread, or rescue one that failed."""
+
+import json
+from collections.abc import Awaitable, Callable
+from typing import Annotated, NoReturn
+
+import typer
+
+from temporal_threads import CommandOutcome, ThreadCommandError, ThreadControl
+from temporal_threads.cli import options, output
+from temporal_threads.cli.connection import Connection
+from temporal_threads.cli.errors import CommandError, UsageError
+from temporal_threads.cli.observe_options import Timeout
+from temporal_threads.cli.process.signals import run_until_signal
+from temporal_threads.control.messages import is_path
+
+app = typer.Typer(help="Steer one thread of a running workflow.", rich_markup_mode=None)
+
+_Send = Callable[[ThreadControl, str], Awaitable[CommandOutcome]]
+_WorkflowId = Annotated[str, typer.Argument(metavar="WORKFLOW_ID")]
+_Path = Annotated[str, typer.Argument(metavar="PATH", help="As `tree` shows it, such as 0.2.1.")]
+_RunId = Annotated[
+    str | None,
+    typer.Option("--run-id", metavar="ID", help="Refuse the command if this run has closed."),
+]
+_UNCONFIRMED_STATUS = 75
+
+
+def _add_command(name: str, send: _Send, done: str, help: str) -> None:
+    @app.command(name, help=help)
+    @options.connects(lock_task_queue=None)
+    def command(
+        connection: Connection,
+        workflow_id: _WorkflowId,
+        path: _Path,
+        run_id: _RunId = None,
+        as_json: options.Json = False,
+        timeout: Timeout = 10,
+    ) -> None:
+        _run(connection, workflow_id, path, run_id, as_json, timeout, send, done)
+
+
+_add_command("pause", ThreadControl.pause, "Paused", "Hold a thread and its descendants still.")
+_add_command("resume", ThreadControl.resume, "Resumed", "End a thread's pause.")
+_add_command("cancel", ThreadControl.cancel, "Sent a cancel to", "Cancel a thread.")
+_add_command("retry", ThreadControl.retry, "Retried", "Run a thread that awaits rescue again.")
+_add_command("fail", ThreadControl.fail, "Gave up on", "Let a thread that awaits rescue fail.")
+
+
+@app.command()
+@options.connects(lock_task_queue=None)
+def skip(
+    connection: Connection,
+    workflow_id: _WorkflowId,
+    path: _Path,
+    result: Annotated[
+        str, typer.Option(metavar="JSON", help="Its result, of the type that it returns.")
+    ] = "null",
+    run_id: _RunId = None,
+    as_json: options.Json = False,
+    timeout: Timeout = 10,
+) -> None:
+    """Have a thread that awaits rescue complete with a result."""
+    try:
+        value = json.loads(result)
+        json.dumps(value, allow_nan=False)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f"""--result is not JSON ({error}): a string needs its quotes, as in '"text"'"""
+        ) from None
+
+    def send(control: ThreadControl, path: str) -> Awaitable[CommandOutcome]:
+        return control.skip(path, value)
+
+    _run(connection, workflow_id, path, run_id, as_json, timeout, send, "Skipped")
+
+
+def _run(
+    connection: Connection,
+    workflow_id: str,
+    path: str,
+    run_id: str | None,
+    as_json: bool,
+    timeout: float,
+    send: _Send,
+    done: str,
+) -> NoReturn:
+    if not is_path(path):
+        raise UsageError(f"a thread's path is such as 0.2.1, not {path}")
+
+    async def command() -> None:
+        async with connection.open() as session:
+            control = ThreadControl(session.client, workflow_id, run_id=run_id, timeout=timeout)
+            try:
+                outcome = await send(control, path)
+            except ThreadCommandError as error:
+                status = _UNCONFIRMED_STATUS if error.reason == "unconfirmed" else 1
+                raise CommandError(str(error), status=status) from None
+        if as_json:
+            output.answer_json(
+                {"path": path, "name": outcome.thread.name, "status": outcome.status}
+            )
+        else:
+            output.answer(
+                f"{done} {outcome.thread}. Its status: {outcome.status.replace('_', ' ')}"
+            )
+
+    raise typer.Exit(run_until_signal(command()))

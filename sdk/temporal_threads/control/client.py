@@ -1,0 +1,295 @@
+"""``ThreadControl``: commanding the threads of a workflow from outside it."""
+
+from __future__ import annotations
+
+import asyncio
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from google.protobuf.message import Message
+from temporalio.api.sdk.v1 import WorkflowMetadata
+from temporalio.client import Client, WorkflowExecutionDescription, WorkflowQueryFailedError
+from temporalio.common import RawValue
+from temporalio.service import RPCError, RPCStatusCode
+
+from temporal_threads.client.lookup import describe, is_missing_workflow, is_running
+from temporal_threads.compat import error_texts
+from temporal_threads.control.messages import COMMAND, CONTROL_QUERY, is_path
+from temporal_threads.errors import ThreadCommandError, ThreadInfo
+from temporal_threads.observe.collect.queries import CONCURRENT_CALLS, status_of
+from temporal_threads.observe.grouping import path_key
+from temporal_threads.observe.record.snapshot import TREE_QUERY
+from temporal_threads.proto.control_pb2 import (
+    CommandAnswer,
+    ControlQuery,
+    RescuePage,
+    ThreadCommand,
+)
+from temporal_threads.runtime import wire
+from temporal_threads.runtime.durations import Duration, seconds
+from temporal_threads.threads.thread import ThreadStatus
+from temporal_threads.threads.tree import ENTRYPOINT
+
+M = TypeVar("M", bound=Message)
+
+# temporalio answers this query itself, so no dynamic handler ever sees it.
+_METADATA_QUERY = "__temporal_workflow_metadata"
+_TIMED_OUT = (RPCStatusCode.DEADLINE_EXCEEDED, RPCStatusCode.CANCELLED)
+_POLL_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class CommandOutcome:
+    """A command has been carried out. ``status`` is what its thread had just afterwards."""
+
+    thread: ThreadInfo
+    status: ThreadStatus
+
+
+@dataclass(frozen=True)
+class FailedThread:
+    """A thread that awaits rescue, with the type and the message of its error."""
+
+    path: str
+    name: str
+    error_type: str
+    message: str
+
+
+class ThreadControl:
+    """An operator's commands for the threads of one workflow, in any placement and at any depth.
+
+    Each call returns once the workflow has carried the command out, or raises
+    ``ThreadCommandError``. A thread is named by its path, such as ``"0.2.1"``.
+
+    Paths start again after continue-as-new. With ``run_id``, commands are refused once that run
+    has closed. ``timeout`` is how long to wait for each answer from a worker.
+    """
+
+    def __init__(
+        self, client: Client, workflow_id: str, *, run_id: str | None = None, timeout: Duration = 10
+    ) -> None:
+        self._client = client
+        self._workflow_id = workflow_id
+        self._run_id = run_id
+        self._timeout = seconds(timeout, "timeout", positive=True)
+        self._slots = asyncio.Semaphore(CONCURRENT_CALLS)
+
+    async def pause(self, path: str) -> CommandOutcome:
+        """Hold the thread and its descendants still. Their work in flight goes on."""
+        return await self._command(ThreadCommand.PAUSE, path)
+
+    async def resume(self, path: str) -> CommandOutcome:
+        """End the thread's pause. An interrupt, or an ancestor's pause, may still hold it."""
+        return await self._command(ThreadCommand.RESUME, path)
+
+    async def cancel(self, path: str) -> CommandOutcome:
+        """Cancel the thread, as ``Thread.cancel`` does. For ``"0"``, cancel the workflow."""
+        return await self._command(ThreadCommand.CANCEL, path)
+
+    async def retry(self, path: str) -> CommandOutcome:
+        """Run a thread that awaits rescue again."""
+        return await self._command(ThreadCommand.RETRY, path)
+
+    async def skip(self, path: str, result: object = None) -> CommandOutcome:
+        """Have a thread that awaits rescue complete with ``result``, which must be of its type."""
+        return await self._command(ThreadCommand.SKIP, path, result)
+
+    async def fail(self, path: str) -> CommandOutcome:
+        """Let a thread that awaits rescue fail with its error."""
+        return await self._command(ThreadCommand.FAIL, path)
+
+    async def awaiting_rescue(self) -> list[FailedThread]:
+        """Give every thread that awaits rescue now, in the order of their paths."""
+        found = await self._rescues_in(await self._root())
+        return sorted(found, key=lambda thread: path_key(thread.path))
+
+    async def _command(
+        self, action: ThreadCommand.Action, path: str, result: object = None
+    ) -> CommandOutcome:
+        if not isinstance(path, str) or not is_path(path):
+            raise ValueError(f"a thread's path is such as '0.2.1', not {path!r}")
+        command = ThreadCommand(id=uuid.uuid4().hex, action=action, path=path)
+        run, checked = await self._check(command, result)
+        command.revision = checked.revision
+        answer = await self._deliver(run, command, result) or checked
+        return CommandOutcome(ThreadInfo.at(path, answer.name), ThreadStatus(answer.status))
+
+    async def _check(
+        self, command: ThreadCommand, result: object
+    ) -> tuple[WorkflowExecutionDescription, CommandAnswer]:
+        """Find the run that has the thread, and have it check the command."""
+        run = await self._root()
+        while True:
+            await self._require_support(run)
+            answer = await self._ask(run, ControlQuery(check=command), CommandAnswer, result)
+            if answer.reason:
+                raise ThreadCommandError(answer.message, reason=answer.reason)
+            if answer.child_workflow_id:
+                related = await self._child_of(run, answer.child_workflow_id)
+            elif answer.parent_workflow_id:
+                related = await describe(self._client, answer.parent_workflow_id)
+            else:
+                return run, answer
+            # A later run may have given the same ID to another child, but not while this is open.
+            _require_open(await describe(self._client, run.id, run.run_id) or run)
+            if related is None or not is_running(related):
+                raise ThreadCommandError(f"thread {command.path} has ended", reason="ended")
+            run = related
+
+    async def _deliver(
+        self, run: WorkflowExecutionDescription, command: ThreadCommand, result: object
+    ) -> CommandAnswer | None:
+        """Send a command to that very run, and give its outcome if the run keeps one."""
+        handle = self._client.get_workflow_handle(run.id, run_id=run.run_id)
+        try:
+            if command.action == ThreadCommand.CANCEL and command.path == ENTRYPOINT.path:
+                # Only a workflow that the server has asked to cancel can end as cancelled.
+                await handle.cancel()
+                return None
+            await handle.signal(COMMAND.name, args=[wire.encode(command, clear=True), result])
+        except RPCError as error:
+            if not is_missing_workflow(error):
+                raise
+            raise ThreadCommandError(
+                f"workflow {run.id} closed or continued as new just before the command came",
+                reason="closed",
+            ) from None
+        try:
+            answer = await self._outcome(run, command.id)
+        except (ThreadCommandError, RPCError) as error:
+            raise ThreadCommandError(
+                f"the command was sent, but its outcome is not known, as {error}. It takes effect "
+                "when a worker gets it, unless the thread has changed by then",
+                reason="unconfirmed",
+            ) from None
+        if answer.reason:
+            raise ThreadCommandError(answer.message, reason=answer.reason)
+        return answer
+
+    async def _outcome(self, run: WorkflowExecutionDescription, command_id: str) -> CommandAnswer:
+        deadline = asyncio.get_running_loop().time() + self._timeout
+        while True:
+            answer = await self._ask(run, ControlQuery(outcome_of=command_id), CommandAnswer)
+            late = asyncio.get_running_loop().time() > deadline
+            if answer.reason or (answer.status and (late or not answer.in_transit)):
+                return answer
+            if late:
+                raise ThreadCommandError(
+                    f"workflow {run.id} has not handled it within {self._timeout:g} s",
+                    reason="no_answer",
+                )
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _rescues_in(self, run: WorkflowExecutionDescription) -> list[FailedThread]:
+        await self._require_support(run)
+        pages = [await self._ask(run, ControlQuery(rescues_after=""), RescuePage)]
+        while after := pages[-1].next_after:
+            pages.append(await self._ask(run, ControlQuery(rescues_after=after), RescuePage))
+
+        async def in_child(workflow_id: str) -> list[FailedThread]:
+            child = await self._child_of(run, workflow_id)
+            return await self._rescues_in(child) if child and is_running(child) else []
+
+        below = await asyncio.gather(
+            *(in_child(each) for page in pages for each in page.child_workflow_ids)
+        )
+        own = (each for page in pages for each in page.threads)
+        return [
+            *(FailedThread(each.path, each.name, each.error_type, each.message) for each in own),
+            *(each for found in below for each in found),
+        ]
+
+    async def _root(self) -> WorkflowExecutionDescription:
+        run = await describe(self._client, self._workflow_id, self._run_id or "")
+        if run is None:
+            which = f"run {self._run_id} of workflow" if self._run_id else "workflow"
+            raise ThreadCommandError(
+                f"namespace {self._client.namespace} has no {which} {self._workflow_id}",
+                reason="no_workflow",
+            )
+        _require_open(run)
+        return run
+
+    async def _child_of(
+        self, parent: WorkflowExecutionDescription, workflow_id: str
+    ) -> WorkflowExecutionDescription | None:
+        async with self._slots:
+            run = await describe(self._client, workflow_id)
+        # An unrelated workflow may since have reused the child's ID.
+        return run if run and run.parent_id == parent.id else None
+
+    async def _require_support(self, run: WorkflowExecutionDescription) -> None:
+        """Raise unless the run's worker takes commands, and this client can read its payloads.
+
+        A signal that the worker's codec could not decode would fail its task for ever.
+        """
+        metadata = await self._query(run, _METADATA_QUERY, [], WorkflowMetadata)
+        queries = {each.name for each in metadata.definition.query_definitions}
+        if CONTROL_QUERY in queries:
+            return
+        if TREE_QUERY in queries:
+            raise ThreadCommandError(
+                f"workflow {run.id} runs on a version of temporal-threads that takes no commands: "
+                f"upgrade the workers of task queue {run.task_queue}",
+                reason="old_worker",
+            )
+        raise ThreadCommandError(
+            f"workflow {run.id} has no threads: its worker lacks ThreadsPlugin", reason="no_plugin"
+        )
+
+    async def _ask(
+        self,
+        run: WorkflowExecutionDescription,
+        query: ControlQuery,
+        kind: type[M],
+        value: object = None,
+    ) -> M:
+        return await self._query(run, CONTROL_QUERY, [wire.encode(query, clear=True), value], kind)
+
+    async def _query(
+        self, run: WorkflowExecutionDescription, name: str, args: Sequence[object], kind: type[M]
+    ) -> M:
+        handle = self._client.get_workflow_handle(run.id, run_id=run.run_id)
+        trouble = (
+            f"no worker answered for workflow {run.id} on task queue {run.task_queue} within "
+            f"{self._timeout:g} s"
+        )
+        try:
+            # The call's own timeout would not do, because the client retries after it.
+            async with self._slots, asyncio.timeout(self._timeout):
+                answer = await handle.query(name, args=args, result_type=RawValue)
+        except WorkflowQueryFailedError as error:
+            trouble = f"workflow {run.id} could not answer: {error}"
+        except RPCError as error:
+            if error.status not in _TIMED_OUT and not error_texts.is_unpolled_queue(error):
+                trouble = f"workflow {run.id} cannot be asked: {error}"
+        except TimeoutError:
+            pass
+        else:
+            try:
+                return wire.decode(answer, kind)
+            except ValueError:
+                raise ThreadCommandError(
+                    f"the answer of workflow {run.id} is encoded: use a client that has its "
+                    "codec (--client on the command line)",
+                    reason="no_codec",
+                ) from None
+        now = await describe(self._client, run.id, run.run_id)
+        if now and (attempt := now.raw_description.pending_workflow_task.attempt) > 1:
+            trouble = (
+                f"the task of workflow {run.id} is failing (attempt {attempt} is next), and its "
+                "code has to be fixed first"
+            )
+        raise ThreadCommandError(trouble, reason="no_answer")
+
+
+def _require_open(run: WorkflowExecutionDescription) -> None:
+    if not is_running(run):
+        status = status_of(run).replace("_", " ")
+        raise ThreadCommandError(
+            f"run {run.run_id} of workflow {run.id} has closed ({status}), and its threads with it",
+            reason="closed",
+        )

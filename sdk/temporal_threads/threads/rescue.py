@@ -1,0 +1,57 @@
+"""Having a failed thread wait for an operator, who retries it, skips it or lets it fail."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any, TypeVar, cast
+
+from temporalio import workflow
+
+from temporal_threads.runtime.driver import WaitReason, checkpoint
+from temporal_threads.runtime.waiting import park
+from temporal_threads.threads.steering import Rescue, Verdict
+from temporal_threads.threads.tree import AnyThread, current_scope
+
+T = TypeVar("T")
+
+RESCUE_WAIT = WaitReason("rescue", "an operator: thread retry, thread skip or thread fail")
+
+
+async def rescue(error: BaseException) -> T:  # type: ignore[type-var]
+    """The failure handler that leaves the decision to an operator: pass ``on_failure=rescue``.
+
+    The failed thread waits until ``temporal-threads thread retry`` runs it again, ``thread skip``
+    gives it a result, or ``thread fail`` lets it fail with ``error``.
+
+    A handler of your own may await it too. It then gives the result of a skip, raises ``error`` for
+    a fail, and cancels the handler for a retry.
+    """
+    handler = current_scope().thread
+    failed = handler.parent
+    if not handler.is_failure_handler or failed is None or failed.steering.rescue is not None:
+        raise RuntimeError(
+            f"{handler.info} cannot call rescue(): pass on_failure=rescue to spawn(), or await it "
+            "in a failure handler, one call at a time"
+        )
+    return cast(T, await wait_for_operator(failed, error))
+
+
+async def wait_for_operator(thread: AnyThread, error: BaseException) -> Any:
+    """Do what ``rescue`` says for the failed ``thread``, in its own task or in its handler's."""
+    if thread.cancel_requested:
+        # Whoever cancelled the thread waits for its end, and does not want it to run again.
+        raise error
+    checkpoint(thread.run)
+    waiting = Rescue(error)
+    thread.steering.begin_rescue(waiting)
+    workflow.logger.warning("%s failed, and awaits rescue", thread.info, exc_info=error)
+    try:
+        await park(thread.run, [(waiting.decided, None)], reason=lambda: RESCUE_WAIT)
+    finally:
+        if thread.steering.rescue is waiting and thread.run.alive():
+            thread.steering.end_rescue(None)
+    if waiting.verdict is Verdict.SKIP:
+        return waiting.result
+    if waiting.verdict is Verdict.FAIL:
+        raise error
+    raise asyncio.CancelledError

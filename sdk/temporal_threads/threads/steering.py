@@ -1,0 +1,77 @@
+"""What operators have done to a thread, and what it waits for them to do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import StrEnum
+from typing import Any, Literal, Protocol
+
+from temporal_threads.runtime.waiting import Notifier, WaitQueue
+
+OperatorWait = Literal["pause", "rescue"]
+
+
+class Verdict(StrEnum):
+    """What an operator decides for a failed thread. The values are those that a timeline shows."""
+
+    RETRY = "retried"
+    SKIP = "skipped"
+    FAIL = "failed"
+
+
+class Rescue:
+    """One failure that waits for an operator."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+        self.decided: Notifier = WaitQueue()
+        self.verdict: Verdict | None = None
+        self.result: Any = None
+        """What the operator gave with a skip."""
+
+
+class SteeredThread(Protocol):
+    """What ``Steering`` needs of its thread, which is a ``ThreadNode``."""
+
+    def note_operator_wait(self, kind: OperatorWait, outcome: str | None) -> None: ...
+
+
+class Steering:
+    """One thread's dealings with operators. Most threads have none, and never get one of these."""
+
+    def __init__(self, thread: SteeredThread) -> None:
+        self._thread = thread
+        self.code: Callable[..., object] | None = None
+        """The function of a thread that has a failure handler. It says what type a result has."""
+        self.paused = False
+        self.rescue: Rescue | None = None
+        self.retry_is_due = False
+        self.retries = 0
+        self.changes = 0
+        """This rises with each change, so that a command meant for an earlier state is refused."""
+
+    def pause(self) -> None:
+        self.paused = True
+        self._note("pause", None)
+
+    def end_pause(self, outcome: str) -> None:
+        if self.paused:
+            self.paused = False
+            self._note("pause", outcome)
+
+    def begin_rescue(self, rescue: Rescue) -> None:
+        self.rescue = rescue
+        self._note("rescue", None)
+
+    def end_rescue(self, verdict: Verdict | None, result: object = None) -> None:
+        """Wake the failed thread with a verdict. None means that it has stopped waiting."""
+        rescue, self.rescue = self.rescue, None
+        assert rescue is not None
+        rescue.verdict, rescue.result = verdict, result
+        self.retry_is_due = verdict is Verdict.RETRY
+        self._note("rescue", verdict or "cancelled")
+        rescue.decided.wake_all(None)
+
+    def _note(self, kind: OperatorWait, outcome: str | None) -> None:
+        self.changes += 1
+        self._thread.note_operator_wait(kind, outcome)

@@ -1,0 +1,195 @@
+"""An operator pauses, resumes and cancels one thread."""
+
+import asyncio
+
+from temporalio import workflow
+from temporalio.exceptions import CancelledError
+
+from temporal_threads import (
+    ChildWorkflow,
+    ThreadControl,
+    ThreadFailedError,
+    on_interrupt,
+    signal_channel,
+    spawn,
+    spawn_each,
+    thread,
+    wait_all,
+)
+from tests.control.support import control_of, refusal
+from tests.support import events, forever, gate, mutex, note, until, where
+
+
+@thread
+async def worker(name: str) -> str:
+    try:
+        await gate(name)
+        await note(f"{name} went on")
+    except asyncio.CancelledError:
+        await gate(f"{name} cleans up")
+        raise
+    return name
+
+
+@thread
+async def pair(placement: str) -> list[str]:
+    threads = [spawn(worker, name, placement=where(placement)) for name in "ab"]
+    try:
+        return await wait_all(*threads)
+    except ThreadFailedError:
+        return [threads[0].status, await threads[1]]
+
+
+@thread
+async def deep(placement: str) -> list[str]:
+    return await spawn(pair, placement, placement=ChildWorkflow())
+
+
+async def test_a_pause_holds_one_thread_at_any_depth(replaying_runner, placement):
+    runner = replaying_runner
+    async with runner.running(deep, placement) as handle:
+        control = control_of(runner, handle)
+        await runner.seen("a", "b")
+        assert (await control.pause("0.1.1")).status == "paused"
+        assert "paused already" in await refusal(control.pause("0.1.1"))
+        runner.open("a")
+        runner.open("b")
+        await runner.seen("b went on")
+        assert "does not await rescue: it is paused" in await refusal(control.retry("0.1.1"))
+        assert "a went on" not in runner.trace
+        await control.resume("0.1.1")
+        assert await runner.result(handle) == ["a", "b"]
+
+
+async def test_a_cancel_ends_a_pause_and_is_given_once(runner, placement):
+    async with runner.running(deep, placement) as handle:
+        control = control_of(runner, handle)
+        await runner.seen("a", "b")
+        await control.pause("0.1.1")
+        assert (await control.cancel("0.1.1")).status == "running"
+        await runner.seen("a cleans up")
+        assert "cancelled already" in await refusal(control.cancel("0.1.1"))
+        assert "clean-up cannot be paused" in await refusal(control.pause("0.1.1"))
+        assert "no operator has paused" in await refusal(control.resume("0.1.1"))
+        runner.open("a cleans up", "b")
+        assert await runner.result(handle) == ["cancelled", "b"]
+
+
+async def test_cancelling_the_entrypoint_cancels_the_workflow_though_it_is_paused(runner):
+    async with runner.running(pair, "task") as handle:
+        control = control_of(runner, handle)
+        await runner.seen("a", "b")
+        await control.pause("0")
+        assert "paused with thread 0 (entrypoint)" in await refusal(control.resume("0.1"))
+        runner.open("a cleans up", "b cleans up")
+        await control.cancel("0")
+        assert isinstance(await runner.error(handle), CancelledError)
+
+
+async def test_a_child_workflows_id_serves_for_its_own_threads(runner):
+    async with runner.running(deep, "task") as handle:
+        await runner.seen("a", "b")
+        [started] = await until(lambda: events(handle, "child_workflow_execution_started"))
+        control = ThreadControl(runner.client, started.workflow_execution.workflow_id, timeout=60)
+        assert (await control.pause("0.1")).status == "paused"
+        assert "is thread 0.1 (pair) of workflow" in await refusal(control.pause("0.2"))
+        await control_of(runner, handle).resume("0.1")
+
+
+async def handle_interrupt() -> None:
+    await gate("handler")
+
+
+@thread
+async def interruptible() -> None:
+    on_interrupt("interrupt", handle_interrupt)
+    await worker("a")
+
+
+async def test_a_pause_and_an_interrupt_each_hold_the_thread(runner):
+    async with runner.running(interruptible) as handle:
+        control = control_of(runner, handle)
+        await runner.seen("a")
+        await control.pause("0")
+        await handle.signal("interrupt")
+        assert "paused with thread 0" in await refusal(control.resume("0.1"))
+        assert runner.trace == ["a"]
+        assert (await control.resume("0")).status == "paused"
+        await runner.seen("handler")
+        runner.open("a", "handler")
+        await runner.result(handle)
+    assert runner.trace == ["a", "handler", "a went on"]
+
+
+@thread
+async def in_turns() -> list[str]:
+    return await wait_all(*spawn_each(worker, "abc", limit=1))
+
+
+async def test_a_paused_thread_that_is_pending_lets_the_others_take_their_turns(runner):
+    async with runner.running(in_turns) as handle:
+        control = control_of(runner, handle)
+        await runner.seen("a")
+        await control.pause("0.2")
+        runner.open("a", "b", "c")
+        await runner.seen("c went on")
+        assert "b" not in runner.trace
+        await control.resume("0.2")
+        assert await runner.result(handle) == ["a", "b", "c"]
+
+
+async def lock_user(name: str) -> None:
+    await note(f"{name} asks")
+    async with mutex().lock("bot", 600):
+        await gate(f"{name} holds")
+
+
+@thread
+async def contest() -> None:
+    spawn(lock_user, "a")
+    for name in "bc":
+        await signal_channel("next").receive()
+        spawn(lock_user, name)
+
+
+async def test_a_paused_thread_keeps_its_lease_and_is_granted_no_new_one(runner):
+    async with runner.running(contest) as handle:
+        control = control_of(runner, handle)
+        await runner.seen("a holds")
+        await control.pause("0.1")
+        for name in "bc":
+            await handle.signal("next")
+            await runner.seen(f"{name} asks")
+        await control.pause("0.2")
+        runner.open("a holds", "b holds", "c holds")
+        await control.resume("0.1")
+        await runner.seen("c holds")
+        assert "b holds" not in runner.trace
+        await control.resume("0.2")
+        await runner.result(handle)
+
+
+@workflow.defn
+class Busy:
+    @workflow.run
+    async def run(self) -> None:
+        self.thread = spawn(worker, "a")
+        await forever()
+
+    @workflow.update
+    async def join(self) -> str:
+        await note("an update waits")
+        return await self.thread
+
+
+async def test_a_thread_can_be_resumed_while_the_server_admits_no_more_updates(runner):
+    async with runner.running(Busy) as handle:
+        control = control_of(runner, handle)
+        await runner.seen("a")
+        await control.pause("0.1")
+        updates = asyncio.gather(*(handle.execute_update("join") for _ in range(10)))
+        while runner.trace.count("an update waits") < 10:
+            await asyncio.sleep(0.02)
+        runner.open("a")
+        await control.resume("0.1")
+        assert await updates == ["a"] * 10
