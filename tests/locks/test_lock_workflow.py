@@ -313,8 +313,8 @@ async def test_malformed_signals_are_logged_and_ignored(runner, mutex, caplog):
 async def test_a_host_fails_its_task_on_a_newer_protocol_version(runner, mutex):
     async with runner.worker(holder):
         await mutex.held_by(holder, "a")
-        await mutex.handle.signal("release-lock-event", {"version": 2, "id": {"new": "shape"}})
-        assert "needs protocol version 2" in str(await runner.temporal.task_failure())
+        await mutex.handle.signal("release-lock-event", {"version": 99, "id": {"new": "shape"}})
+        assert "needs protocol version 99" in str(await runner.temporal.task_failure())
     assert (await mutex.handle.describe()).status == WorkflowExecutionStatus.RUNNING
 
 

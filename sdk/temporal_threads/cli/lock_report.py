@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from temporal_threads.locks.status.reader import LockStatus
+from temporal_threads.locks.table.custody import is_unclaimed
 from temporal_threads.locks.table.matching import Members, wants_of
 from temporal_threads.locks.table.reports import descriptions
 from temporal_threads.proto.locks_pb2 import Ticket
@@ -26,8 +27,12 @@ class HolderReport:
     workflow_id: str
     resource: str
     token: int
-    state: Literal["held", "ending"]
-    """A holder is "ending" when it has lost the lease and the lock is giving it time to stop."""
+    state: Literal["held", "unclaimed", "ending"]
+    """A holder is "ending" when it has lost the lease and the lock is giving it time to stop.
+
+    A lease is "unclaimed" if it was carried over continue-as-new, and the new run has not asked
+    for it.
+    """
     held_seconds: float
     left_seconds: float | None
     """The time until the lease or its grace period ends, or None if it has no limit.
@@ -116,7 +121,7 @@ def _holder(ticket: Ticket, resource: str, now: float) -> HolderReport:
         ticket.workflow_id,
         resource,
         ticket.token,
-        "ending" if ending else "held",
+        "ending" if ending else "unclaimed" if is_unclaimed(ticket) else "held",
         _seconds_between(ticket.granted_ms / 1000, now),
         _seconds_between(now, ends) if ends and not (ending and running) else None,
         running,

@@ -21,6 +21,10 @@ STILL_RUNNING_HINT = (
     "The lock waits for work that is still running. Stop that work, or override it with "
     "`lock release --force`."
 )
+UNCLAIMED_HINT = (
+    "An unclaimed lease was carried over continue-as-new, and the new run has not asked for it. "
+    "It ends with that run, or at `lock release`."
+)
 
 
 def title(address: Address) -> str:
@@ -68,6 +72,8 @@ def report_text(report: LockReport) -> str:
             for h in report.holders
         ]
         parts.append(table(["HOLDER", "RESOURCE", "TOKEN", "HELD", "LEFT", "STATE"], rows))
+    if any(h.state == "unclaimed" for h in report.holders):
+        parts.append(UNCLAIMED_HINT)
     if rows := [[what, h.who, h.token] for h in report.holders for what in h.still_running]:
         parts += [table(["STILL RUNNING", "HOLDER", "TOKEN"], rows), STILL_RUNNING_HINT]
     if report.waiters:

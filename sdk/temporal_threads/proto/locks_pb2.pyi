@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Request(_message.Message):
-    __slots__ = ("version", "id", "run_id", "timeout_ms", "grace_ms", "only_if_free", "permits", "labels", "loan", "holder")
+    __slots__ = ("version", "id", "run_id", "timeout_ms", "grace_ms", "only_if_free", "permits", "labels", "loan", "holder", "carry")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -25,6 +25,7 @@ class Request(_message.Message):
     LABELS_FIELD_NUMBER: _ClassVar[int]
     LOAN_FIELD_NUMBER: _ClassVar[int]
     HOLDER_FIELD_NUMBER: _ClassVar[int]
+    CARRY_FIELD_NUMBER: _ClassVar[int]
     version: int
     id: str
     run_id: str
@@ -35,7 +36,36 @@ class Request(_message.Message):
     labels: _containers.ScalarMap[str, str]
     loan: bool
     holder: str
-    def __init__(self, version: _Optional[int] = ..., id: _Optional[str] = ..., run_id: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., grace_ms: _Optional[int] = ..., only_if_free: bool = ..., permits: _Optional[int] = ..., labels: _Optional[_Mapping[str, str]] = ..., loan: bool = ..., holder: _Optional[str] = ...) -> None: ...
+    carry: bool
+    def __init__(self, version: _Optional[int] = ..., id: _Optional[str] = ..., run_id: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., grace_ms: _Optional[int] = ..., only_if_free: bool = ..., permits: _Optional[int] = ..., labels: _Optional[_Mapping[str, str]] = ..., loan: bool = ..., holder: _Optional[str] = ..., carry: bool = ...) -> None: ...
+
+class Custody(_message.Message):
+    __slots__ = ("version", "token", "number", "run_id", "stage", "closed", "id", "mutex_id")
+    class Stage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        CLAIMED: _ClassVar[Custody.Stage]
+        HANDED_OVER: _ClassVar[Custody.Stage]
+        UNCLAIMED: _ClassVar[Custody.Stage]
+    CLAIMED: Custody.Stage
+    HANDED_OVER: Custody.Stage
+    UNCLAIMED: Custody.Stage
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    CLOSED_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    MUTEX_ID_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    token: int
+    number: int
+    run_id: str
+    stage: Custody.Stage
+    closed: bool
+    id: str
+    mutex_id: str
+    def __init__(self, version: _Optional[int] = ..., token: _Optional[int] = ..., number: _Optional[int] = ..., run_id: _Optional[str] = ..., stage: _Optional[_Union[Custody.Stage, str]] = ..., closed: bool = ..., id: _Optional[str] = ..., mutex_id: _Optional[str] = ...) -> None: ...
 
 class Release(_message.Message):
     __slots__ = ("version", "id", "run_id", "unquiet", "next_token")
@@ -155,7 +185,7 @@ class InUse(_message.Message):
     def __init__(self, version: _Optional[int] = ..., id: _Optional[str] = ..., place: _Optional[int] = ...) -> None: ...
 
 class Notice(_message.Message):
-    __slots__ = ("version", "kind", "lock_id", "workflow_id", "run_id", "id", "token", "deadline_ms", "member", "place", "contended", "reason", "mutex_id", "force")
+    __slots__ = ("version", "kind", "lock_id", "workflow_id", "run_id", "id", "token", "deadline_ms", "member", "place", "contended", "reason", "mutex_id", "force", "carry")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_UNSPECIFIED: _ClassVar[Notice.Kind]
@@ -190,6 +220,7 @@ class Notice(_message.Message):
     REASON_FIELD_NUMBER: _ClassVar[int]
     MUTEX_ID_FIELD_NUMBER: _ClassVar[int]
     FORCE_FIELD_NUMBER: _ClassVar[int]
+    CARRY_FIELD_NUMBER: _ClassVar[int]
     version: int
     kind: Notice.Kind
     lock_id: str
@@ -204,7 +235,8 @@ class Notice(_message.Message):
     reason: str
     mutex_id: str
     force: bool
-    def __init__(self, version: _Optional[int] = ..., kind: _Optional[_Union[Notice.Kind, str]] = ..., lock_id: _Optional[str] = ..., workflow_id: _Optional[str] = ..., run_id: _Optional[str] = ..., id: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., member: _Optional[str] = ..., place: _Optional[int] = ..., contended: bool = ..., reason: _Optional[str] = ..., mutex_id: _Optional[str] = ..., force: bool = ...) -> None: ...
+    carry: bool
+    def __init__(self, version: _Optional[int] = ..., kind: _Optional[_Union[Notice.Kind, str]] = ..., lock_id: _Optional[str] = ..., workflow_id: _Optional[str] = ..., run_id: _Optional[str] = ..., id: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., member: _Optional[str] = ..., place: _Optional[int] = ..., contended: bool = ..., reason: _Optional[str] = ..., mutex_id: _Optional[str] = ..., force: bool = ..., carry: bool = ...) -> None: ...
 
 class RunningWork(_message.Message):
     __slots__ = ("reporter", "what", "until_ms", "lasts_ms")
@@ -219,7 +251,7 @@ class RunningWork(_message.Message):
     def __init__(self, reporter: _Optional[str] = ..., what: _Optional[str] = ..., until_ms: _Optional[int] = ..., lasts_ms: _Optional[int] = ...) -> None: ...
 
 class Ticket(_message.Message):
-    __slots__ = ("workflow_id", "request", "place", "asked_ms", "token", "granted_ms", "deadline_ms", "member", "free_at_ms", "grants_sent", "running", "released", "forced")
+    __slots__ = ("workflow_id", "request", "place", "asked_ms", "token", "granted_ms", "deadline_ms", "member", "free_at_ms", "grants_sent", "running", "released", "forced", "custody")
     WORKFLOW_ID_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     PLACE_FIELD_NUMBER: _ClassVar[int]
@@ -233,6 +265,7 @@ class Ticket(_message.Message):
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     RELEASED_FIELD_NUMBER: _ClassVar[int]
     FORCED_FIELD_NUMBER: _ClassVar[int]
+    CUSTODY_FIELD_NUMBER: _ClassVar[int]
     workflow_id: str
     request: Request
     place: int
@@ -246,7 +279,8 @@ class Ticket(_message.Message):
     running: _containers.RepeatedCompositeFieldContainer[RunningWork]
     released: bool
     forced: bool
-    def __init__(self, workflow_id: _Optional[str] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., place: _Optional[int] = ..., asked_ms: _Optional[int] = ..., token: _Optional[int] = ..., granted_ms: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., member: _Optional[str] = ..., free_at_ms: _Optional[int] = ..., grants_sent: _Optional[int] = ..., running: _Optional[_Iterable[_Union[RunningWork, _Mapping]]] = ..., released: bool = ..., forced: bool = ...) -> None: ...
+    custody: Custody
+    def __init__(self, workflow_id: _Optional[str] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., place: _Optional[int] = ..., asked_ms: _Optional[int] = ..., token: _Optional[int] = ..., granted_ms: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., member: _Optional[str] = ..., free_at_ms: _Optional[int] = ..., grants_sent: _Optional[int] = ..., running: _Optional[_Iterable[_Union[RunningWork, _Mapping]]] = ..., released: bool = ..., forced: bool = ..., custody: _Optional[_Union[Custody, _Mapping]] = ...) -> None: ...
 
 class Loan(_message.Message):
     __slots__ = ("member", "mutex_id", "id", "queued", "ends_ms", "recalled", "contended", "sent")
@@ -350,7 +384,7 @@ class Validity(_message.Message):
 class Deliveries(_message.Message):
     __slots__ = ("deliveries", "now_ms", "limits")
     class Delivery(_message.Message):
-        __slots__ = ("lock_id", "namespace", "resource", "pool", "request", "release", "extend", "member", "recall", "report", "again", "refusal")
+        __slots__ = ("lock_id", "namespace", "resource", "pool", "request", "release", "extend", "member", "recall", "report", "custody", "again", "refusal")
         LOCK_ID_FIELD_NUMBER: _ClassVar[int]
         NAMESPACE_FIELD_NUMBER: _ClassVar[int]
         RESOURCE_FIELD_NUMBER: _ClassVar[int]
@@ -361,6 +395,7 @@ class Deliveries(_message.Message):
         MEMBER_FIELD_NUMBER: _ClassVar[int]
         RECALL_FIELD_NUMBER: _ClassVar[int]
         REPORT_FIELD_NUMBER: _ClassVar[int]
+        CUSTODY_FIELD_NUMBER: _ClassVar[int]
         AGAIN_FIELD_NUMBER: _ClassVar[int]
         REFUSAL_FIELD_NUMBER: _ClassVar[int]
         lock_id: str
@@ -373,9 +408,10 @@ class Deliveries(_message.Message):
         member: Member
         recall: Recall
         report: Report
+        custody: Custody
         again: bool
         refusal: str
-        def __init__(self, lock_id: _Optional[str] = ..., namespace: _Optional[str] = ..., resource: _Optional[str] = ..., pool: bool = ..., request: _Optional[_Union[Request, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., extend: _Optional[_Union[Extend, _Mapping]] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., recall: _Optional[_Union[Recall, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., again: bool = ..., refusal: _Optional[str] = ...) -> None: ...
+        def __init__(self, lock_id: _Optional[str] = ..., namespace: _Optional[str] = ..., resource: _Optional[str] = ..., pool: bool = ..., request: _Optional[_Union[Request, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., extend: _Optional[_Union[Extend, _Mapping]] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., recall: _Optional[_Union[Recall, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., custody: _Optional[_Union[Custody, _Mapping]] = ..., again: bool = ..., refusal: _Optional[str] = ...) -> None: ...
     DELIVERIES_FIELD_NUMBER: _ClassVar[int]
     NOW_MS_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]

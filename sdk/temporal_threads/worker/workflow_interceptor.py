@@ -98,6 +98,7 @@ class WorkflowInbound(WorkflowInboundInterceptor):
         run.part(AncestorServer).add_service(run.part(VariableService).serve)
         for participant in (HandlerHold, SignalChannels, BacklogStore):
             run.part(Continuation).join(run.part(participant))
+        run.part(Continuation).join(run.part(locks.LeaseCarrier))
         locks.inherit_leases(run)
         super().init(WorkflowOutbound(outbound, run, self._recorder))
         run.part(LaterRuns).load()
@@ -105,7 +106,18 @@ class WorkflowInbound(WorkflowInboundInterceptor):
         run.part(HandlerHold).load()
 
     async def execute_workflow(self, input: ExecuteWorkflowInput) -> Any:
+        carrier = self._run.part(locks.LeaseCarrier)
+        try:
+            result = await self._execute_workflow(input)
+        except BaseException as error:
+            await carrier.run_ends(error)
+            raise
+        await carrier.run_ends(None)
+        return result
+
+    async def _execute_workflow(self, input: ExecuteWorkflowInput) -> Any:
         run, run_method = self._run, partial(self.next.execute_workflow, input)
+        run_method = run.part(locks.LeaseCarrier).around(run_method)
         self._recorder.run_began()
         run.part(HandlerHold).run_began()
         try:

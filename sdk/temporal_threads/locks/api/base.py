@@ -25,9 +25,16 @@ from temporal_threads.runtime.run import find_run
 _MIN_PATIENCE_SECONDS = 1
 
 
-def terms_of(unlock_timeout: Duration | None, grace: Duration) -> Request:
-    """Check the durations that every kind of lock takes, and return a request that has them."""
-    terms = Request(grace_ms=math.ceil(seconds(grace, "grace") * 1000))
+def terms_of(unlock_timeout: Duration | None, grace: Duration, carry: bool) -> Request:
+    """Check the arguments that every kind of lock takes, and return a request that has them."""
+    if not isinstance(carry, bool):
+        raise TypeError(f"carry must be True or False, not {carry!r}")
+    if carry and not workflow.in_workflow():
+        raise TypeError(
+            "carry=True is for a workflow's run method: a script or an activity does not continue "
+            "as new, so leave it out"
+        )
+    terms = Request(grace_ms=math.ceil(seconds(grace, "grace") * 1000), carry=carry)
     if unlock_timeout is not None:
         terms.timeout_ms = math.ceil(
             seconds(unlock_timeout, "unlock_timeout", positive=True) * 1000

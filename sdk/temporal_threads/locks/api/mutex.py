@@ -26,6 +26,7 @@ class Mutex(BaseLock):
         wait_timeout: Duration | None = None,
         grace: Duration = DEFAULT_GRACE_SECONDS,
         patience: Duration | None = None,
+        carry: bool = False,
     ) -> Acquisition:
         """Wait for a lease on ``resource``, in arrival order.
 
@@ -43,9 +44,14 @@ class Mutex(BaseLock):
         ``patience`` is for scripts and activities. It is how long the lease outlasts this process's
         silence, as in an outage of the server or a call that keeps the GIL. The default is 20 s. If
         the process dies, the lock stays taken for that long, and then for ``grace``.
+
+        ``carry`` is for a workflow's run method. If the run continues as new while it has the
+        lease, the same call in the next run gives that lease at once, with its token and deadline,
+        or raises ``LockLostError`` if it was lost meanwhile. If that run never asks, the lease ends
+        with it.
         """
         address = Address("mutex", self.namespace, resource)
-        return self._wait(address, terms_of(unlock_timeout, grace), wait_timeout, patience)
+        return self._wait(address, terms_of(unlock_timeout, grace, carry), wait_timeout, patience)
 
     def try_lock(
         self,
@@ -54,10 +60,11 @@ class Mutex(BaseLock):
         *,
         grace: Duration = DEFAULT_GRACE_SECONDS,
         patience: Duration | None = None,
+        carry: bool = False,
     ) -> Coroutine[Any, Any, Lease | None]:
         """Return a lease as ``await lock(...)`` does, or None if the resource is taken.
 
         It never jumps the queue.
         """
         address = Address("mutex", self.namespace, resource)
-        return self._try(address, terms_of(unlock_timeout, grace), patience)
+        return self._try(address, terms_of(unlock_timeout, grace, carry), patience)

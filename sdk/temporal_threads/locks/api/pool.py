@@ -82,13 +82,14 @@ class ResourcePool(BaseLock):
         wait_timeout: Duration | None = None,
         grace: Duration = DEFAULT_GRACE_SECONDS,
         patience: Duration | None = None,
+        carry: bool = False,
     ) -> Acquisition:
         """Wait for a member that has all of ``labels``. The other arguments are ``Mutex.lock``'s.
 
         ``lease.resource`` names the member. A free member goes to the earliest request that it
         matches, and a request that no member matches waits for one to be added.
         """
-        terms = _terms(unlock_timeout, grace, labels)
+        terms = _terms(unlock_timeout, grace, carry, labels)
         return self._wait(self._address, terms, wait_timeout, patience)
 
     def try_acquire(
@@ -98,9 +99,10 @@ class ResourcePool(BaseLock):
         labels: Mapping[str, str] | None = None,
         grace: Duration = DEFAULT_GRACE_SECONDS,
         patience: Duration | None = None,
+        carry: bool = False,
     ) -> Coroutine[Any, Any, Lease | None]:
         """Return a lease as ``await acquire(...)`` does, or None if no matching member is free."""
-        return self._try(self._address, _terms(unlock_timeout, grace, labels), patience)
+        return self._try(self._address, _terms(unlock_timeout, grace, carry, labels), patience)
 
     async def _change_members(self, members: list[Member]) -> None:
         for member in members:
@@ -139,9 +141,9 @@ class ResourcePool(BaseLock):
 
 
 def _terms(
-    unlock_timeout: Duration | None, grace: Duration, labels: Mapping[str, str] | None
+    unlock_timeout: Duration | None, grace: Duration, carry: bool, labels: Mapping[str, str] | None
 ) -> Request:
-    terms = terms_of(unlock_timeout, grace)
+    terms = terms_of(unlock_timeout, grace, carry)
     terms.labels.update(_checked_labels(labels))
     return terms
 

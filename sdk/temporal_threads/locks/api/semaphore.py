@@ -29,13 +29,16 @@ class Semaphore(BaseLock):
         wait_timeout: Duration | None = None,
         grace: Duration = DEFAULT_GRACE_SECONDS,
         patience: Duration | None = None,
+        carry: bool = False,
     ) -> Acquisition:
         """Wait for one of ``permits`` leases on ``name``. The other arguments are ``Mutex.lock``'s.
 
         Raises ``LockError`` if the present holders or waiters passed a different ``permits``.
         """
         address = Address("semaphore", self.namespace, name)
-        return self._wait(address, _terms(unlock_timeout, grace, permits), wait_timeout, patience)
+        return self._wait(
+            address, _terms(unlock_timeout, grace, carry, permits), wait_timeout, patience
+        )
 
     def try_acquire(
         self,
@@ -45,15 +48,16 @@ class Semaphore(BaseLock):
         permits: int,
         grace: Duration = DEFAULT_GRACE_SECONDS,
         patience: Duration | None = None,
+        carry: bool = False,
     ) -> Coroutine[Any, Any, Lease | None]:
         """Return a lease as ``await acquire(...)`` does, or None if every permit is taken."""
         address = Address("semaphore", self.namespace, name)
-        return self._try(address, _terms(unlock_timeout, grace, permits), patience)
+        return self._try(address, _terms(unlock_timeout, grace, carry, permits), patience)
 
 
-def _terms(unlock_timeout: Duration | None, grace: Duration, permits: int) -> Request:
+def _terms(unlock_timeout: Duration | None, grace: Duration, carry: bool, permits: int) -> Request:
     if isinstance(permits, bool) or not isinstance(permits, int) or not 0 < permits <= MAX_PERMITS:
         raise ValueError(f"permits must be an integer from 1 to {MAX_PERMITS:,}, not {permits!r}")
-    terms = terms_of(unlock_timeout, grace)
+    terms = terms_of(unlock_timeout, grace, carry)
     terms.permits = permits
     return terms

@@ -9,6 +9,7 @@ from temporalio.common import RawValue
 from temporal_threads.locks.protocol import VERSION, Address, encode, fit
 from temporal_threads.proto.leases_pb2 import Leases
 from temporal_threads.proto.locks_pb2 import (
+    Custody,
     Deliveries,
     Extend,
     Member,
@@ -31,7 +32,7 @@ Delivery = Deliveries.Delivery
 
 def delivery_of(
     address: Address,
-    message: Request | Release | Extend | Member | Recall | Report,
+    message: Request | Release | Extend | Member | Recall | Report | Custody,
     lock_id: str = "",
 ) -> Delivery:
     """Address ``message`` to a lock, with all that is needed to start that lock.
@@ -58,6 +59,8 @@ def delivery_of(
             delivery.recall.CopyFrom(message)
         case Report():
             delivery.report.CopyFrom(message)
+        case Custody():
+            delivery.custody.CopyFrom(message)
         case _:
             assert_never(message)
     return delivery

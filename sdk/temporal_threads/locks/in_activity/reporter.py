@@ -103,7 +103,7 @@ class WorkReporter:
 
     async def _try_send(self, report: Report) -> bool:
         report.version, report.reporter = VERSION, self._name
-        report.id, report.run_id = self._lease.id, self._lease.run_id
+        report.id, report.run_id = self._lease.id, self._lease.request_run_id or self._lease.run_id
         try:
             async with asyncio.timeout(_SEND_TIMEOUT_SECONDS):
                 await self._send(report)

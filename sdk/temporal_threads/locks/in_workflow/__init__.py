@@ -9,5 +9,6 @@ two halves, which know nothing of each other:
   ``tenure`` follows bare tasks, ``threads`` ends threads before a release, and ``inheritance``
   carries the lease into child workflows.
 
+``carrying`` keeps a lease over continue-as-new.
 ``self_deadlock`` refuses a request that would wait for its own caller.
 """

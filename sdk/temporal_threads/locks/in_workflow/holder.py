@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from temporal_threads.locks.protocol import VERSION
+from temporal_threads.locks.protocol import CARRY_VERSION, VERSION
 from temporal_threads.proto.locks_pb2 import Extend, Notice, Release, Report, Request
 from temporal_threads.runtime.run import Run
 
@@ -14,7 +14,8 @@ class Holder:
     """The workflow run in whose name a lock is asked for, held and released.
 
     A lock knows a request by its ID and its holder's run ID together, and ends the lease when that
-    run closes. Every message that names the holder is made here.
+    run closes. Every message that names the holder is made here. A lease that is carried over
+    continue-as-new stays in the name of the run that asked for it.
     """
 
     workflow_id: str
@@ -29,13 +30,23 @@ class Holder:
         """
         return cls(run.info.workflow_id, run.info.run_id)
 
+    @classmethod
+    def of_carried(cls, run: Run, request: Request) -> Holder:
+        """Give the holder of a request that ``run`` has inherited.
+
+        A run that a reset made inherits it too, but must no more be able to release it than any
+        other lease of the old run.
+        """
+        was_reset = run.info.run_id != run.info.original_execution_run_id
+        return cls.of(run) if was_reset else cls(run.info.workflow_id, request.run_id)
+
     def named_in(self, grant: Notice) -> Holder:
         """Give the holder that the lock made ``grant`` to. After a reset, that is the old run."""
         return replace(self, run_id=grant.run_id)
 
     def request_message(self, terms: Request) -> Request:
         """Make a request on these terms. The caller has yet to give it an ID."""
-        message = Request(version=VERSION, run_id=self.run_id)
+        message = Request(version=CARRY_VERSION if terms.carry else VERSION, run_id=self.run_id)
         message.MergeFrom(terms)
         return message
 

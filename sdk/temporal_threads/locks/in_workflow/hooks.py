@@ -25,6 +25,7 @@ from temporal_threads.locks.in_workflow.attachment import (
     LeaseAttachment,
     leases_over,
 )
+from temporal_threads.locks.in_workflow.carrying import LeaseCarrier as LeaseCarrier
 from temporal_threads.locks.in_workflow.inheritance import inherit_leases as inherit_leases
 from temporal_threads.locks.in_workflow.request_table import RequestTable
 from temporal_threads.locks.in_workflow.tenure import TaskOrigins
@@ -81,6 +82,8 @@ def take_notice(run: Run, input: HandleSignalInput) -> bool:
         except ValueError:
             return False
         if notice.lock_id and notice.id:
+            # The first task's signals come before the run method.
+            run.part(LeaseCarrier).load()
             run.part(RequestTable).on_notice(notice)
             return True
     elif len(args) == 1 and run.used:

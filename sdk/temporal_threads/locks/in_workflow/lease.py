@@ -13,6 +13,7 @@ from temporalio import workflow
 
 from temporal_threads.errors import LimitError, LockError, LockLostError, ThreadsError
 from temporal_threads.locks.in_workflow.attachment import LeaseAttachment, RunLeases, leases_over
+from temporal_threads.locks.in_workflow.carrying import LeaseCarrier, check_may_carry
 from temporal_threads.locks.in_workflow.observer import LeaseObserver
 from temporal_threads.locks.in_workflow.request import (
     RESET_REASON,
@@ -20,6 +21,7 @@ from temporal_threads.locks.in_workflow.request import (
     LeaseCallbacks,
     LockAnswer,
     LockRequest,
+    RequestState,
 )
 from temporal_threads.locks.in_workflow.request_table import RequestTable
 from temporal_threads.locks.in_workflow.self_deadlock import SelfDeadlockCheck
@@ -59,6 +61,8 @@ async def acquire(
     """Wait for a lease. Give None only if ``terms.only_if_free`` is set and the lock is taken."""
     _leave_ended_handler()
     scope = owning_scope("take a lock")
+    if terms.carry:
+        check_may_carry(scope.thread, address)
     wait_ended = scope.thread.run.part(LeaseObserver).wait_began(scope.thread, address)
     try:
         lease = await _acquire(scope, address, terms, wait_timeout)
@@ -74,14 +78,18 @@ async def _acquire(
 ) -> WorkflowLease | None:
     """Make requests, one after another, until one is granted in time or is refused."""
     run = scope.thread.run
-    requests = run.part(RequestTable)
+    requests, carrier = run.part(RequestTable), run.part(LeaseCarrier)
     deadline = deadline_after(wait_timeout, "wait_timeout")
+    if terms.carry and (carried := _claim(scope, address, terms)):
+        return carried
     stale_grants = 0
     while True:
         checkpoint(run)
         _check_can_ask(scope, address, terms)
         request = requests.ask(address, terms)
         wait = _Wait(request, scope.thread)
+        if deadline is None:
+            carrier.note_endless_wait(request, scope.thread)
         try:
             answer = await request.next_answer(deadline)
         except asyncio.CancelledError:
@@ -89,6 +97,8 @@ async def _acquire(
                 await wait_deferring_cancel(run, request.release())
                 wait.end()
             raise
+        finally:
+            carrier.note_wait_ended(request)
         if wait.withdrawn:
             raise asyncio.CancelledError
         if wait.thread is not scope.thread:
@@ -116,6 +126,20 @@ async def _acquire(
         if answer.kind is AnswerKind.BUSY:
             return None
         raise _error_for(request, answer)
+
+
+def _claim(scope: ThreadScope, address: Address, terms: Request) -> WorkflowLease | None:
+    """Give the lease that the previous run has carried over for this call, if there is one."""
+    run = scope.thread.run
+    checkpoint(run)
+    for over in leases_over(scope):
+        over.raise_if_lost()
+    if (parked := run.part(LeaseCarrier).claim(address, terms)) is None:
+        return None
+    lease = WorkflowLease(parked.request, scope.thread)
+    if parked.work_may_be_running:
+        lease.attachment.work.note_work_may_be_running()
+    return lease
 
 
 def _leave_ended_handler() -> None:
@@ -200,6 +224,7 @@ def _check_can_ask(scope: ThreadScope, address: Address, terms: Request) -> None
     for lease in leases_over(scope):
         lease.raise_if_lost()
     run.part(SelfDeadlockCheck).check(scope, address, terms)
+    run.part(LeaseCarrier).check_request(scope.thread, address, terms)
 
 
 class WorkflowLease(Lease):
@@ -208,7 +233,8 @@ class WorkflowLease(Lease):
     It joins a ``LockRequest``, which talks to the lock, to a ``LeaseAttachment``, which marks the
     code under the lease. It belongs to the scope of its thread until a block is entered, and from
     then on to that block. A handler that returns leaves it to the run, whose scope is the top
-    thread's. The owning scope releases it at its end, and is aborted if it is lost.
+    thread's. The owning scope releases it at its end, and is aborted if it is lost. If that end
+    is a continue-as-new, a lease with ``carry`` goes to the ``LeaseCarrier`` instead.
     """
 
     def __init__(self, request: LockRequest, thread: AnyThread) -> None:
@@ -234,13 +260,15 @@ class WorkflowLease(Lease):
         deadlock_check = run.part(SelfDeadlockCheck)
         deadlock_check.add(attachment, thread)
         request.when_closed(partial(deadlock_check.remove, attachment))
-        request.hold(
-            LeaseCallbacks(
-                on_lost=self._on_lost,
-                on_extended=attachment.note_extended,
-                on_work_may_be_running=attachment.work.note_work_may_be_running,
-            )
+        callbacks = LeaseCallbacks(
+            on_lost=self._on_lost,
+            on_extended=attachment.note_extended,
+            on_work_may_be_running=attachment.work.note_work_may_be_running,
         )
+        if request.state is RequestState.HELD:
+            request.report_to(callbacks)
+        else:
+            request.hold(callbacks)
 
     @property
     def held(self) -> bool:
@@ -311,7 +339,7 @@ class WorkflowLease(Lease):
         request, grant = self._request, self._request.grant
         # After a reset this is the old run, so an activity's guard finds that its holder closed.
         holder = request.holder.named_in(grant)
-        return Leases.LeaseRef(
+        description = Leases.LeaseRef(
             lock_id=request.address.lock_id,
             resource=fit(self.resource),
             token=grant.token,
@@ -322,6 +350,10 @@ class WorkflowLease(Lease):
             id=request.message.id,
             mutex_id=grant.mutex_id,
         )
+        if request.custody_number:
+            description.request_run_id = holder.run_id
+            description.run_id = self._run.info.original_execution_run_id
+        return description
 
     def _wait_reason(self) -> WaitReason:
         return WaitReason("lease", f"its lease on {clip(self.resource)!r}")
@@ -380,9 +412,12 @@ class WorkflowLease(Lease):
     # Its release.
 
     async def _release(self, ending: Ending) -> bool:
-        """Wait for the work under the lease, and then release it. This is a block's finalizer."""
+        """Wait for the work under the lease, and then release it or hand it to the next run.
+
+        This is a block's finalizer.
+        """
         work, cancel = self.attachment.work, ending is Ending.CUT_SHORT
-        cancel_came = False
+        cancel_came, is_first_release = False, not self.attachment.released
         if not self.attachment.released:
             self._note_releaser()
             cancel_came = await end_threads_under(
@@ -391,10 +426,24 @@ class WorkflowLease(Lease):
         # This comes first, or a task that keeps starting activities would prolong the wait.
         self.attachment.note_released()
         cancel_came |= await work.wait(cancel=cancel or cancel_came)
-        self._run.part(LeaseObserver).lease_ended(self.attachment)
+        carried = is_first_release and not cancel_came and self._is_carried_at(ending)
+        self._run.part(LeaseObserver).lease_ended(self.attachment, carried=carried)
         self._detach()
-        released = self._request.release(work_may_be_running=work.work_may_be_running)
-        return await wait_ignoring_cancel(self._run, released) or cancel_came
+        if carried:
+            carrier = self._run.part(LeaseCarrier)
+            sent = carrier.hand_over(self._request, work_may_be_running=work.work_may_be_running)
+        else:
+            sent = self._request.release(work_may_be_running=work.work_may_be_running)
+        return await wait_ignoring_cancel(self._run, sent) or cancel_came
+
+    def _is_carried_at(self, ending: Ending) -> bool:
+        return (
+            ending is Ending.CONTINUES_AS_NEW
+            and self._request.message.carry
+            and self._request.state is RequestState.HELD
+            # A thread that was given the lease for its block continues only itself.
+            and self._owner.thread is self._thread
+        )
 
     def _note_releaser(self) -> None:
         task = caller = current_task()

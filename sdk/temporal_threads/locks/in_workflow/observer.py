@@ -26,5 +26,5 @@ class LeaseObserver:
         """``thread`` has asked for a lock. Give the function to call when its wait ends."""
         return lambda _: None
 
-    def lease_ended(self, lease: LeaseAttachment) -> None:
-        """The lease has been released or lost. This may be called again for the same lease."""
+    def lease_ended(self, lease: LeaseAttachment, *, carried: bool = False) -> None:
+        """The lease has been released, lost or handed to the next run. This may be called again."""

@@ -11,7 +11,7 @@ from temporal_threads.locks import protocol
 from temporal_threads.locks.delivery.messages import DELIVERIES_PER_CALL, Delivery, delivery_of
 from temporal_threads.locks.delivery.workflow import deliver_from_workflow
 from temporal_threads.locks.protocol import Address
-from temporal_threads.proto.locks_pb2 import Extend, Release, Report
+from temporal_threads.proto.locks_pb2 import Custody, Extend, Release, Report
 from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.timers import SHORTEST_TIMER_SECONDS
@@ -52,20 +52,22 @@ class LockOutbox:
         return refusal
 
     async def signal(
-        self, address: Address, message: Release | Extend | Report, *, hurry: bool = False
-    ) -> None:
+        self, address: Address, message: Release | Extend | Report | Custody, *, hurry: bool = False
+    ) -> str:
         """Signal the lock by a command, and fall back on ``deliver`` if that fails.
 
-        ``hurry`` says that another caller waits for the effect of this message.
+        ``hurry`` says that another caller waits for the effect of this message. The result is ""
+        if the lock has it, and otherwise says why it was refused and is being repeated.
         """
         lock_id, waker = address.lock_id, self._run.settings.waker
         if await waker.send(lock_id, protocol.signal_for(message), hurry=hurry):
-            return
+            return ""
         # The task that sent the command has committed by now, so a local activity is safe.
         delivery = delivery_of(address, message)
         if refusal := await self.deliver(delivery):
             workflow.logger.warning("Lock %r takes no signal now: %s", lock_id, refusal)
             self._run.spawn_system_task(self._repeat_until_accepted(delivery))
+        return refusal
 
     async def _repeat_until_accepted(self, delivery: Delivery) -> None:
         """Keep sending a message that the server has refused.

@@ -15,8 +15,8 @@ from temporal_threads import compat
 from temporal_threads.locks.delivery.messages import UNSERVED_QUEUE, delivery_of
 from temporal_threads.locks.in_workflow.holder import Holder
 from temporal_threads.locks.in_workflow.outbox import LockOutbox, next_repeat_seconds
-from temporal_threads.locks.protocol import Address
-from temporal_threads.proto.locks_pb2 import Extend, Notice, Request
+from temporal_threads.locks.protocol import CARRY_VERSION, Address
+from temporal_threads.proto.locks_pb2 import Custody, Extend, Notice, Request
 from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import RETRY, Unserved, WaitQueue, park
@@ -42,7 +42,8 @@ class RequestState(Enum):
     RELEASING         The release has been sent.                                       CLOSED
     ================= ================================================================ =========
 
-    The *open* states are the first four. No state is entered twice.
+    The *open* states are the first four. No state is entered twice. A request that was carried over
+    continue-as-new begins as GRANTED, and one that is being carried stays HELD until its run ends.
     """
 
     WAITING = auto()
@@ -121,7 +122,13 @@ class LockRequest:
         address: Address,
         message: Request,
         check_by: Callable[[float], None],
+        number: int,
     ) -> None:
+        self.number = number
+        """A run's requests are numbered in the order in which it made or inherited them."""
+        self.custody_number = 0
+        """The number of the latest ``Custody`` message that any run has sent for this lease."""
+        self._custody_sent: asyncio.Future[None] | None = None
         self.holder = holder
         self.address = address
         self.message = message
@@ -180,6 +187,11 @@ class LockRequest:
         self._repeat_after(self._run.settings.tuning.first_repeat_seconds, self.message)
         self._deliver(self.message, again=False).add_done_callback(self._on_first_delivery)
 
+    def resume(self, grant: Notice, custody_number: int) -> None:
+        """Go on from where the previous run left this request, instead of sending it."""
+        self._state, self._grant = RequestState.GRANTED, grant
+        self.custody_number = custody_number
+
     async def next_answer(self, deadline: float | None = None) -> LockAnswer | Unserved:
         """Wait for an answer, or for ``TIMED_OUT`` at the workflow time ``deadline``.
 
@@ -193,6 +205,30 @@ class LockRequest:
         assert self._state is RequestState.GRANTED
         self._state, self._callbacks = RequestState.HELD, callbacks
         self._check_by(self.deadline)
+
+    def report_to(self, callbacks: LeaseCallbacks) -> None:
+        """Pass a lease that is held to another owner in this run."""
+        assert self._state is RequestState.HELD
+        self._callbacks = callbacks
+
+    def announce(self, stage: Custody.Stage) -> asyncio.Future[None]:
+        """Tell the lock how this run has the carried lease. The future is done once it knows."""
+        self.custody_number += 1
+        message = Custody(
+            version=CARRY_VERSION,
+            token=self.grant.token,
+            number=self.custody_number,
+            # After a reset this is the old run, so the lock finds that its holder has closed.
+            run_id=self._run.info.original_execution_run_id,
+            stage=stage,
+            id=self.message.id,
+            mutex_id=self.grant.mutex_id,
+        )
+        if stage == Custody.HANDED_OVER:
+            self._stop_repeating()
+        sending = self._send_custody(message, self._custody_sent)
+        self._custody_sent = self._run.spawn_system_task(sending)
+        return self._custody_sent
 
     def extend(self, seconds: float) -> float:
         """Ask for more time, on top of any already asked for. Give the deadline asked for."""
@@ -260,6 +296,11 @@ class LockRequest:
             self._finished.set_result(None)
         self._close()
         self._waiters.wake_all(answer)
+
+    def turn_away(self, answer: LockAnswer) -> None:
+        """Wake a caller that is still waiting with a refusal of this run's own. It withdraws."""
+        if self._state is RequestState.WAITING:
+            self._waiters.wake_all(answer)
 
     def on_reset(self) -> None:
         """Give up the request, which the lock knows only as the old run's."""
@@ -357,6 +398,16 @@ class LockRequest:
         if self._delivery is not None and not self._delivery.done():
             await asyncio.wait([self._delivery])
 
+    async def _send_custody(self, message: Custody, earlier: asyncio.Future[None] | None) -> None:
+        refusal = await self._outbox.signal(self.address, message)
+        if refusal and message.stage == Custody.HANDED_OVER:
+            # The lock will take this run's close for the end of the lease.
+            self._lose(f"its lock could not be told of continue-as-new: {refusal}")
+        # A run must not end while its local activity is still running.
+        await self._wait_for_delivery()
+        if earlier is not None and not earlier.done():
+            await asyncio.wait([earlier])
+
     async def _send_release(self, work_may_be_running: bool) -> None:
         # Without this wait, the release could reach the lock before the request does.
         await self._wait_for_delivery()
@@ -365,6 +416,8 @@ class LockRequest:
         )
         others_wait = self._grant is not None and self._grant.contended
         await self._outbox.signal(self.address, message, hurry=others_wait)
+        if self._custody_sent is not None and not self._custody_sent.done():
+            await asyncio.wait([self._custody_sent])
         self._close()
 
 

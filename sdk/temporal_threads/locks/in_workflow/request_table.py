@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import partial
+from itertools import count
 
 from temporalio import workflow
 
@@ -45,9 +46,10 @@ class RequestTable:
         """
         self._spent_ids: set[str] = set()
         """The IDs in notices that matched no request. No later request may have one of them."""
+        self._numbers = count()
         self._next_check = math.inf
         self._alarm = Alarm(run, self._on_alarm)
-        self._reset_pending = False
+        self._reset_pending = self._was_reset = False
         compat.on_reset(self._on_reset)
 
     def ask(self, address: Address, terms: Request) -> LockRequest:
@@ -63,14 +65,28 @@ class RequestTable:
         while not drawn or any(drawn + ending in self._spent_ids for ending in endings):
             drawn = workflow.uuid4().hex[:_RANDOM_DIGITS]
         message.id, other_id = (drawn + ending for ending in endings)
-        request = LockRequest(self._run, self._holder, address, message, self._check_by)
+        request = self._add(self._holder, address, message, other_id)
+        request.send()
+        return request
+
+    def inherit(self, address: Address, message: Request) -> LockRequest:
+        """Take over a request that the previous run has carried to this one. Nothing is sent."""
+        request = self._add(Holder.of_carried(self._run, message), address, message, message.id)
+        # If the reset was to this run's first task, it came before there was any request to tell.
+        self._reset_pending |= self._was_reset
+        return request
+
+    def _add(
+        self, holder: Holder, address: Address, message: Request, other_id: str
+    ) -> LockRequest:
+        number = next(self._numbers)
+        request = LockRequest(self._run, holder, address, message, self._check_by, number)
         if not self._requests:
             self._run.watch_clock(self._check)
-        key = address.lock_id, drawn
+        key = address.lock_id, message.id[:_RANDOM_DIGITS]
         self._requests[key] = request
         self._other_ids[request] = other_id
         request.when_closed(partial(self._remove, key))
-        request.send()
         return request
 
     def on_notice(self, notice: Notice) -> None:
@@ -120,7 +136,7 @@ class RequestTable:
 
     def _on_reset(self) -> None:
         # No workflow code is running at this point, so the requests are told at the next check.
-        self._reset_pending = bool(self._requests)
+        self._reset_pending, self._was_reset = bool(self._requests), True
         self._run.loop.call_soon(self._check)
 
     def _check(self) -> None:

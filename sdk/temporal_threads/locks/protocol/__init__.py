@@ -11,7 +11,9 @@ from temporal_threads.locks.protocol.go import (
 from temporal_threads.locks.protocol.messages import LockMessage, read_signal, signal_for
 from temporal_threads.locks.protocol.names import (
     ACQUIRE_LOCK_SIGNAL_NAME,
+    CARRY_VERSION,
     CLOSED_SIGNAL,
+    CUSTODY_SIGNAL,
     DEFAULT_GRACE_SECONDS,
     DEFAULT_TASK_QUEUE,
     EXTEND_SIGNAL,
@@ -34,7 +36,9 @@ from temporal_threads.locks.protocol.start import has_go_callers_timeout, read_s
 
 __all__ = [
     "ACQUIRE_LOCK_SIGNAL_NAME",
+    "CARRY_VERSION",
     "CLOSED_SIGNAL",
+    "CUSTODY_SIGNAL",
     "DEFAULT_GO_TIMEOUT_MS",
     "DEFAULT_GRACE_SECONDS",
     "DEFAULT_TASK_QUEUE",

@@ -12,6 +12,7 @@ from temporal_threads.locks.protocol.address import fit
 from temporal_threads.locks.protocol.go import GoCallerRelease, GoHostGrant, GoHostRelease
 from temporal_threads.locks.protocol.payloads import MAX_DURATION_MS, decode, decode_name, encode
 from temporal_threads.proto.locks_pb2 import (
+    Custody,
     Extend,
     HolderClosed,
     InUse,
@@ -27,7 +28,17 @@ from temporal_threads.proto.locks_pb2 import (
 from temporal_threads.runtime.signals import Envelope
 
 _ProtobufMessage = (
-    Ticket | Release | Extend | Report | Revoke | Member | Recall | InUse | Notice | HolderClosed
+    Ticket
+    | Release
+    | Extend
+    | Report
+    | Revoke
+    | Member
+    | Recall
+    | InUse
+    | Notice
+    | HolderClosed
+    | Custody
 )
 LockMessage = _ProtobufMessage | GoCallerRelease | GoHostGrant
 """Anything that a lock can receive. A request arrives as a ``Ticket``, which names its sender."""
@@ -48,6 +59,7 @@ _MESSAGE_TYPES: dict[str, type[_ProtobufMessage]] = {
     names.IN_USE_SIGNAL: InUse,
     names.NOTICE_SIGNAL: Notice,
     names.CLOSED_SIGNAL: HolderClosed,
+    names.CUSTODY_SIGNAL: Custody,
 }
 _SIGNAL_NAMES: dict[type[Message], str] = {kind: name for name, kind in _MESSAGE_TYPES.items()}
 
@@ -99,6 +111,8 @@ def _read_request(args: Sequence[object], go_timeout_ms: int) -> Ticket:
     if request.loan:
         if not request.id or request.run_id or request.timeout_ms or request.permits:
             raise ValueError("a loan needs an id, and has no run_id, timeout or permits")
+        if request.carry:
+            raise ValueError("a loan cannot be carried")
     elif not request.id or not _RUN_ID.fullmatch(request.run_id):
         raise ValueError("it needs an id and a run_id")
     if max(request.timeout_ms, request.grace_ms) > MAX_DURATION_MS:
@@ -119,6 +133,8 @@ def _check(message: _ProtobufMessage) -> None:
             raise ValueError("it needs an id and a reporter")
         case Report() if message.lasts_ms > MAX_DURATION_MS:
             raise ValueError("it lasts for over 100 years")
+        case Custody(closed=False) if not _RUN_ID.fullmatch(message.run_id):
+            raise ValueError("it needs a run_id")
         case Notice() | Recall():
             _check_mutex_id(message.lock_id, "lock_id")
     if max(getattr(message, field, 0) for field in ("token", "next_token")) > _MAX_TOKEN:

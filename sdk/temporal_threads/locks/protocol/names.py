@@ -1,6 +1,10 @@
 """The names and defaults that locks and their callers agree on. All of them are stored formats."""
 
 VERSION = 1
+"""The protocol version of every message and state that uses no later feature."""
+CARRY_VERSION = 2
+"""The version that knows of leases which are carried over continue-as-new."""
+NEWEST_VERSION = CARRY_VERSION
 """The highest protocol version that this code can read."""
 
 REQUEST_LOCK_SIGNAL_NAME = "request-lock-event"
@@ -14,6 +18,7 @@ MEMBER_SIGNAL = "pool-member-event"
 RECALL_SIGNAL = "recall-loan-event"
 IN_USE_SIGNAL = "loan-in-use-event"
 CLOSED_SIGNAL = "holder-closed-event"
+CUSTODY_SIGNAL = "custody-event"
 STATUS_QUERY = "status"
 REFUSED_MEMBERS_QUERY = "refused-members"
 VALIDITY_MEMO = "temporal-threads.leases"

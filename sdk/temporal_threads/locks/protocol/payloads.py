@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 
-from temporal_threads.locks.protocol.names import VERSION
+from temporal_threads.locks.protocol.names import NEWEST_VERSION
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.durations import MAX_SECONDS
 
@@ -39,10 +39,10 @@ def decode(value: object, kind: type[M]) -> M:
     plain = json_value(value)
     # The version is checked first, because a newer version's message may not even parse.
     version = plain.get("version") if isinstance(plain, dict) else None
-    if isinstance(version, int) and version > VERSION:
+    if isinstance(version, int) and version > NEWEST_VERSION:
         raise NewerProtocolError(
-            f"a lock message needs protocol version {version}, and this worker has {VERSION}: "
-            "upgrade temporal-threads here"
+            f"a lock message needs protocol version {version}, and this worker has "
+            f"{NEWEST_VERSION}: upgrade temporal-threads here"
         )
     return wire.decode(plain, kind)
 

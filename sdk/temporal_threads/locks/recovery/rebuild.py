@@ -23,13 +23,14 @@ from temporal_threads import compat
 from temporal_threads.locks import protocol
 from temporal_threads.locks.protocol import GoCallerRelease, LockMessage, go
 from temporal_threads.locks.recovery.recorded_policy import RecordedPolicy
-from temporal_threads.locks.table import sizes
+from temporal_threads.locks.table import custody, sizes
 from temporal_threads.locks.table.config import TableConfig
 from temporal_threads.locks.table.policies.permits import agreeing_with_latest
 from temporal_threads.locks.table.policies.pool import latest_for_each_member
 from temporal_threads.locks.table.table import Table
 from temporal_threads.locks.table.tickets import TicketKey, key_answered_by, key_of, may_leave
 from temporal_threads.proto.locks_pb2 import (
+    Custody,
     Member,
     Notice,
     Recall,
@@ -125,7 +126,14 @@ class TableRebuilder:
                     table.set_deadline(ticket, at)
                     if message.force:
                         table.override_reports(ticket)
-            case GoCallerRelease() | Report() | Member() | Notice() | Recall():
+            case (
+                GoCallerRelease()
+                | Report()
+                | Member()
+                | Notice()
+                | Recall()
+                | Custody(closed=False)
+            ):
                 table.apply(message, at)
 
     def sent(self, workflow_id: str, signal: str, args: Sequence[Payload], at: int) -> None:
@@ -151,7 +159,6 @@ class TableRebuilder:
         """Give the state for ``Table.inherit``. It fits one payload."""
         table = self._table
         state = State(
-            version=protocol.VERSION,
             pool=self._is_pool,
             next_token=table.next_token,
             next_place=table.next_place,
@@ -164,6 +171,7 @@ class TableRebuilder:
                 ticket.grants_sent = 2
         sizes.fit_reports(state.holders, table.config)
         self._add_what_fits(state)
+        state.version = custody.version_for([*state.holders, *state.waiters])
         for loan in state.loans:
             # What a terminated run has sent may never arrive.
             loan.sent = False

@@ -7,9 +7,10 @@ import asyncio
 from temporalio import activity
 from temporalio.common import RawValue
 
-from temporal_threads.client.lookup import describe, is_running
 from temporal_threads.locks import protocol
 from temporal_threads.locks.recovery import copied_signals, inherited_state
+from temporal_threads.locks.server.holding_runs import open_holder
+from temporal_threads.locks.table import custody
 from temporal_threads.locks.table.config import TableConfig, host_limits
 from temporal_threads.proto.locks_pb2 import Holders, Start, Ticket
 from temporal_threads.runtime import wire
@@ -35,25 +36,31 @@ class LockActivities:
         assert info.workflow_id and info.workflow_run_id
         run = activity.client(), info.workflow_id, info.workflow_run_id
         start = protocol.decode(sent, Start)
-        found = Start(
-            version=protocol.VERSION,
-            state=await inherited_state(*run, start, self._config),
-            limits=self._limits,
-        )
+        state = await inherited_state(*run, start, self._config)
+        found = Start(version=state.version, state=state, limits=self._limits)
         if start.was_reset:
             found.copied_signals = await copied_signals(*run)
         return protocol.encode(found)
 
     @activity.defn(name=PROBE_ACTIVITY)
     async def find_closed_holders(self, sent: RawValue) -> RawValue:
-        """Of the given ``Holders``, return the tokens of those whose runs have closed."""
+        """Of the given ``Holders``, return the tokens of those whose runs have closed.
+
+        For a carried lease, the lock is sent a signal instead.
+        """
         closed, slots = Holders(), asyncio.Semaphore(_CONCURRENT_PROBES)
+        client, info = activity.client(), activity.info()
 
         async def probe(holder: Ticket) -> None:
             async with slots:
-                run = await describe(activity.client(), holder.workflow_id, holder.request.run_id)
-            if not is_running(run):
-                closed.holders.add(token=holder.token)
+                if await open_holder(client, custody.holding_run(holder)):
+                    return
+                if holder.request.carry:
+                    message = custody.closed_message(holder.token, holder.custody.number)
+                    name, args = protocol.signal_for(message)
+                    await client.get_workflow_handle(info.workflow_id or "").signal(name, args=args)
+                else:
+                    closed.holders.add(token=holder.token)
 
         await asyncio.gather(*map(probe, wire.decode(sent, Holders).holders))
         return protocol.encode(closed)

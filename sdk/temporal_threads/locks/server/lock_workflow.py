@@ -26,6 +26,7 @@ from temporal_threads.locks.server.observer import TableObserver
 from temporal_threads.locks.server.services import HostServices
 from temporal_threads.locks.server.watcher import RunId
 from temporal_threads.locks.table.config import TableConfig
+from temporal_threads.locks.table.custody import addressee
 from temporal_threads.locks.table.effects import (
     CloseLock,
     LockEffect,
@@ -303,7 +304,7 @@ class _Lock:
             case SetTimer(at_ms):
                 self._alarm.ring_by(at_ms / 1000)
             case RollOver(state, validity):
-                start = Start(version=VERSION, state=state, limits=self._start.limits)
+                start = Start(version=state.version, state=state, limits=self._start.limits)
                 names = self._namespace, self._resource
                 workflow.continue_as_new(
                     args=protocol.start_args(*names, start, self._go_timeout_ms),
@@ -318,7 +319,7 @@ class _Lock:
         arrived = await self._run.settings.waker.send(
             notice.workflow_id,
             protocol.signal_for(notice),
-            run_id=notice.run_id or None,
+            run_id=addressee(notice) or None,
             # A Go caller, whose notice has no ID, does not know the wake signal.
             hurry=bool(notice.id),
         )

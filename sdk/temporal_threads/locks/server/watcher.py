@@ -23,15 +23,11 @@ from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryReverse
 from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
-from temporal_threads.client.lookup import (
-    closes_during_poll,
-    describe,
-    is_missing_workflow,
-    is_running,
-    quoted,
-)
+from temporal_threads.client.lookup import closes_during_poll, is_missing_workflow, quoted
 from temporal_threads.locks import protocol
-from temporal_threads.proto.locks_pb2 import HolderClosed, Ticket
+from temporal_threads.locks.server.holding_runs import open_holder
+from temporal_threads.locks.table.custody import HoldingRun, closed_message, holding_run
+from temporal_threads.proto.locks_pb2 import Custody, HolderClosed, Ticket
 from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.waker import WAKE_SIGNAL
 
@@ -52,17 +48,24 @@ _SIGNAL_TIMEOUT = timedelta(seconds=5)
 
 
 class RunId(NamedTuple):
-    """A workflow's run. For a Go caller the run ID is empty, which means its latest run."""
+    """One run of a lock's workflow."""
 
     workflow_id: str
     run_id: str
 
 
+class _Lease(NamedTuple):
+    """What the lock has to be told of one lease, if its holder closes."""
+
+    token: int
+    custody_number: int | None
+    """This is None unless the lease may be carried."""
+
+
 class _Wish(NamedTuple):
     """What one run of a lock wants watched."""
 
-    tokens: dict[RunId, list[int]]
-    """The tokens that each holder has."""
+    leases: dict[HoldingRun, list[_Lease]]
     made_at: float
 
 
@@ -70,8 +73,14 @@ class _Watch(NamedTuple):
     """One holder of one lock."""
 
     lock: RunId
-    holder: RunId
-    tokens: tuple[int, ...]
+    holder: HoldingRun
+    leases: tuple[_Lease, ...]
+
+    def closed_messages(self) -> list[HolderClosed | Custody]:
+        tokens = [token for token, number in self.leases if number is None]
+        plain = [HolderClosed(version=protocol.VERSION, tokens=tokens)] if tokens else []
+        carried = (closed_message(token, n) for token, n in self.leases if n is not None)
+        return [*plain, *carried]
 
 
 class HolderWatcher:
@@ -86,12 +95,12 @@ class HolderWatcher:
 
     def watch(self, lock: RunId, holders: Iterable[Ticket]) -> None:
         """Watch these holders of ``lock``, and no others. Any thread may call this."""
-        tokens: dict[RunId, list[int]] = {}
+        leases: dict[HoldingRun, list[_Lease]] = {}
         for ticket in holders:
-            holder = RunId(ticket.workflow_id, ticket.request.run_id)
-            tokens.setdefault(holder, []).append(ticket.token)
-        if tokens:
-            self._wishes[lock] = _Wish(tokens, time.monotonic())
+            number = ticket.custody.number if ticket.request.carry else None
+            leases.setdefault(holding_run(ticket), []).append(_Lease(ticket.token, number))
+        if leases:
+            self._wishes[lock] = _Wish(leases, time.monotonic())
         else:
             self._wishes.pop(lock, None)
 
@@ -163,24 +172,28 @@ class HolderWatcher:
         # Workflow threads change the dictionary meanwhile, and copying it is atomic.
         for lock, wish in self._wishes.copy().items():
             if wish.made_at > too_old:
-                wanted |= {_Watch(lock, run, tuple(tokens)) for run, tokens in wish.tokens.items()}
+                wanted |= {_Watch(lock, run, tuple(leases)) for run, leases in wish.leases.items()}
             elif self._wishes.get(lock) is wish:
                 self._wishes.pop(lock, None)
         return wanted
 
     async def _report_close(self, watch: _Watch) -> None:
-        failures = reports = 0
+        holder, failures, reports = watch.holder, 0, 0
         # A lock that has acted on the report ends this watch, unless it has moved to another host.
         while reports < _REPORTS_OF_A_CLOSE:
             pause = _TICK_SECONDS
             try:
-                if not await self._is_open_after_poll(watch.holder):
-                    # A Go caller that has continued as new still holds the lock.
-                    if not is_running(await describe(self._client(), *watch.holder)):
-                        message = HolderClosed(version=protocol.VERSION, tokens=watch.tokens)
-                        await self._signal(watch.lock, *protocol.signal_for(message))
+                if not await self._is_open_after_poll(holder):
+                    # A Go caller that has continued as new still holds the lock. So does the next
+                    # run of a holder that has handed its lease over.
+                    still_open = await open_holder(self._client(), holder)
+                    if still_open is None:
+                        for message in watch.closed_messages():
+                            await self._signal(watch.lock, *protocol.signal_for(message))
                         reports += 1
-                    pause = _DESCRIBE_SECONDS
+                    if still_open in (None, holder):
+                        pause = _DESCRIBE_SECONDS
+                    holder = still_open or holder
                 failures = 0
             except Exception as error:
                 failures, pause = failures + 1, _DESCRIBE_SECONDS
@@ -192,13 +205,15 @@ class HolderWatcher:
                     )
             await asyncio.sleep(pause)
 
-    async def _is_open_after_poll(self, holder: RunId) -> bool:
+    async def _is_open_after_poll(self, holder: HoldingRun) -> bool:
         """Wait for the holder to close, for about 20 s. False means that it has, or may have."""
         if self._polls.locked():
             return False
         with suppress(RPCError):
             async with self._polls:
-                return not await closes_during_poll(self._client(), *holder)
+                return not await closes_during_poll(
+                    self._client(), holder.workflow_id, holder.run_id
+                )
         return False
 
     async def _wake(self, locks: Iterable[RunId]) -> None:

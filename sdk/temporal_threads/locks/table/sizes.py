@@ -26,11 +26,13 @@ GRANT_BYTES = 190
 """How much a ticket grows when it is granted, apart from its member's name and named reports."""
 _TICKET_BYTES = 85
 _LOAN_BYTES = 160
+_CUSTODY_BYTES = 120
 
 
 def of_ticket(ticket: Ticket) -> int:
-    """Give the size of a ticket while it waits."""
-    return _TICKET_BYTES + _of_text(ticket.workflow_id) + _of_fields(ticket.request)
+    """Give the size of a ticket while it waits, with room for the custody of a carried lease."""
+    fixed = _TICKET_BYTES + (_CUSTODY_BYTES if ticket.request.carry else 0)
+    return fixed + _of_text(ticket.workflow_id) + _of_fields(ticket.request)
 
 
 def of_member(member: Member) -> int:

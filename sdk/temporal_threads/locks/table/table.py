@@ -7,13 +7,14 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 
 from temporal_threads.locks.protocol import (
+    CARRY_VERSION,
     DEFAULT_GO_TIMEOUT_MS,
     VERSION,
     GoCallerRelease,
     LockMessage,
 )
 from temporal_threads.locks.protocol.go import is_go_caller
-from temporal_threads.locks.table import reports, sizes
+from temporal_threads.locks.table import custody, reports, sizes
 from temporal_threads.locks.table.config import TableConfig
 from temporal_threads.locks.table.loans import borrower_of
 from temporal_threads.locks.table.policy import GrantPolicy
@@ -27,6 +28,7 @@ from temporal_threads.locks.table.tickets import (
     may_leave,
 )
 from temporal_threads.proto.locks_pb2 import (
+    Custody,
     Extend,
     HolderClosed,
     InUse,
@@ -130,7 +132,6 @@ class Table:
         """Save the table. The result fits one payload, for which some notices may be left out."""
         self.check()
         state = State(
-            version=VERSION,
             next_token=self.next_token,
             next_place=self.next_place,
             holders=self.holders.values(),
@@ -138,6 +139,7 @@ class Table:
             unsent=sizes.notices_that_fit(self.unsent, self.used_bytes(), self.config),
             payload_bytes=self.config.payload_bytes,
         )
+        state.version = custody.version_for([*state.holders, *state.waiters], state.unsent)
         sizes.fit_reports(state.holders, self.config)
         self.policy.save(state)
         return state
@@ -242,6 +244,8 @@ class Table:
                 self._report(message, now)
             case Revoke():
                 self._revoke(message, now)
+            case Custody():
+                self._custody(message, now)
             case InUse():
                 self._loan_in_use(message)
             case HolderClosed():
@@ -265,14 +269,18 @@ class Table:
     def holder_closed(self, token: int, now: int) -> None:
         """End the lease of a holder whose run has closed. Its activities may still be running."""
         for ticket in self.leases(token):
-            self.end_lease(ticket, now)
+            # If a later run believes that it has inherited the lease, it must hear otherwise.
+            self.end_lease(ticket, now, "its workflow has closed" if ticket.request.carry else None)
             reports.end_standing(ticket, now + ticket.request.grace_ms)
             self._note_due(due_at(ticket))
 
     def grant_undeliverable(self, token: int, now: int) -> None:
         """Take back a grant whose caller could not be signalled."""
         for ticket in self.leases(token):
-            if ticket.grants_sent > 1 or ticket.running:
+            if ticket.request.carry and ticket.grants_sent > 1:
+                # An earlier copy may have arrived, and its run may have handed the lease over.
+                self.request_probe()
+            elif ticket.grants_sent > 1 or ticket.running:
                 # An earlier copy may have arrived, and work may have begun.
                 self.end_lease(ticket, now)
             else:
@@ -361,6 +369,7 @@ class Table:
         ticket.deadline_ms, ticket.free_at_ms = deadline_ms, 0
         ticket.released = ticket.forced = False
         del ticket.running[:]
+        ticket.ClearField("custody")
         self._note_due(deadline_ms)
         self.raise_counters(next_token=token + 1)
         if key_of(ticket) in self.waiters:
@@ -487,6 +496,13 @@ class Table:
             self.set_deadline(holder, extend.deadline_ms)
         self._notify(holder, Notice.EXTENDED)
 
+    def _custody(self, message: Custody, now: int) -> None:
+        for holder in self.leases(message.token):
+            if not message.closed:
+                custody.note(holder, message)
+            elif custody.is_current(holder, message):
+                self.holder_closed(holder.token, now)
+
     def _revoke(self, revoke: Revoke, now: int) -> None:
         reason = revoke.reason or "an operator released it"
         for ticket in self.leases(revoke.token or None):
@@ -514,7 +530,7 @@ class Table:
     def _repeat_answer(self, holder: Ticket) -> None:
         if has_ended(holder):
             self._notify(holder, Notice.REVOKED, "it has ended")
-        elif not is_go_caller(holder):
+        elif not is_go_caller(holder) and not holder.custody.number:
             self._notify(holder, Notice.GRANTED)
 
     def _notify(self, ticket: Ticket, kind: Notice.Kind, reason: str = "") -> None:
@@ -531,7 +547,11 @@ class Table:
             member=ticket.member,
             place=ticket.place,
             reason=reason,
+            carry=ticket.request.carry,
         )
         if kind == Notice.GRANTED:
+            if notice.carry:
+                # An older host that recovers from this history must not pass over this lease.
+                notice.version = CARRY_VERSION
             self.policy.annotate_grant(notice)
         self.unsent.append(notice)

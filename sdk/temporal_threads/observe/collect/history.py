@@ -25,7 +25,7 @@ from temporal_threads.observe import labels
 from temporal_threads.observe.collect.queries import RunQuerier, activity_context, status_of
 from temporal_threads.observe.lanes import Bar, Lane, Section
 from temporal_threads.proto.leases_pb2 import Leases
-from temporal_threads.proto.locks_pb2 import Notice, Release
+from temporal_threads.proto.locks_pb2 import Custody, Notice, Release
 from temporal_threads.proto.threads_pb2 import Caller, ThreadStart
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.text import clip
@@ -215,7 +215,7 @@ class HistoryReader:
             self._add(event, thread, bar, child.workflow_id)
 
     def _read_lock_signal(self, event: HistoryEvent) -> None:
-        """Open a hold at a grant, and end it at a revocation or a release."""
+        """Open a hold at a grant, or if it was carried here. End it as the lease leaves the run."""
         signal = (
             event.workflow_execution_signaled_event_attributes
             if event.HasField("workflow_execution_signaled_event_attributes")
@@ -230,6 +230,14 @@ class HistoryReader:
                 self._holds_by_request.setdefault(notice.id, bar)
             elif notice.kind == Notice.REVOKED:
                 self._end_hold(notice.id, at, "lost")
+        elif name == protocol.CUSTODY_SIGNAL:
+            custody = protocol.decode(args[0], Custody)
+            sent = event.signal_external_workflow_execution_initiated_event_attributes
+            if custody.stage == Custody.HANDED_OVER:
+                self._end_hold(custody.id, at, "carried")
+            elif lock_id := sent.workflow_execution.workflow_id:
+                bar = Bar("hold", "", at, lock_id=custody.mutex_id or lock_id, token=custody.token)
+                self._holds_by_request.setdefault(custody.id, bar)
         elif name == protocol.RELEASE_SIGNAL:
             self._end_hold(protocol.decode(args[0], Release).id, at, "released")
 

@@ -74,11 +74,11 @@ class LeaseRecorder(LeaseObserver):
         self._begin(wait_ended, "lock wait", thread, address, None)
         return wait_ended
 
-    def lease_ended(self, lease: LeaseAttachment) -> None:
+    def lease_ended(self, lease: LeaseAttachment, *, carried: bool = False) -> None:
         if lease not in self._held or not self._run.alive():
             return
         attributes, lost = _attributes(self._held.pop(lease)), bool(lease.loss_reason)
-        outcome = "lost" if lost else "released"
+        outcome = "lost" if lost else "carried" if carried else "released"
         seconds = self._end(lease, outcome, "LockLostError" if lost else None)
         if meters := instruments(self._run):
             meters.lock_hold.record(seconds, {**attributes, _OUTCOME: outcome})

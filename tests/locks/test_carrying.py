@@ -1,0 +1,539 @@
+"""Leases that are carried over continue-as-new."""
+
+import asyncio
+import json
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+import pytest
+from temporalio import activity, workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ApplicationError, CancelledError
+
+from temporal_threads import (
+    LockError,
+    LockLostError,
+    Mutex,
+    ResourcePool,
+    Semaphore,
+    continue_as_new,
+    go,
+    spawn,
+    thread,
+)
+from temporal_threads.cli.lock_report import report_of
+from temporal_threads.cli.lock_text import UNCLAIMED_HINT, report_text
+from temporal_threads.locks.protocol import RELEASE_SIGNAL, Address, decode
+from temporal_threads.locks.status.reader import LockReader
+from temporal_threads.proto.locks_pb2 import Custody, Release
+from temporal_threads.runtime.tuning import Tuning
+from tests.locks.support import Lock, holder, reset, revoke, signals, take
+from tests.resets import completed_tasks, reset_to
+from tests.support import MINUTE, events, forever, gate, note, own_name, until, where
+
+
+@dataclass
+class Plan:
+    """What a ``Carrier`` does, and the tokens and deadlines that its runs have seen."""
+
+    kind: str = "mutex"
+    runs: int = 2
+    block: bool = True
+    ours: bool = True
+    """Whether to use the library's ``continue_as_new``."""
+    unlock_timeout: float | None = 600
+    grace: float = 600
+    gates: list[str] = field(default_factory=list)
+    """Where to stop: run 1 has "before 1" ahead of its call, and "in 1" under the lease."""
+    next_queue: str | None = None
+    seen: list[list[float]] = field(default_factory=list)
+
+    def take(self):
+        return take(self.kind, self.unlock_timeout, grace=self.grace, carry=True)
+
+    async def step(self, name):
+        await (gate if name in self.gates else note)(name)
+
+
+@workflow.defn
+class Carrier:
+    @workflow.run
+    async def run(self, plan: Plan) -> list[list[float]] | str:
+        number = len(plan.seen) + 1
+        if f"before {number}" in plan.gates:
+            await gate(f"before {number}")
+        try:
+            async with AsyncExitStack() as stack:
+                lease = await (
+                    stack.enter_async_context(plan.take()) if plan.block else plan.take()
+                )
+                plan.seen.append(
+                    [lease.token, (lease.deadline and lease.deadline.timestamp()) or 0]
+                )
+                await plan.step(f"in {number}")
+                if number < plan.runs and plan.ours:
+                    await continue_as_new(lambda: [plan], task_queue=plan.next_queue)
+                elif number < plan.runs:
+                    workflow.continue_as_new(plan, task_queue=plan.next_queue)
+        except LockLostError as error:
+            return f"run {number}: {error.message.partition('is lost: ')[2]}"
+        return plan.seen
+
+
+def run_of(runner, handle, run_id):
+    return runner.client.get_workflow_handle(handle.id, run_id=run_id)
+
+
+async def custody_is(lock, stage):
+    async def reached():
+        state = await lock.state()
+        return state and any(t.custody.number and t.custody.stage == stage for t in state.holders)
+
+    await lock.runner.temporal.unless_task_fails(until(reached))
+
+
+async def between_runs(runner, lock, **plan):
+    """Start a carrier whose second run has no worker yet. Give its handle, and that run's queue."""
+    queue = f"{runner.temporal.task_queue}-next"
+    handle = await runner.start(Carrier, Plan(lock.kind, next_queue=queue, **plan))
+
+    async def has_continued():
+        return (await handle.describe()).task_queue == queue
+
+    await runner.temporal.unless_task_fails(until(has_continued))
+    return handle, queue
+
+
+async def probed(calls, lock, workflow_id):
+    """Wait until the lock has looked at its holder's closed run, and at the one that followed."""
+    await calls.described(workflow_id, 2)
+    await lock.state()
+
+
+@pytest.mark.parametrize(("block", "ours"), [(True, True), (False, False)])
+async def test_a_lease_keeps_its_token_and_deadline_and_nobody_gets_in_between(
+    runner, lock, block, ours
+):
+    async with runner.worker(Carrier, holder):
+        plan = Plan(lock.kind, runs=5, block=block, ours=ours, gates=["in 1"])
+        carrier = await runner.start(Carrier, plan)
+        await runner.seen("in 1")
+        rival = await lock.awaited_by(holder, "rival")
+        runner.open("in 1", "rival")
+        seen = await runner.result(carrier)
+        assert seen == [seen[0]] * 5
+        assert await runner.result(rival) > seen[0][0]
+    assert runner.trace == [*(f"in {n}" for n in range(1, 6)), "rival", "rival leaves"]
+
+
+@pytest.mark.parametrize(("block", "ours"), [(True, False), (False, True)])
+async def test_a_lease_is_carried_with_the_cache_off(replaying_runner, block, ours):
+    seen = await replaying_runner.run(Carrier, Plan(runs=3, block=block, ours=ours))
+    assert seen == [seen[0]] * 3
+
+
+async def test_the_next_run_gets_the_lease_with_no_answer_from_the_lock(runner):
+    mutex = Lock(runner)
+    async with runner.worker(Carrier):
+        carrier, queue = await between_runs(runner, mutex, gates=["in 2"])
+        async with runner.worker(Carrier, task_queue=queue):
+            await runner.seen("in 2")
+            assert not await events(run_of(runner, carrier, None), "workflow_execution_signaled")
+            runner.open("in 2")
+            await runner.result(carrier)
+
+
+async def test_the_watcher_and_the_probe_follow_a_holder_to_its_next_run(runner, lock, calls):
+    async with runner.worker(Carrier, holder):
+        carrier, _ = await between_runs(runner, lock, grace=0)
+        assert await refused(lock)
+        await probed(calls, lock, carrier.id)
+        await lock.awaited_by(holder, "rival")
+        await calls.described(carrier.id, 2)
+        [ticket] = (await lock.state()).holders
+        assert (ticket.workflow_id, ticket.free_at_ms) == (carrier.id, 0)
+        await run_of(runner, carrier, None).terminate()
+        await runner.seen("rival")
+        runner.open("rival")
+
+
+async def refused(lock):
+    with suppress(LockError):
+        await (await lock.take(wait_timeout=0)).unlock()
+        return False
+    return True
+
+
+async def test_the_probe_finds_a_holder_that_was_terminated_between_its_runs(runner, mutex):
+    async with runner.worker(Carrier):
+        carrier, _ = await between_runs(runner, mutex, grace=0)
+        await run_of(runner, carrier, None).terminate()
+        assert await refused(mutex)
+        await mutex.until(0, 0)
+
+
+async def test_a_revoke_between_the_runs_is_raised_by_the_call(runner, lock):
+    async with runner.worker(Carrier):
+        carrier, queue = await between_runs(runner, lock)
+        await revoke(lock)
+        await until(lambda: signals(run_of(runner, carrier, None), "lock-notice-event"))
+        async with runner.worker(Carrier, task_queue=queue):
+            assert await runner.result(carrier) == "run 2: the operator said so"
+    await lock.until(0, 0)
+    assert runner.trace == ["in 1"]
+
+
+async def test_a_deadline_that_passes_before_the_call_is_raised_by_it(runner, mutex):
+    async with runner.running(Carrier, Plan(unlock_timeout=3, gates=["before 2"])) as carrier:
+        await runner.seen("before 2")
+        await mutex.until(0, 0)
+        runner.open("before 2")
+        assert await runner.result(carrier) == "run 2: its unlock_timeout passed"
+
+
+@pytest.mark.parametrize("fault", ["terminate", "reset"])
+async def test_a_lock_that_is_stopped_between_the_runs_keeps_the_lease(runner, lock, calls, fault):
+    async with runner.worker(Carrier, holder):
+        carrier, queue = await between_runs(runner, lock, runs=3, grace=0)
+        if fault == "terminate":
+            await lock.handle.terminate()
+        else:
+            await reset(runner, lock.handle, "workflow_execution_started")
+        await lock.awaited_by(holder, "rival")
+        await probed(calls, lock, carrier.id)
+        runner.open("rival")
+        async with runner.worker(Carrier, task_queue=queue):
+            seen = await runner.result(carrier)
+            await runner.seen("rival leaves")
+    assert seen == [seen[0]] * 3
+    assert runner.trace[:4] == ["in 1", "in 2", "in 3", "rival"]
+
+
+async def test_the_hand_over_starts_a_lock_that_was_terminated(runner, mutex):
+    async with runner.running(Carrier, Plan(gates=["in 1", "in 2"])) as carrier:
+        await runner.seen("in 1")
+        await mutex.handle.terminate()
+        runner.open("in 1")
+        await custody_is(mutex, Custody.CLAIMED)
+        await revoke(mutex)
+        await until(lambda: signals(run_of(runner, carrier, None), "lock-notice-event"))
+        runner.open("in 2")
+        assert await runner.result(carrier) == "run 2: the operator said so"
+
+
+@pytest.mark.parametrize("task", [0, 1])
+async def test_a_run_that_is_reset_has_lost_the_lease_and_cannot_release_it(runner, mutex, task):
+    async with runner.running(Carrier, Plan(runs=3, gates=["before 3"])) as carrier:
+        await runner.seen("before 3")
+        [started] = await events(run_of(runner, carrier, None), "workflow_execution_started")
+        second = await run_of(runner, carrier, started.continued_execution_run_id).fetch_history()
+        point = completed_tasks(second.events)[task]
+        again = await reset_to(runner.client, carrier.id, point, started.continued_execution_run_id)
+        assert await runner.result(again) == "run 2: its workflow was reset"
+    # The grace period has to pass, as the run that the reset ended may have left work running.
+    assert len((await mutex.state()).holders) == 1
+    assert "in 3" not in runner.trace
+
+
+async def test_a_run_that_is_reset_as_it_hands_over_carries_only_the_loss(runner, mutex):
+    async with runner.running(Carrier, Plan(runs=3, gates=["before 3"])) as carrier:
+        await runner.seen("before 3")
+        [started] = await events(run_of(runner, carrier, None), "workflow_execution_started")
+        run_id = started.continued_execution_run_id
+        second = await run_of(runner, carrier, run_id).fetch_history()
+        await reset_to(runner.client, carrier.id, completed_tasks(second.events)[-1], run_id)
+        runner.open("before 3")
+        outcome = await runner.result(run_of(runner, carrier, None))
+    assert outcome == "run 3: its workflow was reset"
+    assert len((await mutex.state()).holders) == 1
+
+
+@workflow.defn
+class Script:
+    """Carries a lease on "r" once. ``first`` and ``second`` name what each run does besides."""
+
+    def __init__(self):
+        self.told = False
+
+    @workflow.run
+    async def run(self, first: str, second: str, kind: str = "mutex") -> str:
+        self.kind, self.second = kind, second
+        return await getattr(self, first)()
+
+    @workflow.signal
+    def tell(self) -> None:
+        self.told = True
+
+    def take(self, unlock_timeout=600, **options):
+        return take(self.kind, unlock_timeout, grace=600, carry=True, **options)
+
+    def go_on(self):
+        workflow.continue_as_new(args=[self.second, "", self.kind])
+
+    async def carry(self):
+        async with self.take() as lease:
+            await note(str(lease.token))
+            self.go_on()
+
+    async def token(self):
+        async with self.take() as lease:
+            return str(lease.token)
+
+    async def never_ask(self):
+        await gate("second run")
+        workflow.continue_as_new(args=["token", "", self.kind])
+
+    async def other_terms(self):
+        await self.take(900)
+
+    async def thread_asks(self):
+        spawn(plain_holder)
+        return "returned"
+
+    async def fail_once(self):
+        async with self.take() as lease:
+            if workflow.info().attempt == 1:
+                raise ApplicationError("try again")
+            return str(lease.token)
+
+    async def swallow(self):
+        with suppress(workflow.ContinueAsNewError):
+            await self.carry()
+        await gate("went on")
+        return "went on"
+
+    async def fail_in_finally(self):
+        try:
+            await self.carry()
+        finally:
+            raise ApplicationError("the clean-up failed")
+
+    async def thread_fails(self):
+        async def fail_later():
+            await note("thread")
+            await gate("thread fails")
+            raise ApplicationError("the thread failed")
+
+        spawn(fail_later)
+        await self.carry()
+
+    async def thread_lingers(self):
+        spawn(forever)
+        await self.carry()
+
+    async def lock_in_finally(self):
+        try:
+            await self.carry()
+        finally:
+            async with take("mutex", resource="another"):
+                await note("another")
+
+    async def rival_thread(self):
+        async def rival():
+            await workflow.wait_condition(lambda: self.told)
+            try:
+                await plain_holder()
+            except LockError as error:
+                await note(error.message)
+
+        spawn(rival)
+        go(background_rival, self)
+        await self.carry()
+
+    async def extend(self):
+        async with self.take() as lease:
+            await lease.extend(100)
+            await note(str(lease.deadline))
+            if self.second:
+                self.go_on()
+            return "extended"
+
+    async def blocked_activity(self):
+        async with take(self.kind, 600, grace=0.2, carry=True):
+            if self.second:
+                self.go_on()
+            await workflow.execute_activity("stubborn", start_to_close_timeout=MINUTE)
+
+    async def left_work(self):
+        async with self.take():
+            with suppress(Exception):
+                await workflow.execute_activity(
+                    "gate",
+                    "timed out",
+                    start_to_close_timeout=timedelta(seconds=1),
+                    retry_policy=RetryPolicy(maximum_attempts=1),
+                )
+            self.go_on()
+
+
+async def plain_holder():
+    async with take("mutex"):
+        await note("thread has it")
+
+
+async def background_rival(script):
+    await workflow.wait_condition(lambda: script.told)
+    await plain_holder()
+
+
+async def test_a_lease_that_is_never_asked_for_is_unclaimed_and_ends_with_that_run(runner, lock):
+    async with runner.running(Script, "carry", "never_ask", lock.kind) as handle:
+        await custody_is(lock, Custody.UNCLAIMED)
+        reader = LockReader(runner.client, runner.temporal.task_queue, tuning=Tuning())
+        report = report_of(await reader.read(Address(lock.kind, lock.namespace, "r")))
+        assert [each.state for each in report.holders] == ["unclaimed"]
+        assert UNCLAIMED_HINT in report_text(report)
+        runner.open("second run")
+        assert int(await runner.result(handle)) > int(runner.trace[0])
+
+
+async def test_a_thread_gets_an_unclaimed_lock_once_the_run_method_has_ended(runner):
+    assert await runner.run(Script, "carry", "thread_asks") == "returned"
+    assert runner.trace[1:] == ["thread has it"]
+
+
+async def test_asking_on_other_terms_says_which_call_to_make(runner):
+    error = await runner.bug(Script, "carry", "other_terms")
+    assert "taken with unlock_timeout=600, grace=600, carry=True" in str(error)
+
+
+async def test_a_retry_inherits_nothing(runner):
+    async with runner.worker(Script):
+        retries = RetryPolicy(timedelta(milliseconds=10), maximum_attempts=2)
+        handle = await runner.start(Script, "carry", "fail_once", retry_policy=retries)
+        assert int(await runner.result(handle)) > int(runner.trace[0])
+
+
+async def test_the_lease_is_released_if_the_request_is_caught(runner, mutex):
+    async with runner.running(Script, "swallow", "token") as handle:
+        await runner.seen("went on")
+        await mutex.until(0, 0)
+        runner.open("went on")
+        assert await runner.result(handle) == "went on"
+
+
+@pytest.mark.parametrize("first", ["fail_in_finally", "thread_fails", "thread_lingers"])
+async def test_the_lease_is_released_if_the_run_ends_instead(runner, mutex, first):
+    async with runner.running(Script, first, "token") as handle:
+        if first != "fail_in_finally":
+            await custody_is(mutex, Custody.HANDED_OVER)
+        runner.open("thread fails")
+        if first == "thread_lingers":
+            await handle.cancel()
+        error = await runner.error(handle)
+    assert isinstance(error, CancelledError) == (first == "thread_lingers")
+    assert not (await mutex.state()).holders
+
+
+async def test_clean_up_code_may_take_other_locks_during_the_hand_over(runner):
+    assert await runner.run(Script, "lock_in_finally", "token") == runner.trace[0]
+
+
+async def test_a_thread_that_waits_for_the_lock_does_not_hang_the_hand_over(runner, mutex):
+    async with runner.running(Script, "rival_thread", "token") as handle:
+        await custody_is(mutex, Custody.HANDED_OVER)
+        await handle.signal("tell")
+        token = await runner.result(handle)
+    assert runner.trace[0] == token
+    assert "is carrying it over continue-as-new" in runner.trace[1]
+
+
+async def test_both_runs_can_extend_the_lease(runner, mutex):
+    assert await runner.run(Script, "extend", "extend") == "extended"
+    extensions = await signals(mutex.handle, "extend-lock-event")
+    deadlines = {int(decode_json(each)["deadline_ms"]) for each in extensions}
+    assert max(deadlines) - min(deadlines) == 100_000
+
+
+def decode_json(signal):
+    return json.loads(signal.input.payloads[0].data)
+
+
+async def test_work_that_may_outlast_one_run_makes_the_next_runs_release_wait(runner, mutex):
+    await runner.run(Script, "left_work", "token")
+    [release] = await signals(mutex.handle, RELEASE_SIGNAL)
+    assert decode(release.input.payloads[0], Release).unquiet
+
+
+async def test_the_next_runs_activity_is_guarded_and_reported(runner, mutex):
+    may_stop = asyncio.Event()
+
+    @activity.defn
+    async def stubborn() -> None:
+        await runner.add("began")
+        with suppress(asyncio.CancelledError):
+            await forever()
+        await may_stop.wait()
+
+    async def is_reported():
+        return (await mutex.state()).holders[0].running
+
+    async with runner.worker(Script, activities=[stubborn]):
+        handle = await runner.start(Script, "blocked_activity", "blocked_activity")
+        await runner.seen("began")
+        await run_of(runner, handle, None).terminate()
+        try:
+            assert "stubborn" in (await until(is_reported))[0].what
+        finally:
+            may_stop.set()
+
+
+@workflow.defn
+class Many:
+    """Takes several leases at once, by each try form too, and gives their names and tokens."""
+
+    @workflow.run
+    async def run(self, earlier: list | None) -> list:
+        name, pool = own_name(), ResourcePool(own_name(), "bots")
+        if earlier is None:
+            await pool.add_all(["a", "b", "c"])
+        leases = await asyncio.gather(
+            Mutex(name).try_lock("lone \ud800", None, carry=True),
+            Semaphore(name).try_acquire("s", 600, permits=20, carry=True),
+            *(Semaphore(name).acquire("s", 600, permits=20, carry=True) for _ in range(19)),
+            pool.try_acquire(600, carry=True),
+            pool.acquire(600, carry=True),
+            pool.acquire(600, carry=True),
+        )
+        held = [[ascii(lease.resource), lease.token] for lease in leases]
+        if earlier is None:
+            await continue_as_new(lambda: [held])
+        return [earlier, held]
+
+
+async def test_equal_calls_get_their_leases_in_order(runner):
+    earlier, later = await runner.run(Many, None)
+    assert earlier == later
+
+
+@thread
+async def carries() -> None:
+    await take("mutex", carry=True)
+
+
+@workflow.defn
+class Misuses:
+    @workflow.run
+    async def run(self, placement: str | None) -> None:
+        await (spawn(carries, placement=where(placement)) if placement else forever())
+
+    @workflow.signal
+    async def carry(self) -> None:
+        await take("mutex", carry=True)
+
+
+async def test_a_thread_cannot_carry(runner, placement):
+    error = await runner.bug(Misuses, placement)
+    assert "with carry=True: only the entrypoint may" in str(error)
+
+
+async def test_a_handler_cannot_carry(runner):
+    async with runner.running(Misuses, None) as handle:
+        await handle.signal("carry")
+        assert "only the entrypoint may" in str(await runner.temporal.task_failure())
+
+
+async def test_a_script_or_an_activity_cannot_carry(runner):
+    with pytest.raises(TypeError, match="carry=True is for a workflow's run method"):
+        await Lock(runner).take(carry=True)
