@@ -72,7 +72,8 @@ def _result_type(code: Any) -> Any:
 def _convert(payload: Payload, hint: Any) -> Any:
     if _is_json(payload) and isinstance(hint, type) and issubclass(hint, Message):
         return Parse(payload.data, hint())
-    return workflow.payload_converter().from_payload(payload, None if hint is Any else hint)
+    converter = workflow.payload_converter()
+    return converter.from_payload(payload) if hint is Any else converter.from_payload(payload, hint)
 
 
 def _is_json(payload: Payload) -> bool:

@@ -17,7 +17,7 @@ T = TypeVar("T")
 RESCUE_WAIT = WaitReason("rescue", "an operator: thread retry, thread skip or thread fail")
 
 
-async def rescue(error: BaseException) -> T:  # type: ignore[type-var]
+async def rescue(error: BaseException) -> T:
     """The failure handler that leaves the decision to an operator: pass ``on_failure=rescue``.
 
     The failed thread waits until ``temporal-threads thread retry`` runs it again, ``thread skip``

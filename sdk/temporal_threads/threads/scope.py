@@ -128,7 +128,7 @@ class Scope(Generic[ThreadT]):
         return scope
 
     def successor(self) -> Scope[ThreadT]:
-        """Make a new scope for a thread whose own has closed, for its failure handler or a restart."""
+        """Make a new scope once this one has closed, for a failure handler or a restart."""
         return Scope(self.thread, self._attachments, self.driver)
 
     @property

@@ -116,8 +116,8 @@ class WorkflowInbound(WorkflowInboundInterceptor):
         return result
 
     async def _execute_workflow(self, input: ExecuteWorkflowInput) -> Any:
-        run, run_method = self._run, partial(self.next.execute_workflow, input)
-        run_method = run.part(locks.LeaseCarrier).around(run_method)
+        run = self._run
+        run_method = run.part(locks.LeaseCarrier).around(partial(self.next.execute_workflow, input))
         self._recorder.run_began()
         run.part(HandlerHold).run_began()
         try:

@@ -174,7 +174,7 @@ class LeaseCarrier(Participant):
     # Requests that would wait for a parked lease.
 
     def check_request(self, thread: AnyThread, address: Address, terms: Request) -> None:
-        """Raise if the run method asks for a lock that only its own unclaimed leases keep from it."""
+        """Raise if the run method asks for a lock that only its unclaimed leases keep from it."""
         if terms.only_if_free or not (blocking := _held_on(self._unclaimed, address)):
             return
         problem = (
