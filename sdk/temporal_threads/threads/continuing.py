@@ -98,7 +98,7 @@ class ContinuationRule:
                 return top
         else:
             thread = scope_of_caller(run).thread
-            in_own_task = thread.definition is not None and running is thread.driver
+            in_own_task = thread.restartable is not None and running is thread.driver
             if in_own_task and ReplayGate.CONTINUED_THREADS.is_open():
                 return thread
         raise RuntimeError(
@@ -111,8 +111,8 @@ class ContinuationRule:
         """Give the request to pass on to temporalio. The interceptor calls this."""
         thread = self.check()
         if thread is not self._tree.top:
-            assert thread.definition is not None
-            return _for_thread(thread.definition, request)
+            assert thread.restartable is not None
+            return _for_thread(definition_of(thread.restartable), request)
         continuation = self._run.part(Continuation)
         if self._top_is_users_thread:
             if fn := getattr(workflow.instance(), "__thread_function__", None):

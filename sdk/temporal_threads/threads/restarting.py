@@ -14,7 +14,6 @@ from temporal_threads.runtime.driver import checkpoint
 from temporal_threads.runtime.place import set_place
 from temporal_threads.runtime.workload import THREAD_COST, Workload
 from temporal_threads.threads.cells import keep_carried
-from temporal_threads.threads.child.placement import definition_of
 from temporal_threads.threads.failures import find_bug, ungroup
 from temporal_threads.threads.tree import AnyThread
 
@@ -25,7 +24,7 @@ async def run_with_restarts(
     thread: AnyThread, fn: Callable[..., Awaitable[T]], args: Sequence[object]
 ) -> T:
     """Run the ``@thread`` function ``fn`` as the body of ``thread``, as often as it continues."""
-    thread.definition = definition_of(fn)
+    thread.restartable = fn
     while True:
         try:
             return await fn(*args)

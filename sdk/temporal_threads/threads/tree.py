@@ -19,7 +19,6 @@ from temporal_threads.runtime.place import current_place
 from temporal_threads.runtime.run import Run, current_run
 from temporal_threads.runtime.waiting import Notifier, WaitQueue, park
 from temporal_threads.threads.cells import Cell
-from temporal_threads.threads.child.placement import ThreadDefinition
 from temporal_threads.threads.failures import is_cancel, portable
 from temporal_threads.threads.scope import Attachment, Scope, collect_failures
 from temporal_threads.threads.steering import OperatorWait, Steering
@@ -146,8 +145,8 @@ class ThreadNode(Thread[T]):
         self.interrupter: AnyThread | None = None
         """The interrupt handler that it is paused for."""
         self.cells: dict[str, Cell] = {}
-        self.definition: ThreadDefinition | None = None
-        """Set if it runs a ``@thread`` function in its parent's workflow, and so may restart."""
+        self.restartable: Callable[..., object] | None = None
+        """Its function, if that has ``@thread`` and runs in its parent's workflow."""
         self.error: BaseException | None = None
         self.began_at = self.ended_at = 0.0
         """Workflow times, or 0. ``wait_first`` and its relatives order threads by their ends."""
