@@ -1,7 +1,8 @@
 """Structured threads, channels, fan-outs and distributed locks for Temporal workflows."""
 
+from temporal_threads.channels.cases import Selected
 from temporal_threads.channels.channel import Channel
-from temporal_threads.channels.select import Selected, select, select_nowait
+from temporal_threads.channels.select import select, select_nowait
 from temporal_threads.channels.signal_channel import signal_channel
 from temporal_threads.channels.wait_group import WaitGroup
 from temporal_threads.control.client import CommandOutcome, FailedThread, ThreadControl

@@ -368,7 +368,7 @@ async def takes(value) -> None:
 @thread
 async def passes_a_channel() -> list:
     messages = []
-    for value in (Channel(), Parcel(Channel()), WaitGroup(), Parcel(WaitGroup())):
+    for value in ([Channel()], Parcel(Channel()), WaitGroup(), Parcel(WaitGroup())):
         with pytest.raises(TypeError) as error:
             spawn(takes, value, placement=ChildWorkflow())
         messages.append(str(error.value))
@@ -376,6 +376,6 @@ async def passes_a_channel() -> list:
 
 
 @pytest.mark.parametrize("temporal_options", [{}, {"data_converter": pydantic_data_converter}])
-async def test_a_channel_cannot_be_passed_to_a_child_workflow(runner):
+async def test_what_belongs_to_a_run_cannot_be_copied_to_a_child_workflow(runner):
     messages = await runner.run(passes_a_channel)
-    assert ["channels and leases belong to one workflow run" in m for m in messages] == [True] * 4
+    assert ["belong to one workflow run" in m for m in messages] == [True] * 4

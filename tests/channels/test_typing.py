@@ -12,7 +12,7 @@ import asyncio
 from typing import assert_type
 
 from temporal_threads import Channel, Thread, on_interrupt, select, select_nowait, signal_channel
-from temporal_threads import spawn
+from temporal_threads import ChildWorkflow, Variable, spawn, thread as child_thread
 
 
 async def count() -> int:
@@ -21,6 +21,12 @@ async def count() -> int:
 
 async def apologise(error: BaseException) -> str:
     return "sorry"
+
+
+@child_thread
+async def reports(progress: Channel[int]) -> None:
+    await progress.send(1)
+    await progress.send("half")  # wrong
 
 
 async def use(thread: Thread[float], future: asyncio.Future[bytes]) -> None:
@@ -32,6 +38,11 @@ async def use(thread: Thread[float], future: asyncio.Future[bytes]) -> None:
     wide: Channel[object] = numbers  # wrong
     on_interrupt("stop", len)  # wrong
     total: int = await spawn(count, on_failure=apologise)  # wrong
+    spawn(reports, numbers, placement=ChildWorkflow())
+    spawn(reports, words, placement=ChildWorkflow())  # wrong
+    await Variable("pages", list[str], carry=True).append("one")
+    await Variable("pages", list[str]).append(1)  # wrong
+    await Variable("total", int).append(1)  # wrong
     assert_type(await numbers.receive(), int)
     async for word in words:
         assert_type(word, str)

@@ -5,13 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
+from temporalio.api.common.v1 import Payload
+
 from temporal_threads.channels.queue import BLOCKED, CLOSED, ChannelQueue
 from temporal_threads.errors import ChannelClosedError, WouldBlockError
+from temporal_threads.proto.channels_pb2 import ChannelReference
+from temporal_threads.runtime import wire
 from temporal_threads.runtime.driver import WaitReason, checkpoint
 from temporal_threads.runtime.durations import Duration
 from temporal_threads.runtime.run import current_run
 from temporal_threads.runtime.timers import deadline_after
 from temporal_threads.runtime.waiting import RETRY, TIMED_OUT, park, wait_until_resumed
+from temporal_threads.threads.child.sharing import Shareable
 from temporal_threads.threads.tree import make_caller_a_thread
 
 T = TypeVar("T")
@@ -30,13 +35,16 @@ class Sending(Selectable[None]):
     value: Any
 
 
-class Channel(Selectable[T]):
-    """A first-in, first-out channel between the threads of one workflow run.
+class Channel(Selectable[T], Shareable):
+    """A first-in, first-out channel between threads.
 
     With ``capacity`` 0 a send waits for a receiver; otherwise it waits while that many values are
     buffered. Waiters are served in arrival order. Each value is received exactly once: a receiver
     that times out or is cancelled takes nothing, and such a sender gives nothing. Values are
-    passed by reference.
+    passed by reference within a workflow.
+
+    It may be an argument of a child-workflow thread, whose parameter is annotated ``Channel[T]``.
+    Values are then copied through the payload converter.
     """
 
     def __init__(self, capacity: int = 0, name: str | None = None) -> None:
@@ -53,6 +61,16 @@ class Channel(Selectable[T]):
     def __reduce__(self) -> NoReturn:
         # A converter copies a dataclass's fields, and would copy the whole run through this one.
         raise TypeError(f"{self} belongs to one workflow run, and cannot be copied")
+
+    def __child_argument__(self, number: int) -> Payload:
+        queue = self._queue
+        reference = ChannelReference(
+            number=number,
+            name=None if queue.name is None else str(queue.name),
+            capacity=queue.capacity,
+            carries_signals=queue.carries_signals,
+        )
+        return wire.encode(reference).payload
 
     def __len__(self) -> int:
         """Give the number of values that are buffered."""

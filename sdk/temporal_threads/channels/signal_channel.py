@@ -48,6 +48,8 @@ class _SignalQueue(ChannelQueue[Any]):
     Signals come through the channel's backlog, which keeps them behind any that are in pages.
     """
 
+    carries_signals = True
+
     def __init__(self, run: Run, signal: str, hint: object, backlog: SignalBacklog) -> None:
         super().__init__(run, 0, signal)
         self._signal = signal
@@ -79,6 +81,15 @@ class _SignalQueue(ChannelQueue[Any]):
         self.refill()
         return value
 
+    def give_back(self, value: object) -> None:
+        payload = workflow.payload_converter().to_payload(value).SerializeToString()
+        if self._stopped:
+            self._backlog.put_back([CarriedSignal(payloads=[payload])])
+            return
+        super().give_back(value)
+        if len(self._buffered) < len(self.buffer):
+            self._buffered.appendleft(CarriedSignal(payloads=[payload]))
+
     def stop(self) -> None:
         """Return the unread signals to the backlog, and leave later ones there."""
         self._stopped = True
@@ -86,11 +97,15 @@ class _SignalQueue(ChannelQueue[Any]):
         self._buffered.clear()
         self.buffer.clear()
 
+    def can_put(self) -> bool:
+        # The attempt has to be made, so that it raises.
+        return True
+
     def put(self, value: object) -> NoReturn:
-        raise TypeError(f"{self} carries signals: signal the workflow to send on it")
+        raise self.signals_only_error("send")
 
     def close(self) -> NoReturn:
-        raise TypeError(f"{self} carries signals, which may always come: stop receiving instead")
+        raise self.signals_only_error("close")
 
 
 class _SignalChannel(Channel[Any]):

@@ -63,6 +63,7 @@ class AncestorRequest(_message.Message):
         WATCH: _ClassVar[AncestorRequest.Operation]
         PASS: _ClassVar[AncestorRequest.Operation]
         APPEND: _ClassVar[AncestorRequest.Operation]
+        CHANNELS: _ClassVar[AncestorRequest.Operation]
     OPERATION_UNSPECIFIED: AncestorRequest.Operation
     GET: AncestorRequest.Operation
     SET: AncestorRequest.Operation
@@ -71,6 +72,7 @@ class AncestorRequest(_message.Message):
     WATCH: AncestorRequest.Operation
     PASS: AncestorRequest.Operation
     APPEND: AncestorRequest.Operation
+    CHANNELS: AncestorRequest.Operation
     ID_FIELD_NUMBER: _ClassVar[int]
     OPERATION_FIELD_NUMBER: _ClassVar[int]
     VARIABLE_FIELD_NUMBER: _ClassVar[int]

@@ -11,8 +11,8 @@ The provider is called when the run continues as new, after every thread has end
 finalizer has run. It may be called more than once, so it must change nothing. A feature that has
 to wait for something first also joins ``Continuation`` as a ``Participant``.
 
-A section crosses one link only. To keep it for a later run, provide it again. A retry or a cron
-run inherits nothing, and a run that is reset inherits what the original did.
+A section crosses one link only. To keep it for a later run, provide it again. A cron run inherits
+nothing, nor by default does a retry. A run that is reset inherits what the original did.
 
 The state travels in the memo. Of the ways to reach the next run, only that passes the codec
 without changing the run method's arguments.
@@ -45,6 +45,8 @@ class Section(Generic[M]):
 
     name: str
     kind: type[M]
+    reaches_retries: bool = False
+    """Whether the retry of a run that has failed inherits what that run did."""
 
 
 class CarryOver:
@@ -56,15 +58,19 @@ class CarryOver:
         self._entries: dict[str, RawValue] = {}
         self._keeps_own_memo = False
         self._inherited: dict[str, bytes] = {}
+        self._is_retry = run.info.attempt > 1
         if MEMO_KEY in run.info.raw_memo and run.info.continued_run_id is not None:
             state = CarriedState.FromString(run.info.raw_memo[MEMO_KEY].data)
-            if state.from_run_id == run.info.continued_run_id:
+            repeats_a_run = self._is_retry and not run.info.cron_schedule
+            if state.from_run_id == run.info.continued_run_id or repeats_a_run:
                 self._inherited = {each.name: each.message for each in state.sections}
 
     def inherited(self, section: Section[M]) -> M | None:
         """Give a copy of what the run that continued as this one put in ``section``."""
         data = self._inherited.get(section.name)
-        return None if data is None else section.kind.FromString(data)
+        if data is None or (self._is_retry and not section.reaches_retries):
+            return None
+        return section.kind.FromString(data)
 
     def provide(self, section: Section[M], provider: Callable[[], M | None]) -> None:
         """Hand ``provider()`` to the next run, unless it is None. This replaces any earlier one."""

@@ -23,6 +23,8 @@ CONCURRENT_MAPS = 0.75
 
 PAYLOAD_BEFORE_CODEC = 0.74
 """Of the payload limit. A codec may grow a payload, by a third if it uses base64."""
+CARRIED_VARIABLES = 0.5
+"""Of the payload limit. The rest of the memo is for leases, unread signals and the user's own."""
 COMMAND_BYTES_PER_TASK = 0.5
 """Of the limit on one workflow task's commands. The commands beyond it wait for the next task."""
 

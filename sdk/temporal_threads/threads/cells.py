@@ -25,7 +25,7 @@ class Cell:
     Appended items are kept apart, each as a list of one, and are joined only for a reader.
     """
 
-    def __init__(self, owner_path: str, payload: Payload, hint: object) -> None:
+    def __init__(self, owner_path: str, payload: Payload, hint: Any) -> None:
         self._owner_path = owner_path
         self._writes = 0
         self._payload = payload
@@ -68,6 +68,11 @@ class Cell:
     def store(self, payload: Payload) -> None:
         self._payload, self.size = payload, payload.ByteSize()
         self._appended, self._joined = [], 0
+        self._note_write()
+
+    def succeed(self, earlier: Cell) -> None:
+        """Take the place of ``earlier``, which to its readers is one more write."""
+        self._writes, self.changed = earlier._writes, earlier.changed
         self._note_write()
 
     def append(self, item: Payload, join: Join) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from temporalio import workflow
 from temporalio.api.common.v1 import Payload
@@ -17,9 +19,24 @@ from temporal_threads.runtime.waiting import park
 from temporal_threads.threads.cells import Cell
 from temporal_threads.threads.child.ancestor_server import AncestorServer
 from temporal_threads.threads.tree import AnyThread, LocalTree
-from temporal_threads.variables.value_type import ValueType
+from temporal_threads.threads.value_type import ValueType
+from temporal_threads.variables import lists, writing
 
 _TURN_SECONDS = 5.0
+
+
+class _CallersMistakeError(Exception):
+    """A change has raised this error's cause, which the caller is to raise in its turn."""
+
+
+@contextmanager
+def _blaming_the_caller() -> Iterator[None]:
+    try:
+        yield
+    except LimitError:
+        raise
+    except Exception as error:
+        raise _CallersMistakeError from error
 
 
 class _Contenders:
@@ -48,23 +65,37 @@ class VariableService:
         cell = via.find_cell(request.variable)
         if cell is None:
             return False
+        try:
+            self._carry_out(via, cell, request, operand)
+        except _CallersMistakeError as mistake:
+            # The caller's mistake must not stop the owner. The error's text may quote a value, so
+            # it is sent as a payload, which passes the codec.
+            error = mistake.__cause__
+            reply = AncestorReply(outcome=AncestorReply.RAISED, message=type(error).__name__)
+            self._server.reply(request, reply, workflow.payload_converter().to_payload(str(error)))
+        return True
+
+    def _carry_out(
+        self, via: AnyThread, cell: Cell, request: AncestorRequest, operand: Payload
+    ) -> None:
         match request.operation:
             case AncestorRequest.WATCH if request.version == cell.version:
                 self._run.spawn_system_task(self._reply_on_change(cell, request))
             case AncestorRequest.GET | AncestorRequest.WATCH:
                 self._reply_with_value(cell, request)
             case AncestorRequest.SET:
-                self._store(cell, request, operand)
+                self._write(writing.store, via, request, operand)
+            case AncestorRequest.APPEND:
+                self._write(writing.append, via, request, operand)
             case AncestorRequest.ADD:
-                self._add(cell, request, operand)
+                self._add(via, cell, request, operand)
             case AncestorRequest.SWAP | AncestorRequest.PASS:
-                self._swap(cell, request, operand)
+                self._swap(via, cell, request, operand)
             case _:
                 raise NotImplementedError(
                     "a child workflow sent a variable request that this worker does not know: "
                     "upgrade temporal-threads here"
                 )
-        return True
 
     async def _reply_on_change(self, cell: Cell, request: AncestorRequest) -> None:
         if request.version == cell.version:
@@ -73,34 +104,37 @@ class VariableService:
             reservation.release()
         self._reply_with_value(cell, request)
 
-    def _store(self, cell: Cell, request: AncestorRequest, value: Payload) -> None:
-        cell.store(value)
+    def _write(
+        self,
+        write: Callable[[AnyThread, str, Payload], None],
+        via: AnyThread,
+        request: AncestorRequest,
+        value: Payload,
+    ) -> None:
+        with _blaming_the_caller():
+            write(via, request.variable, value)
         self._server.reply(request, AncestorReply(outcome=AncestorReply.DONE))
 
-    def _add(self, cell: Cell, request: AncestorRequest, delta: Payload) -> None:
-        value_type: ValueType[object] = ValueType(request.variable, cell.hint)
-        try:
-            total = value_type.sum(self._run.part(LocalTree), cell.payload, delta)
-        except Exception as error:
-            # The caller's mistake must not stop the owner. The error's text may quote a value, so
-            # it is sent as a payload, which passes the codec.
-            reply = AncestorReply(outcome=AncestorReply.RAISED, message=type(error).__name__)
-            self._server.reply(request, reply, workflow.payload_converter().to_payload(str(error)))
-            return
-        self._budget.check_payload(total.ByteSize(), f"the value of variable {request.variable!r}")
-        cell.store(total)
+    def _add(self, via: AnyThread, cell: Cell, request: AncestorRequest, delta: Payload) -> None:
+        holder = f"variable {request.variable!r}"
+        with _blaming_the_caller():
+            total = ValueType[object](holder, cell.hint).sum(via.tree, cell.payload, delta)
+            self._budget.check_payload(total.ByteSize(), f"the value of {holder}")
+            writing.store(via, request.variable, total)
         self._reply_with_value(cell, request)
 
-    def _swap(self, cell: Cell, request: AncestorRequest, operand: Payload) -> None:
+    def _swap(self, via: AnyThread, cell: Cell, request: AncestorRequest, operand: Payload) -> None:
         contenders = self._contenders[cell]
         if contenders.turn is not None and contenders.turn.caller == request.caller:
             contenders.turn = None
-        if request.operation == AncestorRequest.SWAP:
-            if request.version == cell.version:
-                self._store(cell, request, operand)
-            else:
-                contenders.waiting.append(request)
-        self._give_turn(cell)
+        try:
+            if request.operation == AncestorRequest.SWAP:
+                if request.version == cell.version:
+                    self._write(writing.store, via, request, operand)
+                else:
+                    contenders.waiting.append(request)
+        finally:
+            self._give_turn(cell)
 
     def _give_turn(self, cell: Cell) -> None:
         contenders = self._contenders[cell]
@@ -127,7 +161,10 @@ class VariableService:
         request: AncestorRequest,
         outcome: AncestorReply.ReplyOutcome = AncestorReply.DONE,
     ) -> None:
-        size, what = cell.payload.ByteSize(), f"the value of variable {request.variable!r}"
+        new_items = cell.appended_since(request.version) if request.takes_new_items else []
+        tree = self._run.part(LocalTree)
+        value = lists.join(tree, cell.hint, new_items) if new_items else cell.payload
+        size, what = value.ByteSize(), f"the value of variable {request.variable!r}"
         try:
             self._budget.check_payload(size, what)
             # An addition has been made by now, so its caller must not be told that it was refused.
@@ -136,5 +173,5 @@ class VariableService:
         except LimitError as error:
             self._server.refuse(request, error)
             return
-        reply = AncestorReply(outcome=outcome, version=cell.version)
-        self._server.reply(request, reply, cell.payload)
+        reply = AncestorReply(outcome=outcome, version=cell.version, only_new_items=bool(new_items))
+        self._server.reply(request, reply, value)

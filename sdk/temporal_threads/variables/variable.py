@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar, overload
 
 from temporalio import workflow
 from temporalio.api.common.v1 import Payload
+from temporalio.common import SearchAttributeKey
 
 from temporal_threads.errors import VariableScopeError
 from temporal_threads.proto.threads_pb2 import AncestorReply, AncestorRequest
@@ -21,11 +22,13 @@ from temporal_threads.threads.child.ancestor_client import AncestorClient, Answe
 from temporal_threads.threads.child.messages import NO_VALUE
 from temporal_threads.threads.failures import error_named
 from temporal_threads.threads.tree import AnyThread, current_scope, scope_of_caller
-from temporal_threads.variables.value_type import ValueType
+from temporal_threads.threads.value_type import ValueType
+from temporal_threads.variables import carrying, lists, writing
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
-_WRITES = (AncestorRequest.SET, AncestorRequest.ADD, AncestorRequest.SWAP)
+_WRITES = (AncestorRequest.SET, AncestorRequest.ADD, AncestorRequest.APPEND, AncestorRequest.SWAP)
 
 
 class Variable(Generic[T]):
@@ -35,33 +38,91 @@ class Variable(Generic[T]):
     workflows, that has declared the name; with none, it raises ``VariableScopeError``.
     Operations are atomic, and values are copied in and out through the payload converter.
     A write that has begun is completed, and a cancel is then raised at the next await.
+
+    With ``carry``, the value crosses continue-as-new. ``migrate`` turns a carried value that no
+    longer has the type, given as plain data, into one that has. ``tree`` never shows the value of
+    a ``secret`` variable. The owner's workflow keeps ``search_attribute`` equal to the value.
     """
 
     @overload
-    def __init__(self, name: str, type: type[T]) -> None: ...
+    def __init__(
+        self,
+        name: str,
+        type: type[T],
+        *,
+        carry: bool = False,
+        migrate: Callable[[Any], T] | None = None,
+        secret: bool = False,
+        search_attribute: SearchAttributeKey[Any] | None = None,
+    ) -> None: ...
 
     @overload
-    def __init__(self, name: str, type: Any) -> None: ...
+    def __init__(
+        self,
+        name: str,
+        type: Any,
+        *,
+        carry: bool = False,
+        migrate: Callable[[Any], T] | None = None,
+        secret: bool = False,
+        search_attribute: SearchAttributeKey[Any] | None = None,
+    ) -> None: ...
 
-    def __init__(self, name: str, type: Any) -> None:
+    def __init__(
+        self,
+        name: str,
+        type: Any,
+        *,
+        carry: bool = False,
+        migrate: Callable[[Any], T] | None = None,
+        secret: bool = False,
+        search_attribute: SearchAttributeKey[Any] | None = None,
+    ) -> None:
         if not isinstance(name, str) or not name:
             raise TypeError(
                 f'a Variable needs a name and a type, as in Variable("n", int): {name!r}'
             )
+        if not isinstance(search_attribute, SearchAttributeKey | None):
+            raise TypeError(
+                "search_attribute must be a key, such as SearchAttributeKey.for_int(...), not "
+                f"{search_attribute!r}"
+            )
+        if secret and search_attribute is not None:
+            raise ValueError(
+                f"variable {name!r} cannot be secret, as anyone sees search attributes"
+            )
+        if migrate is not None and not carry:
+            raise ValueError(f"variable {name!r} has migrate=, which is only for carry=True")
         self.name = name
-        self._type: ValueType[T] = ValueType(name, type)
+        self._type: ValueType[T] = ValueType(f"variable {name!r}", type)
+        self._carry = carry
+        self._migrate = migrate
+        self._secret = secret
+        self._search_attribute = search_attribute
 
     def __repr__(self) -> str:
         return f"Variable({self.name!r})"
 
     def declare(self, value: T) -> None:
-        """Give the current thread a variable of its own, which hides any ancestor's."""
+        """Give the current thread a variable of its own, which hides any ancestor's.
+
+        One that has been carried over continue-as-new keeps its value instead of ``value``.
+        """
         thread = current_scope().thread
-        if self.name in thread.cells:
+        earlier = thread.cells.get(self.name)
+        if earlier is not None and not earlier.awaits_declaration:
             raise RuntimeError(
                 f"{thread.info} has already declared variable {self.name!r}: change it with set()"
             )
-        thread.declare(self.name, self._type.dump(thread.tree, value), self._type.hint)
+        payload = self._type.dump(thread.tree, value)
+        if self._carry:
+            carrying.check_may_carry(thread, self.name)
+            if earlier is not None:
+                payload = self._carried_value(thread, earlier)
+        cell = Cell(thread.path, payload, self._type.hint)
+        cell.carried, cell.secret = self._carry, self._secret
+        cell.search_attribute = self._search_attribute
+        writing.declare(thread, self.name, cell)
 
     def peek(self) -> T:
         """Give the value without waiting. Its owner must be in this workflow.
@@ -71,7 +132,8 @@ class Variable(Generic[T]):
         thread = scope_of_caller(current_run()).thread
         cell = thread.find_cell(self.name)
         if cell is not None:
-            return self._type.load(thread.tree, cell.payload)
+            payload = self._carried_value(thread, cell) if cell.awaits_declaration else cell.payload
+            return self._type.load(thread.tree, payload)
         if not thread.tree.run_method_began:
             raise VariableScopeError(
                 f"variable {self.name!r} is not declared yet, as the run method has not begun, and "
@@ -99,7 +161,7 @@ class Variable(Generic[T]):
         thread, cell = await self._find()
         payload = self._type.dump(thread.tree, value)
         if cell is not None:
-            cell.store(payload)
+            writing.store(thread, self.name, payload)
         else:
             await self._ask_owner(thread, AncestorRequest.SET, payload)
 
@@ -113,8 +175,18 @@ class Variable(Generic[T]):
         if cell is None:
             answer = await self._ask_owner(thread, AncestorRequest.ADD, payload)
             return self._type.load(thread.tree, answer.value)
-        cell.store(self._type.sum(thread.tree, cell.payload, payload))
+        writing.store(thread, self.name, self._type.sum(thread.tree, cell.payload, payload))
         return self._type.load(thread.tree, cell.payload)
+
+    async def append(self: Variable[list[Item]], item: Item) -> None:
+        """Add ``item`` to a list. Nothing comes back, so it costs the size of that one item."""
+        lists.check_is_list(self.name, self._type.hint)
+        thread, cell = await self._find()
+        payload = self._type.dump(thread.tree, [item])
+        if cell is not None:
+            writing.append(thread, self.name, payload)
+        else:
+            await self._ask_owner(thread, AncestorRequest.APPEND, payload)
 
     async def update(self, change: Callable[[T], T]) -> T:
         """Replace the value with ``change(value)``, and give the result.
@@ -125,7 +197,8 @@ class Variable(Generic[T]):
         thread, cell = await self._find()
         tree = thread.tree
         if cell is not None:
-            cell.store(self._type.dump(tree, change(self._type.load(tree, cell.payload))))
+            changed = change(self._type.load(tree, cell.payload))
+            writing.store(thread, self.name, self._type.dump(tree, changed))
             return self._type.load(tree, cell.payload)
         reply, current = await self._ask_owner(thread, AncestorRequest.GET)
         while True:
@@ -151,13 +224,15 @@ class Variable(Generic[T]):
         A value that is overwritten before the waiter looks again can be missed, so wait for
         something that stays true, such as ``n >= 10``.
         """
-        version = None
+        version, payload = None, NO_VALUE
         while True:
             thread, cell = await self._find()
             if cell is None:
                 operation = AncestorRequest.GET if version is None else AncestorRequest.WATCH
-                reply, payload = await self._ask_owner(thread, operation, version=version or "")
-                version = reply.version
+                reply, sent = await self._ask_owner(thread, operation, version=version or "")
+                if reply.only_new_items:
+                    sent = lists.join(thread.tree, self._type.hint, [payload, sent])
+                version, payload = reply.version, sent
             else:
                 payload = cell.payload
             value = self._type.load(thread.tree, payload)
@@ -178,7 +253,14 @@ class Variable(Generic[T]):
             cell = thread.find_cell(self.name)
         if cell is None and thread.tree.start is None:
             raise self._undeclared(thread)
+        if cell is not None and cell.awaits_declaration:
+            payload = self._carried_value(thread, cell)
+            if payload != cell.payload:
+                writing.store(thread, self.name, payload)
         return thread, cell
+
+    def _carried_value(self, thread: AnyThread, cell: Cell) -> Payload:
+        return carrying.as_declared(thread.tree, self._type, cell.payload, self._migrate)
 
     async def _ask_owner(
         self,
@@ -188,12 +270,13 @@ class Variable(Generic[T]):
         version: str = "",
     ) -> Answer:
         """Have the variable's owner, which is in a workflow further up, carry out an operation."""
+        watches = operation == AncestorRequest.WATCH
+        request = AncestorRequest(
+            operation=operation, variable=self.name, version=version, takes_new_items=watches
+        )
         with waiting_for(thread.run, self._wait_reason):
             answer = await thread.run.part(AncestorClient).call(
-                AncestorRequest(operation=operation, variable=self.name, version=version),
-                operand,
-                changes_state=operation in _WRITES,
-                waits_long=operation == AncestorRequest.WATCH,
+                request, operand, changes_state=operation in _WRITES, waits_long=watches
             )
         if answer.reply.outcome == AncestorReply.UNDECLARED:
             if answer.reply.message:

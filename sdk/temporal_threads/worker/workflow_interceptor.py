@@ -31,6 +31,9 @@ from temporalio.worker import (
 from temporal_threads import compat
 from temporal_threads.channels.carry.handlers import HandlerHold
 from temporal_threads.channels.carry.store import BacklogStore
+from temporal_threads.channels.remote.arguments import ChannelArguments
+from temporal_threads.channels.remote.client import follow_parents_replies
+from temporal_threads.channels.service import ChannelService
 from temporal_threads.channels.signal_channel import SignalChannels
 from temporal_threads.compat.interceptors import screen_signals
 from temporal_threads.control.in_workflow import CommandReceiver
@@ -60,6 +63,7 @@ from temporal_threads.threads.child.messages import (
 from temporal_threads.threads.child.parent_side import ChildLinks
 from temporal_threads.threads.continuing import ContinuationRule
 from temporal_threads.threads.current import caller_headers
+from temporal_threads.variables.carrying import take_over_variables
 from temporal_threads.variables.service import VariableService
 
 T = TypeVar("T")
@@ -95,13 +99,16 @@ class WorkflowInbound(WorkflowInboundInterceptor):
         locks.listen_for_notices()
         screen_signals(run.loop, self._admit_signal)
 
+        follow_parents_replies(run)
+        run.part(AncestorServer).add_service(run.part(ChannelService).serve)
         run.part(AncestorServer).add_service(run.part(VariableService).serve)
-        for participant in (HandlerHold, SignalChannels, BacklogStore):
+        for participant in (ChannelArguments, HandlerHold, SignalChannels, BacklogStore):
             run.part(Continuation).join(run.part(participant))
         run.part(Continuation).join(run.part(locks.LeaseCarrier))
         locks.inherit_leases(run)
         super().init(WorkflowOutbound(outbound, run, self._recorder))
         run.part(LaterRuns).load()
+        take_over_variables(run)
         run.part(BacklogStore).load()
         run.part(HandlerHold).load()
 
@@ -117,6 +124,7 @@ class WorkflowInbound(WorkflowInboundInterceptor):
 
     async def _execute_workflow(self, input: ExecuteWorkflowInput) -> Any:
         run = self._run
+        input = run.part(ChannelArguments).open(input)
         run_method = run.part(locks.LeaseCarrier).around(partial(self.next.execute_workflow, input))
         self._recorder.run_began()
         run.part(HandlerHold).run_began()

@@ -8,6 +8,7 @@ answers it replies straight to the caller.
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from typing import NamedTuple
 
 from temporalio import workflow
@@ -53,6 +54,8 @@ class AncestorClient:
         self._in_flight = asyncio.Semaphore(_MAX_IN_FLIGHT)
         # Asking again after a refusal would use up the room that the refusal was meant to keep.
         self._refusals: dict[Subject, AncestorReply] = {}
+        self._followers: dict[str, Callable[[Answer], None]] = {}
+        self._ahead: asyncio.Future[None] | None = None
 
     async def call(
         self,
@@ -74,7 +77,7 @@ class AncestorClient:
         run.part(Budget).check_payload(value.ByteSize(), what)
         self._identify(request)
         waiting = self._answers[request.id] = run.loop.create_future()
-        run.spawn_system_task(self._exchange(request, value, waiting, waits_long))
+        run.spawn_system_task(self._exchange(request, value, waiting, waits_long, self._ahead))
         try:
             answer: Answer = await (
                 wait_deferring_cancel(run, waiting) if changes_state else waiting
@@ -89,11 +92,21 @@ class AncestorClient:
         """Send a request that has no reply."""
         if self._run.alive():
             self._identify(request)
-            self._run.spawn_system_task(self._send(request, NO_VALUE))
+            self._run.spawn_system_task(self.send(request, NO_VALUE))
+
+    def follow(self, request_id: str, receive: Callable[[Answer], None]) -> None:
+        """Give ``receive`` every reply to the requests that are passed to ``send`` with this ID."""
+        self._followers[request_id] = receive
+
+    def keep_calls_behind(self, delivered: asyncio.Future[None]) -> None:
+        """Have later calls wait for ``delivered``, so that none overtakes what came before it."""
+        self._ahead = delivered
 
     def receive(self, reply: AncestorReply, value: Payload) -> None:
         if reply.id in self._answers:
             resolve(self._answers[reply.id], Answer(reply, value))
+        elif reply.id in self._followers:
+            self._followers[reply.id](Answer(reply, value))
 
     def _identify(self, request: AncestorRequest) -> None:
         request.id, request.caller = workflow.uuid4().hex, self._run.info.workflow_id
@@ -104,13 +117,16 @@ class AncestorClient:
         value: Payload,
         answer: asyncio.Future[Answer],
         waits_long: bool,
+        ahead: asyncio.Future[None] | None,
     ) -> None:
+        if ahead is not None:
+            await ahead
         async with self._in_flight:
             if refusal := self._refusals.get(subject_of(request)):
                 resolve(answer, Answer(refusal, NO_VALUE))
             if answer.done():
                 return
-            await self._send(request, value)
+            await self.send(request, value)
             if waits_long:
                 return
             await asyncio.wait([answer])
@@ -118,7 +134,8 @@ class AncestorClient:
             if reply.outcome == AncestorReply.OVER_LIMIT and reply.limit != "payload_bytes":
                 self._refusals[subject_of(request)] = reply
 
-    async def _send(self, request: AncestorRequest, value: Payload) -> None:
+    async def send(self, request: AncestorRequest, value: Payload) -> None:
+        """Wait until the parent has ``request``. If it cannot, that comes back as a reply."""
         try:
             await send_up(self._run, request, value)
         except LimitError as error:
@@ -127,12 +144,12 @@ class AncestorClient:
             self.receive(error.reply, NO_VALUE)
 
 
-def check_room(run: Run, request: AncestorRequest) -> None:
+def check_room(run: Run, request: AncestorRequest, size: int = 0) -> None:
     """Raise ``LimitError`` if this run should make, pass on or answer no more requests."""
     subject = subject_of(request)
     what = f"using {subject.name} across workflows"
     budget = run.part(Budget)
-    budget.check_room(what, shares.ANCESTOR_CALLS)
+    budget.check_room(what, shares.ANCESTOR_CALLS, size=size)
     if not budget.has_room_for_signals(shares.ANCESTOR_CALLS):
         raise LimitError(
             f"{what} could take workflow {run.info.workflow_id!r} past its limit of "

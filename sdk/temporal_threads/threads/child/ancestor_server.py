@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from temporalio.api.common.v1 import Payload
+from temporalio.exceptions import FailureError
 
 from temporal_threads.errors import LimitError
 from temporal_threads.proto.threads_pb2 import AncestorReply, AncestorRequest
@@ -47,7 +48,9 @@ class AncestorServer:
         link = run.part(ChildLinks).at(request.via)
         from_another = link and request.via_workflow_id not in ("", link.workflow_id)
         try:
-            check_room(run, request)
+            # Some of a channel's steps finish what was accepted earlier, so its service decides.
+            if request.operation != AncestorRequest.CHANNELS:
+                check_room(run, request)
             if link is None or (from_another and ReplayGate.THREADS.is_open()):
                 self.reply(request, detached_reply(request, "its parent no longer waits for it"))
             elif any(serve(link.thread, request, value) for serve in self._services):
@@ -60,7 +63,12 @@ class AncestorServer:
             self.refuse(request, error)
 
     def reply(
-        self, request: AncestorRequest, reply: AncestorReply, value: Payload = NO_VALUE
+        self,
+        request: AncestorRequest,
+        reply: AncestorReply,
+        value: Payload = NO_VALUE,
+        *,
+        if_undelivered: Callable[[], None] = lambda: None,
     ) -> None:
         """Send ``reply``, whose ID is filled in here, to the workflow that made ``request``."""
         if request.operation == AncestorRequest.PASS:
@@ -70,7 +78,10 @@ class AncestorServer:
         reservation = self._run.part(Budget).reserve(events=SIGNAL_EVENTS, size=value.ByteSize())
 
         async def send() -> None:
-            await signals.try_send(request.caller, ANCESTOR_REPLY.of(reply, value))
+            try:
+                await signals.send(request.caller, ANCESTOR_REPLY.of(reply, value))
+            except FailureError:
+                if_undelivered()
             reservation.release()
 
         self._run.spawn_system_task(send())

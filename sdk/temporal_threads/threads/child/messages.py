@@ -29,4 +29,6 @@ class Subject(NamedTuple):
 
 
 def subject_of(request: AncestorRequest) -> Subject:
+    if request.operation == AncestorRequest.CHANNELS:
+        return Subject("a channel", "send fewer values, or give the channel a larger capacity")
     return Subject(f"variable {request.variable!r}", "gather changes and write them less often")

@@ -27,6 +27,7 @@ from temporal_threads.runtime.durations import seconds
 from temporal_threads.runtime.run import Run
 from temporal_threads.threads.child.messages import FAILED_STATE_FIELD, PAUSE
 from temporal_threads.threads.child.placement import ChildWorkflow, definition_of
+from temporal_threads.threads.child.sharing import Shareable, SharedArgument, shared_type
 from temporal_threads.threads.failures import own_fields, unpack
 from temporal_threads.threads.tree import THREAD_HEADER, AnyThread, LocalTree, scope_of_caller
 
@@ -64,11 +65,33 @@ class ChildLink:
         self._workflow_id = placement.id or (
             f"{_first_bytes(run.info.workflow_id, 150)}/{_first_bytes(name, 50)}-{workflow.uuid4()}"
         )
-        self._args = [self._copy(*argument) for argument in self._definition.bind(args).items()]
+        self._on_child_end: list[Callable[[], object]] = []
+        self.shared: list[SharedArgument] = []
+        """The arguments that the child shares with this run, by their numbers."""
+        self._args = [self._pass(*argument) for argument in self._definition.bind(args).items()]
         self.argument_bytes = sum(arg.payload.ByteSize() for arg in self._args)
         what = f"the arguments of {self._definition.name}()"
         run.part(Budget).check_payload(self.argument_bytes, what)
         self._check_registered()
+
+    def _pass(self, parameter: str, value: object) -> RawValue:
+        hint = shared_type(self._definition.hints.get(parameter))
+        where = f"{self._definition.name}() runs as a child workflow"
+        if not isinstance(value, Shareable):
+            if hint is not None and value is not None:
+                raise TypeError(
+                    f"{where}, and its {parameter!r} needs a channel, not {value!r:.100}"
+                )
+            return self._copy(parameter, value)
+        if hint is None:
+            raise TypeError(
+                f"{where}, so it needs the type of the values on {value}: annotate its parameter "
+                f"as in {parameter}: Channel[int]"
+            )
+        argument = SharedArgument(value, hint)
+        if argument not in self.shared:
+            self.shared.append(argument)
+        return RawValue(value.__child_argument__(self.shared.index(argument)))
 
     def _copy(self, parameter: str, value: object) -> RawValue:
         try:
@@ -78,8 +101,8 @@ class ChildLink:
         except Exception as error:
             raise TypeError(
                 f"{self._definition.name}() runs as a child workflow, so its argument "
-                f"{parameter!r} must be a value that can be copied; threads, channels and leases "
-                f"belong to one workflow run, and a Variable is what crosses: {error}"
+                f"{parameter!r} must be a value that can be copied; threads and leases belong to "
+                f"one workflow run, and a channel has to be an argument of its own: {error}"
             ) from None
         self._definition.check_untyped(parameter, value, sent)
         return RawValue(sent)
@@ -122,6 +145,10 @@ class ChildLink:
         """Whether the latest pause or resume has yet to reach the child's history."""
         return self._sending_pause is not None and not self._sending_pause.done()
 
+    def when_child_ends(self, callback: Callable[[], object]) -> None:
+        """Call ``callback`` once, before the thread's failure handler or end."""
+        self._on_child_end.append(callback)
+
     def _prepare_retry(self) -> None:
         """Get ready to start a new child under the same ID, as an operator has asked."""
         what = f"a retry of {self.thread.info}"
@@ -158,6 +185,8 @@ class ChildLink:
             self._child_is_running = False
             self.thread.set_interrupted_in_child(False)
             self.thread.driver.set_pausable(True)
+            while self._on_child_end and self._run.alive():
+                self._on_child_end.pop()()
         raise unpack(error)
 
     def before_start(self, input: StartChildWorkflowInput) -> StartChildWorkflowInput:

@@ -11,6 +11,7 @@ from temporalio import workflow
 from temporalio.api.common.v1 import Payload
 from temporalio.common import (
     Priority,
+    RawValue,
     RetryPolicy,
     TypedSearchAttributes,
     VersioningBehavior,
@@ -20,6 +21,7 @@ from temporalio.common import (
 from temporal_threads.runtime.budget import Budget
 from temporal_threads.runtime.durations import Duration, seconds
 from temporal_threads.runtime.run import current_run
+from temporal_threads.threads.child.sharing import shared_type
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -178,7 +180,11 @@ def _give_workflow(fn: Any, workflow_type: str, versioning: VersioningBehavior) 
     class_name = f"_ThreadWorkflow_{fn.__name__}"
     run.__module__ = fn.__module__
     run.__qualname__ = f"{class_name}.run"
-    run.__annotations__ = dict(definition.hints)
+    # A shared argument comes as a reference, which the workflow interceptor replaces.
+    run.__annotations__ = {
+        name: hint if name == "return" or shared_type(hint) is None else RawValue
+        for name, hint in definition.hints.items()
+    }
     this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
     cast(Any, run).__signature__ = inspect.Signature([this, *parameters])
     cls: type = _RunOnly(

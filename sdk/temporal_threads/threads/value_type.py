@@ -1,4 +1,4 @@
-"""Converting a variable's values to payloads and back."""
+"""Converting the values of a variable or a channel to payloads and back."""
 
 from __future__ import annotations
 
@@ -15,18 +15,19 @@ T = TypeVar("T")
 
 
 class ValueType(Generic[T]):
-    """The declared type of the variable ``name``. Its values are kept, copied and sent as payloads.
+    """The declared type of values that are kept, copied and sent as payloads.
 
-    Every workflow of the tree converts them in the entrypoint's serialization context.
+    Every workflow of the tree converts them in the entrypoint's serialization context. ``holder``
+    is what errors call the variable or the channel.
 
     A converter's error may quote the value, and the error of a failed workflow task reaches the
     log and the history without passing the codec. So only the type of such an error is passed on.
     """
 
-    def __init__(self, name: str, hint: Any) -> None:
-        self.name = name
+    def __init__(self, holder: str, hint: Any) -> None:
+        self.holder = holder
         self.hint = hint
-        self._kind = getattr(hint, "__name__", hint)
+        self.kind = getattr(hint, "__name__", hint)
         self._optional = admits_none(hint)
 
     def load(self, tree: LocalTree, payload: Payload) -> T:
@@ -38,7 +39,7 @@ class ValueType(Generic[T]):
             raise
         except Exception as error:
             raise TypeError(
-                f"variable {self.name!r} has a value that is no {self._kind}: give it the type "
+                f"{self.holder} has a value that is no {self.kind}: give it the type "
                 f"that its owner declared{_raised(error)}"
             ) from None
 
@@ -61,7 +62,7 @@ class ValueType(Generic[T]):
         except Exception as error:
             cause = _raised(error)
         raise TypeError(
-            f"variable {self.name!r} holds {self._kind} values that the payload converter can "
+            f"{self.holder} holds {self.kind} values that the payload converter can "
             f"carry, and this {type(value).__name__} is not one{cause}"
         )
 

@@ -1,0 +1,449 @@
+"""A channel that is an argument of a child-workflow thread."""
+
+import asyncio
+from dataclasses import dataclass
+from datetime import timedelta
+
+import pytest
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ApplicationError
+
+from temporal_threads import (
+    Channel,
+    ChannelClosedError,
+    ChildWorkflow,
+    ThreadFailedError,
+    Variable,
+    all_settled,
+    continue_as_new,
+    go,
+    on_interrupt,
+    select,
+    select_nowait,
+    signal_channel,
+    spawn,
+    spawn_each,
+    thread,
+    wait_all,
+)
+from tests.observe.support import tree_when, waits
+from tests.support import events, forever, gate, note, until, where
+
+COUNT = Variable("count", int)
+
+
+@dataclass
+class Report:
+    step: int
+
+
+@thread
+async def reports(placements: list[str], count: int, progress: Channel[Report]) -> None:
+    if placements:
+        here, *below = placements
+        return await spawn(reports, below, count, progress, placement=where(here))
+    for step in range(count):
+        await progress.send(Report(step))
+    progress.close()
+    with pytest.raises(ChannelClosedError, match="channel 'progress'"):
+        await progress.send(Report(-1))
+
+
+@thread
+async def listens(placements: list[str], count: int, capacity: int) -> bool:
+    progress = Channel[Report](capacity, "progress")
+    spawn(reports, placements, count, progress)
+    return [each async for each in progress] == [*map(Report, range(count))]
+
+
+@pytest.mark.parametrize("capacity", [0, 3])
+@pytest.mark.parametrize("placements", ["child", "child task child"])
+async def test_a_child_streams_to_its_ancestor(replaying_runner, placements, capacity):
+    assert await replaying_runner.run(listens, placements.split(), 9, capacity)
+
+
+async def test_a_loop_of_sends_is_batched(runner):
+    async with runner.running(listens, ["child"], 2000, 500) as handle:
+        assert await runner.result(handle)
+        assert len(await events(handle, "workflow_execution_signaled")) < 20
+
+
+@thread
+async def squares(jobs: Channel[int], results: Channel[int]) -> int:
+    count = 0
+    async for job in jobs:
+        await results.send(job * job)
+        count += 1
+    return count
+
+
+@thread
+async def has_a_pool(placement: str) -> list[int]:
+    jobs, results = Channel[int](), Channel[int](20)
+    workers = [spawn(squares, jobs, results, placement=where(placement)) for _ in range(3)]
+    for job in range(12):
+        await jobs.send(job)
+    jobs.close()
+    assert sum(await wait_all(*workers)) == 12
+    return sorted(results.receive_nowait() for _ in range(12))
+
+
+async def test_children_share_the_work_on_a_channel(runner, placement):
+    assert await runner.run(has_a_pool, placement) == [n * n for n in range(12)]
+
+
+@thread
+async def sends_until_it_blocks(_: int, values: Channel[int]) -> int:
+    for count in range(1000):
+        try:
+            await values.send(count, timeout=0.2)
+        except TimeoutError:
+            return count
+    raise AssertionError
+
+
+@thread
+async def never_receives(placement: str, senders: int) -> list[int]:
+    values = Channel[int](50)
+    threads = spawn_each(sends_until_it_blocks, range(senders), values, placement=where(placement))
+    return [sum(await wait_all(*threads)), len(values)]
+
+
+async def test_a_full_buffer_holds_its_sender_back(runner, placement):
+    assert await runner.run(never_receives, placement, 1) == [50, 50]
+
+
+async def test_senders_together_never_pass_the_capacity(runner):
+    sent, buffered = await runner.run(never_receives, "child", 4)
+    assert sent == buffered <= 50
+
+
+@thread
+async def bursts_and_waits(values: Channel[int]) -> None:
+    for value in range(5):
+        await values.send(value)
+    await COUNT.set(5)
+    await forever()
+
+
+@thread
+async def looks_after_a_variable(placement: str) -> list[int]:
+    COUNT.declare(0)
+    values = Channel[int](100)
+    go(bursts_and_waits, values, placement=where(placement))
+    await COUNT.wait_until(bool)
+    buffered = len(values)
+    for value in range(95):
+        values.send_nowait(value)
+    return [buffered, len(values)]
+
+
+async def test_a_later_write_does_not_overtake_sends_and_an_idle_child_keeps_no_room(
+    runner, placement
+):
+    assert await runner.run(looks_after_a_variable, placement) == [5, 100]
+
+
+@thread
+async def sends_until_closed(values: Channel[int]) -> int:
+    count = 0
+    try:
+        while True:
+            await values.send(count)
+            count += 1
+    except ChannelClosedError:
+        return count
+
+
+@thread
+async def closes_midway() -> list[int]:
+    values, received = Channel[int](100), []
+    sender = spawn(sends_until_closed, values, placement=ChildWorkflow())
+    async for value in values:
+        received.append(value)
+        if value == 1:
+            # The sender gets its first credit in this workflow task.
+            await workflow.wait_condition(lambda: True)
+            await workflow.wait_condition(lambda: True)
+            values.close()
+    assert received == list(range(await sender))
+    return received
+
+
+async def test_values_that_are_on_their_way_at_a_close_are_received(runner):
+    assert len(await runner.run(closes_midway)) > 2
+
+
+@thread
+async def picks(far: Channel[str]) -> list:
+    near, picked = Channel[str](2), []
+    near.send_nowait("near 1")
+    near.send_nowait("near 2")
+    for cases in ((near, far), (far, near), (far, near)):
+        picked.append((await select(*cases)).value)
+    picked.append((await select(far, spawn(asyncio.sleep, 0.01, "thread"))).value)
+
+    async def sends_late():
+        await asyncio.sleep(0.01)
+        await near.send("late")
+
+    spawn(sends_late)
+    picked.append((await select(far, near)).value)
+    meeting = Channel[str]()
+    sender = spawn(select, far, meeting.sending("met"))
+    picked.append((await select(far, meeting)).value)
+    assert (await sender).index == 1
+    with pytest.raises(TimeoutError):
+        await select(far, near, timeout=0.01)
+    await far.send("back")
+    return [*picked, await far.receive(timeout=0)]
+
+
+@thread
+async def has_a_picker(placement: str) -> list:
+    far = Channel[str](1)
+    far.send_nowait("far")
+    return await spawn(picks, far, placement=where(placement))
+
+
+async def test_a_select_over_near_and_far_cases_takes_the_first_that_is_ready(runner, placement):
+    expected = ["near 1", "far", "near 2", "thread", "late", "met", "back"]
+    assert await runner.run(has_a_picker, placement) == expected
+
+
+@thread
+async def receives_one(values: Channel[int], how: str = "") -> int | None:
+    if how == "bare task":
+        task = asyncio.create_task(values.receive())
+        await COUNT.get()
+        return task.result() if task.done() else None
+    receiver = spawn(values.receive)
+    await workflow.wait_condition(lambda: True)
+    await COUNT.add(1)
+    await note(workflow.info().workflow_id)
+    return await receiver
+
+
+@thread
+async def outlives_a_receiver(how: str) -> int:
+    COUNT.declare(0)
+    values = Channel[int](1)
+    child = spawn(receives_one, values, how, placement=ChildWorkflow())
+    if how == "cancelled":
+        await COUNT.wait_until(bool)
+        child.cancel()
+    await all_settled(child)
+    values.send_nowait(7)
+    await asyncio.sleep(0.01)
+    return values.receive_nowait()
+
+
+@pytest.mark.parametrize("how", ["cancelled", "terminated", "bare task"])
+async def test_a_receiver_that_has_ended_takes_nothing(runner, how):
+    async with runner.running(outlives_a_receiver, how) as handle:
+        if how == "terminated":
+            await (await waiting_child(runner)).terminate()
+        assert await runner.result(handle) == 7
+
+
+async def waiting_child(runner):
+    async def noted():
+        return runner.trace
+
+    return runner.client.get_workflow_handle((await until(noted))[0])
+
+
+@workflow.defn
+class SendsAsItsReceiverDies:
+    @workflow.run
+    async def run(self) -> int:
+        COUNT.declare(0)
+        self.values = Channel[int]()
+        await all_settled(spawn(receives_one, self.values, placement=ChildWorkflow()))
+        return await self.values.receive()
+
+    @workflow.signal
+    def send(self) -> None:
+        self.values.send_nowait(7)
+
+
+async def test_a_value_that_cannot_reach_a_terminated_child_comes_back(runner):
+    async with runner.running(SendsAsItsReceiverDies) as handle:
+        child = await waiting_child(runner)
+    await handle.signal("send")
+    await child.terminate()
+    async with runner.worker(SendsAsItsReceiverDies):
+        assert await runner.result(handle) == 7
+
+
+@thread
+async def receives_on_its_retry(values: Channel[int]) -> int:
+    if workflow.info().attempt > 1:
+        await COUNT.set(1)
+        await COUNT.wait_until(lambda count: count == 2)
+    return await values.receive()
+
+
+@thread
+async def sends_to_a_retry() -> int:
+    COUNT.declare(0)
+    values = Channel[int]()
+    policy = RetryPolicy(initial_interval=timedelta(milliseconds=1))
+    placement = ChildWorkflow(run_timeout=4, retry_policy=policy)
+    child = spawn(receives_on_its_retry, values, placement=placement)
+    await COUNT.wait_until(bool)
+    await values.send(7)
+    await COUNT.set(2)
+    return await child
+
+
+async def test_a_value_for_a_run_that_timed_out_goes_to_its_retry(runner):
+    assert await runner.run(sends_to_a_retry) == 7
+
+
+@thread
+async def counts_up(number: int, values: Channel[int]) -> None:
+    for offset in range(4):
+        await values.send(number + offset)
+    if number == 0:
+        workflow.continue_as_new(args=[4, values])
+    if number == 4:
+        await continue_as_new(lambda: [8, values])
+    values.close()
+
+
+@thread
+async def hears_three_runs(placement: str) -> list[int]:
+    values = Channel[int](10)
+    spawn(counts_up, 0, values, placement=where(placement))
+    return [value async for value in values]
+
+
+async def test_a_child_keeps_its_channel_over_continue_as_new(runner, placement):
+    assert await runner.run(hears_three_runs, placement) == list(range(12))
+
+
+@thread
+async def pauses_a_receiver(placement: str) -> list:
+    COUNT.declare(0)
+    values, kept = Channel[int](1), []
+
+    async def handler():
+        values.send_nowait(1)
+        await asyncio.sleep(0.05)
+        kept.append(values.receive_nowait())
+        values.send_nowait(2)
+
+    on_interrupt("stop", handler)
+    return [await spawn(receives_one, values, placement=where(placement)), *kept]
+
+
+async def test_a_paused_child_is_handed_nothing(runner, placement):
+    async with runner.running(pauses_a_receiver, placement) as handle:
+        await waiting_child(runner)
+        await handle.signal("stop")
+        assert await runner.result(handle) == [2, 1]
+
+
+@thread
+async def takes_two_orders(orders: Channel[Report]) -> list[int]:
+    with pytest.raises(TypeError, match="carries signals"):
+        await orders.send(Report(0))
+    with pytest.raises(TypeError, match="carries signals"):
+        orders.close()
+    return [(await orders.receive()).step for _ in range(2)]
+
+
+@thread
+async def passes_its_signals(placement: str) -> list[int]:
+    orders = signal_channel("order", Report)
+    first = await spawn(takes_two_orders, orders, placement=where(placement))
+    return [*first, (await orders.receive()).step]
+
+
+async def test_a_child_can_read_its_parents_signals(runner, placement):
+    async with runner.running(passes_its_signals, placement) as handle:
+        for step in range(3):
+            await handle.signal("order", Report(step))
+        assert await runner.result(handle) == [0, 1, 2]
+
+
+@thread
+async def sends_and_fails(values: Channel[int]) -> None:
+    for value in range(5):
+        await values.send(value)
+    values.close()
+    raise ApplicationError("on purpose")
+
+
+@thread
+async def hears_a_failure(placement: str) -> list:
+    values = Channel[int](10)
+    with pytest.raises(ThreadFailedError):
+        await spawn(sends_and_fails, values, placement=where(placement))
+    return [values.closed, [values.receive_nowait() for _ in range(5)]]
+
+
+async def test_what_a_child_did_has_arrived_by_its_end(runner, placement):
+    assert await runner.run(hears_a_failure, placement) == [True, [0, 1, 2, 3, 4]]
+
+
+@thread
+async def misuses(values: Channel[Report]) -> None:
+    for call, text in [
+        (lambda: values.send_nowait(Report(1)), r"send\(value, timeout=0\)"),
+        (values.receive_nowait, r"receive\(timeout=0\)"),
+        (lambda: select_nowait(values), "timeout=0"),
+        (lambda: len(values), "another workflow"),
+        (lambda: values.closed, "ChannelClosedError"),
+        (lambda: workflow.continue_as_new(Channel(name="new")), "'new' was made in this run"),
+    ]:
+        with pytest.raises(TypeError, match=text):
+            call()
+    for call in (values.send("text"), values.receive()):
+        with pytest.raises(TypeError, match=r"channel 'reports' holds Report values .* this str"):
+            await call
+
+
+@thread
+async def lacks_an_annotation(values) -> None:
+    pass
+
+
+@thread
+async def makes_mistakes() -> str:
+    values = Channel(1, "reports")
+    values.send_nowait("not a report")
+    with pytest.raises(TypeError, match=r"values: Channel\[int\]"):
+        spawn(lacks_an_annotation, values, placement=ChildWorkflow())
+    with pytest.raises(TypeError, match="'values' needs a channel, not 5"):
+        spawn(misuses, 5, placement=ChildWorkflow())
+    await spawn(misuses, values, placement=ChildWorkflow())
+    return values.receive_nowait()
+
+
+async def test_mistakes_are_named_and_lose_no_value(runner):
+    assert await runner.run(makes_mistakes) == "not a report"
+
+
+async def test_a_thread_that_takes_a_channel_cannot_be_started_by_a_client(runner):
+    assert "started by spawn()" in str(await runner.bug(misuses, {"number": 0}))
+
+
+@thread
+async def keeps_a_child_waiting() -> None:
+    COUNT.declare(0)
+    go(receives_one, Channel[int](name="jobs"), placement=ChildWorkflow())
+    await gate("end")
+
+
+async def test_the_tree_says_which_channel_a_child_waits_for(runner):
+    def receiver_waits(root):
+        below = root.children[0].children if root.children else []
+        return [waits(each) for each in below] == [["a value from channel 'jobs'"]]
+
+    async with runner.running(keeps_a_child_waiting) as handle:
+        await tree_when(handle, runner.client, receiver_waits)
+        runner.open("end")
+        assert await runner.result(handle) is None
