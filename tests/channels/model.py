@@ -18,7 +18,7 @@ SHORT = 0.001
 class Step:
     kind: str
     target: int = 0
-    cases: tuple = ()
+    cases: tuple[tuple[int, int | None], ...] = ()
     timeout: float | None = None
 
 

@@ -1,6 +1,7 @@
 """A channel that is an argument of a child-workflow thread."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -15,7 +16,6 @@ from temporal_threads import (
     ChildWorkflow,
     ThreadFailedError,
     Variable,
-    all_settled,
     continue_as_new,
     go,
     on_interrupt,
@@ -233,7 +233,8 @@ async def outlives_a_receiver(how: str) -> int:
     if how == "cancelled":
         await COUNT.wait_until(bool)
         child.cancel()
-    await all_settled(child)
+    with suppress(ThreadFailedError):
+        await child
     values.send_nowait(7)
     await asyncio.sleep(0.01)
     return values.receive_nowait()
@@ -260,7 +261,8 @@ class SendsAsItsReceiverDies:
     async def run(self) -> int:
         COUNT.declare(0)
         self.values = Channel[int]()
-        await all_settled(spawn(receives_one, self.values, placement=ChildWorkflow()))
+        with pytest.raises(ThreadFailedError):
+            await spawn(receives_one, self.values, placement=ChildWorkflow())
         return await self.values.receive()
 
     @workflow.signal
