@@ -2,11 +2,13 @@
 
 import asyncio
 
+import pytest
 from temporalio import workflow
 from temporalio.exceptions import CancelledError
 
 from temporal_threads import (
     ChildWorkflow,
+    LockLostError,
     ThreadControl,
     ThreadFailedError,
     on_interrupt,
@@ -16,7 +18,10 @@ from temporal_threads import (
     thread,
     wait_all,
 )
+from temporal_threads.locks.protocol import REVOKE_SIGNAL, encode
+from temporal_threads.proto.locks_pb2 import Revoke
 from tests.control.support import control_of, refusal
+from tests.observe.support import tree_of, tree_when
 from tests.support import events, forever, gate, mutex, note, until, where
 
 
@@ -193,3 +198,97 @@ async def test_a_thread_can_be_resumed_while_the_server_admits_no_more_updates(r
         runner.open("a")
         await control.resume("0.1")
         assert await updates == ["a"] * 10
+
+
+@thread
+async def overstays() -> str:
+    try:
+        async with mutex().lock("bot", 600):
+            await gate("holds")
+            await note("went on without its lease")
+    except LockLostError:
+        return "lost"
+    return "kept"
+
+
+@thread
+async def has_a_holder(placement: str) -> str:
+    return await spawn(overstays, placement=where(placement))
+
+
+async def test_a_lease_that_is_lost_during_a_pause_is_raised_at_the_resume(runner, placement):
+    async with runner.running(has_a_holder, placement) as handle:
+        control = control_of(runner, handle)
+        await runner.seen("holds")
+        await control.pause("0.1")
+        runner.open("holds")
+        [shown] = (await tree_of(handle, runner.client)).root.children
+        [hold] = shown.holds
+        await runner.client.get_workflow_handle(hold.lock_id).signal(
+            REVOKE_SIGNAL, encode(Revoke())
+        )
+        await tree_when(handle, runner.client, lambda root: not root.children[0].holds)
+        await control.resume("0.1")
+        assert await runner.result(handle) == "lost"
+    assert runner.trace == ["holds"]
+
+
+@thread
+async def has_one_left(placement: str) -> str:
+    await spawn(note, "first")
+    return await spawn(worker, "a", placement=where(placement))
+
+
+async def test_a_command_for_no_thread_says_why_and_leaves_no_trace(runner, placement):
+    async with runner.running(has_one_left, placement) as handle:
+        control = control_of(runner, handle)
+        await runner.seen("a")
+        assert [
+            await refusal(control.cancel(path)) for path in ("0.1", "0.1.4", "0.3", "0.2.1")
+        ] == [
+            "ended: thread 0.1 has ended",
+            "ended: thread 0.1 has ended",
+            "no_thread: there is no thread 0.3: thread 0 (entrypoint) has spawned 2",
+            "no_thread: there is no thread 0.2.1: thread 0.2 (worker) has spawned none",
+        ]
+        for path in ("", "1", "0.", "0.01", "0.1\n", 0.1):
+            with pytest.raises(ValueError, match="a thread's path is such as"):
+                await control.pause(path)
+        runner.open("a")
+        assert await runner.result(handle) == "a"
+        assert "has closed (completed)" in await refusal(control.pause("0"))
+    assert await events(handle, "workflow_execution_signaled") == []
+    nobody = ThreadControl(runner.client, "nobody")
+    assert (await refusal(nobody.pause("0"))).startswith("no_workflow: ")
+
+
+async def test_a_command_that_no_worker_checks_is_never_sent(runner):
+    handle = await runner.start(has_one_left, "task")
+    refused = await refusal(control_of(runner, handle, timeout=0.2).cancel("0"))
+    assert refused.startswith(f"no_answer: no worker answered for workflow {handle.id}")
+    runner.open("a")
+    async with runner.worker(has_one_left):
+        assert await runner.result(handle) == "a"
+
+
+@workflow.defn
+class Plain:
+    @workflow.run
+    async def run(self) -> None:
+        await gate("plain")
+
+
+async def test_a_workflow_that_never_used_the_library_is_left_alone(runner):
+    async with runner.running(Plain) as handle:
+        await runner.seen("plain")
+        assert "has not used the library" in await refusal(control_of(runner, handle).pause("0"))
+
+
+async def test_a_malformed_command_is_ignored(runner):
+    async with runner.running(has_one_left, "task") as handle:
+        await runner.seen("a")
+        for args in ([], ["pause", None], [{"action": "PAUSE", "path": "0.x"}, None]):
+            await handle.signal("temporal-threads.command", args=args)
+        await handle.signal("temporal-threads.operator-wait", {"path": "0.2", "waiting": True})
+        runner.open("a")
+        assert await runner.result(handle) == "a"

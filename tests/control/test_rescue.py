@@ -11,6 +11,7 @@ from temporalio.exceptions import ApplicationError, CancelledError
 from temporal_threads import (
     ChildWorkflow,
     FailedThread,
+    ThreadControl,
     ThreadFailedError,
     Variable,
     VariableScopeError,
@@ -25,6 +26,10 @@ from temporal_threads import (
 )
 from tests.control.support import control_of, refusal, rescues
 from tests.support import events, fail, forever, gate, mutex, note, where
+
+with workflow.unsafe.imports_passed_through():
+    from temporal_threads.client.lookup import plain_client
+    from tests.test_plugin import ENCRYPTING, Patient
 
 TRIES = Variable("tries", int)
 OWN = Variable("own", str)
@@ -259,3 +264,53 @@ async def test_every_waiting_thread_is_listed_however_many(runner):
         await runner.seen("all wait")
         found = await control_of(runner, handle).awaiting_rescue()
         assert [each.path for each in found] == [f"0.{n}" for n in range(1, 1001)]
+
+
+@thread
+async def gives_up(placement: str) -> list[str]:
+    try:
+        async with scope(timeout=2):
+            t = spawn(step_that_fails, placement=where(placement), on_failure=rescue)
+    except TimeoutError:
+        return ["timed out", t.status]
+    return ["ended", t.status]
+
+
+@thread
+async def step_that_fails() -> None:
+    raise ApplicationError("declined")
+
+
+async def test_a_scopes_timeout_ends_the_wait_for_an_operator(runner, placement):
+    assert await runner.run(gives_up, placement) == ["timed out", "cancelled"]
+
+
+@thread
+async def admit() -> Patient:
+    raise ApplicationError("no bed for Ada")
+
+
+@thread
+async def ward(placement: str) -> str:
+    patient = await spawn(admit, placement=where(placement), on_failure=rescue)
+    return f"{patient.name} {patient.born.year}"
+
+
+@thread
+async def hospital(placement: str) -> str:
+    return await spawn(ward, placement, placement=ChildWorkflow())
+
+
+@pytest.mark.parametrize("temporal_options", [{"data_converter": ENCRYPTING}], ids=[""])
+async def test_a_result_passes_the_codec_and_the_pydantic_converter(runner, placement):
+    async with runner.running(hospital, placement) as handle:
+        control = control_of(runner, handle)
+        assert (await rescues(runner, control))[0].message == "no bed for Ada"
+        wrong = await refusal(control.skip("0.1.1", {"name": "Ada", "born": "never"}))
+        assert wrong.startswith("wrong_result: thread 0.1.1 (admit) returns Patient")
+        without = ThreadControl(plain_client(runner.client), handle.id, timeout=60)
+        assert (await refusal(without.fail("0.1.1"))).startswith("no_codec: ")
+        await control.skip("0.1.1", {"name": "Ada Byron", "born": "1815-12-10"})
+        assert await runner.result(handle) == "Ada Byron 1815"
+    for history in await runner.temporal.histories():
+        assert not any(b"Ada Byron" in event.SerializeToString() for event in history.events)

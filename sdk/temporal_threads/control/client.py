@@ -10,13 +10,19 @@ from typing import TypeVar
 
 from google.protobuf.message import Message
 from temporalio.api.sdk.v1 import WorkflowMetadata
-from temporalio.client import Client, WorkflowExecutionDescription, WorkflowQueryFailedError
+from temporalio.client import (
+    Client,
+    WorkflowExecutionDescription,
+    WorkflowExecutionStatus,
+    WorkflowQueryFailedError,
+)
 from temporalio.common import RawValue
+from temporalio.converter import WorkflowSerializationContext
 from temporalio.service import RPCError, RPCStatusCode
 
 from temporal_threads.client.lookup import describe, is_missing_workflow, is_running
 from temporal_threads.compat import error_texts
-from temporal_threads.control.messages import COMMAND, CONTROL_QUERY, is_path
+from temporal_threads.control.messages import COMMAND, CONTROL_QUERY, is_path, pack_arguments
 from temporal_threads.errors import ThreadCommandError, ThreadInfo
 from temporal_threads.observe.collect.queries import CONCURRENT_CALLS, status_of
 from temporal_threads.observe.grouping import path_key
@@ -27,10 +33,11 @@ from temporal_threads.proto.control_pb2 import (
     RescuePage,
     ThreadCommand,
 )
+from temporal_threads.proto.threads_pb2 import ThreadStart
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.durations import Duration, seconds
 from temporal_threads.threads.thread import ThreadStatus
-from temporal_threads.threads.tree import ENTRYPOINT
+from temporal_threads.threads.tree import ENTRYPOINT, THREAD_HEADER
 
 M = TypeVar("M", bound=Message)
 
@@ -64,8 +71,8 @@ class ThreadControl:
     Each call returns once the workflow has carried the command out, or raises
     ``ThreadCommandError``. A thread is named by its path, such as ``"0.2.1"``.
 
-    Paths start again after continue-as-new. With ``run_id``, commands are refused once that run
-    has closed. ``timeout`` is how long to wait for each answer from a worker.
+    Paths start again after the entrypoint's continue-as-new. With ``run_id``, commands are refused
+    once that run has closed. ``timeout`` is how long to wait for each answer from a worker.
     """
 
     def __init__(
@@ -89,9 +96,13 @@ class ThreadControl:
         """Cancel the thread, as ``Thread.cancel`` does. For ``"0"``, cancel the workflow."""
         return await self._command(ThreadCommand.CANCEL, path)
 
-    async def retry(self, path: str) -> CommandOutcome:
-        """Run a thread that awaits rescue again."""
-        return await self._command(ThreadCommand.RETRY, path)
+    async def retry(self, path: str, *, from_start: bool = False) -> CommandOutcome:
+        """Run a thread that awaits rescue again.
+
+        If it has continued as new, it gets the latest arguments, or with ``from_start`` those of
+        its spawn.
+        """
+        return await self._command(ThreadCommand.RETRY, path, from_start=from_start)
 
     async def skip(self, path: str, result: object = None) -> CommandOutcome:
         """Have a thread that awaits rescue complete with ``result``, which must be of its type."""
@@ -107,21 +118,50 @@ class ThreadControl:
         return sorted(found, key=lambda thread: path_key(thread.path))
 
     async def _command(
-        self, action: ThreadCommand.Action, path: str, result: object = None
+        self,
+        action: ThreadCommand.Action,
+        path: str,
+        result: object = None,
+        *,
+        from_start: bool = False,
     ) -> CommandOutcome:
         if not isinstance(path, str) or not is_path(path):
             raise ValueError(f"a thread's path is such as '0.2.1', not {path!r}")
-        command = ThreadCommand(id=uuid.uuid4().hex, action=action, path=path)
-        run, checked = await self._check(command, result)
+        root = await self._root()
+        deadline = asyncio.get_running_loop().time() + self._timeout
+        while True:
+            command = ThreadCommand(
+                id=uuid.uuid4().hex, action=action, path=path, from_start=from_start
+            )
+            try:
+                answer = await self._carry_out(root, command, result)
+            except ThreadCommandError as error:
+                if error.reason != "closed" or asyncio.get_running_loop().time() > deadline:
+                    raise
+                # Some run on the way may only have continued as new.
+                await asyncio.sleep(_POLL_SECONDS)
+                earlier, root = root, await self._root()
+                if not _means_same_thread(path, earlier, root):
+                    raise
+            else:
+                return CommandOutcome(ThreadInfo.at(path, answer.name), ThreadStatus(answer.status))
+
+    async def _carry_out(
+        self, root: WorkflowExecutionDescription, command: ThreadCommand, value: object
+    ) -> CommandAnswer:
+        run, checked = await self._check(root, command, value)
+        if command.action == ThreadCommand.CANCEL and command.path == ENTRYPOINT.path:
+            await self._cancel_workflow(run)
+            return CommandAnswer(name=checked.name, status=ThreadStatus.RUNNING)
+        if checked.arguments_from:
+            value = await self._last_arguments(run, checked.arguments_from, command.path)
         command.revision = checked.revision
-        answer = await self._deliver(run, command, result) or checked
-        return CommandOutcome(ThreadInfo.at(path, answer.name), ThreadStatus(answer.status))
+        return await self._deliver(run, command, value)
 
     async def _check(
-        self, command: ThreadCommand, result: object
+        self, run: WorkflowExecutionDescription, command: ThreadCommand, result: object
     ) -> tuple[WorkflowExecutionDescription, CommandAnswer]:
-        """Find the run that has the thread, and have it check the command."""
-        run = await self._root()
+        """Find the run that has the thread, from ``run`` on, and have it check the command."""
         while True:
             await self._require_support(run)
             answer = await self._ask(run, ControlQuery(check=command), CommandAnswer, result)
@@ -130,7 +170,7 @@ class ThreadControl:
             if answer.child_workflow_id:
                 related = await self._child_of(run, answer.child_workflow_id)
             elif answer.parent_workflow_id:
-                related = await describe(self._client, answer.parent_workflow_id)
+                related = await self._latest(answer.parent_workflow_id)
             else:
                 return run, answer
             # A later run may have given the same ID to another child, but not while this is open.
@@ -139,24 +179,51 @@ class ThreadControl:
                 raise ThreadCommandError(f"thread {command.path} has ended", reason="ended")
             run = related
 
-    async def _deliver(
-        self, run: WorkflowExecutionDescription, command: ThreadCommand, result: object
-    ) -> CommandAnswer | None:
-        """Send a command to that very run, and give its outcome if the run keeps one."""
-        handle = self._client.get_workflow_handle(run.id, run_id=run.run_id)
+    async def _cancel_workflow(self, run: WorkflowExecutionDescription) -> None:
+        """Cancel the entrypoint through the server, as only then can a run end as cancelled."""
         try:
-            if command.action == ThreadCommand.CANCEL and command.path == ENTRYPOINT.path:
-                # Only a workflow that the server has asked to cancel can end as cancelled.
-                await handle.cancel()
-                return None
-            await handle.signal(COMMAND.name, args=[wire.encode(command, clear=True), result])
+            await self._client.get_workflow_handle(run.id, run_id=run.run_id).cancel()
         except RPCError as error:
             if not is_missing_workflow(error):
                 raise
-            raise ThreadCommandError(
-                f"workflow {run.id} closed or continued as new just before the command came",
-                reason="closed",
-            ) from None
+            raise _just_closed(run) from None
+        # The server reports success for a run that has closed, so look whether it came in time.
+        now = await describe(self._client, run.id, run.run_id)
+        if _has_continued(now) and not _was_asked_to_cancel(now):
+            raise _just_closed(run)
+
+    async def _last_arguments(
+        self, parent: WorkflowExecutionDescription, workflow_id: str, path: str
+    ) -> RawValue:
+        """Read the arguments of a failed child's last run, which its parent never sees."""
+        if child := await self._child_of(parent, workflow_id):
+            handle = self._client.get_workflow_handle(child.id, run_id=child.run_id)
+            event = await anext(handle.fetch_history_events(page_size=1))
+            started = event.workflow_execution_started_event_attributes
+            thread = wire.header(started.header.fields, THREAD_HEADER, ThreadStart)
+            if thread is not None and thread.path == path:
+                context = WorkflowSerializationContext(self._client.namespace, child.id)
+                converter = self._client.data_converter.with_context(context)
+                payloads = started.input.payloads
+                return pack_arguments(await converter.decode(payloads, [RawValue] * len(payloads)))
+        raise ThreadCommandError(
+            f"the last run of thread {path} is no longer on the server as workflow {workflow_id}, "
+            "so its arguments are not known: retry it from the start (--from-start on the command "
+            "line), skip it or fail it",
+            reason="no_arguments",
+        )
+
+    async def _deliver(
+        self, run: WorkflowExecutionDescription, command: ThreadCommand, value: object
+    ) -> CommandAnswer:
+        """Send a command to that very run, and give its outcome."""
+        handle = self._client.get_workflow_handle(run.id, run_id=run.run_id)
+        try:
+            await handle.signal(COMMAND.name, args=[wire.encode(command, clear=True), value])
+        except RPCError as error:
+            if not is_missing_workflow(error):
+                raise
+            raise _just_closed(run) from None
         try:
             answer = await self._outcome(run, command.id)
         except (ThreadCommandError, RPCError) as error:
@@ -203,7 +270,10 @@ class ThreadControl:
         ]
 
     async def _root(self) -> WorkflowExecutionDescription:
-        run = await describe(self._client, self._workflow_id, self._run_id or "")
+        if self._run_id:
+            run = await describe(self._client, self._workflow_id, self._run_id)
+        else:
+            run = await self._latest(self._workflow_id)
         if run is None:
             which = f"run {self._run_id} of workflow" if self._run_id else "workflow"
             raise ThreadCommandError(
@@ -216,10 +286,15 @@ class ThreadControl:
     async def _child_of(
         self, parent: WorkflowExecutionDescription, workflow_id: str
     ) -> WorkflowExecutionDescription | None:
-        async with self._slots:
-            run = await describe(self._client, workflow_id)
+        run = await self._latest(workflow_id)
         # An unrelated workflow may since have reused the child's ID.
         return run if run and run.parent_id == parent.id else None
+
+    async def _latest(self, workflow_id: str) -> WorkflowExecutionDescription | None:
+        async with self._slots:
+            run = await describe(self._client, workflow_id)
+            # The server finds the latest run and then reads it, and it may continue in between.
+            return await describe(self._client, workflow_id) if _has_continued(run) else run
 
     async def _require_support(self, run: WorkflowExecutionDescription) -> None:
         """Raise unless the run's worker takes commands, and this client can read its payloads.
@@ -284,6 +359,29 @@ class ThreadControl:
                 "code has to be fixed first"
             )
         raise ThreadCommandError(trouble, reason="no_answer")
+
+
+def _means_same_thread(
+    path: str, earlier: WorkflowExecutionDescription, later: WorkflowExecutionDescription
+) -> bool:
+    """Whether ``path`` names one thread in both runs. Only the entrypoint is in a later one too."""
+    same_chain = earlier.raw_info.first_run_id == later.raw_info.first_run_id
+    return earlier.run_id == later.run_id or (same_chain and path == ENTRYPOINT.path)
+
+
+def _has_continued(run: WorkflowExecutionDescription | None) -> bool:
+    return run is not None and run.status is WorkflowExecutionStatus.CONTINUED_AS_NEW
+
+
+def _was_asked_to_cancel(run: WorkflowExecutionDescription | None) -> bool:
+    return run is not None and run.raw_description.workflow_extended_info.cancel_requested
+
+
+def _just_closed(run: WorkflowExecutionDescription) -> ThreadCommandError:
+    return ThreadCommandError(
+        f"workflow {run.id} closed or continued as new just before the command came",
+        reason="closed",
+    )
 
 
 def _require_open(run: WorkflowExecutionDescription) -> None:

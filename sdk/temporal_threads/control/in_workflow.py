@@ -13,7 +13,7 @@ from temporalio import workflow
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 
-from temporal_threads.control.messages import COMMAND, CONTROL_QUERY, is_path
+from temporal_threads.control.messages import COMMAND, CONTROL_QUERY, is_path, unpack_arguments
 from temporal_threads.control.results import WrongResultError, read_result
 from temporal_threads.locks.server.lock_workflow import LOCK_WORKFLOWS
 from temporal_threads.locks.server.proxy_workflow import ProxyWorkflow
@@ -22,6 +22,7 @@ from temporal_threads.observe.record.journal import headline
 from temporal_threads.proto.control_pb2 import (
     CommandAnswer,
     ControlQuery,
+    OperatorWaitReport,
     RescuePage,
     ThreadCommand,
 )
@@ -29,6 +30,7 @@ from temporal_threads.runtime import wire
 from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.text import clip
+from temporal_threads.threads.child.child_side import OPERATOR_WAIT, OperatorWaitReporter
 from temporal_threads.threads.child.parent_side import ChildLinks
 from temporal_threads.threads.steering import Verdict
 from temporal_threads.threads.thread import ThreadStatus
@@ -71,6 +73,12 @@ class CommandReceiver:
 
         workflow.set_query_handler(CONTROL_QUERY, control)
         COMMAND.listen(self._receive)
+        OPERATOR_WAIT.listen(self._receive_report)
+
+    def _receive_report(self, report: OperatorWaitReport) -> None:
+        link = self._run.part(ChildLinks).at(report.path)
+        if link and link.workflow_id == report.workflow_id and ReplayGate.COMMANDS.is_open():
+            link.thread.steering.set_child_waits(report.waiting)
 
     def _answer(self, query: ControlQuery, value: Payload) -> CommandAnswer | RescuePage:
         if query.HasField("outcome_of"):
@@ -82,7 +90,9 @@ class CommandReceiver:
             _prepare(query.check, thread, value)
         except _NotHereError as error:
             return error.answer
-        return _accepted(thread)
+        answer = _accepted(thread)
+        answer.arguments_from = _source_of_arguments(query.check, thread)
+        return answer
 
     def _receive(self, command: ThreadCommand, value: Payload) -> None:
         if command.id in self._outcomes:
@@ -101,6 +111,8 @@ class CommandReceiver:
                 "wrong_state",
                 f"{named(thread.info)} changed while the command was on its way: look at it again",
             )
+        if _source_of_arguments(command, thread) and unpack_arguments(value) is None:
+            raise _refusal("no_arguments", f"the retry of {named(thread.info)} has no arguments")
         # No worker of the first release can have run a thread up to a rescue.
         if command.action not in _VERDICTS and not ReplayGate.COMMANDS.is_open():
             raise _refusal(
@@ -126,7 +138,9 @@ class CommandReceiver:
             links = self._run.part(ChildLinks)
             below = (links.at(each.path) for each in (thread, *thread.descendants()))
             answer.status = thread.status
-            answer.in_transit = any(link and link.pause_is_in_transit for link in below)
+            answer.in_transit = self._run.part(OperatorWaitReporter).in_transit or any(
+                link and link.pause_is_in_transit for link in below
+            )
         return answer
 
     def _rescues_after(self, after: str) -> RescuePage:
@@ -165,9 +179,9 @@ class CommandReceiver:
             )
         if path == top.path and self._tree.start is not None and info.parent is not None:
             raise _NotHereError(CommandAnswer(parent_workflow_id=info.parent.workflow_id))
+        if top.done():
+            raise _refusal("closed", f"workflow {info.workflow_id} is closing or continuing as new")
         thread = self._nearest(path)
-        if thread.done():
-            raise _refusal("ended", f"{named(thread.info)} has ended")
         if thread.path == path:
             return thread
         if child_id := self._running_child_of(thread):
@@ -202,6 +216,8 @@ def _prepare(command: ThreadCommand, thread: AnyThread, value: Payload) -> Calla
     if verdict := _VERDICTS.get(command.action):
         if not awaits_rescue:
             raise _refusal("wrong_state", f"{who} does not await rescue: it is {thread.status}")
+        if verdict is Verdict.RETRY:
+            return partial(_retry, command, thread, value)
         assert steering.code is not None
         try:
             result = read_result(steering.code, value) if verdict is Verdict.SKIP else None
@@ -226,6 +242,21 @@ def _prepare(command: ThreadCommand, thread: AnyThread, value: Payload) -> Calla
             raise _refusal("wrong_state", f"{who} has been cancelled already, and has yet to end")
         return thread.cancel
     raise _refusal("old_worker", "the worker's temporal-threads does not know this command")
+
+
+def _source_of_arguments(command: ThreadCommand, thread: AnyThread) -> str:
+    """Give the child workflow whose last arguments ``command`` has to bring, if there is one."""
+    link = thread.run.part(ChildLinks).at(thread.path)
+    goes_on = command.action == ThreadCommand.RETRY and not command.from_start
+    return link.workflow_id if goes_on and link and link.has_started else ""
+
+
+def _retry(command: ThreadCommand, thread: AnyThread, value: Payload) -> None:
+    if command.from_start:
+        thread.steering.retry_args = None
+    elif _source_of_arguments(command, thread):
+        thread.steering.retry_args = unpack_arguments(value)
+    thread.steering.end_rescue(Verdict.RETRY)
 
 
 def _state_of(thread: AnyThread) -> str:

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$temporal_threads/proto/control.proto\x12\x18temporal_threads.control\"\xdf\x01\n\rThreadCommand\x12\n\n\x02id\x18\x01 \x01(\t\x12>\n\x06\x61\x63tion\x18\x02 \x01(\x0e\x32..temporal_threads.control.ThreadCommand.Action\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x10\n\x08revision\x18\x04 \x01(\t\"b\n\x06\x41\x63tion\x12\x16\n\x12\x41\x43TION_UNSPECIFIED\x10\x00\x12\t\n\x05PAUSE\x10\x01\x12\n\n\x06RESUME\x10\x02\x12\n\n\x06\x43\x41NCEL\x10\x03\x12\t\n\x05RETRY\x10\x04\x12\x08\n\x04SKIP\x10\x05\x12\x08\n\x04\x46\x41IL\x10\x06\"\x83\x01\n\x0c\x43ontrolQuery\x12\x38\n\x05\x63heck\x18\x01 \x01(\x0b\x32\'.temporal_threads.control.ThreadCommandH\x00\x12\x14\n\noutcome_of\x18\x02 \x01(\tH\x00\x12\x17\n\rrescues_after\x18\x03 \x01(\tH\x00\x42\n\n\x08question\"\xab\x01\n\rCommandAnswer\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x19\n\x11\x63hild_workflow_id\x18\x03 \x01(\t\x12\x1a\n\x12parent_workflow_id\x18\x04 \x01(\t\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x0e\n\x06status\x18\x06 \x01(\t\x12\x10\n\x08revision\x18\x07 \x01(\t\x12\x12\n\nin_transit\x18\x08 \x01(\x08\"\xc5\x01\n\nRescuePage\x12<\n\x07threads\x18\x01 \x03(\x0b\x32+.temporal_threads.control.RescuePage.Failed\x12\x1a\n\x12\x63hild_workflow_ids\x18\x02 \x03(\t\x12\x12\n\nnext_after\x18\x03 \x01(\t\x1aI\n\x06\x46\x61iled\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x12\n\nerror_type\x18\x03 \x01(\t\x12\x0f\n\x07message\x18\x04 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$temporal_threads/proto/control.proto\x12\x18temporal_threads.control\"\xf3\x01\n\rThreadCommand\x12\n\n\x02id\x18\x01 \x01(\t\x12>\n\x06\x61\x63tion\x18\x02 \x01(\x0e\x32..temporal_threads.control.ThreadCommand.Action\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x10\n\x08revision\x18\x04 \x01(\t\x12\x12\n\nfrom_start\x18\x05 \x01(\x08\"b\n\x06\x41\x63tion\x12\x16\n\x12\x41\x43TION_UNSPECIFIED\x10\x00\x12\t\n\x05PAUSE\x10\x01\x12\n\n\x06RESUME\x10\x02\x12\n\n\x06\x43\x41NCEL\x10\x03\x12\t\n\x05RETRY\x10\x04\x12\x08\n\x04SKIP\x10\x05\x12\x08\n\x04\x46\x41IL\x10\x06\"\x83\x01\n\x0c\x43ontrolQuery\x12\x38\n\x05\x63heck\x18\x01 \x01(\x0b\x32\'.temporal_threads.control.ThreadCommandH\x00\x12\x14\n\noutcome_of\x18\x02 \x01(\tH\x00\x12\x17\n\rrescues_after\x18\x03 \x01(\tH\x00\x42\n\n\x08question\"\xc3\x01\n\rCommandAnswer\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x19\n\x11\x63hild_workflow_id\x18\x03 \x01(\t\x12\x1a\n\x12parent_workflow_id\x18\x04 \x01(\t\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x0e\n\x06status\x18\x06 \x01(\t\x12\x10\n\x08revision\x18\x07 \x01(\t\x12\x12\n\nin_transit\x18\x08 \x01(\x08\x12\x16\n\x0e\x61rguments_from\x18\t \x01(\t\"H\n\x12OperatorWaitReport\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x13\n\x0bworkflow_id\x18\x02 \x01(\t\x12\x0f\n\x07waiting\x18\x03 \x01(\x08\"\xc5\x01\n\nRescuePage\x12<\n\x07threads\x18\x01 \x03(\x0b\x32+.temporal_threads.control.RescuePage.Failed\x12\x1a\n\x12\x63hild_workflow_ids\x18\x02 \x03(\t\x12\x12\n\nnext_after\x18\x03 \x01(\t\x1aI\n\x06\x46\x61iled\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x12\n\nerror_type\x18\x03 \x01(\t\x12\x0f\n\x07message\x18\x04 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -22,15 +22,17 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'temporal_threads.proto.cont
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_THREADCOMMAND']._serialized_start=67
-  _globals['_THREADCOMMAND']._serialized_end=290
-  _globals['_THREADCOMMAND_ACTION']._serialized_start=192
-  _globals['_THREADCOMMAND_ACTION']._serialized_end=290
-  _globals['_CONTROLQUERY']._serialized_start=293
-  _globals['_CONTROLQUERY']._serialized_end=424
-  _globals['_COMMANDANSWER']._serialized_start=427
-  _globals['_COMMANDANSWER']._serialized_end=598
-  _globals['_RESCUEPAGE']._serialized_start=601
-  _globals['_RESCUEPAGE']._serialized_end=798
-  _globals['_RESCUEPAGE_FAILED']._serialized_start=725
-  _globals['_RESCUEPAGE_FAILED']._serialized_end=798
+  _globals['_THREADCOMMAND']._serialized_end=310
+  _globals['_THREADCOMMAND_ACTION']._serialized_start=212
+  _globals['_THREADCOMMAND_ACTION']._serialized_end=310
+  _globals['_CONTROLQUERY']._serialized_start=313
+  _globals['_CONTROLQUERY']._serialized_end=444
+  _globals['_COMMANDANSWER']._serialized_start=447
+  _globals['_COMMANDANSWER']._serialized_end=642
+  _globals['_OPERATORWAITREPORT']._serialized_start=644
+  _globals['_OPERATORWAITREPORT']._serialized_end=716
+  _globals['_RESCUEPAGE']._serialized_start=719
+  _globals['_RESCUEPAGE']._serialized_end=916
+  _globals['_RESCUEPAGE_FAILED']._serialized_start=843
+  _globals['_RESCUEPAGE_FAILED']._serialized_end=916
 # @@protoc_insertion_point(module_scope)

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ThreadCommand(_message.Message):
-    __slots__ = ("id", "action", "path", "revision")
+    __slots__ = ("id", "action", "path", "revision", "from_start")
     class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         ACTION_UNSPECIFIED: _ClassVar[ThreadCommand.Action]
@@ -28,11 +28,13 @@ class ThreadCommand(_message.Message):
     ACTION_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
+    FROM_START_FIELD_NUMBER: _ClassVar[int]
     id: str
     action: ThreadCommand.Action
     path: str
     revision: str
-    def __init__(self, id: _Optional[str] = ..., action: _Optional[_Union[ThreadCommand.Action, str]] = ..., path: _Optional[str] = ..., revision: _Optional[str] = ...) -> None: ...
+    from_start: bool
+    def __init__(self, id: _Optional[str] = ..., action: _Optional[_Union[ThreadCommand.Action, str]] = ..., path: _Optional[str] = ..., revision: _Optional[str] = ..., from_start: bool = ...) -> None: ...
 
 class ControlQuery(_message.Message):
     __slots__ = ("check", "outcome_of", "rescues_after")
@@ -45,7 +47,7 @@ class ControlQuery(_message.Message):
     def __init__(self, check: _Optional[_Union[ThreadCommand, _Mapping]] = ..., outcome_of: _Optional[str] = ..., rescues_after: _Optional[str] = ...) -> None: ...
 
 class CommandAnswer(_message.Message):
-    __slots__ = ("reason", "message", "child_workflow_id", "parent_workflow_id", "name", "status", "revision", "in_transit")
+    __slots__ = ("reason", "message", "child_workflow_id", "parent_workflow_id", "name", "status", "revision", "in_transit", "arguments_from")
     REASON_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     CHILD_WORKFLOW_ID_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +56,7 @@ class CommandAnswer(_message.Message):
     STATUS_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     IN_TRANSIT_FIELD_NUMBER: _ClassVar[int]
+    ARGUMENTS_FROM_FIELD_NUMBER: _ClassVar[int]
     reason: str
     message: str
     child_workflow_id: str
@@ -62,7 +65,18 @@ class CommandAnswer(_message.Message):
     status: str
     revision: str
     in_transit: bool
-    def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ..., child_workflow_id: _Optional[str] = ..., parent_workflow_id: _Optional[str] = ..., name: _Optional[str] = ..., status: _Optional[str] = ..., revision: _Optional[str] = ..., in_transit: bool = ...) -> None: ...
+    arguments_from: str
+    def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ..., child_workflow_id: _Optional[str] = ..., parent_workflow_id: _Optional[str] = ..., name: _Optional[str] = ..., status: _Optional[str] = ..., revision: _Optional[str] = ..., in_transit: bool = ..., arguments_from: _Optional[str] = ...) -> None: ...
+
+class OperatorWaitReport(_message.Message):
+    __slots__ = ("path", "workflow_id", "waiting")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    WORKFLOW_ID_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    workflow_id: str
+    waiting: bool
+    def __init__(self, path: _Optional[str] = ..., workflow_id: _Optional[str] = ..., waiting: bool = ...) -> None: ...
 
 class RescuePage(_message.Message):
     __slots__ = ("threads", "child_workflow_ids", "next_after")

@@ -25,6 +25,8 @@ async def run_with_restarts(
 ) -> T:
     """Run the ``@thread`` function ``fn`` as the body of ``thread``, as often as it continues."""
     thread.restartable = fn
+    if thread.retries and thread.steering.retry_args is not None:
+        args = thread.steering.retry_args
     while True:
         try:
             return await fn(*args)
@@ -34,7 +36,7 @@ async def run_with_restarts(
             exception = ungroup(raised, thread.info)
             if not isinstance(exception, workflow.ContinueAsNewError):
                 raise
-        args = await _end_round(thread, exception)
+        args = thread.steering.retry_args = await _end_round(thread, exception)
 
 
 async def _end_round(thread: AnyThread, exception: workflow.ContinueAsNewError) -> Sequence[object]:

@@ -20,6 +20,7 @@ from temporal_threads.runtime.driver import NO_CANCELS, TaskDriver, WaitReason, 
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import resolve, wait_deferring_cancel, wait_ignoring_cancel
 from temporal_threads.threads.failures import is_cancel
+from temporal_threads.threads.operator_waits import OperatorWaits
 from temporal_threads.threads.outcome import Abort, Body, Outcome, ScopeEnd, outcome_of
 from temporal_threads.threads.wording import listed, named
 
@@ -110,6 +111,8 @@ class Scope(Generic[ThreadT]):
         self._abort_error: BaseException | None = None
         self._cancelling_background = self._cancelling_all = False
         self._members_changed: asyncio.Future[None] | None = None
+        self._held_up_by: ThreadInfo | None = None
+        """The background thread whose wait for an operator keeps it from continuing as new."""
         self._opened = NO_CANCELS
 
     def open_block(self) -> Scope[ThreadT]:
@@ -325,12 +328,7 @@ class Scope(Generic[ThreadT]):
                 _, finalize = self._finalizers.popitem()
                 cancel_came |= await finalize(ending)
                 continue
-            if ending is Ending.CUT_SHORT or not self._foreground_members:
-                self._cancelling_background = True
-                self._cancelling_all = ending is Ending.CUT_SHORT
-                for member in list(self._members):
-                    member.cancel()
-            self._members_changed = run.loop.create_future()
+            self._members_changed = self._wind_down(ending)
             try:
                 await self._members_changed
             except asyncio.CancelledError:
@@ -340,6 +338,41 @@ class Scope(Generic[ThreadT]):
                 threads_cut_short |= self._foreground_members > 0
         self.closed = True
         return _Drained(cancel_came, threads_cut_short)
+
+    def _wind_down(self, ending: Ending) -> asyncio.Future[None]:
+        """Cancel the members if it is time to. Gives the future that says when to look again."""
+        loop = self.thread.run.loop
+        held_up_by, self._held_up_by = self._held_up_by, None
+        if ending is not Ending.CUT_SHORT and self._foreground_members:
+            return loop.create_future()
+        may_wait = ending is Ending.CONTINUES_AS_NEW and not self._cancelling_background
+        if may_wait and (look_again := self._wait_for_operator(held_up_by)):
+            return look_again
+        self._cancelling_background = True
+        self._cancelling_all = ending is Ending.CUT_SHORT
+        for member in list(self._members):
+            member.cancel()
+        return loop.create_future()
+
+    def _wait_for_operator(self, before: ThreadInfo | None) -> asyncio.Future[None] | None:
+        """Put continue-as-new off while a background thread is paused or awaits rescue.
+
+        The next run would start that thread again, behind the operator's back. ``before`` is the
+        thread that held it up at the last look.
+        """
+        run = self.thread.run
+        waits = run.part(OperatorWaits)
+        self._held_up_by = waiting = waits.first_under(self._members)
+        if waiting is not None:
+            if waiting != before:
+                workflow.logger.warning("Continue-as-new waits for an operator, for %s", waiting)
+            return waits.next_change()
+        if before is None:
+            return None
+        # The thread first gets what it has been kept from, such as the result of a skip.
+        idle: asyncio.Future[None] = run.loop.create_future()
+        run.spawn_system_task(compat.loop_idle()).add_done_callback(lambda _: resolve(idle))
+        return idle
 
     async def _end_from_outside(self, ending: Ending) -> bool:
         """End a block of a bare task. This is a finalizer of the enclosing scope.
@@ -395,6 +428,9 @@ class Scope(Generic[ThreadT]):
     def _wait_reason(self) -> WaitReason:
         if not self._members:
             return WaitReason("clean_up", "the end of its clean-up")
+        if self._held_up_by is not None:
+            what = f"{named(self._held_up_by)}, which needs an operator, to continue as new"
+            return WaitReason("children", what)
         names = listed((named(member.info) for member in self._members), len(self._members))
         return WaitReason("children", f"its children: {names}")
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import StrEnum
 from typing import Any, Literal, Protocol
 
+from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import Notifier, WaitQueue
+from temporal_threads.threads.operator_waits import OperatorWaits, WaitingThread
 
 OperatorWait = Literal["pause", "rescue"]
 
@@ -30,8 +32,10 @@ class Rescue:
         """What the operator gave with a skip."""
 
 
-class SteeredThread(Protocol):
+class SteeredThread(WaitingThread, Protocol):
     """What ``Steering`` needs of its thread, which is a ``ThreadNode``."""
+
+    run: Run
 
     def note_operator_wait(self, kind: OperatorWait, outcome: str | None) -> None: ...
 
@@ -46,7 +50,13 @@ class Steering:
         self.paused = False
         self.rescue: Rescue | None = None
         self.retry_is_due = False
+        self.retry_args: Sequence[object] | None = None
+        """The arguments for a retry, or None for those of the spawn.
+
+        They are the latest that the thread has continued as new with.
+        """
         self.retries = 0
+        self._child_waits = False
         self.changes = 0
         """This rises with each change, so that a command meant for an earlier state is refused."""
 
@@ -72,6 +82,16 @@ class Steering:
         self._note("rescue", verdict or "cancelled")
         rescue.decided.wake_all(None)
 
+    def set_child_waits(self, waits: bool) -> None:
+        """Note whether some thread in this one's child workflow waits for an operator."""
+        self._child_waits = waits
+        self._publish()
+
     def _note(self, kind: OperatorWait, outcome: str | None) -> None:
         self.changes += 1
         self._thread.note_operator_wait(kind, outcome)
+        self._publish()
+
+    def _publish(self) -> None:
+        waiting = self.paused or self.rescue is not None or self._child_waits
+        self._thread.run.part(OperatorWaits).set_waiting(self._thread, waiting)

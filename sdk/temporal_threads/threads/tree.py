@@ -20,6 +20,7 @@ from temporal_threads.runtime.run import Run, current_run
 from temporal_threads.runtime.waiting import Notifier, WaitQueue, park
 from temporal_threads.threads.cells import Cell
 from temporal_threads.threads.failures import is_cancel, portable
+from temporal_threads.threads.operator_waits import OperatorWaits
 from temporal_threads.threads.scope import Attachment, Scope, collect_failures
 from temporal_threads.threads.steering import OperatorWait, Steering
 from temporal_threads.threads.thread import Thread, ThreadStatus
@@ -75,6 +76,7 @@ class LocalTree:
 
     def set_paused_by_parent(self, paused: bool) -> None:
         was_paused, self._paused_by_parent = self._paused_by_parent, paused
+        self.run.part(OperatorWaits).set_paused_by_parent(paused)
         self.note_pause(was_paused, paused)
 
     def when_pauses_change(self, callback: Callable[[], None]) -> None:
@@ -305,11 +307,14 @@ class ThreadNode(Thread[T]):
         self.reopen()
         self.cells = {}
         self.steering.retries += 1
+        self.steering.set_child_waits(False)
 
     def end(self, error: BaseException | None, *, reported: bool = False) -> None:
         """Publish the outcome. A ``reported`` failure goes to temporalio, and not to the parent."""
         self.scope.abandon()
-        self._drop_operators_pause()
+        if self._steering is not None:
+            self._drop_operators_pause()
+            self._steering.set_child_waits(False)
         failed = False
         if error is None:
             self._status = ThreadStatus.COMPLETED

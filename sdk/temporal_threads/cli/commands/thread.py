@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Annotated, NoReturn
 
 import typer
@@ -43,8 +44,28 @@ def _add_command(name: str, send: _Send, done: str, help: str) -> None:
 _add_command("pause", ThreadControl.pause, "Paused", "Hold a thread and its descendants still.")
 _add_command("resume", ThreadControl.resume, "Resumed", "End a thread's pause.")
 _add_command("cancel", ThreadControl.cancel, "Sent a cancel to", "Cancel a thread.")
-_add_command("retry", ThreadControl.retry, "Retried", "Run a thread that awaits rescue again.")
 _add_command("fail", ThreadControl.fail, "Gave up on", "Let a thread that awaits rescue fail.")
+
+
+@app.command()
+@options.connects(lock_task_queue=None)
+def retry(
+    connection: Connection,
+    workflow_id: _WorkflowId,
+    path: _Path,
+    from_start: Annotated[
+        bool,
+        typer.Option(
+            "--from-start", help="Use its spawn's arguments, not its last continue-as-new's."
+        ),
+    ] = False,
+    run_id: _RunId = None,
+    as_json: options.Json = False,
+    timeout: Timeout = 10,
+) -> None:
+    """Run a thread that awaits rescue again."""
+    send = partial(ThreadControl.retry, from_start=from_start)
+    _run(connection, workflow_id, path, run_id, as_json, timeout, send, "Retried")
 
 
 @app.command()
@@ -101,8 +122,7 @@ def _run(
                 {"path": path, "name": outcome.thread.name, "status": outcome.status}
             )
         else:
-            output.answer(
-                f"{done} {outcome.thread}. Its status: {outcome.status.replace('_', ' ')}"
-            )
+            who = str(outcome.thread).replace("\n", "\\n")
+            output.answer(f"{done} {who}. Its status: {outcome.status.replace('_', ' ')}")
 
     raise typer.Exit(run_until_signal(command()))

@@ -205,8 +205,11 @@ class HistoryReader:
         where = f"Child workflow {child.workflow_id}"
         if thread := await self._thread_in(child.header, ThreadStart, child.workflow_id):
             lane = self._section.lane(thread)
-            lane.began, lane.status = _time_of(event), "running"
-            lane.details.append(where)
+            if not lane.began:
+                lane.began = _time_of(event)
+                lane.details.append(where)
+            # An operator's retry starts a second child for a lane that has ended.
+            lane.ended, lane.status, lane.failure = 0, "running", ""
             self._open[event.event_id], self._contexts[event.event_id] = lane, child.workflow_id
         else:
             thread, own = await self._summary(event, child.workflow_id)

@@ -140,7 +140,9 @@ def _draw_journal(
             lane.began, lane.ended = thread.began, thread.ended or closed
             lane.status = thread.status if thread.ended or not closed else status_of(run)
             lane.failure = ""
-        _annotate(lane, thread)
+        # A run that failed says nothing of its thread once that has been retried or skipped.
+        if thread.status != "failed" or lane.status in ("failed", "awaiting_rescue"):
+            _annotate(lane, thread)
     for interval in journal.spells:
         bar = Bar(
             "hold" if interval.token else "wait", "", interval.began, interval.ended or closed

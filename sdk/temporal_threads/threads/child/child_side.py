@@ -10,6 +10,7 @@ from google.protobuf.json_format import MessageToDict
 from temporalio.exceptions import ApplicationError
 
 from temporal_threads.errors import FIELDS_KEY
+from temporal_threads.proto.control_pb2 import OperatorWaitReport
 from temporal_threads.proto.threads_pb2 import FailedThreadState, Pause
 from temporal_threads.runtime import signals
 from temporal_threads.runtime.budget import Budget
@@ -18,9 +19,12 @@ from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import wait_deferring_cancel
 from temporal_threads.threads.child.messages import FAILED_STATE_FIELD, INTERRUPTED
 from temporal_threads.threads.failures import find_bug, pack, portable
+from temporal_threads.threads.operator_waits import OperatorWaits
 from temporal_threads.threads.tree import LocalTree
 
 T = TypeVar("T")
+
+OPERATOR_WAIT = signals.Signal("temporal-threads.operator-wait", OperatorWaitReport)
 
 
 class PauseReceiver:
@@ -74,6 +78,41 @@ class InterruptReporter:
         )
 
 
+class OperatorWaitReporter:
+    """Tells the parent whether any thread in this child workflow waits for an operator.
+
+    One report is on its way at a time, so none overtakes another.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._reported = False
+        self._sending: asyncio.Task[None] | None = None
+
+    @property
+    def in_transit(self) -> bool:
+        return self._sending is not None
+
+    async def wait_until_sent(self) -> None:
+        if self._sending is not None:
+            await wait_deferring_cancel(self._run, self._sending)
+
+    def report_any_change(self) -> None:
+        if self._sending is None and self._run.alive():
+            self._sending = self._run.spawn_system_task(self._send())
+
+    async def _send(self) -> None:
+        run = self._run
+        assert run.info.parent is not None
+        while (waiting := bool(run.part(OperatorWaits))) != self._reported:
+            self._reported = waiting
+            report = OperatorWaitReport(
+                path=run.part(LocalTree).top.path, workflow_id=run.info.workflow_id, waiting=waiting
+            )
+            await signals.try_send(run.info.parent.workflow_id, OPERATOR_WAIT.of(report))
+        self._sending = None
+
+
 async def reporting_to_parent(run: Run, top_thread: Awaitable[T]) -> T:
     """Await the top thread. In a child-workflow thread, put its failure in the parent's terms."""
     tree = run.part(LocalTree)
@@ -82,6 +121,8 @@ async def reporting_to_parent(run: Run, top_thread: Awaitable[T]) -> T:
     run.mark_used()
     if tree.start.wants_pauses:
         tree.when_pauses_change(run.part(InterruptReporter).report_any_change)
+        report = run.part(OperatorWaitReporter).report_any_change
+        run.part(OperatorWaits).when_threads_change(report)
     try:
         return await top_thread
     except Exception as error:

@@ -1,9 +1,10 @@
-"""Keeping a child-workflow thread the same thread when it continues as new."""
+"""Keeping a child-workflow thread the same thread when it continues as new, or is retried."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
+from temporalio.api.common.v1 import Payload
 from temporalio.worker import ContinueAsNewInput
 
 from temporal_threads.proto.carried_pb2 import EarlierRuns
@@ -12,11 +13,22 @@ from temporal_threads.runtime import wire
 from temporal_threads.runtime.carry_over import CarryOver, Section
 from temporal_threads.runtime.continuation import Participant
 from temporal_threads.runtime.run import Run
-from temporal_threads.threads.child.child_side import InterruptReporter, PauseReceiver
-from temporal_threads.threads.tree import THREAD_HEADER, LocalTree
+from temporal_threads.threads.child.child_side import (
+    InterruptReporter,
+    OperatorWaitReporter,
+    PauseReceiver,
+)
+from temporal_threads.threads.tree import THREAD_HEADER, AnyThread, LocalTree
 
 _EARLIER_RUNS_HEADER = "temporal-threads-earlier-runs"
 _PAUSE = Section("pause", Pause)
+
+
+def retry_headers(thread: AnyThread) -> dict[str, Payload]:
+    """Give the headers with which a retried child goes on numbering its children."""
+    if not thread.retries:
+        return {}
+    return {_EARLIER_RUNS_HEADER: wire.encode_header(EarlierRuns(spawned=thread.spawned))}
 
 
 class LaterRuns(Participant):
@@ -40,6 +52,7 @@ class LaterRuns(Participant):
     async def settle(self, request: ContinueAsNewInput) -> None:
         # The server drops a signal whose sender closes first.
         await self._run.part(InterruptReporter).wait_until_sent()
+        await self._run.part(OperatorWaitReporter).wait_until_sent()
         self._run.part(CarryOver).provide(_PAUSE, self._run.part(PauseReceiver).latest)
 
     def carry(self, request: ContinueAsNewInput) -> ContinueAsNewInput:
