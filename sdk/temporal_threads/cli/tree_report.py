@@ -32,7 +32,7 @@ def as_text(tree: ThreadTree, now: float) -> Text:
     """Format the tree for a terminal. Durations in an open run are measured up to ``now``."""
     run, status = tree.run, status_of(tree.run)
     total = tree.census.total()
-    counts = sorted(tree.census.items(), key=lambda pair: status_rank(pair[0]))
+    counts = sorted(tree.census.items(), key=lambda pair: (status_rank(pair[0]), pair[0]))
     head = _line(
         (run.id, "bold"),
         (f"  {run.workflow_type}  ", ""),

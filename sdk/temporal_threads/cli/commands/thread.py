@@ -29,7 +29,7 @@ _UNCONFIRMED_STATUS = 75
 
 def _add_command(name: str, send: _Send, done: str, help: str) -> None:
     @app.command(name, help=help)
-    @options.connects(lock_task_queue=None)
+    @options.connects(lock_task_queue=None, host_locks=None)
     def command(
         connection: Connection,
         workflow_id: _WorkflowId,
@@ -48,7 +48,7 @@ _add_command("fail", ThreadControl.fail, "Gave up on", "Let a thread that awaits
 
 
 @app.command()
-@options.connects(lock_task_queue=None)
+@options.connects(lock_task_queue=None, host_locks=None)
 def retry(
     connection: Connection,
     workflow_id: _WorkflowId,
@@ -69,7 +69,7 @@ def retry(
 
 
 @app.command()
-@options.connects(lock_task_queue=None)
+@options.connects(lock_task_queue=None, host_locks=None)
 def skip(
     connection: Connection,
     workflow_id: _WorkflowId,
