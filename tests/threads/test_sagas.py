@@ -12,10 +12,16 @@ from temporal_threads import (
     LockLostError,
     ThreadFailedError,
     current_thread,
+    for_each,
+    run_sharded,
     scope,
+    signal_channel,
     spawn,
     thread,
+    wait_all,
+    wait_any,
 )
+from tests.observe.support import tree_when
 from tests.support import MINUTE, events, forever, gate, mutex, note, until
 
 
@@ -47,7 +53,24 @@ async def in_a_task_group():
         await gate("working")
 
 
+async def at_a_scopes_end():
+    async with scope():
+        spawn(gate, "working")
+
+
 WORK = {
+    "thread": lambda: spawn(gate, "working").join(),
+    "child thread": lambda: spawn(plain_child, placement=ChildWorkflow()).join(),
+    "wait_all": lambda: wait_all(spawn(gate, "working")),
+    "wait_any": lambda: wait_any(spawn(gate, "working")),
+    "scope's end": at_a_scopes_end,
+    "run_sharded": lambda: run_sharded(lambda _: gate("working"), nb_threads=2),
+    "fan-out": lambda: for_each(
+        "gate",
+        ["working"],
+        start_to_close_timeout=60,
+        cancellation_type=workflow.ActivityCancellationType.TRY_CANCEL,
+    ),
     "activity": lambda: gate("working"),
     "child": lambda: workflow.execute_child_workflow(plain_child.workflow.run),
     "gather": lambda: asyncio.gather(gate("working"), gate("too")),
@@ -78,6 +101,29 @@ async def test_a_workflows_cancel_reaches_both_clauses(runner, work, clause):
         await handle.cancel()
         assert isinstance(await runner.error(handle), CancelledError)
     assert runner.trace[-1] == "refund"
+
+
+@thread
+async def steps_after_a_signal(work: str) -> None:
+    try:
+        await note("ready")
+        await signal_channel("next").receive()
+        await WORK[work]()
+    except Exception:
+        await note("refund")
+        raise
+
+
+@pytest.mark.parametrize("work", ["activity", "thread", "wait_all", "fan-out"])
+async def test_so_does_one_that_comes_just_before_a_step(runner, work):
+    async with runner.running(steps_after_a_signal, work) as handle:
+        await runner.seen("ready")
+        await tree_when(handle, runner.client, lambda root: root.waits[0].kind == "channel")
+    await handle.signal("next", None)
+    await handle.cancel()
+    async with runner.worker(steps_after_a_signal):
+        assert isinstance(await runner.error(handle), CancelledError)
+    assert "refund" in runner.trace
 
 
 @thread
@@ -157,6 +203,14 @@ async def retries_for_ever() -> None:
             await note("swallowed")
 
 
+async def respawns_for_ever() -> None:
+    while True:
+        try:
+            await spawn(gate, "working")
+        except Exception:
+            await note("swallowed")
+
+
 @thread
 async def ends_a_retry_loop(how: str) -> str:
     try:
@@ -164,6 +218,9 @@ async def ends_a_retry_loop(how: str) -> str:
             case "scope's timeout":
                 async with scope(timeout=0.2):
                     await retries_for_ever()
+            case "scope's timeout, at a thread":
+                async with scope(timeout=0.2):
+                    await respawns_for_ever()
             case "lost lease":
                 async with mutex().lock("r", 1, grace=0.4):
                     await retries_for_ever()
@@ -182,6 +239,7 @@ async def ends_a_retry_loop(how: str) -> str:
     ("how", "error"),
     [
         ("scope's timeout", "TimeoutError"),
+        ("scope's timeout, at a thread", "TimeoutError"),
         ("lost lease", "LockLostError"),
         ("thread's cancel", "ThreadFailedError"),
         ("child thread's cancel", "ThreadFailedError"),

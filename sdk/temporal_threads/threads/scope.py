@@ -253,7 +253,7 @@ class Scope(Generic[ThreadT]):
         cancel_to_keep = drained.cancel_came
         if returned and drained.threads_cut_short:
             # The code's result cannot stand, as threads that it counted on did not finish.
-            error, returned, cancel_to_keep = asyncio.CancelledError(), False, False
+            error, returned, cancel_to_keep = self._cancel_that_met_threads(), False, False
         own_cancel = driver.withdraw_cancel(self)
         outer_cancel = driver.cancelled_since(self._opened)
         if returned:
@@ -306,6 +306,12 @@ class Scope(Generic[ThreadT]):
         self.closed = True
         self.driver.withdraw_cancel(self)
         self._log_uncollected_failures()
+
+    def _cancel_that_met_threads(self) -> asyncio.CancelledError:
+        """Only round a block is there code that could catch the cancel, and compensate."""
+        if self._outer is None:
+            return asyncio.CancelledError()
+        return self.driver.cancel_error_after_work(None, NO_CANCELS)
 
     def _has_nothing_to_settle(self) -> bool:
         left = self._members or self._finalizers or self._uncollected_failures

@@ -14,7 +14,7 @@ from temporalio.exceptions import CancelledError
 from temporal_threads.errors import ThreadInfo
 from temporal_threads.proto.threads_pb2 import ThreadStart
 from temporal_threads.runtime import wire
-from temporal_threads.runtime.driver import TaskDriver, WaitReason, checkpoint
+from temporal_threads.runtime.driver import TaskDriver, WaitForWork, WaitReason, checkpoint
 from temporal_threads.runtime.place import current_place
 from temporal_threads.runtime.run import Run, current_run
 from temporal_threads.runtime.waiting import Notifier, WaitQueue, park
@@ -465,11 +465,12 @@ class ThreadNode(Thread[T]):
         return self.result
 
     async def join(self) -> T:
-        checkpoint(self.run)
-        if not self.done():
-            refuse_wait_for_ancestor([self])
-            refuse_wait_for_paused([self])
-            await park(self.run, [(self.end_waiters(), _wake)], reason=self._reason_to_wait)
+        with WaitForWork(self.run):
+            checkpoint(self.run)
+            if not self.done():
+                refuse_wait_for_ancestor([self])
+                refuse_wait_for_paused([self])
+                await park(self.run, [(self.end_waiters(), _wake)], reason=self._reason_to_wait)
         return self.outcome()
 
     def _reason_to_wait(self) -> WaitReason:
