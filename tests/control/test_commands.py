@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 from temporalio import workflow
+from temporalio.client import WorkflowHandle
 from temporalio.exceptions import CancelledError
 
 from temporal_threads import (
@@ -216,21 +217,50 @@ async def has_a_holder(placement: str) -> str:
     return await spawn(overstays, placement=where(placement))
 
 
+async def revoke_lease_of_first_thread(runner, handle):
+    [shown] = (await tree_of(handle, runner.client)).root.children
+    [hold] = shown.holds
+    await runner.client.get_workflow_handle(hold.lock_id).signal(REVOKE_SIGNAL, encode(Revoke()))
+
+
 async def test_a_lease_that_is_lost_during_a_pause_is_raised_at_the_resume(runner, placement):
     async with runner.running(has_a_holder, placement) as handle:
         control = control_of(runner, handle)
         await runner.seen("holds")
         await control.pause("0.1")
         runner.open("holds")
-        [shown] = (await tree_of(handle, runner.client)).root.children
-        [hold] = shown.holds
-        await runner.client.get_workflow_handle(hold.lock_id).signal(
-            REVOKE_SIGNAL, encode(Revoke())
-        )
+        await revoke_lease_of_first_thread(runner, handle)
         await tree_when(handle, runner.client, lambda root: not root.children[0].holds)
         await control.resume("0.1")
         assert await runner.result(handle) == "lost"
     assert runner.trace == ["holds"]
+
+
+@thread
+async def holds_for_life() -> None:
+    await mutex().lock("bot", 600)
+    await gate("holds")
+
+
+@thread
+async def has_a_holder_for_life(placement: str) -> str:
+    try:
+        await spawn(holds_for_life, placement=where(placement))
+    except ThreadFailedError as error:
+        return type(error.cause).__name__
+    return "kept"
+
+
+async def test_a_paused_thread_fails_at_once_if_it_loses_a_lease_with_no_block(runner, placement):
+    async with runner.running(has_a_holder_for_life, placement) as handle:
+        await runner.seen("holds")
+        await control_of(runner, handle).pause("0.1")
+        runner.open("holds")
+        await revoke_lease_of_first_thread(runner, handle)
+        await tree_when(handle, runner.client, lambda root: not root.children[0].holds)
+        if placement == "child":
+            await control_of(runner, handle).resume("0.1")
+        assert await runner.result(handle) == "LockLostError"
 
 
 @thread
@@ -292,3 +322,40 @@ async def test_a_malformed_command_is_ignored(runner):
         await handle.signal("temporal-threads.operator-wait", {"path": "0.2", "waiting": True})
         runner.open("a")
         assert await runner.result(handle) == "a"
+
+
+async def test_a_command_is_refused_if_its_thread_changes_on_the_way(runner, monkeypatch):
+    signal = WorkflowHandle.signal
+
+    async def after_a_rival(*args, **kwargs):
+        monkeypatch.undo()
+        await control.pause("0.2")
+        await signal(*args, **kwargs)
+
+    async with runner.running(has_one_left, "task") as handle:
+        control = control_of(runner, handle)
+        await runner.seen("a")
+        monkeypatch.setattr(WorkflowHandle, "signal", after_a_rival)
+        assert "changed while the command was on its way" in await refusal(control.cancel("0.2"))
+        await control.resume("0.2")
+        runner.open("a")
+        assert await runner.result(handle) == "a"
+
+
+async def test_a_command_that_is_sent_but_not_confirmed_says_so(runner, monkeypatch):
+    signal = WorkflowHandle.signal
+
+    async def no_answer(*args, **kwargs):
+        raise TimeoutError
+
+    async def then_silence(*args, **kwargs):
+        await signal(*args, **kwargs)
+        monkeypatch.setattr(WorkflowHandle, "query", no_answer)
+
+    async with runner.running(has_one_left, "task") as handle:
+        control = control_of(runner, handle)
+        await runner.seen("a")
+        monkeypatch.setattr(WorkflowHandle, "signal", then_silence)
+        assert (await refusal(control.pause("0.2"))).startswith("unconfirmed: the command was sent")
+        monkeypatch.undo()
+        assert "paused already" in await refusal(control.pause("0.2"))

@@ -53,7 +53,6 @@ async def charge(bill: Receipt, failures: int) -> Receipt:
     with pytest.raises(VariableScopeError):
         await OWN.get()
     OWN.declare("left by an attempt")
-    await mutex().lock("card", 600)
     go(helper)
     await TRIES.add(1)
     if (tries := await TRIES.get()) <= failures:
@@ -264,6 +263,28 @@ async def test_every_waiting_thread_is_listed_however_many(runner):
         await runner.seen("all wait")
         found = await control_of(runner, handle).awaiting_rescue()
         assert [each.path for each in found] == [f"0.{n}" for n in range(1, 1001)]
+
+
+@thread
+async def fails_with_a_lease() -> None:
+    await mutex().lock("card", 600)
+    await note("has the card")
+    raise ApplicationError("declined")
+
+
+@thread
+async def shares_a_card(placement: str) -> None:
+    for _ in range(2):
+        spawn(fails_with_a_lease, placement=where(placement), on_failure=rescue)
+
+
+async def test_a_waiting_thread_holds_no_lease(runner, placement):
+    async with runner.running(shares_a_card, placement) as handle:
+        control = control_of(runner, handle)
+        await rescues(runner, control, 2)
+        await control.retry("0.1")
+        await rescues(runner, control, 2)
+    assert runner.trace == ["has the card"] * 3
 
 
 @thread

@@ -4,29 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import uuid
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
-from google.protobuf.message import Message
-from temporalio.api.sdk.v1 import WorkflowMetadata
-from temporalio.client import (
-    Client,
-    WorkflowExecutionDescription,
-    WorkflowExecutionStatus,
-    WorkflowQueryFailedError,
-)
+from temporalio.client import Client, WorkflowExecutionDescription
 from temporalio.common import RawValue
 from temporalio.converter import WorkflowSerializationContext
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RPCError
 
 from temporal_threads.client.lookup import describe, is_missing_workflow, is_running
-from temporal_threads.compat import error_texts
-from temporal_threads.control.messages import COMMAND, CONTROL_QUERY, is_path, pack_arguments
+from temporal_threads.control.messages import COMMAND, is_path, pack_arguments
+from temporal_threads.control.runs import CommandedRuns, has_continued, require_open
 from temporal_threads.errors import ThreadCommandError, ThreadInfo
-from temporal_threads.observe.collect.queries import CONCURRENT_CALLS, status_of
 from temporal_threads.observe.grouping import path_key
-from temporal_threads.observe.record.snapshot import TREE_QUERY
 from temporal_threads.proto.control_pb2 import (
     CommandAnswer,
     ControlQuery,
@@ -39,11 +28,6 @@ from temporal_threads.runtime.durations import Duration, seconds
 from temporal_threads.threads.thread import ThreadStatus
 from temporal_threads.threads.tree import ENTRYPOINT, THREAD_HEADER
 
-M = TypeVar("M", bound=Message)
-
-# temporalio answers this query itself, so no dynamic handler ever sees it.
-_METADATA_QUERY = "__temporal_workflow_metadata"
-_TIMED_OUT = (RPCStatusCode.DEADLINE_EXCEEDED, RPCStatusCode.CANCELLED)
 _POLL_SECONDS = 0.05
 
 
@@ -79,10 +63,8 @@ class ThreadControl:
         self, client: Client, workflow_id: str, *, run_id: str | None = None, timeout: Duration = 10
     ) -> None:
         self._client = client
-        self._workflow_id = workflow_id
-        self._run_id = run_id
         self._timeout = seconds(timeout, "timeout", positive=True)
-        self._slots = asyncio.Semaphore(CONCURRENT_CALLS)
+        self._runs = CommandedRuns(client, workflow_id, run_id, self._timeout)
 
     async def pause(self, path: str) -> CommandOutcome:
         """Hold the thread and its descendants still. Their work in flight goes on."""
@@ -114,7 +96,7 @@ class ThreadControl:
 
     async def awaiting_rescue(self) -> list[FailedThread]:
         """Give every thread that awaits rescue now, in the order of their paths."""
-        found = await self._rescues_in(await self._root())
+        found = await self._rescues_in(await self._runs.root())
         return sorted(found, key=lambda thread: path_key(thread.path))
 
     async def _command(
@@ -127,7 +109,7 @@ class ThreadControl:
     ) -> CommandOutcome:
         if not isinstance(path, str) or not is_path(path):
             raise ValueError(f"a thread's path is such as '0.2.1', not {path!r}")
-        root = await self._root()
+        root = await self._runs.root()
         deadline = asyncio.get_running_loop().time() + self._timeout
         while True:
             command = ThreadCommand(
@@ -140,7 +122,7 @@ class ThreadControl:
                     raise
                 # Some run on the way may only have continued as new.
                 await asyncio.sleep(_POLL_SECONDS)
-                earlier, root = root, await self._root()
+                earlier, root = root, await self._runs.root()
                 if not _means_same_thread(path, earlier, root):
                     raise
             else:
@@ -163,18 +145,18 @@ class ThreadControl:
     ) -> tuple[WorkflowExecutionDescription, CommandAnswer]:
         """Find the run that has the thread, from ``run`` on, and have it check the command."""
         while True:
-            await self._require_support(run)
-            answer = await self._ask(run, ControlQuery(check=command), CommandAnswer, result)
+            await self._runs.require_support(run)
+            answer = await self._runs.ask(run, ControlQuery(check=command), CommandAnswer, result)
             if answer.reason:
                 raise ThreadCommandError(answer.message, reason=answer.reason)
             if answer.child_workflow_id:
-                related = await self._child_of(run, answer.child_workflow_id)
+                related = await self._runs.child_of(run, answer.child_workflow_id)
             elif answer.parent_workflow_id:
-                related = await self._latest(answer.parent_workflow_id)
+                related = await self._runs.latest(answer.parent_workflow_id)
             else:
                 return run, answer
             # A later run may have given the same ID to another child, but not while this is open.
-            _require_open(await describe(self._client, run.id, run.run_id) or run)
+            require_open(await describe(self._client, run.id, run.run_id) or run)
             if related is None or not is_running(related):
                 raise ThreadCommandError(f"thread {command.path} has ended", reason="ended")
             run = related
@@ -189,14 +171,14 @@ class ThreadControl:
             raise _just_closed(run) from None
         # The server reports success for a run that has closed, so look whether it came in time.
         now = await describe(self._client, run.id, run.run_id)
-        if _has_continued(now) and not _was_asked_to_cancel(now):
+        if has_continued(now) and not _was_asked_to_cancel(now):
             raise _just_closed(run)
 
     async def _last_arguments(
         self, parent: WorkflowExecutionDescription, workflow_id: str, path: str
     ) -> RawValue:
         """Read the arguments of a failed child's last run, which its parent never sees."""
-        if child := await self._child_of(parent, workflow_id):
+        if child := await self._runs.child_of(parent, workflow_id):
             handle = self._client.get_workflow_handle(child.id, run_id=child.run_id)
             event = await anext(handle.fetch_history_events(page_size=1))
             started = event.workflow_execution_started_event_attributes
@@ -239,7 +221,7 @@ class ThreadControl:
     async def _outcome(self, run: WorkflowExecutionDescription, command_id: str) -> CommandAnswer:
         deadline = asyncio.get_running_loop().time() + self._timeout
         while True:
-            answer = await self._ask(run, ControlQuery(outcome_of=command_id), CommandAnswer)
+            answer = await self._runs.ask(run, ControlQuery(outcome_of=command_id), CommandAnswer)
             late = asyncio.get_running_loop().time() > deadline
             if answer.reason or (answer.status and (late or not answer.in_transit)):
                 return answer
@@ -251,13 +233,13 @@ class ThreadControl:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _rescues_in(self, run: WorkflowExecutionDescription) -> list[FailedThread]:
-        await self._require_support(run)
-        pages = [await self._ask(run, ControlQuery(rescues_after=""), RescuePage)]
+        await self._runs.require_support(run)
+        pages = [await self._runs.ask(run, ControlQuery(rescues_after=""), RescuePage)]
         while after := pages[-1].next_after:
-            pages.append(await self._ask(run, ControlQuery(rescues_after=after), RescuePage))
+            pages.append(await self._runs.ask(run, ControlQuery(rescues_after=after), RescuePage))
 
         async def in_child(workflow_id: str) -> list[FailedThread]:
-            child = await self._child_of(run, workflow_id)
+            child = await self._runs.child_of(run, workflow_id)
             return await self._rescues_in(child) if child and is_running(child) else []
 
         below = await asyncio.gather(
@@ -269,97 +251,6 @@ class ThreadControl:
             *(each for found in below for each in found),
         ]
 
-    async def _root(self) -> WorkflowExecutionDescription:
-        if self._run_id:
-            run = await describe(self._client, self._workflow_id, self._run_id)
-        else:
-            run = await self._latest(self._workflow_id)
-        if run is None:
-            which = f"run {self._run_id} of workflow" if self._run_id else "workflow"
-            raise ThreadCommandError(
-                f"namespace {self._client.namespace} has no {which} {self._workflow_id}",
-                reason="no_workflow",
-            )
-        _require_open(run)
-        return run
-
-    async def _child_of(
-        self, parent: WorkflowExecutionDescription, workflow_id: str
-    ) -> WorkflowExecutionDescription | None:
-        run = await self._latest(workflow_id)
-        # An unrelated workflow may since have reused the child's ID.
-        return run if run and run.parent_id == parent.id else None
-
-    async def _latest(self, workflow_id: str) -> WorkflowExecutionDescription | None:
-        async with self._slots:
-            run = await describe(self._client, workflow_id)
-            # The server finds the latest run and then reads it, and it may continue in between.
-            return await describe(self._client, workflow_id) if _has_continued(run) else run
-
-    async def _require_support(self, run: WorkflowExecutionDescription) -> None:
-        """Raise unless the run's worker takes commands, and this client can read its payloads.
-
-        A signal that the worker's codec could not decode would fail its task for ever.
-        """
-        metadata = await self._query(run, _METADATA_QUERY, [], WorkflowMetadata)
-        queries = {each.name for each in metadata.definition.query_definitions}
-        if CONTROL_QUERY in queries:
-            return
-        if TREE_QUERY in queries:
-            raise ThreadCommandError(
-                f"workflow {run.id} runs on a version of temporal-threads that takes no commands: "
-                f"upgrade the workers of task queue {run.task_queue}",
-                reason="old_worker",
-            )
-        raise ThreadCommandError(
-            f"workflow {run.id} has no threads: its worker lacks ThreadsPlugin", reason="no_plugin"
-        )
-
-    async def _ask(
-        self,
-        run: WorkflowExecutionDescription,
-        query: ControlQuery,
-        kind: type[M],
-        value: object = None,
-    ) -> M:
-        return await self._query(run, CONTROL_QUERY, [wire.encode(query, clear=True), value], kind)
-
-    async def _query(
-        self, run: WorkflowExecutionDescription, name: str, args: Sequence[object], kind: type[M]
-    ) -> M:
-        handle = self._client.get_workflow_handle(run.id, run_id=run.run_id)
-        trouble = (
-            f"no worker answered for workflow {run.id} on task queue {run.task_queue} within "
-            f"{self._timeout:g} s"
-        )
-        try:
-            # The call's own timeout would not do, because the client retries after it.
-            async with self._slots, asyncio.timeout(self._timeout):
-                answer = await handle.query(name, args=args, result_type=RawValue)
-        except WorkflowQueryFailedError as error:
-            trouble = f"workflow {run.id} could not answer: {error}"
-        except RPCError as error:
-            if error.status not in _TIMED_OUT and not error_texts.is_unpolled_queue(error):
-                trouble = f"workflow {run.id} cannot be asked: {error}"
-        except TimeoutError:
-            pass
-        else:
-            try:
-                return wire.decode(answer, kind)
-            except ValueError:
-                raise ThreadCommandError(
-                    f"the answer of workflow {run.id} is encoded: use a client that has its "
-                    "codec (--client on the command line)",
-                    reason="no_codec",
-                ) from None
-        now = await describe(self._client, run.id, run.run_id)
-        if now and (attempt := now.raw_description.pending_workflow_task.attempt) > 1:
-            trouble = (
-                f"the task of workflow {run.id} is failing (attempt {attempt} is next), and its "
-                "code has to be fixed first"
-            )
-        raise ThreadCommandError(trouble, reason="no_answer")
-
 
 def _means_same_thread(
     path: str, earlier: WorkflowExecutionDescription, later: WorkflowExecutionDescription
@@ -367,10 +258,6 @@ def _means_same_thread(
     """Whether ``path`` names one thread in both runs. Only the entrypoint is in a later one too."""
     same_chain = earlier.raw_info.first_run_id == later.raw_info.first_run_id
     return earlier.run_id == later.run_id or (same_chain and path == ENTRYPOINT.path)
-
-
-def _has_continued(run: WorkflowExecutionDescription | None) -> bool:
-    return run is not None and run.status is WorkflowExecutionStatus.CONTINUED_AS_NEW
 
 
 def _was_asked_to_cancel(run: WorkflowExecutionDescription | None) -> bool:
@@ -382,12 +269,3 @@ def _just_closed(run: WorkflowExecutionDescription) -> ThreadCommandError:
         f"workflow {run.id} closed or continued as new just before the command came",
         reason="closed",
     )
-
-
-def _require_open(run: WorkflowExecutionDescription) -> None:
-    if not is_running(run):
-        status = status_of(run).replace("_", " ")
-        raise ThreadCommandError(
-            f"run {run.run_id} of workflow {run.id} has closed ({status}), and its threads with it",
-            reason="closed",
-        )
