@@ -24,7 +24,7 @@ class CancelledOperationError(exceptions.NexusOperationError, asyncio.CancelledE
 
 
 class CancelledBeforeStartError(exceptions.CancelledError, asyncio.CancelledError):
-    """The workflow was cancelled before the activity or child that it asked for had started."""
+    """The workflow was cancelled while it waited for threads, or for work that had yet to start."""
 
 
 _FOR_EACH_KIND: dict[type[BaseException], type[asyncio.CancelledError]] = {

@@ -394,6 +394,28 @@ def waiting_for(run: DrivenRun, reason: Callable[[], WaitReason]) -> Iterator[No
             driver.clear_wait()
 
 
+class WaitForWork:
+    """A block that waits for threads or a fan-out, which a cancel meets as it does an activity.
+
+    See ``TaskDriver.cancel_error_after_work``.
+    """
+
+    __slots__ = ("_run",)
+
+    def __init__(self, run: DrivenRun) -> None:
+        self._run = run
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
+        driver = self._run.drivers.running
+        if kind is asyncio.CancelledError and driver is not None and self._run.alive():
+            cancel = driver.cancel_error_after_work(None, NO_CANCELS)
+            if isinstance(cancel, Exception):
+                raise cancel from None
+
+
 def _cancel_again(task: asyncio.Task[Any], count: int) -> None:
     # A lower count means that the block which sent the cancel has ended and taken it back.
     if 0 < count <= task.cancelling():

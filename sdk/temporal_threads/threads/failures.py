@@ -34,6 +34,7 @@ _LIBRARY_ERRORS: dict[str, type[ThreadsError]] = {
         errors.LockError,
         errors.LockLostError,
         errors.LockTimeoutError,
+        errors.ThreadCommandError,
         errors.ThreadsError,
         errors.VariableScopeError,
         errors.WouldBlockError,

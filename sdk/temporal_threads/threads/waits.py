@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from temporal_threads.runtime.driver import WaitReason, checkpoint, waiting_for
+from temporal_threads.runtime.driver import WaitForWork, WaitReason, checkpoint, waiting_for
 from temporal_threads.runtime.run import current_run
 from temporal_threads.runtime.waiting import park, resolve, wait_deferring_cancel
 from temporal_threads.threads.scope import collect_failures
@@ -123,7 +123,9 @@ def _checked(
         raise ValueError(f"{call} needs at least one thread")
     nodes = cast("list[AnyThread]", list(threads))
     refuse_wait_for_ancestor(nodes)
-    checkpoint(current_run())
+    run = current_run()
+    with WaitForWork(run):
+        checkpoint(run)
     return nodes
 
 
@@ -159,7 +161,8 @@ async def _wait_for_ends(nodes: Sequence[AnyThread], decisive: Callable[[AnyThre
         if not running or decisive(node):
             future.set_result(None)
 
-    await park(nodes[0].run, [(node.end_waiters(), ended) for node in running])
+    with WaitForWork(nodes[0].run):
+        await park(nodes[0].run, [(node.end_waiters(), ended) for node in running])
 
 
 async def _cancel_losers(nodes: Sequence[AnyThread]) -> None:

@@ -24,6 +24,7 @@ from temporal_threads.runtime.continuation import Continuation, Participant
 from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import Notifier, WaitQueue, park
+from temporal_threads.threads.operator_waits import OperatorWaits
 from temporal_threads.threads.tree import LocalTree
 
 T = TypeVar("T")
@@ -186,7 +187,7 @@ class HandlerHold(Participant):
     async def _fail_if_stalled(self) -> None:
         """A thread may be waiting for the very handler that is being held back."""
         seconds = self._run.settings.tuning.held_signal_seconds
-        await workflow.sleep(seconds)
+        await self._run.part(OperatorWaits).sleep_undisturbed(seconds)
         await compat.loop_idle()
         self._watchdog = None
         self._notice_a_replaced_request()

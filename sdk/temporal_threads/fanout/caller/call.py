@@ -22,7 +22,7 @@ from temporal_threads.fanout.sizes import conversion_cost
 from temporal_threads.fanout.workflow.coordinator import fan_out
 from temporal_threads.proto.fanout_pb2 import CarriedRange, FanOutState, ItemPage, ResultDelivery
 from temporal_threads.runtime import signals, wire
-from temporal_threads.runtime.driver import WaitReason, checkpoint, waiting_for
+from temporal_threads.runtime.driver import WaitForWork, WaitReason, checkpoint, waiting_for
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import Notifier, WaitQueue, park
 from temporal_threads.threads.block import scope
@@ -84,7 +84,10 @@ class FanOutCall:
 
     async def run(self) -> Report:
         """Run the fan-out to its end. If it keeps results, they are then all in ``results``."""
-        with waiting_for(self._run, lambda: WaitReason("fan_out", "a fan-out")):
+        with (
+            waiting_for(self._run, lambda: WaitReason("fan_out", "a fan-out")),
+            WaitForWork(self._run),
+        ):
             return await self._run_to_end()
 
     async def _run_to_end(self) -> Report:

@@ -25,6 +25,7 @@ from temporal_threads.runtime.budget import CHILD_END_EVENTS, CHILD_EVENTS, Budg
 from temporal_threads.runtime.driver import WaitReason, waiting_for
 from temporal_threads.runtime.durations import seconds
 from temporal_threads.runtime.run import Run
+from temporal_threads.threads.child.later_runs import retry_headers
 from temporal_threads.threads.child.messages import FAILED_STATE_FIELD, PAUSE
 from temporal_threads.threads.child.placement import ChildWorkflow, definition_of
 from temporal_threads.threads.child.sharing import Shareable, SharedArgument, shared_type
@@ -137,6 +138,10 @@ class ChildLink:
         return self._workflow_id
 
     @property
+    def has_started(self) -> bool:
+        return self._has_started
+
+    @property
     def child_is_running(self) -> bool:
         return self._child_is_running
 
@@ -149,8 +154,8 @@ class ChildLink:
         """Call ``callback`` once, before the thread's failure handler or end."""
         self._on_child_end.append(callback)
 
-    def _prepare_retry(self) -> None:
-        """Get ready to start a new child under the same ID, as an operator has asked."""
+    def _prepare_retry(self) -> Sequence[object] | None:
+        """Get ready to start a new child under the same ID. Gives any new arguments."""
         what = f"a retry of {self.thread.info}"
         self._run.part(Budget).admit(what, events=CHILD_EVENTS, size=self.argument_bytes)
         self._last_pause = Pause(sequence=self._last_pause.sequence)
@@ -161,11 +166,11 @@ class ChildLink:
             self._placement = replace(
                 self._placement, id_reuse_policy=reuse.ALLOW_DUPLICATE_FAILED_ONLY
             )
+        return self.thread.steering.retry_args
 
     async def execute(self) -> Any:
         """Run the child workflow, and give its result or raise what its thread raised."""
-        if self.thread.retries:
-            self._prepare_retry()
+        args = self._prepare_retry() if self.thread.retries else None
         options = {f.name: getattr(self._placement, f.name) for f in fields(self._placement)}
         options["id"] = self._workflow_id
         for name, value in options.items():
@@ -175,7 +180,7 @@ class ChildLink:
             with waiting_for(self._run, lambda: WaitReason("child_workflow", "its child workflow")):
                 return await workflow.execute_child_workflow(
                     self._definition.workflow_type,
-                    args=self._args,
+                    args=self._args if args is None else args,
                     result_type=self._definition.hints.get("return"),
                     **options,
                 )
@@ -204,7 +209,8 @@ class ChildLink:
             failure_types=tree.failure_types,
             wants_pauses=True,
         )
-        return replace(input, headers={**input.headers, THREAD_HEADER: wire.encode_header(start)})
+        own = {THREAD_HEADER: wire.encode_header(start), **retry_headers(self.thread)}
+        return replace(input, headers={**input.headers, **own})
 
     def after_start(self) -> None:
         """Note that the child is running. The interceptor calls this."""
