@@ -229,6 +229,41 @@ async def test_a_retry_goes_on_from_the_last_arguments(runner, placement, from_s
     assert [bar.outcome for bar in lanes["0.1"].bars if bar.kind == "operator"] == ["retried"]
 
 
+PAID = Variable("paid", int, carry=True)
+
+
+@thread
+async def pays(month: int) -> int:
+    PAID.declare(0)
+    await PAID.add(10)
+    if month < 3:
+        workflow.continue_as_new(month + 1)
+    if await FAILURES.add(1) < 3:
+        raise ApplicationError("declined")
+    return await PAID.get()
+
+
+@thread
+async def awaits_payments(placement: str) -> int:
+    FAILURES.declare(0)
+    return await spawn(pays, 1, placement=where(placement), on_failure=rescue)
+
+
+@pytest.mark.parametrize(
+    "temporal_options", [{}, {"data_converter": ENCRYPTING}], ids=["", "codec"]
+)
+@pytest.mark.parametrize("from_start", [False, True])
+async def test_a_retry_has_the_carried_variables_that_go_with_its_arguments(
+    runner, placement, from_start
+):
+    async with runner.running(awaits_payments, placement) as handle:
+        control = control_of(runner, handle)
+        for _ in range(2):
+            await rescues(runner, control)
+            await control.retry("0.1", from_start=from_start)
+        assert await runner.result(handle) == 30
+
+
 async def terminate_in_month_two(runner, handle):
     runner.open("month 1")
     await runner.seen("month 2")

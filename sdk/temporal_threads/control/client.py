@@ -12,7 +12,7 @@ from temporalio.converter import WorkflowSerializationContext
 from temporalio.service import RPCError
 
 from temporal_threads.client.lookup import describe, is_missing_workflow, is_running
-from temporal_threads.control.messages import COMMAND, is_path, pack_arguments
+from temporal_threads.control.messages import COMMAND, is_path, pack_start
 from temporal_threads.control.runs import CommandedRuns, has_continued, require_open
 from temporal_threads.errors import ThreadCommandError, ThreadInfo
 from temporal_threads.observe.grouping import path_key
@@ -24,6 +24,7 @@ from temporal_threads.proto.control_pb2 import (
 )
 from temporal_threads.proto.threads_pb2 import ThreadStart
 from temporal_threads.runtime import wire
+from temporal_threads.runtime.carry_over import MEMO_KEY
 from temporal_threads.runtime.durations import Duration, seconds
 from temporal_threads.threads.thread import ThreadStatus
 from temporal_threads.threads.tree import ENTRYPOINT, THREAD_HEADER
@@ -81,8 +82,8 @@ class ThreadControl:
     async def retry(self, path: str, *, from_start: bool = False) -> CommandOutcome:
         """Run a thread that awaits rescue again.
 
-        If it has continued as new, it gets the latest arguments, or with ``from_start`` those of
-        its spawn.
+        If it has continued as new, it gets the arguments and the carried variables that it last
+        continued with. With ``from_start``, it begins as its spawn did.
         """
         return await self._command(ThreadCommand.RETRY, path, from_start=from_start)
 
@@ -177,7 +178,7 @@ class ThreadControl:
     async def _last_arguments(
         self, parent: WorkflowExecutionDescription, workflow_id: str, path: str
     ) -> RawValue:
-        """Read the arguments of a failed child's last run, which its parent never sees."""
+        """Read what a failed child's last run started with, which its parent never sees."""
         if child := await self._runs.child_of(parent, workflow_id):
             handle = self._client.get_workflow_handle(child.id, run_id=child.run_id)
             event = await anext(handle.fetch_history_events(page_size=1))
@@ -186,8 +187,11 @@ class ThreadControl:
             if thread is not None and thread.path == path:
                 context = WorkflowSerializationContext(self._client.namespace, child.id)
                 converter = self._client.data_converter.with_context(context)
-                payloads = started.input.payloads
-                return pack_arguments(await converter.decode(payloads, [RawValue] * len(payloads)))
+                payloads, memo = started.input.payloads, started.memo.fields
+                args = await converter.decode(payloads, [RawValue] * len(payloads))
+                if MEMO_KEY not in memo:
+                    return pack_start(args, None)
+                return pack_start(args, *await converter.decode([memo[MEMO_KEY]], [RawValue]))
         raise ThreadCommandError(
             f"the last run of thread {path} is no longer on the server as workflow {workflow_id}, "
             "so its arguments are not known: retry it from the start (--from-start on the command "

@@ -13,7 +13,7 @@ from temporalio import workflow
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 
-from temporal_threads.control.messages import COMMAND, CONTROL_QUERY, is_path, unpack_arguments
+from temporal_threads.control.messages import COMMAND, CONTROL_QUERY, is_path, unpack_start
 from temporal_threads.control.results import WrongResultError, read_result
 from temporal_threads.locks.server.lock_workflow import LOCK_WORKFLOWS
 from temporal_threads.locks.server.proxy_workflow import ProxyWorkflow
@@ -111,7 +111,7 @@ class CommandReceiver:
                 "wrong_state",
                 f"{named(thread.info)} changed while the command was on its way: look at it again",
             )
-        if _source_of_arguments(command, thread) and unpack_arguments(value) is None:
+        if _source_of_arguments(command, thread) and unpack_start(value) is None:
             raise _refusal("no_arguments", f"the retry of {named(thread.info)} has no arguments")
         # No worker of the first release can have run a thread up to a rescue.
         if command.action not in _VERDICTS and not ReplayGate.COMMANDS.is_open():
@@ -253,9 +253,9 @@ def _source_of_arguments(command: ThreadCommand, thread: AnyThread) -> str:
 
 def _retry(command: ThreadCommand, thread: AnyThread, value: Payload) -> None:
     if command.from_start:
-        thread.steering.retry_args = None
+        thread.steering.latest_start = None
     elif _source_of_arguments(command, thread):
-        thread.steering.retry_args = unpack_arguments(value)
+        thread.steering.latest_start = unpack_start(value)
     thread.steering.end_rescue(Verdict.RETRY)
 
 

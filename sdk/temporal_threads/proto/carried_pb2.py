@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$temporal_threads/proto/carried.proto\x12\x18temporal_threads.carried\"\x8f\x01\n\x0c\x43\x61rriedState\x12\x13\n\x0b\x66rom_run_id\x18\x01 \x01(\t\x12@\n\x08sections\x18\x02 \x03(\x0b\x32..temporal_threads.carried.CarriedState.Section\x1a(\n\x07Section\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\x0c\"\x8f\x01\n\x10\x43\x61rriedVariables\x12\x43\n\tvariables\x18\x01 \x03(\x0b\x32\x30.temporal_threads.carried.CarriedVariables.Entry\x1a\x36\n\x05\x45ntry\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07payload\x18\x02 \x01(\x0c\x12\x0e\n\x06secret\x18\x03 \x01(\x08\"-\n\x0b\x45\x61rlierRuns\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x0f\n\x07spawned\x18\x02 \x01(\rb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$temporal_threads/proto/carried.proto\x12\x18temporal_threads.carried\"\xa2\x01\n\x0c\x43\x61rriedState\x12\x13\n\x0b\x66rom_run_id\x18\x01 \x01(\t\x12@\n\x08sections\x18\x02 \x03(\x0b\x32..temporal_threads.carried.CarriedState.Section\x12\x11\n\tfor_retry\x18\x03 \x01(\x08\x1a(\n\x07Section\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\x0c\"\x8f\x01\n\x10\x43\x61rriedVariables\x12\x43\n\tvariables\x18\x01 \x03(\x0b\x32\x30.temporal_threads.carried.CarriedVariables.Entry\x1a\x36\n\x05\x45ntry\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07payload\x18\x02 \x01(\x0c\x12\x0e\n\x06secret\x18\x03 \x01(\x08\"-\n\x0b\x45\x61rlierRuns\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x0f\n\x07spawned\x18\x02 \x01(\rb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -22,13 +22,13 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'temporal_threads.proto.carr
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_CARRIEDSTATE']._serialized_start=67
-  _globals['_CARRIEDSTATE']._serialized_end=210
-  _globals['_CARRIEDSTATE_SECTION']._serialized_start=170
-  _globals['_CARRIEDSTATE_SECTION']._serialized_end=210
-  _globals['_CARRIEDVARIABLES']._serialized_start=213
-  _globals['_CARRIEDVARIABLES']._serialized_end=356
-  _globals['_CARRIEDVARIABLES_ENTRY']._serialized_start=302
-  _globals['_CARRIEDVARIABLES_ENTRY']._serialized_end=356
-  _globals['_EARLIERRUNS']._serialized_start=358
-  _globals['_EARLIERRUNS']._serialized_end=403
+  _globals['_CARRIEDSTATE']._serialized_end=229
+  _globals['_CARRIEDSTATE_SECTION']._serialized_start=189
+  _globals['_CARRIEDSTATE_SECTION']._serialized_end=229
+  _globals['_CARRIEDVARIABLES']._serialized_start=232
+  _globals['_CARRIEDVARIABLES']._serialized_end=375
+  _globals['_CARRIEDVARIABLES_ENTRY']._serialized_start=321
+  _globals['_CARRIEDVARIABLES_ENTRY']._serialized_end=375
+  _globals['_EARLIERRUNS']._serialized_start=377
+  _globals['_EARLIERRUNS']._serialized_end=422
 # @@protoc_insertion_point(module_scope)

@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class CarriedState(_message.Message):
-    __slots__ = ("from_run_id", "sections")
+    __slots__ = ("from_run_id", "sections", "for_retry")
     class Section(_message.Message):
         __slots__ = ("name", "message")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -16,9 +16,11 @@ class CarriedState(_message.Message):
         def __init__(self, name: _Optional[str] = ..., message: _Optional[bytes] = ...) -> None: ...
     FROM_RUN_ID_FIELD_NUMBER: _ClassVar[int]
     SECTIONS_FIELD_NUMBER: _ClassVar[int]
+    FOR_RETRY_FIELD_NUMBER: _ClassVar[int]
     from_run_id: str
     sections: _containers.RepeatedCompositeFieldContainer[CarriedState.Section]
-    def __init__(self, from_run_id: _Optional[str] = ..., sections: _Optional[_Iterable[_Union[CarriedState.Section, _Mapping]]] = ...) -> None: ...
+    for_retry: bool
+    def __init__(self, from_run_id: _Optional[str] = ..., sections: _Optional[_Iterable[_Union[CarriedState.Section, _Mapping]]] = ..., for_retry: bool = ...) -> None: ...
 
 class CarriedVariables(_message.Message):
     __slots__ = ("variables",)

@@ -58,11 +58,13 @@ class CarryOver:
         self._entries: dict[str, RawValue] = {}
         self._keeps_own_memo = False
         self._inherited: dict[str, bytes] = {}
-        self._is_retry = run.info.attempt > 1
-        if MEMO_KEY in run.info.raw_memo and run.info.continued_run_id is not None:
+        self._is_retry = False
+        if MEMO_KEY in run.info.raw_memo:
             state = CarriedState.FromString(run.info.raw_memo[MEMO_KEY].data)
-            repeats_a_run = self._is_retry and not run.info.cron_schedule
-            if state.from_run_id == run.info.continued_run_id or repeats_a_run:
+            self._is_retry = state.for_retry or (
+                run.info.attempt > 1 and not run.info.cron_schedule
+            )
+            if self._is_retry or state.from_run_id == run.info.continued_run_id:
                 self._inherited = {each.name: each.message for each in state.sections}
 
     def inherited(self, section: Section[M]) -> M | None:
@@ -120,5 +122,16 @@ class CarryOver:
         # A stale entry is emptied and not removed, as an empty memo would mean "keep this run's".
         if not state.sections and MEMO_KEY not in self._run.info.raw_memo:
             return self._entries
-        payload = Payload(metadata={"encoding": b"binary/plain"}, data=state.SerializeToString())
-        return {**self._entries, MEMO_KEY: RawValue(payload)}
+        return {**self._entries, **_as_memo(state)}
+
+
+def memo_for_retry(entry: Payload) -> dict[str, RawValue]:
+    """Give the memo with which a new child inherits what a failed one did, from its ``entry``."""
+    state = CarriedState.FromString(entry.data)
+    state.for_retry = True
+    return _as_memo(state)
+
+
+def _as_memo(state: CarriedState) -> dict[str, RawValue]:
+    payload = Payload(metadata={"encoding": b"binary/plain"}, data=state.SerializeToString())
+    return {MEMO_KEY: RawValue(payload)}

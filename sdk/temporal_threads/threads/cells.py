@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from temporalio.api.common.v1 import Payload
@@ -70,6 +70,12 @@ class Cell:
         self._appended, self._joined = [], 0
         self._note_write()
 
+    def for_next_run(self) -> Cell:
+        copy = Cell(self._owner_path, self.payload, None)
+        copy.carried = copy.awaits_declaration = True
+        copy.secret = self.secret
+        return copy
+
     def succeed(self, earlier: Cell) -> None:
         """Take the place of ``earlier``, which to its readers is one more write."""
         self._writes, self.changed = earlier._writes, earlier.changed
@@ -94,10 +100,6 @@ class Cell:
         self.changed.wake_all(None)
 
 
-def keep_carried(cells: dict[str, Cell]) -> None:
-    """Leave only the cells that cross continue-as-new, as the next run is to find them."""
-    for name, cell in list(cells.items()):
-        if cell.carried:
-            cell.awaits_declaration = True
-        else:
-            del cells[name]
+def carried_copies(cells: Mapping[str, Cell]) -> dict[str, Cell]:
+    """Give the cells that cross continue-as-new, as the next run is to find them."""
+    return {name: cell.for_next_run() for name, cell in cells.items() if cell.carried}

@@ -13,8 +13,9 @@ from temporal_threads.runtime.continuation import made_request
 from temporal_threads.runtime.driver import checkpoint
 from temporal_threads.runtime.place import set_place
 from temporal_threads.runtime.workload import THREAD_COST, Workload
-from temporal_threads.threads.cells import keep_carried
+from temporal_threads.threads.cells import carried_copies
 from temporal_threads.threads.failures import find_bug, ungroup
+from temporal_threads.threads.steering import LatestStart
 from temporal_threads.threads.tree import AnyThread
 
 T = TypeVar("T")
@@ -25,8 +26,8 @@ async def run_with_restarts(
 ) -> T:
     """Run the ``@thread`` function ``fn`` as the body of ``thread``, as often as it continues."""
     thread.restartable = fn
-    if thread.retries and thread.steering.retry_args is not None:
-        args = thread.steering.retry_args
+    if thread.retries and (start := thread.steering.latest_start):
+        args, thread.cells = start.args, carried_copies(start.cells)
     while True:
         try:
             return await fn(*args)
@@ -36,7 +37,7 @@ async def run_with_restarts(
             exception = ungroup(raised, thread.info)
             if not isinstance(exception, workflow.ContinueAsNewError):
                 raise
-        args = thread.steering.retry_args = await _end_round(thread, exception)
+        args = await _end_round(thread, exception)
 
 
 async def _end_round(thread: AnyThread, exception: workflow.ContinueAsNewError) -> Sequence[object]:
@@ -50,7 +51,8 @@ async def _end_round(thread: AnyThread, exception: workflow.ContinueAsNewError) 
     request = compat.continue_as_new_request(made_request(exception))
     if request.backoff_start_interval:
         await workflow.sleep(request.backoff_start_interval)
-    keep_carried(thread.cells)
+    thread.cells = carried_copies(thread.cells)
+    thread.steering.latest_start = LatestStart(request.args, carried_copies(thread.cells))
     # A function that continues without ever waiting must not keep the others from running.
     thread.run.part(Workload).add(THREAD_COST)
     await asyncio.sleep(0)

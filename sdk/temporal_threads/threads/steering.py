@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
+
+from temporalio.common import RawValue
 
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import Notifier, WaitQueue
+from temporal_threads.threads.cells import Cell
 from temporal_threads.threads.operator_waits import OperatorWaits, WaitingThread
 
 OperatorWait = Literal["pause", "rescue"]
@@ -32,6 +35,16 @@ class Rescue:
         """What the operator gave with a skip."""
 
 
+class LatestStart(NamedTuple):
+    """What a thread had when it last continued as new."""
+
+    args: Sequence[object]
+    cells: Mapping[str, Cell] = {}
+    """Copies of its carried variables, if it runs in its parent's workflow."""
+    memo: Mapping[str, RawValue] = {}
+    """Its carried state, if it runs as a child workflow."""
+
+
 class SteeredThread(WaitingThread, Protocol):
     """What ``Steering`` needs of its thread, which is a ``ThreadNode``."""
 
@@ -50,11 +63,8 @@ class Steering:
         self.paused = False
         self.rescue: Rescue | None = None
         self.retry_is_due = False
-        self.retry_args: Sequence[object] | None = None
-        """The arguments for a retry, or None for those of the spawn.
-
-        They are the latest that the thread has continued as new with.
-        """
+        self.latest_start: LatestStart | None = None
+        """Where a retry begins, or None if it begins as the spawn did."""
         self.retries = 0
         self._child_waits = False
         self.changes = 0

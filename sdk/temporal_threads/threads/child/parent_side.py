@@ -154,8 +154,8 @@ class ChildLink:
         """Call ``callback`` once, before the thread's failure handler or end."""
         self._on_child_end.append(callback)
 
-    def _prepare_retry(self) -> Sequence[object] | None:
-        """Get ready to start a new child under the same ID. Gives any new arguments."""
+    def _prepare_retry(self) -> None:
+        """Get ready to start a new child under the same ID, as an operator has asked."""
         what = f"a retry of {self.thread.info}"
         self._run.part(Budget).admit(what, events=CHILD_EVENTS, size=self.argument_bytes)
         self._last_pause = Pause(sequence=self._last_pause.sequence)
@@ -166,12 +166,15 @@ class ChildLink:
             self._placement = replace(
                 self._placement, id_reuse_policy=reuse.ALLOW_DUPLICATE_FAILED_ONLY
             )
-        return self.thread.steering.retry_args
 
     async def execute(self) -> Any:
         """Run the child workflow, and give its result or raise what its thread raised."""
-        args = self._prepare_retry() if self.thread.retries else None
+        args: Sequence[object] = self._args
+        if self.thread.retries:
+            self._prepare_retry()
         options = {f.name: getattr(self._placement, f.name) for f in fields(self._placement)}
+        if self.thread.retries and (start := self.thread.steering.latest_start):
+            args, options["memo"] = start.args, {**(options["memo"] or {}), **start.memo}
         options["id"] = self._workflow_id
         for name, value in options.items():
             if name.endswith("_timeout") and value is not None:
@@ -180,7 +183,7 @@ class ChildLink:
             with waiting_for(self._run, lambda: WaitReason("child_workflow", "its child workflow")):
                 return await workflow.execute_child_workflow(
                     self._definition.workflow_type,
-                    args=self._args if args is None else args,
+                    args=args,
                     result_type=self._definition.hints.get("return"),
                     **options,
                 )
