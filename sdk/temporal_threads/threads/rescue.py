@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from typing import Any, TypeVar, cast
+from typing import Any
 
 from temporalio import workflow
 
@@ -12,12 +12,10 @@ from temporal_threads.runtime.waiting import park
 from temporal_threads.threads.steering import Rescue, Verdict
 from temporal_threads.threads.tree import AnyThread, current_scope
 
-T = TypeVar("T")
-
 RESCUE_WAIT = WaitReason("rescue", "an operator: thread retry, thread skip or thread fail")
 
 
-async def rescue(error: BaseException) -> T:
+async def rescue(error: BaseException) -> Any:
     """The failure handler that leaves the decision to an operator: pass ``on_failure=rescue``.
 
     The failed thread waits until ``temporal-threads thread retry`` runs it again, ``thread skip``
@@ -33,7 +31,7 @@ async def rescue(error: BaseException) -> T:
             f"{handler.info} cannot call rescue(): pass on_failure=rescue to spawn(), or await it "
             "in a failure handler, one call at a time"
         )
-    return cast(T, await wait_for_operator(failed, error))
+    return await wait_for_operator(failed, error)
 
 
 async def wait_for_operator(thread: AnyThread, error: BaseException) -> Any:
