@@ -142,7 +142,14 @@ async def looks_after_a_variable(placement: str) -> list[int]:
 async def test_a_later_write_does_not_overtake_sends_and_an_idle_child_keeps_no_room(
     runner, placement
 ):
-    assert await runner.run(looks_after_a_variable, placement) == [5, 100]
+    async with runner.running(looks_after_a_variable, placement) as handle:
+        assert await runner.result(handle) == [5, 100]
+    for started in await events(handle, "child_workflow_execution_started"):
+        # Signals of one workflow task may arrive in any order, so the write needs a later task.
+        child = runner.client.get_workflow_handle(started.workflow_execution.workflow_id)
+        *sends, write = await events(child, "signal_external_workflow_execution_initiated")
+        assert b'"SET"' in write.input.payloads[0].data
+        assert write.workflow_task_completed_event_id > sends[-1].workflow_task_completed_event_id
 
 
 @thread
