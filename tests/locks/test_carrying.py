@@ -17,6 +17,7 @@ from temporal_threads import (
     Mutex,
     ResourcePool,
     Semaphore,
+    ThreadFailedError,
     continue_as_new,
     go,
     spawn,
@@ -24,9 +25,15 @@ from temporal_threads import (
 )
 from temporal_threads.cli.lock_report import report_of
 from temporal_threads.cli.lock_text import UNCLAIMED_HINT, report_text
-from temporal_threads.locks.protocol import RELEASE_SIGNAL, Address, decode
+from temporal_threads.locks.protocol import (
+    CARRY_VERSION,
+    CUSTODY_SIGNAL,
+    RELEASE_SIGNAL,
+    Address,
+    decode,
+)
 from temporal_threads.locks.status.reader import LockReader
-from temporal_threads.proto.locks_pb2 import Custody, Release
+from temporal_threads.proto.locks_pb2 import Custody, Release, Start
 from temporal_threads.runtime.tuning import Tuning
 from tests.locks.support import Lock, holder, reset, revoke, signals, take
 from tests.resets import completed_tasks, reset_to
@@ -56,29 +63,29 @@ class Plan:
         await (gate if name in self.gates else note)(name)
 
 
+async def carry_on(plan):
+    number = len(plan.seen) + 1
+    if f"before {number}" in plan.gates:
+        await gate(f"before {number}")
+    try:
+        async with AsyncExitStack() as stack:
+            lease = await (stack.enter_async_context(plan.take()) if plan.block else plan.take())
+            plan.seen.append([lease.token, (lease.deadline and lease.deadline.timestamp()) or 0])
+            await plan.step(f"in {number}")
+            if number < plan.runs and plan.ours:
+                await continue_as_new(lambda: [plan], task_queue=plan.next_queue)
+            elif number < plan.runs:
+                workflow.continue_as_new(plan, task_queue=plan.next_queue)
+    except LockLostError as error:
+        return f"run {number}: {error.message.partition('is lost: ')[2]}"
+    return plan.seen
+
+
 @workflow.defn
 class Carrier:
     @workflow.run
     async def run(self, plan: Plan) -> list[list[float]] | str:
-        number = len(plan.seen) + 1
-        if f"before {number}" in plan.gates:
-            await gate(f"before {number}")
-        try:
-            async with AsyncExitStack() as stack:
-                lease = await (
-                    stack.enter_async_context(plan.take()) if plan.block else plan.take()
-                )
-                plan.seen.append(
-                    [lease.token, (lease.deadline and lease.deadline.timestamp()) or 0]
-                )
-                await plan.step(f"in {number}")
-                if number < plan.runs and plan.ours:
-                    await continue_as_new(lambda: [plan], task_queue=plan.next_queue)
-                elif number < plan.runs:
-                    workflow.continue_as_new(plan, task_queue=plan.next_queue)
-        except LockLostError as error:
-            return f"run {number}: {error.message.partition('is lost: ')[2]}"
-        return plan.seen
+        return await carry_on(plan)
 
 
 def run_of(runner, handle, run_id):
@@ -249,21 +256,49 @@ async def test_a_run_that_is_reset_as_it_hands_over_carries_only_the_loss(runner
     assert len((await mutex.state()).holders) == 1
 
 
+async def test_a_lease_that_is_taken_after_a_reset_is_carried(runner, mutex):
+    plan = Plan(grace=0, gates=["before 1", "before 2"])
+    async with runner.worker(Carrier):
+        first = await runner.start(Carrier, plan)
+        await runner.seen("before 1")
+        again = await reset(runner, first, "workflow_execution_started")
+        runner.open("before 1")
+        await custody_is(mutex, Custody.UNCLAIMED)
+        assert await custody_runs(mutex) == [again.run_id, (await first.describe()).run_id]
+        runner.open("before 2")
+        seen = await runner.result(again)
+    assert seen == [seen[0]] * 2
+
+
+async def custody_runs(lock):
+    """Give the run that each custody message has named."""
+    received = await signals(lock.handle, CUSTODY_SIGNAL)
+    return [decode(each.input.payloads[0], Custody).run_id for each in received]
+
+
+async def test_a_lock_that_continues_as_new_between_the_runs_keeps_the_lease(runner, lock):
+    async with runner.worker(Carrier):
+        carrier, queue = await between_runs(runner, lock, grace=0)
+        # A lock continues as new once it has recovered from a reset.
+        run = await reset(runner, lock.handle, "workflow_execution_started")
+        await until(lambda: events(run, "workflow_execution_continued_as_new"))
+        [started] = await events(lock.handle, "workflow_execution_started")
+        start = decode(started.input.payloads[-1], Start)
+        assert start.version == CARRY_VERSION
+        assert start.state.holders[0].custody.stage == Custody.HANDED_OVER
+        async with runner.worker(Carrier, task_queue=queue):
+            seen = await runner.result(carrier)
+    assert seen == [seen[0]] * 2
+
+
 @workflow.defn
 class Script:
     """Carries a lease on "r" once. ``first`` and ``second`` name what each run does besides."""
-
-    def __init__(self):
-        self.told = False
 
     @workflow.run
     async def run(self, first: str, second: str, kind: str = "mutex") -> str:
         self.kind, self.second = kind, second
         return await getattr(self, first)()
-
-    @workflow.signal
-    def tell(self) -> None:
-        self.told = True
 
     def take(self, unlock_timeout=600, **options):
         return take(self.kind, unlock_timeout, grace=600, carry=True, **options)
@@ -331,14 +366,14 @@ class Script:
 
     async def rival_thread(self):
         async def rival():
-            await workflow.wait_condition(lambda: self.told)
+            await gate("threads ask")
             try:
                 await plain_holder()
             except LockError as error:
                 await note(error.message)
 
         spawn(rival)
-        go(background_rival, self)
+        go(background_rival)
         await self.carry()
 
     async def extend(self):
@@ -372,8 +407,8 @@ async def plain_holder():
         await note("thread has it")
 
 
-async def background_rival(script):
-    await workflow.wait_condition(lambda: script.told)
+async def background_rival():
+    await gate("background asks")
     await plain_holder()
 
 
@@ -433,10 +468,13 @@ async def test_clean_up_code_may_take_other_locks_during_the_hand_over(runner):
 async def test_a_thread_that_waits_for_the_lock_does_not_hang_the_hand_over(runner, mutex):
     async with runner.running(Script, "rival_thread", "token") as handle:
         await custody_is(mutex, Custody.HANDED_OVER)
-        await handle.signal("tell")
-        token = await runner.result(handle)
-    assert runner.trace[0] == token
-    assert "is carrying it over continue-as-new" in runner.trace[1]
+        # A background thread is left to wait, as the end of the run cancels it.
+        runner.open("background asks")
+        await mutex.until(1, 1)
+        runner.open("threads ask")
+        assert await runner.result(handle) in runner.trace
+    assert "is carrying it over continue-as-new" in runner.trace[-1]
+    assert "thread has it" not in runner.trace
 
 
 async def test_both_runs_can_extend_the_lease(runner, mutex):
@@ -508,30 +546,105 @@ async def test_equal_calls_get_their_leases_in_order(runner):
 
 
 @thread
-async def carries() -> None:
+async def carrying_thread(plan: Plan) -> list[list[float]] | str:
+    return await carry_on(plan)
+
+
+@thread
+async def scripted_thread(first: str, second: str, kind: str = "mutex") -> str:
+    return await Script().run(first, second, kind)
+
+
+@workflow.defn
+class Parent:
+    """Runs a ``Plan``, or the steps of a ``Script``, in a thread, and stays open after that."""
+
+    @workflow.run
+    async def run(self, placement: str, plan: Plan | None, steps: list[str]) -> str | list:
+        fn, args = (carrying_thread, [plan]) if plan else (scripted_thread, steps)
+        try:
+            result = await spawn(fn, *args, placement=where(placement))
+        except ThreadFailedError:
+            result = "failed"
+        await gate("thread ended")
+        return result
+
+
+@pytest.mark.parametrize(("block", "ours"), [(True, True), (False, False)])
+async def test_a_thread_function_carries_its_lease(runner, mutex, placement, block, ours):
+    async with runner.worker(Parent, holder):
+        plan = Plan(runs=3, block=block, ours=ours, gates=["in 1", "before 3"])
+        parent = await runner.start(Parent, placement, plan, [])
+        await runner.seen("in 1")
+        rival = await mutex.awaited_by(holder, "rival")
+        runner.open("in 1")
+        await runner.seen("before 3")
+        await custody_is(mutex, Custody.UNCLAIMED)
+        runner.open("before 3", "rival")
+        token = await runner.result(rival)
+        runner.open("thread ended")
+        seen = await runner.result(parent)
+    assert seen == [seen[0]] * 3 and token > seen[0][0]
+    assert runner.trace.index("in 3") < runner.trace.index("rival")
+
+
+@pytest.mark.parametrize(
+    ("steps", "result"),
+    [
+        (["carry", "thread_asks"], "returned"),
+        (["fail_in_finally", "token"], "failed"),
+        (["thread_fails", "token"], "failed"),
+    ],
+)
+async def test_a_threads_lease_ends_with_it(runner, mutex, placement, steps, result):
+    runner.open("thread fails")
+    async with runner.running(Parent, placement, None, steps) as parent:
+        await runner.seen("thread ended")
+        assert not (await mutex.state()).holders
+        runner.open("thread ended")
+        assert await runner.result(parent) == result
+
+
+async def test_a_thread_that_catches_its_second_request_releases(runner, mutex, placement):
+    async with runner.running(Parent, placement, None, ["carry", "swallow"]) as parent:
+        await runner.seen("went on")
+        await mutex.until(0, 0)
+        runner.open("went on", "thread ended")
+        assert await runner.result(parent) == "went on"
+
+
+async def test_a_thread_turns_away_a_child_that_waits_for_its_lease(runner, mutex, placement):
+    async with runner.running(Parent, placement, None, ["rival_thread", "token"]) as parent:
+        await custody_is(mutex, Custody.HANDED_OVER if placement == "child" else Custody.UNCLAIMED)
+        runner.open("threads ask", "background asks", "thread ended")
+        assert await runner.result(parent) in runner.trace
+    assert "is carrying it over continue-as-new" in runner.trace[-2]
+
+
+async def carries():
     await take("mutex", carry=True)
 
 
 @workflow.defn
 class Misuses:
     @workflow.run
-    async def run(self, placement: str | None) -> None:
-        await (spawn(carries, placement=where(placement)) if placement else forever())
+    async def run(self, in_thread: bool) -> None:
+        await (spawn(carries) if in_thread else forever())
 
     @workflow.signal
     async def carry(self) -> None:
-        await take("mutex", carry=True)
+        await carries()
 
 
-async def test_a_thread_cannot_carry(runner, placement):
-    error = await runner.bug(Misuses, placement)
-    assert "with carry=True: only the entrypoint may" in str(error)
+async def test_a_plain_thread_cannot_carry(runner):
+    error = await runner.bug(Misuses, True)
+    assert "with carry=True, as it cannot continue as new" in str(error)
 
 
 async def test_a_handler_cannot_carry(runner):
-    async with runner.running(Misuses, None) as handle:
+    async with runner.running(Misuses, False) as handle:
         await handle.signal("carry")
-        assert "only the entrypoint may" in str(await runner.temporal.task_failure())
+        assert "as it cannot continue as new" in str(await runner.temporal.task_failure())
 
 
 async def test_a_script_or_an_activity_cannot_carry(runner):

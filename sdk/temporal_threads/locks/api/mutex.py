@@ -45,10 +45,10 @@ class Mutex(BaseLock):
         silence, as in an outage of the server or a call that keeps the GIL. The default is 20 s. If
         the process dies, the lock stays taken for that long, and then for ``grace``.
 
-        ``carry`` is for a workflow's run method. If the run continues as new while it has the
-        lease, the same call in the next run gives that lease at once, with its token and deadline,
-        or raises ``LockLostError`` if it was lost meanwhile. If that run never asks, the lease ends
-        with it.
+        ``carry`` is for a workflow's run method, or a ``@thread`` function. If that continues as
+        new while it has the lease, the same call in the next run gives that lease at once, with its
+        token and deadline, or raises ``LockLostError`` if it was lost meanwhile. If that run never
+        asks, the lease ends with it.
         """
         address = Address("mutex", self.namespace, resource)
         return self._wait(address, terms_of(unlock_timeout, grace, carry), wait_timeout, patience)

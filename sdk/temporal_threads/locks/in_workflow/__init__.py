@@ -9,6 +9,6 @@ two halves, which know nothing of each other:
   ``tenure`` follows bare tasks, ``threads`` ends threads before a release, and ``inheritance``
   carries the lease into child workflows.
 
-``carrying`` keeps a lease over continue-as-new.
+``carrying`` keeps a lease over continue-as-new, during which it is ``parked``.
 ``self_deadlock`` refuses a request that would wait for its own caller.
 """

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from temporal_threads.locks.protocol import CARRY_VERSION, VERSION
-from temporal_threads.proto.locks_pb2 import Extend, Notice, Release, Report, Request
+from temporal_threads.proto.locks_pb2 import Extend, Release, Report, Request
 from temporal_threads.runtime.run import Run
 
 
@@ -39,10 +39,6 @@ class Holder:
         """
         was_reset = run.info.run_id != run.info.original_execution_run_id
         return cls.of(run) if was_reset else cls(run.info.workflow_id, request.run_id)
-
-    def named_in(self, grant: Notice) -> Holder:
-        """Give the holder that the lock made ``grant`` to. After a reset, that is the old run."""
-        return replace(self, run_id=grant.run_id)
 
     def request_message(self, terms: Request) -> Request:
         """Make a request on these terms. The caller has yet to give it an ID."""

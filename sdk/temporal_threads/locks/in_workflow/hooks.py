@@ -82,8 +82,6 @@ def take_notice(run: Run, input: HandleSignalInput) -> bool:
         except ValueError:
             return False
         if notice.lock_id and notice.id:
-            # The first task's signals come before the run method.
-            run.part(LeaseCarrier).load()
             run.part(RequestTable).on_notice(notice)
             return True
     elif len(args) == 1 and run.used:

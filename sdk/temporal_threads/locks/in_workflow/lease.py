@@ -134,7 +134,7 @@ def _claim(scope: ThreadScope, address: Address, terms: Request) -> WorkflowLeas
     checkpoint(run)
     for over in leases_over(scope):
         over.raise_if_lost()
-    if (parked := run.part(LeaseCarrier).claim(address, terms)) is None:
+    if (parked := run.part(LeaseCarrier).claim(scope.thread, address, terms)) is None:
         return None
     lease = WorkflowLease(parked.request, scope.thread)
     if parked.work_may_be_running:
@@ -337,23 +337,18 @@ class WorkflowLease(Lease):
     def _description(self) -> Leases.LeaseRef:
         """Describe the lease for the activities and child workflows that run under it."""
         request, grant = self._request, self._request.grant
-        # After a reset this is the old run, so an activity's guard finds that its holder closed.
-        holder = request.holder.named_in(grant)
-        description = Leases.LeaseRef(
+        return Leases.LeaseRef(
             lock_id=request.address.lock_id,
             resource=fit(self.resource),
             token=grant.token,
             deadline_ms=grant.deadline_ms,
             grace_ms=request.message.grace_ms,
-            workflow_id=holder.workflow_id,
-            run_id=holder.run_id,
+            workflow_id=request.holder.workflow_id,
+            run_id=request.holding_run_id,
             id=request.message.id,
             mutex_id=grant.mutex_id,
+            request_run_id=grant.run_id if grant.run_id != request.holding_run_id else "",
         )
-        if request.custody_number:
-            description.request_run_id = holder.run_id
-            description.run_id = self._run.info.original_execution_run_id
-        return description
 
     def _wait_reason(self) -> WaitReason:
         return WaitReason("lease", f"its lease on {clip(self.resource)!r}")
@@ -430,8 +425,9 @@ class WorkflowLease(Lease):
         self._run.part(LeaseObserver).lease_ended(self.attachment, carried=carried)
         self._detach()
         if carried:
-            carrier = self._run.part(LeaseCarrier)
-            sent = carrier.hand_over(self._request, work_may_be_running=work.work_may_be_running)
+            sent = self._run.part(LeaseCarrier).hand_over(
+                self._thread, self._request, work_may_be_running=work.work_may_be_running
+            )
         else:
             sent = self._request.release(work_may_be_running=work.work_may_be_running)
         return await wait_ignoring_cancel(self._run, sent) or cancel_came

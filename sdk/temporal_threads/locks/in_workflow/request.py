@@ -129,6 +129,7 @@ class LockRequest:
         self.custody_number = 0
         """The number of the latest ``Custody`` message that any run has sent for this lease."""
         self._custody_sent: asyncio.Future[None] | None = None
+        self._is_inherited = False
         self.holder = holder
         self.address = address
         self.message = message
@@ -165,6 +166,14 @@ class LockRequest:
         return self._grant
 
     @property
+    def holding_run_id(self) -> str:
+        """The run that was granted the lease, or that inherited it.
+
+        For a lease from before a reset this is the old run, so whoever looks finds it closed.
+        """
+        return self._run.info.original_execution_run_id if self._is_inherited else self.grant.run_id
+
+    @property
     def deadline(self) -> float:
         """The workflow time at which the lease expires. It is infinite if there is none."""
         if self._grant is None or not self._grant.deadline_ms:
@@ -190,7 +199,7 @@ class LockRequest:
     def resume(self, grant: Notice, custody_number: int) -> None:
         """Go on from where the previous run left this request, instead of sending it."""
         self._state, self._grant = RequestState.GRANTED, grant
-        self.custody_number = custody_number
+        self.custody_number, self._is_inherited = custody_number, True
 
     async def next_answer(self, deadline: float | None = None) -> LockAnswer | Unserved:
         """Wait for an answer, or for ``TIMED_OUT`` at the workflow time ``deadline``.
@@ -218,8 +227,7 @@ class LockRequest:
             version=CARRY_VERSION,
             token=self.grant.token,
             number=self.custody_number,
-            # After a reset this is the old run, so the lock finds that its holder has closed.
-            run_id=self._run.info.original_execution_run_id,
+            run_id=self.holding_run_id,
             stage=stage,
             id=self.message.id,
             mutex_id=self.grant.mutex_id,
