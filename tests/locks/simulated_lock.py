@@ -11,6 +11,7 @@ from temporalio.api.history.v1 import HistoryEvent
 from temporal_threads.locks import protocol
 from temporal_threads.locks.protocol import VERSION, encode, go
 from temporal_threads.locks.recovery.rebuild import rebuild_state
+from temporal_threads.locks.table import custody
 from temporal_threads.locks.table.config import TableConfig
 from temporal_threads.locks.table.effects import (
     ProbeHolders,
@@ -68,6 +69,8 @@ class SimulatedLock:
         self.id = lock_id
         self.closed_workflows = set()
         """The IDs of the callers that a probe finds closed."""
+        self.next_runs = {}
+        """For each workflow and run ID that has continued as new, the next run's ID."""
         self.host_watches = True
         """Whether ``task`` also reports those callers, as a host that watches them does."""
         self.timer_at = None
@@ -126,10 +129,21 @@ class SimulatedLock:
             self.grant_loans(effects)
             self.acknowledge(notices_in(effects))
             sent += notices_in(effects)
-            if self.host_watches and (closed := self._closed_among(self.machine.watched)):
-                self.receive(*signal_of(HolderClosed(tokens=closed)))
+            if self.host_watches and (closed := self.news_of_closed(self.machine.watched)):
+                for message in closed:
+                    self.receive(*signal_of(message))
             elif not notices_in(effects) and not mutex_messages_in(effects):
                 return sent
+
+    def news_of_closed(self, holders):
+        """Give what a host sends the lock when it looks at the runs of ``holders``."""
+        return [
+            custody.closed_message(t.token, t.custody.number)
+            if t.request.carry
+            else HolderClosed(tokens=[t.token])
+            for t in holders
+            if self._has_closed(t)
+        ]
 
     def acknowledge(self, notices):
         for notice in notices:
@@ -140,7 +154,7 @@ class SimulatedLock:
         assert not self.inbox
         while not isinstance(last := self._step_towards_rollover(), RollOver):
             pass
-        args = self._start_history(Start(version=VERSION, state=last.state))
+        args = self._start_history(Start(version=last.state.version, state=last.state))
         self._start_machine(Table.resume(protocol.read_start(args)[0].state, CONFIG, policy_for))
         return sum(arg.payload.ByteSize() for arg in args)
 
@@ -173,14 +187,20 @@ class SimulatedLock:
                 for notice in notices:
                     self._record_sending(notice.workflow_id, notice)
             case ProbeHolders(holders):
-                self.machine.activity_finished(self.now, self._closed_among(holders))
+                for message in self.news_of_closed(t for t in holders if t.request.carry):
+                    self.receive(*signal_of(message))
+                closed = [t.token for t in holders if not t.request.carry and self._has_closed(t)]
+                self.machine.activity_finished(self.now, closed)
             case RecallLoan() | StartMutexes():
                 self.machine.activity_finished(self.now)
             case SetTimer(at_ms):
                 self.timer_at = at_ms
 
-    def _closed_among(self, holders):
-        return [ticket.token for ticket in holders if ticket.workflow_id in self.closed_workflows]
+    def _has_closed(self, ticket):
+        workflow_id, run_id, hands_over = custody.holding_run(ticket)
+        if hands_over:
+            run_id = self.next_runs.get((workflow_id, run_id), run_id)
+        return workflow_id in self.closed_workflows or (workflow_id, run_id) in self.next_runs
 
     def _record_sending(self, target, message):
         event = self._event().signal_external_workflow_execution_initiated_event_attributes
@@ -190,7 +210,7 @@ class SimulatedLock:
 
     def _start_from_recovery(self, state):
         self._start_history(Start(version=VERSION))
-        found = encode(Start(version=VERSION, state=state)).payload
+        found = encode(Start(version=state.version, state=state)).payload
         self._event().marker_recorded_event_attributes.details["result"].payloads.append(found)
         state = protocol.decode(found, Start).state
         state.next_token = max(state.next_token, self.now * 1000)

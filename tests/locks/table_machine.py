@@ -9,14 +9,17 @@ import math
 import sys
 from dataclasses import dataclass, field
 from itertools import count
+from uuid import UUID
 
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from temporal_threads.locks.protocol import DEFAULT_GRACE_SECONDS
+from temporal_threads.locks.protocol import CARRY_VERSION, DEFAULT_GRACE_SECONDS
+from temporal_threads.locks.table import custody
 from temporal_threads.locks.table.effects import ProbeHolders, PublishValidity
 from temporal_threads.locks.table.tickets import due_at
 from temporal_threads.proto.locks_pb2 import (
+    Custody,
     Extend,
     Member,
     Notice,
@@ -52,6 +55,16 @@ all_terms = st.tuples(
     rarely,
     st.sampled_from(LABELS),
 )
+kinds = st.sampled_from(["mutex", "semaphore", "pool"])
+first_terms = st.lists(all_terms, min_size=3, max_size=3)
+next_stages = st.sampled_from([Custody.CLAIMED, Custody.CLAIMED, Custody.UNCLAIMED, None])
+hand_over_faults = st.sampled_from(
+    [None] * 4 + ["host looks", "lock ends", "old run ends", "new run ends", "reset"]
+)
+custody_paces = st.sampled_from(["prompt", "unread", "in flight"])
+hand_overs = st.lists(
+    st.tuples(st.booleans(), hand_over_faults, next_stages, custody_paces), min_size=1, max_size=3
+)
 
 
 @dataclass(eq=False)
@@ -73,6 +86,10 @@ class Caller:
     """Until when each reporter counts on the lock. A standing report has no limit."""
     takes_reports: bool = True
     """False once an operator has overridden them."""
+    run_id: str = RUN_ID
+    """Its workflow's latest run."""
+    custody: Custody = field(default_factory=Custody)
+    """The latest that any of its runs has sent."""
 
     @property
     def permits(self):
@@ -81,6 +98,15 @@ class Caller:
     @property
     def deadline(self):
         return self.grant.deadline_ms or math.inf
+
+    @property
+    def has_claimed(self):
+        return self.custody.stage == Custody.CLAIMED
+
+    @property
+    def can_hand_over(self):
+        is_at_work = self.grant and not self.done and math.inf not in self.reported.values()
+        return self.request.carry and is_at_work and self.has_claimed
 
     def may_be_working(self, now):
         unreported = self.grant and min(self.stopped_at, self.deadline + self.request.grace_ms)
@@ -100,10 +126,7 @@ def pick(items, index):
 class LockMachine(RuleBasedStateMachine):
     """Plays the callers and the network. Each assertion begins with the promise that it checks."""
 
-    @initialize(
-        kind=st.sampled_from(["mutex", "semaphore", "pool"]),
-        first=st.lists(all_terms, min_size=3, max_size=3),
-    )
+    @initialize(kind=kinds, first=first_terms)
     def start(self, kind, first):
         self.kind = kind
         self.lock = SimulatedLock(pool=kind == "pool")
@@ -125,7 +148,7 @@ class LockMachine(RuleBasedStateMachine):
         timeout, grace, only_if_free, other_permits, labels = terms
         name = f"caller {len(self.callers)}"
         request = Request(id=name, run_id=RUN_ID, timeout_ms=timeout, grace_ms=grace)
-        request.only_if_free = only_if_free
+        request.only_if_free, request.carry = only_if_free, self.next_caller_carries()
         self.callers[name] = Caller(name, request)
         if self.kind == "semaphore":
             request.permits = 1 if other_permits else 2
@@ -156,10 +179,7 @@ class LockMachine(RuleBasedStateMachine):
     @rule(index=some, noticed=st.booleans())
     def close(self, index, noticed):
         if caller := pick(self.active(), index):
-            caller.done = caller.closed = True
-            self.lock.closed_workflows.add(caller.name)
-            caller.end_standing_reports(self.lock.now + caller.request.grace_ms)
-            self.stop_within_grace(caller)
+            self.close_run(caller)
         if noticed:
             self.probe()
 
@@ -287,6 +307,15 @@ class LockMachine(RuleBasedStateMachine):
         assert not table.holders and not table.waiters, "progress: a ticket is left behind"
         assert table.idle or self.kind == "pool", "progress: the lock would never end"
 
+    def close_run(self, caller):
+        caller.done = caller.closed = True
+        self.lock.closed_workflows.add(caller.name)
+        caller.end_standing_reports(self.lock.now + caller.request.grace_ms)
+        self.stop_within_grace(caller)
+
+    def next_caller_carries(self):
+        return False
+
     def active(self):
         return [caller for caller in self.callers.values() if not caller.done]
 
@@ -320,7 +349,7 @@ class LockMachine(RuleBasedStateMachine):
     def probe(self):
         """Have the lock find its closed holders now, even if it has no reason to look."""
         for ticket in list(self.lock.table.holders.values()):
-            if self.callers[ticket.workflow_id].closed:
+            if self.callers[ticket.workflow_id].closed and not ticket.request.carry:
                 self.lock.table.holder_closed(ticket.token, self.lock.now)
         self.task()
 
@@ -446,8 +475,12 @@ class LockMachine(RuleBasedStateMachine):
     def hear(self, notice, sender):
         """Do what a caller does with a notice. The real code is in locks/in_workflow/."""
         caller, granted = self.callers[notice.workflow_id], notice.kind == Notice.GRANTED
-        sender.notice_sent(notice, self.lock.now, arrived=not caller.closed)
-        if caller.closed:
+        is_for_latest_run = not notice.id or custody.addressee(notice) in ("", caller.run_id)
+        is_news = notice.kind in (Notice.EXTENDED, Notice.REVOKED)
+        assert is_for_latest_run or not is_news, f"custody: news missed the run of {caller.name}"
+        arrived = is_for_latest_run and not caller.closed
+        sender.notice_sent(notice, self.lock.now, arrived=arrived)
+        if not arrived:
             self.note_grants()
         elif caller.done:
             if granted and not caller.may_be_working(self.lock.now):
@@ -468,3 +501,82 @@ class LockMachine(RuleBasedStateMachine):
             deadline = notice.deadline_ms
             if self.lock.now < caller.deadline < deadline:
                 caller.grant.deadline_ms = deadline
+
+
+class CarryMachine(LockMachine):
+    """The same, but most callers carry their leases over continue-as-new."""
+
+    @initialize(kind=kinds, first=first_terms, runs=hand_overs)
+    def start(self, kind, first, runs):
+        self.run_numbers = count(1)
+        super().start(kind, first)
+        self.continue_as_new(0, runs)
+
+    @rule(index=some, runs=hand_overs)
+    def continue_as_new(self, index, runs):
+        caller = pick([c for c in self.active() if c.can_hand_over], index)
+        for run in runs:
+            if caller and caller.can_hand_over:
+                self.hand_over(caller, *run)
+
+    def hand_over(self, caller, is_read, fault, stage, pace):
+        """A run closes once its hand-over is in the lock's history. The next may be silent."""
+        self.announce(caller, Custody.HANDED_OVER, "prompt" if is_read else "unread")
+        if fault == "old run ends" or caller.done:
+            self.close_run(caller)
+            return
+        next_run_id = str(UUID(int=next(self.run_numbers)))
+        self.lock.next_runs[caller.name, caller.run_id] = next_run_id
+        caller.run_id = next_run_id
+        if fault == "host looks":
+            self.host_looks(pace)
+        elif fault == "lock ends":
+            self.terminate(loses_notices=False, hold_notices=False)
+        if stage is not None and not caller.done:
+            self.announce(caller, stage, pace)
+        if fault in ("new run ends", "reset"):
+            self.close_run(caller)
+        if fault == "reset":
+            # The run that a reset makes has lost the lease, and lets go of it in its own name.
+            release = Release(id=caller.name, run_id=str(UUID(int=next(self.run_numbers))))
+            self.post(signal_of(release), pace)
+
+    @rule(index=some, pace=paces)
+    def claim(self, index, pace):
+        if caller := pick([c for c in self.active() if not c.has_claimed], index):
+            self.announce(caller, Custody.CLAIMED, pace)
+
+    @rule(pace=paces)
+    def host_looks(self, pace):
+        """A host goes by the table of the latest step, whatever signals have come since."""
+        carried = [t for t in self.lock.table.holders.values() if t.request.carry]
+        for message in self.lock.news_of_closed(carried):
+            self.post(signal_of(message), pace)
+
+    @invariant()
+    def an_older_host_cannot_read_a_carried_lease(self):
+        state = self.lock.table.state()
+        carries = any(t.request.carry for t in (*state.holders, *state.waiters))
+        if carries or not state.unsent:
+            assert carries == (state.version == CARRY_VERSION), "version: the state has another"
+
+    def next_caller_carries(self):
+        return len(self.callers) % 3 != 2
+
+    def probe(self):
+        super().probe()
+        self.host_looks("unheard")
+
+    def settle(self):
+        """With every message delivered, the lock knows whether each valid lease is claimed."""
+        super().settle()
+        for ticket in self.lock.table.valid_holders():
+            caller = self.callers[ticket.workflow_id]
+            if caller.grant and caller.grant.token == ticket.token:
+                is_right = bool(custody.is_unclaimed(ticket)) != caller.has_claimed
+                assert is_right, f"custody: the status of {caller.name} is wrong"
+
+    def announce(self, caller, stage, pace):
+        number, token = caller.custody.number + 1, caller.grant.token
+        caller.custody = Custody(token=token, number=number, run_id=caller.run_id, stage=stage)
+        self.post(signal_of(caller.custody), pace)

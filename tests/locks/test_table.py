@@ -12,11 +12,12 @@ from hypothesis.stateful import run_state_machine_as_test
 from temporal_threads import Limits
 from temporal_threads.locks.protocol import encode
 from temporal_threads.locks.recovery.rebuild import TableRebuilder
-from temporal_threads.locks.table import reports, sizes
+from temporal_threads.locks.table import custody, reports, sizes
 from temporal_threads.locks.table.policies.permits import PermitPolicy
 from temporal_threads.locks.table.policy import NextGrant
 from temporal_threads.locks.table.table import Table
 from temporal_threads.proto.locks_pb2 import (
+    Custody,
     Loan,
     Member,
     Notice,
@@ -27,7 +28,7 @@ from temporal_threads.proto.locks_pb2 import (
     Ticket,
 )
 from tests.locks.simulated_lock import CONFIG, RUN_ID, SimulatedLock, member, signal_of
-from tests.locks.table_machine import LockMachine
+from tests.locks.table_machine import CarryMachine, LockMachine
 
 SCHEDULES = int(os.environ.get("LOCK_SCHEDULES", "100"))
 SEEDED = settings(
@@ -40,8 +41,9 @@ SEEDED = settings(
 )
 
 
-def test_every_schedule_keeps_exclusion_order_rising_tokens_and_progress():
-    run_state_machine_as_test(LockMachine, settings=SEEDED)
+@pytest.mark.parametrize("machine", [LockMachine, CarryMachine])
+def test_every_schedule_keeps_exclusion_order_rising_tokens_and_progress(machine):
+    run_state_machine_as_test(machine, settings=SEEDED)
 
 
 def no_grace(right):
@@ -74,6 +76,28 @@ def forgets_reports(right):
     )
 
 
+def forgets_custody(right):
+    return lambda rebuilder, message, at: (
+        isinstance(message, Custody) or right(rebuilder, message, at)
+    )
+
+
+def last_to_arrive_counts(right):
+    return lambda holder, message: holder.custody.CopyFrom(message)
+
+
+def always(right):
+    return lambda *args: True
+
+
+def first_run_only(right):
+    return lambda notice: notice.run_id
+
+
+def first_version(right):
+    return lambda *args: 1
+
+
 def ignored(right):
     return lambda *args: None
 
@@ -93,11 +117,34 @@ def ignored(right):
     ids=lambda value: getattr(value, "__name__", value),
 )
 def test_the_state_machine_finds_a_planted_bug(monkeypatch, owner, method, bug, finding):
+    assert_finds(LockMachine, monkeypatch, owner, method, bug, finding)
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "bug", "finding"),
+    [
+        (TableRebuilder, "received", forgets_custody, "exclusion"),
+        (custody, "note", last_to_arrive_counts, "exclusion"),
+        (custody, "is_current", always, "exclusion"),
+        (custody, "is_current", ignored, "progress"),
+        (custody, "is_unclaimed", ignored, "custody"),
+        (custody, "addressee", first_run_only, "custody"),
+        (custody, "version_for", first_version, "version"),
+    ],
+    ids=lambda value: getattr(value, "__name__", value),
+)
+def test_the_state_machine_finds_a_planted_bug_in_carrying(
+    monkeypatch, owner, method, bug, finding
+):
+    assert_finds(CarryMachine, monkeypatch, owner, method, bug, finding)
+
+
+def assert_finds(machine, monkeypatch, owner, method, bug, finding):
     monkeypatch.setattr(owner, method, bug(getattr(owner, method)))
     monkeypatch.setattr(Table, "check", lambda table: None)
     until_found = settings(SEEDED, max_examples=5_000, phases=[Phase.generate])
     with pytest.raises(AssertionError, match=f"^{finding}:"):
-        run_state_machine_as_test(LockMachine, settings=until_found)
+        run_state_machine_as_test(machine, settings=until_found)
 
 
 def ask(name, **terms):
@@ -200,6 +247,7 @@ requests = st.builds(
     **dict.fromkeys(["version", "timeout_ms", "grace_ms", "permits"], numbers),
     only_if_free=st.booleans(),
     loan=st.booleans(),
+    carry=st.booleans(),
     labels=labels,
 )
 
@@ -215,6 +263,7 @@ def test_sizes_are_never_underestimated(sender, request, entry):
     assert size(ticket) <= sizes.of_ticket(ticket)
     times = dict.fromkeys(["granted_ms", "deadline_ms", "free_at_ms"], late)
     ticket.MergeFrom(Ticket(token=2**63, grants_sent=2**32 - 1, **times))
+    custody.note(ticket, Custody(number=2**64 - 1, run_id=RUN_ID, stage=Custody.HANDED_OVER))
     assert size(ticket) <= sizes.of_ticket(ticket) + sizes.GRANT_BYTES
     ticket.member = entry.name
     loan = Loan(member=entry.name, mutex_id=entry.mutex_id, id="i" * 34, ends_ms=late)
