@@ -70,6 +70,7 @@ def show(report):
         print(f"{way:18}{report.ways[way]:8,}{report.ways_hit[way]:16,}")
     print(f"{report.faults.total():,} faults: {listed(report.faults)}")
     print(f"Workflows: {listed(report.jobs)}")
+    print(f"{report.hand_overs.total():,} carried leases: {listed(report.hand_overs)}")
     print(f"Messages to entities: {listed(report.messages)}")
     print(f"{report.endings.total():,} continued as new: {listed(report.endings)}")
     print(f"Writes: {report.acknowledged:,} acknowledged, {report.refused:,} refused as stale")

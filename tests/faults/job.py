@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import asynccontextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
 from functools import partial
 
@@ -11,9 +11,17 @@ from temporalio.client import WorkflowUpdateStage
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, ChildWorkflowError
 
-from temporal_threads import ChildWorkflow, LockTimeoutError, parallel_map, spawn, thread
+from temporal_threads import (
+    ChildWorkflow,
+    LockLostError,
+    LockTimeoutError,
+    continue_as_new,
+    parallel_map,
+    spawn,
+    thread,
+)
 from tests.faults import section, ways
-from tests.faults.workload import GRACE, HEARTBEAT_TIMEOUT, Round
+from tests.faults.workload import GRACE, HEARTBEAT_TIMEOUT, SHORT_LEASE, Round
 
 _ACTIVITIES = {
     ways.LOCAL: section.append,
@@ -26,10 +34,27 @@ _ACTIVITIES = {
 }
 _FAN_OUT_ITEMS = 3
 
+KEPT, REPLACED, EXPIRED, LOST = "kept", "replaced", "expired", "lost"
+"""What can become of a lease that is carried to the next run."""
+
+
+@dataclass
+class Progress:
+    """A job's argument and its result, which one run hands to the next."""
+
+    rounds: list[Round]
+    played: int = 0
+    sections: list[str | None] = field(default_factory=list)
+    """Those that ended under a valid lease."""
+    carried_token: int = 0
+    """That of the present round's lease, if the previous run has handed it over."""
+    hand_overs: list[str] = field(default_factory=list)
+    """What became of each carried lease."""
+
 
 @workflow.defn
 class Job:
-    """Plays its rounds in turn, and gives the sections that ended under a valid lease."""
+    """Plays its rounds in turn."""
 
     def __init__(self) -> None:
         self._handled: set[str] = set()
@@ -37,12 +62,11 @@ class Job:
         self._lease = None
 
     @workflow.run
-    async def run(self, rounds: list[Round]) -> list[str | None]:
-        sections = []
-        for number, self._round in enumerate(rounds):
-            way, holder = self._round.way, f"{workflow.info().workflow_id}/{number}"
-            in_handlers = way.hold == ways.FROM_HANDLER
-            holding = self._held_by_handlers(holder) if in_handlers else self._round.holding()
+    async def run(self, progress: Progress) -> Progress:
+        sections = progress.sections
+        for self._round in progress.rounds[progress.played :]:
+            way, holder = self._round.way, f"{workflow.info().workflow_id}/{progress.played}"
+            holding = self._holding(holder, progress)
             work = self._gather if way.task == ways.GATHER else _start
             # Work fails if its worker is cut off or dies often enough, or a child is terminated.
             with suppress(ActivityError, ApplicationError, ChildWorkflowError):
@@ -52,7 +76,42 @@ class Job:
             # Nothing but the library keeps these from starting work now that the lease has ended.
             await asyncio.gather(*self._bare_tasks, return_exceptions=True)
             self._bare_tasks.clear()
-        return sections
+            progress.played, progress.carried_token = progress.played + 1, 0
+        return progress
+
+    def _holding(self, holder, progress):
+        match self._round.way.hold:
+            case ways.FROM_HANDLER:
+                return self._held_by_handlers(holder)
+            case ways.CARRIED:
+                return (self._claiming if progress.carried_token else self._handing_over)(progress)
+        return self._round.holding()
+
+    @asynccontextmanager
+    async def _handing_over(self, progress):
+        async with self._round.ask(None) as lease:
+            yield lease
+            carried = replace(progress, carried_token=lease.token)
+            if workflow.random().random() < 0.5:
+                workflow.continue_as_new(carried)
+            await continue_as_new(lambda: [carried])
+
+    @asynccontextmanager
+    async def _claiming(self, progress):
+        # Some leases stay unclaimed until the lock's host has looked at their holders.
+        if pause := workflow.random().choices([0, 0.1, 1.5], [12, 3, 1])[0]:
+            await workflow.sleep(pause)
+        outcome = REPLACED
+        try:
+            async with self._round.ask(None) as lease:
+                if lease.token == progress.carried_token:
+                    outcome = KEPT
+                yield lease
+        except LockLostError:
+            outcome = EXPIRED if self._round.unlock_timeout == SHORT_LEASE else LOST
+            raise
+        finally:
+            progress.hand_overs.append(outcome)
 
     async def _gather(self, way, fields):
         """One branch has two steps. The other mostly fails, which ``gather`` raises at once."""

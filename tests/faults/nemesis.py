@@ -5,13 +5,15 @@ import signal
 from collections import Counter
 from random import Random
 
+from temporalio.api.enums.v1 import ResetReapplyExcludeType
 from temporalio.service import RPCError
 
-from temporal_threads.locks.protocol import Address
+from temporal_threads.locks.protocol import CUSTODY_SIGNAL, Address, decode
 from temporal_threads.locks.status.holders import query_occupancy
 from temporal_threads.locks.status.query import query_state
+from temporal_threads.proto.locks_pb2 import Custody
 from temporal_threads.runtime.waker import WAKE_SIGNAL
-from tests.faults.ways import HEARTBEATING, SCRIPT
+from tests.faults.ways import CARRIED, HEARTBEATING, SCRIPT
 from tests.faults.workload import (
     GRACE,
     HEARTBEAT_TIMEOUT,
@@ -25,6 +27,8 @@ from tests.resets import completed_tasks, reset_to
 
 # A fault that has found no victim by then is dropped, and not counted.
 _AIM_SECONDS = 10
+# A job's updates belong to its later rounds, which send them again.
+_NO_UPDATES = [ResetReapplyExcludeType.RESET_REAPPLY_EXCLUDE_TYPE_UPDATE]
 
 
 class Nemesis:
@@ -150,12 +154,40 @@ class Nemesis:
         return lock_id
 
     async def reset_lock(self, random):
-        lock = self._client.get_workflow_handle(await self._held_lock(random, GRACE))
-        history = await lock.fetch_history()
-        if not (tasks := completed_tasks(history.events)):
-            raise TimeoutError("its run has only just begun")
-        await reset_to(self._client, lock.id, random.choice(tasks), history.run_id)
-        return lock.id
+        return await self._reset_lock(await self._held_lock(random, GRACE), random)
+
+    async def terminate_at_hand_over(self, random):
+        job, _ = await self._hand_over(random)
+        return await self._end(job.id, "terminate")
+
+    async def reset_at_hand_over(self, random):
+        """The job goes back to the task that handed the lease over, or to one just after that."""
+        old_run, signalled = await self._hand_over(random)
+        events = (await old_run.fetch_history()).events
+        first = signalled.workflow_task_completed_event_id
+        points = [(t, old_run.run_id) for t in completed_tasks(events) if t.event_id >= first]
+        continued = events[-1].workflow_execution_continued_as_new_event_attributes
+        if run_id := continued.new_execution_run_id:
+            history = await self._client.get_workflow_handle(
+                old_run.id, run_id=run_id
+            ).fetch_history()
+            points += [(task, run_id) for task in completed_tasks(history.events)[:1]]
+        self.victims.setdefault(old_run.id, set()).add("reset")
+        await reset_to(
+            self._client,
+            old_run.id,
+            *random.choice(points),
+            reset_reapply_exclude_types=_NO_UPDATES,
+        )
+        return old_run.id
+
+    async def stop_lock_at_hand_over(self, random):
+        _, signalled = await self._hand_over(random)
+        lock_id = signalled.workflow_execution.workflow_id
+        if random.random() < 0.5:
+            return await self._reset_lock(lock_id, random)
+        await self._client.get_workflow_handle(lock_id).terminate()
+        return lock_id
 
     async def remove_member(self, random):
         name = (await self._detain(lambda section: section.resource in MEMBERS, 0.5)).resource
@@ -163,6 +195,26 @@ class Nemesis:
         await asyncio.sleep(random.random())
         await self._cluster.change_member(name)
         return name
+
+    async def _reset_lock(self, lock_id, random):
+        history = await self._client.get_workflow_handle(lock_id).fetch_history()
+        if not (tasks := completed_tasks(history.events)):
+            raise TimeoutError("its run has only just begun")
+        await reset_to(self._client, lock_id, random.choice(tasks), history.run_id)
+        return lock_id
+
+    async def _hand_over(self, random):
+        """Wait until a run hands a lease over, or a moment more. Give the run and its signal."""
+        async with asyncio.timeout(_AIM_SECONDS):
+            while True:
+                section = await self._detain(lambda s: s.hold == CARRIED, 0.2)
+                latest = await self._client.get_workflow_handle(section.workflow_id).describe()
+                run = self._client.get_workflow_handle(latest.id, run_id=latest.run_id)
+                async for event in run.fetch_history_events(wait_new_event=True):
+                    sent = event.signal_external_workflow_execution_initiated_event_attributes
+                    if _hands_over(sent):
+                        await asyncio.sleep(random.choice([0, 0, 0.05, 0.2]))
+                        return run, sent
 
     async def _held_lock(self, random, seconds):
         section = await self._detain(lambda _: True, seconds)
@@ -238,6 +290,12 @@ FAULTS = [
     if not name.startswith("_") and name not in ("inflict", *CLUSTER_FAULTS)
 ]
 """The faults that work on any server."""
+
+
+def _hands_over(sent):
+    if sent.signal_name != CUSTODY_SIGNAL:
+        return False
+    return decode(sent.input.payloads[0], Custody).stage == Custody.HANDED_OVER
 
 
 def _in_workflow(section):

@@ -31,6 +31,7 @@ from tests.faults.plants import PLANTS
 from tests.faults.section import Visitor
 from tests.faults.ways import (
     BLOCKING,
+    CARRIED,
     DIRECT,
     FROM_HANDLER,
     FROM_TASK,
@@ -75,7 +76,7 @@ async def script(client, visitor, stop, random, ways):
     for number in count():
         if stop.is_set():
             return
-        round = Round.draw(random, random.choice(TARGETS), set(ways) - {FROM_HANDLER})
+        round = Round.draw(random, random.choice(TARGETS), set(ways) - {FROM_HANDLER, CARRIED})
         try:
             holding = _holding(round, client)
             section = await round.play(f"{os.getpid()}/{number}", holding, partial(append, round))

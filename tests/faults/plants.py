@@ -12,7 +12,7 @@ from temporal_threads.locks.in_workflow import lease
 from temporal_threads.locks.in_workflow.hooks import WorkLeases
 from temporal_threads.locks.in_workflow.tenure import TaskOrigins
 from temporal_threads.locks.recovery import predecessor
-from temporal_threads.locks.table import reports
+from temporal_threads.locks.table import custody, reports
 from temporal_threads.locks.table.policies.permits import PermitPolicy, agreed_permits
 from temporal_threads.locks.table.policy import NextGrant
 from temporal_threads.proto.locks_pb2 import State
@@ -83,6 +83,18 @@ def free_children():
 def handler_lets_go():
     """A lease is released when the handler that took it returns."""
     return patch.object(lease, "_passes_to_run", lambda thread, ending: False)
+
+
+@_plant
+def not_carried():
+    """A lease with ``carry`` is released at continue-as-new, like any other."""
+    return patch.object(lease.WorkflowLease, "_is_carried_at", lambda self, ending: False)
+
+
+@_plant
+def first_run_holds():
+    """A lock ends a carried lease when the run that asked for it closes."""
+    return patch.object(custody, "note", lambda holder, message: None)
 
 
 @_plant

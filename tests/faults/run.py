@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from itertools import count
 from random import Random
 
-from temporalio.client import WorkflowFailureError
+from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import CancelledError, TerminatedError, WorkflowAlreadyStartedError
 
 from tests.faults import checker
 from tests.faults.cluster import Cluster, persist
 from tests.faults.entity import Entity, EntityState
-from tests.faults.job import Job
+from tests.faults.job import LOST, REPLACED, Job, Progress
 from tests.faults.messages import Ledger, send_messages
 from tests.faults.nemesis import FAULTS, Nemesis
 from tests.faults.ways import WAYS
@@ -61,6 +61,8 @@ class Report:
     """How many of those a fault was aimed at."""
     faults: Counter = field(default_factory=Counter)
     jobs: Counter = field(default_factory=Counter)
+    hand_overs: Counter = field(default_factory=Counter)
+    """What became of the leases that completed jobs carried over continue-as-new."""
     messages: Counter = field(default_factory=Counter)
     """Those that entities acknowledged by their route, and the others by their outcome."""
     endings: Counter = field(default_factory=Counter)
@@ -77,6 +79,18 @@ async def run(plan, directory, log=print, stop=None):
     """
     async with Cluster.running(plan, directory) as cluster:
         return await _Run(plan, cluster, log, stop or asyncio.Event()).report()
+
+
+async def _result_after_resets(job):
+    """A reset terminates the run whose result is awaited, and starts another."""
+    while True:
+        try:
+            return await persist(job.result)
+        except WorkflowFailureError as failure:
+            latest = await persist(job.describe)
+            is_terminated = latest.status == WorkflowExecutionStatus.TERMINATED
+            if is_terminated or not isinstance(failure.cause, TerminatedError):
+                raise
 
 
 class _Run:
@@ -192,9 +206,11 @@ class _Run:
         return self._cluster.client.get_workflow_handle_for(run_method, name)
 
     async def _run_job(self, name, rounds):
-        job = await self._start(name, Job.run, rounds)
+        job = await self._start(name, Job.run, Progress(rounds))
         try:
-            self._store.undisturbed.update(await persist(job.result))
+            progress = await _result_after_resets(job)
+            self._store.undisturbed.update(progress.sections)
+            self._check_hand_overs(name, progress.hand_overs)
             self._report.jobs["completed"] += 1
         except WorkflowFailureError as failure:
             how = {TerminatedError: "terminate", CancelledError: "cancel"}.get(type(failure.cause))
@@ -203,6 +219,13 @@ class _Run:
             else:
                 self._report.violations.append(f"{name} failed: {failure.cause!r}")
         self._unfinished.remove(name)
+
+    def _check_hand_overs(self, name, outcomes):
+        self._report.hand_overs.update(outcomes)
+        if REPLACED in outcomes:
+            self._report.violations.append(f"{name} did not get the lease that it carried")
+        if LOST in outcomes and "reset" not in self._nemesis.victims.get(name, ()):
+            self._report.violations.append(f"{name} lost a carried lease for no reason")
 
     async def _run_entity(self, ledger):
         once = self._cluster.client_without_retries

@@ -15,7 +15,10 @@ LOW_LIMITS = {"workers": 2, "jobs": 6, "rounds": 3, "entities": 1}
 
 ONLY_LOCKS = {"jobs": 3, "lanes": LANES[:1], "entities": 0}
 ONLY_ENTITIES = {"jobs": 0, "entities": 1, "senders": 6}
+CARRYING = {**ONLY_LOCKS, "only": ("reset_lock",), "ways": ("carried",), "rounds": 3}
 HUNTS = {
+    "not-carried": ("did not get the lease", CARRYING),
+    "first-run-holds": ("lost a carried lease", {**CARRYING, "faults": 2_000}),
     "one-too-many": ("overlap", {**ONLY_LOCKS, "only": ("cancel_holder",), "ways": ("local",)}),
     "free-tasks": ("overlap", {**ONLY_LOCKS, "only": ("fail_tasks",), "ways": ("gather",)}),
     "no-hold": ("is lost", ONLY_ENTITIES),
@@ -47,6 +50,7 @@ async def test_a_short_seed(tmp_path):
         "cancel_waiter",
         "fail_tasks",
         "terminate_lock",
+        "reset_at_hand_over",
     )
     plan = Plan(seed=1, hand_offs=60, faults=len(only), scripts=1, only=only, **LOW_LIMITS)
     report = await run(plan, tmp_path)

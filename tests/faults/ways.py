@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 BLOCK, AWAITED, FROM_TASK, FROM_HANDLER = "block", "awaited", "from-task", "from-handler"
+CARRIED = "carried"
 IN_LINE, GATHER = "in-line", "gather"
 DIRECT, THREAD, CHILD = "direct", "thread", "child"
 CHILD_THREAD, FAN_OUT = "child-thread", "fan-out"
@@ -11,7 +12,7 @@ BLOCKING, SUBPROCESS, TO_THREAD = "blocking", "subprocess", "to-thread"
 
 # The plainest way of each group comes first. The numbers are weights.
 _GROUPS = {
-    "hold": {BLOCK: 7, AWAITED: 2, FROM_TASK: 1, FROM_HANDLER: 1},
+    "hold": {BLOCK: 7, AWAITED: 2, FROM_TASK: 1, FROM_HANDLER: 1, CARRIED: 2},
     "task": {IN_LINE: 7, GATHER: 1},
     "start": {DIRECT: 10, THREAD: 1, CHILD: 1, CHILD_THREAD: 1, FAN_OUT: 1},
     # Only the library's guard can stop a plain activity, and nothing can stop the last three.
@@ -28,7 +29,10 @@ class Way:
     """How one round holds its lease, and runs its critical section."""
 
     hold: str = BLOCK
-    """Who takes the lease: a block, the code itself, or a task or update handler that then ends."""
+    """Who takes the lease: a block, the code itself, or a task or update handler that then ends.
+
+    A carried lease has a block in each of two runs, and the section runs in both.
+    """
     task: str = IN_LINE
     """Whether the holder awaits the work, or leaves it to a bare task and may fail meanwhile."""
     start: str = DIRECT

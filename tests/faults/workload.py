@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from temporal_threads import LockLostError, LockTimeoutError, Mutex, ResourcePool, Semaphore
 from temporal_threads.locks.protocol import Address
-from tests.faults.ways import AWAITED, BLOCK, Way
+from tests.faults.ways import AWAITED, BLOCK, CARRIED, Way
 
 NAMESPACE = "faults"
 TASK_QUEUE = "jobs"
@@ -49,7 +49,7 @@ class Round:
     def draw(cls, random, target, ways):
         way = Way.draw(random, ways)
         # Without a block, the loss of a workflow's lease would fail the whole job.
-        short = way.hold == BLOCK and random.random() < 0.2
+        short = way.hold in (BLOCK, CARRIED) and random.random() < 0.2
         return cls(
             *target,
             unlock_timeout=SHORT_LEASE if short else LONG_LEASE,
@@ -61,6 +61,7 @@ class Round:
 
     def ask(self, client):
         options = {"wait_timeout": self.wait_timeout, "grace": GRACE}
+        options["carry"] = self.way.hold == CARRIED
         if self.kind == "mutex":
             return Mutex(NAMESPACE, client=client).lock(self.name, self.unlock_timeout, **options)
         if self.kind == "semaphore":
