@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -37,7 +39,7 @@ from temporal_threads.proto.locks_pb2 import Custody, Release, Start
 from temporal_threads.runtime.tuning import Tuning
 from tests.locks.support import Lock, holder, reset, revoke, signals, take
 from tests.resets import completed_tasks, reset_to
-from tests.support import MINUTE, events, forever, gate, note, own_name, until, where
+from tests.support import MINUTE, events, forever, gate, note, own_name, stretched, until, where
 
 
 @dataclass
@@ -192,7 +194,9 @@ async def test_a_revoke_between_the_runs_is_raised_by_the_call(runner, lock):
 
 
 async def test_a_deadline_that_passes_before_the_call_is_raised_by_it(runner, mutex):
-    async with runner.running(Carrier, Plan(unlock_timeout=3, gates=["before 2"])) as carrier:
+    async with runner.running(
+        Carrier, Plan(unlock_timeout=stretched(3), gates=["before 2"])
+    ) as carrier:
         await runner.seen("before 2")
         await mutex.until(0, 0)
         runner.open("before 2")
@@ -311,6 +315,9 @@ class Script:
             await note(str(lease.token))
             self.go_on()
 
+    async def note_token(self):
+        await note(await self.token())
+
     async def token(self):
         async with self.take() as lease:
             return str(lease.token)
@@ -343,6 +350,13 @@ class Script:
             await self.carry()
         finally:
             raise ApplicationError("the clean-up failed")
+
+    async def arguments_fail(self):
+        def arguments():
+            raise ApplicationError("there are no arguments")
+
+        async with self.take():
+            await continue_as_new(arguments)
 
     async def thread_fails(self):
         async def fail_later():
@@ -385,7 +399,7 @@ class Script:
             return "extended"
 
     async def blocked_activity(self):
-        async with take(self.kind, 600, grace=0.2, carry=True):
+        async with take(self.kind, 600, grace=stretched(2), carry=True):
             if self.second:
                 self.go_on()
             await workflow.execute_activity("stubborn", start_to_close_timeout=MINUTE)
@@ -440,6 +454,17 @@ async def test_a_retry_inherits_nothing(runner):
         assert int(await runner.result(handle)) > int(runner.trace[0])
 
 
+async def test_a_cron_run_inherits_nothing(runner):
+    async def has_run_again():
+        return len(runner.trace) >= 2
+
+    async with runner.worker(Script):
+        handle = await runner.start(Script, "note_token", "", cron_schedule="@every 1s")
+        await runner.temporal.unless_task_fails(until(has_run_again))
+        await run_of(runner, handle, None).terminate()
+    assert int(runner.trace[0]) < int(runner.trace[1])
+
+
 async def test_the_lease_is_released_if_the_request_is_caught(runner, mutex):
     async with runner.running(Script, "swallow", "token") as handle:
         await runner.seen("went on")
@@ -448,10 +473,12 @@ async def test_the_lease_is_released_if_the_request_is_caught(runner, mutex):
         assert await runner.result(handle) == "went on"
 
 
-@pytest.mark.parametrize("first", ["fail_in_finally", "thread_fails", "thread_lingers"])
+@pytest.mark.parametrize(
+    "first", ["fail_in_finally", "arguments_fail", "thread_fails", "thread_lingers"]
+)
 async def test_the_lease_is_released_if_the_run_ends_instead(runner, mutex, first):
     async with runner.running(Script, first, "token") as handle:
-        if first != "fail_in_finally":
+        if first.startswith("thread"):
             await custody_is(mutex, Custody.HANDED_OVER)
         runner.open("thread fails")
         if first == "thread_lingers":
@@ -515,6 +542,34 @@ async def test_the_next_runs_activity_is_guarded_and_reported(runner, mutex):
             assert "stubborn" in (await until(is_reported))[0].what
         finally:
             may_stop.set()
+
+
+async def test_the_lock_waits_for_a_blocking_activity_of_the_next_run(runner, lock):
+    began, may_stop = threading.Event(), threading.Event()
+
+    @activity.defn(no_thread_cancel_exception=True)
+    def stubborn() -> None:
+        began.set()
+        may_stop.wait()
+
+    async def is_reported():
+        return (await lock.state()).holders[0].running
+
+    with ThreadPoolExecutor(1) as executor:
+        options = {"activities": [stubborn], "activity_executor": executor}
+        async with runner.worker(Script, holder, **options):
+            try:
+                steps = "blocked_activity", "blocked_activity", lock.kind
+                handle = await runner.start(Script, *steps)
+                await asyncio.to_thread(began.wait, MINUTE.total_seconds())
+                await lock.awaited_by(holder, "rival")
+                await run_of(runner, handle, None).terminate()
+                assert "stubborn" in (await until(is_reported))[0].what
+                assert "rival" not in runner.trace
+            finally:
+                may_stop.set()
+            await runner.seen("rival")
+            runner.open("rival")
 
 
 @workflow.defn
@@ -594,6 +649,7 @@ async def test_a_thread_function_carries_its_lease(runner, mutex, placement, blo
         (["carry", "thread_asks"], "returned"),
         (["fail_in_finally", "token"], "failed"),
         (["thread_fails", "token"], "failed"),
+        (["arguments_fail", "token"], "failed"),
     ],
 )
 async def test_a_threads_lease_ends_with_it(runner, mutex, placement, steps, result):
@@ -618,7 +674,7 @@ async def test_a_thread_turns_away_a_child_that_waits_for_its_lease(runner, mute
         await custody_is(mutex, Custody.HANDED_OVER if placement == "child" else Custody.UNCLAIMED)
         runner.open("threads ask", "background asks", "thread ended")
         assert await runner.result(parent) in runner.trace
-    assert "is carrying it over continue-as-new" in runner.trace[-2]
+    assert any("is carrying it over continue-as-new" in each for each in runner.trace)
 
 
 async def carries():

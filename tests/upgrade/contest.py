@@ -48,14 +48,21 @@ class Contest:
                 FillPool.run, self._namespace, id="fill-pool", task_queue=task_queue
             )
 
-    async def join(
+    async def start(
         self, task_queue: str, *, in_child: bool = False, namespace: str | None = None
-    ) -> None:
-        """Start a caller, and wait until it is in its critical section or in the lock's queue."""
+    ) -> str:
+        """Start a caller, and give its workflow ID."""
         name = f"{self.kind}-caller-{len(self._visits)}"
         visit = Visit(name, self.kind, namespace or self._namespace, str(self._journal), in_child)
         self._visits.append(visit)
         await self.client.start_workflow(Caller.run, visit, id=name, task_queue=task_queue)
+        return name
+
+    async def join(
+        self, task_queue: str, *, in_child: bool = False, namespace: str | None = None
+    ) -> None:
+        """Start a caller, and wait until it is in its critical section or in the lock's queue."""
+        name = await self.start(task_queue, in_child=in_child, namespace=namespace)
 
         async def arrived() -> bool:
             if name in self.entered():

@@ -187,6 +187,19 @@ class Caller:
 
 
 @workflow.defn
+class Carrier:
+    """Holds the mutex through two runs, and returns each one's token. Only today's code runs it."""
+
+    @workflow.run
+    async def run(self, namespace: str, tokens: list[int]) -> list[int]:
+        async with Mutex(namespace).lock("r", _LEASE, carry=True) as lease:
+            if not tokens:
+                workflow.continue_as_new(args=[namespace, [lease.token]])
+            await signal_channel("leave", str).receive()
+        return [*tokens, lease.token]
+
+
+@workflow.defn
 class FillPool:
     @workflow.run
     async def run(self, namespace: str) -> None:
@@ -196,5 +209,5 @@ class FillPool:
             await pool.add(member, labels={"os": "linux"})
 
 
-WORKFLOWS = [Counting, Inbox, Squares, Caller, FillPool, count.workflow, work.workflow]
+WORKFLOWS = [Counting, Inbox, Squares, Caller, Carrier, FillPool, count.workflow, work.workflow]
 ACTIVITIES = [version, note, square.activity]

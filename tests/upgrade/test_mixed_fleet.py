@@ -10,8 +10,8 @@ from temporal_threads.locks.delivery.messages import delivery_of
 from temporal_threads.locks.protocol import DEFAULT_TASK_QUEUE, Address
 from temporal_threads.proto.locks_pb2 import Release
 from temporal_threads_dev_server import DevServer
-from tests.upgrade.contest import Contest
-from tests.upgrade.programs import CAPACITY, RELEASE, TODAY
+from tests.upgrade.contest import Contest, result_of, until
+from tests.upgrade.programs import CAPACITY, RELEASE, TODAY, Carrier
 from tests.upgrade.versions import export
 
 
@@ -117,6 +117,56 @@ async def test_after_a_downgrade_the_release_recovers_a_lock_that_is_terminated(
         async with release.worker(*options):
             await contest.join("q")
             await contest.finish()
+
+
+@pytest.mark.starts_server
+async def test_the_release_neither_grants_nor_forgets_a_carried_lease(
+    release, today, tmp_path, capfd
+):
+    async def release_refuses():
+        return "needs protocol version 2" in capfd.readouterr().err
+
+    async def has_granted():
+        events = (await lock.fetch_history()).events
+        return any(
+            e.HasField("signal_external_workflow_execution_initiated_event_attributes")
+            for e in events
+        )
+
+    async def is_claimed():
+        holders = (await lock.query("status")).get("holders", [{}])
+        return holders[0].get("custody", {}).get("number") == "2"
+
+    async def rival_waits():
+        return await contest.holders_and_waiters() == (["carrier"], [rival])
+
+    async with DevServer() as server:
+        address = f"--address={server.address}"
+        hosting = [address, "--task-queue=hosts", "--host-locks"]
+        async with today.worker(address, "--task-queue=q") as client:
+            contest = Contest(client, "mutex", tmp_path)
+            lock = client.get_workflow_handle(contest.lock_id)
+            async with release.worker(*hosting):
+                args = ["mutex-test", []]
+                await client.start_workflow(Carrier.run, args=args, id="carrier", task_queue="q")
+                await until("the release has refused the request", release_refuses)
+                assert not await has_granted()
+            async with today.worker(*hosting):
+                await until("the next run has claimed the lease", is_claimed)
+
+            await lock.terminate()
+            capfd.readouterr()
+            # It would not stop in order, because it keeps retrying the recovery.
+            async with release.worker(*hosting, killed=True):
+                rival = await contest.start("q")
+                await until("the release has refused to recover", release_refuses)
+                assert not await has_granted()
+            async with today.worker(*hosting):
+                await until("the rival waits for the carrier", rival_waits)
+                await client.get_workflow_handle("carrier").signal("leave", "now")
+                first, second = await result_of(client, "carrier")
+                assert first == second
+                await contest.finish()
 
 
 def test_a_clone_without_the_release_fails_and_says_what_to_do(tmp_path):

@@ -45,8 +45,11 @@ class Version:
     root: Path
 
     @asynccontextmanager
-    async def worker(self, *arguments: str) -> AsyncIterator[Client]:
-        """Run ``tests.upgrade.worker`` on this version. Gives a plain client of its server."""
+    async def worker(self, *arguments: str, killed: bool = False) -> AsyncIterator[Client]:
+        """Run ``tests.upgrade.worker`` on this version. Gives a plain client of its server.
+
+        At the end it is stopped in order, unless it is to be ``killed``.
+        """
         sources = [self.root / folder for folder in _SOURCE_FOLDERS]
         path = os.pathsep.join(map(str, sources))
         process = await asyncio.create_subprocess_exec(
@@ -64,6 +67,8 @@ class Version:
             foreign = [file for file in files if not any(map(file.is_relative_to, sources))]
             assert files and not foreign, f"the {self.name!r} worker imported {foreign[:3]}"
             yield await Client.connect(started["address"])
+            if killed:
+                return
             process.stdin.close()
             status = await asyncio.wait_for(process.wait(), _STOP_SECONDS)
             assert status == 0, f"the {self.name!r} worker failed: see the captured stderr"
