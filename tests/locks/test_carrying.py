@@ -14,6 +14,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError, CancelledError
 
 from temporal_threads import (
+    Limits,
     LockError,
     LockLostError,
     Mutex,
@@ -35,6 +36,8 @@ from temporal_threads.locks.protocol import (
     decode,
 )
 from temporal_threads.locks.status.reader import LockReader
+from temporal_threads.observe.collect.queries import RunQuerier
+from temporal_threads.observe.collect.timeline import gather_timeline
 from temporal_threads.proto.locks_pb2 import Custody, Release, Start
 from temporal_threads.runtime.tuning import Tuning
 from tests.locks.support import Lock, holder, reset, revoke, signals, take
@@ -504,6 +507,21 @@ async def test_a_thread_that_waits_for_the_lock_does_not_hang_the_hand_over(runn
     assert "thread has it" not in runner.trace
 
 
+async def test_the_timeline_shows_a_hold_in_each_run(runner):
+    async def holds(timeout):
+        runs = [await run_of(runner, handle, each).describe() for each in run_ids]
+        timeline = await gather_timeline(RunQuerier(runner.client, timeout), runs)
+        lanes = [lane for section in timeline.sections for lane in section.lanes.values()]
+        return {(b.token, b.outcome) for lane in lanes for b in lane.bars if b.kind == "hold"}
+
+    async with runner.running(Script, "carry", "token") as handle:
+        token = int(await runner.result(handle))
+        run_ids = [handle.first_execution_run_id, None]
+        assert await holds(60) == {(token, "carried"), (token, "released")}
+    # With no worker to answer a query, the holds come from the histories.
+    assert await holds(0.3) == {(token, "carried"), (token, "released")}
+
+
 async def test_both_runs_can_extend_the_lease(runner, mutex):
     assert await runner.run(Script, "extend", "extend") == "extended"
     extensions = await signals(mutex.handle, "extend-lock-event")
@@ -675,6 +693,24 @@ async def test_a_thread_turns_away_a_child_that_waits_for_its_lease(runner, mute
         runner.open("threads ask", "background asks", "thread ended")
         assert await runner.result(parent) in runner.trace
     assert any("is carrying it over continue-as-new" in each for each in runner.trace)
+
+
+@thread
+async def restless() -> None:
+    async with take("mutex", grace=600, carry=True):
+        workflow.continue_as_new()
+
+
+@thread
+async def runs_restless() -> None:
+    await spawn(restless)
+
+
+@pytest.mark.parametrize("temporal_options", [{"limits": Limits(history_events=400)}], ids=[""])
+async def test_a_thread_that_carries_for_ever_is_stopped_before_the_history_is_full(runner, mutex):
+    error = await runner.failure(runs_restless)
+    assert "LimitError" in repr(error.cause)
+    assert not (await mutex.state()).holders
 
 
 async def carries():

@@ -134,6 +134,9 @@ def _claim(scope: ThreadScope, address: Address, terms: Request) -> WorkflowLeas
     checkpoint(run)
     for over in leases_over(scope):
         over.raise_if_lost()
+    if scope.thread is not scope.thread.tree.top:
+        # A thread that starts again gets no new history, and each hand-over adds to this one.
+        run.part(Budget).check_room(f"locking {address.resource!r}", shares.LOCK_REQUESTS)
     if (parked := run.part(LeaseCarrier).claim(scope.thread, address, terms)) is None:
         return None
     lease = WorkflowLease(parked.request, scope.thread)
