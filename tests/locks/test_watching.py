@@ -10,7 +10,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporal_threads import REQUEST_LOCK_SIGNAL_NAME
 from temporal_threads.client.lookup import describe
 from temporal_threads.locks.protocol import CLOSED_SIGNAL
-from temporal_threads.locks.server import services, watcher
+from temporal_threads.locks.server import holding_runs, services, watcher
 from temporal_threads.locks.server.peers import BRIEF_BUILD_ID, BUILD_ID, Peers
 from temporal_threads.locks.server.watcher import HolderWatcher
 from temporal_threads.locks.status.query import recent_pollers
@@ -219,7 +219,7 @@ async def test_a_holder_is_noticed_without_a_poll(runner, monkeypatch, why):
     if why == "too many polls":
         monkeypatch.setattr(watcher, "_MAX_POLLS", 0)
     elif why == "a describe is refused":
-        monkeypatch.setattr(watcher, "describe", refuses_once)
+        monkeypatch.setattr(holding_runs, "describe", refuses_once)
     async with runner.worker(sleeper, holder):
         first = await mutex.held_by(sleeper, "a", **FOR_EVER)
         await mutex.awaited_by(holder, "b")
