@@ -38,6 +38,8 @@ async def run_with_restarts(
             if not isinstance(exception, workflow.ContinueAsNewError):
                 raise
         args = await _end_round(thread, exception)
+        # While this frame has the exception, the thread seems to be still continuing as new.
+        del exception
 
 
 async def _end_round(thread: AnyThread, exception: workflow.ContinueAsNewError) -> Sequence[object]:

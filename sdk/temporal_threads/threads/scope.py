@@ -101,6 +101,8 @@ class Scope(Generic[ThreadT]):
         self.driver = driver or TaskDriver(thread.run, self)
         """The driver of the task whose code this is."""
         self.closed = False
+        self.on_code_end: Callable[[Ending], None] | None = None
+        """This is called before the scope waits for its members. A successor inherits it."""
         self._outer: Scope[ThreadT] | None = None
         self._attachments = attachments
         self._members: dict[ThreadT, None] = {}
@@ -132,7 +134,9 @@ class Scope(Generic[ThreadT]):
 
     def successor(self) -> Scope[ThreadT]:
         """Make a new scope once this one has closed, for a failure handler or a restart."""
-        return Scope(self.thread, self._attachments, self.driver)
+        successor = Scope(self.thread, self._attachments, self.driver)
+        successor.on_code_end = self.on_code_end
+        return successor
 
     @property
     def winding_down(self) -> bool:
@@ -238,6 +242,8 @@ class Scope(Generic[ThreadT]):
         act on what ``outcome_of`` makes of them. Gives the exception to raise, if any.
         """
         driver = self.driver
+        if self.on_code_end is not None:
+            self.on_code_end(_ending_of(error))
         if error is None and self._has_nothing_to_settle():
             driver.withdraw_cancel(self)
             self.closed = True

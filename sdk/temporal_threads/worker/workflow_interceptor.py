@@ -104,35 +104,26 @@ class WorkflowInbound(WorkflowInboundInterceptor):
         run.part(AncestorServer).add_service(run.part(VariableService).serve)
         for participant in (ChannelArguments, HandlerHold, SignalChannels, BacklogStore):
             run.part(Continuation).join(run.part(participant))
-        run.part(Continuation).join(run.part(locks.LeaseCarrier))
         locks.inherit_leases(run)
         super().init(WorkflowOutbound(outbound, run, self._recorder))
         run.part(LaterRuns).load()
         take_over_variables(run)
         run.part(BacklogStore).load()
         run.part(HandlerHold).load()
+        run.part(locks.LeaseCarrier).load()
 
     async def execute_workflow(self, input: ExecuteWorkflowInput) -> Any:
-        carrier = self._run.part(locks.LeaseCarrier)
-        try:
-            result = await self._execute_workflow(input)
-        except BaseException as error:
-            await carrier.run_ends(error)
-            raise
-        await carrier.run_ends(None)
-        return result
-
-    async def _execute_workflow(self, input: ExecuteWorkflowInput) -> Any:
         run = self._run
         input = run.part(ChannelArguments).open(input)
-        run_method = run.part(locks.LeaseCarrier).around(partial(self.next.execute_workflow, input))
+        run_method = partial(self.next.execute_workflow, input)
         self._recorder.run_began()
         run.part(HandlerHold).run_began()
-        try:
-            top_thread = lifecycle.run_as_top_thread(run, input.type, run_method)
-            result = await reporting_to_parent(run, top_thread)
-        except workflow.ContinueAsNewError as exception:
-            await run.part(Continuation).complete(exception)
+        async with run.part(locks.LeaseCarrier):
+            try:
+                top_thread = lifecycle.run_as_top_thread(run, input.type, run_method)
+                result = await reporting_to_parent(run, top_thread)
+            except workflow.ContinueAsNewError as exception:
+                await run.part(Continuation).complete(exception)
         run.part(SignalChannels).warn_of_unread()
         run.part(HandlerHold).warn_of_undelivered()
         run.part(Budget).check_outgoing([result], "the workflow's result")
