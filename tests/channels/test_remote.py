@@ -1,13 +1,10 @@
 """A channel that is an argument of a child-workflow thread."""
 
 import asyncio
-from contextlib import suppress
 from dataclasses import dataclass
-from datetime import timedelta
 
 import pytest
 from temporalio import workflow
-from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
 
 from temporal_threads import (
@@ -18,7 +15,6 @@ from temporal_threads import (
     Variable,
     continue_as_new,
     go,
-    on_interrupt,
     select,
     select_nowait,
     signal_channel,
@@ -27,10 +23,10 @@ from temporal_threads import (
     thread,
     wait_all,
 )
-from tests.observe.support import tree_when, waits
-from tests.support import events, forever, gate, note, until, where
+from tests.support import events, forever, where
 
 COUNT = Variable("count", int)
+BUSY = Variable("busy", int)
 
 
 @dataclass
@@ -153,6 +149,28 @@ async def test_a_later_write_does_not_overtake_sends_and_an_idle_child_keeps_no_
 
 
 @thread
+async def looks_during_a_rest() -> int:
+    COUNT.declare(0)
+    BUSY.declare(0)
+    values = Channel[int](100)
+
+    async def keeps_busy():
+        await workflow.wait_condition(lambda: len(values) == 2)
+        for _ in range(1500):
+            await BUSY.add(1)
+
+    go(keeps_busy)
+    go(bursts_and_waits, values, placement=ChildWorkflow())
+    await workflow.wait_condition(lambda: COUNT.peek() == 5)
+    return len(values)
+
+
+@pytest.mark.tuning(work_per_task=100)
+async def test_nor_does_it_while_the_parent_rests(runner):
+    assert await runner.run(looks_during_a_rest) == 5
+
+
+@thread
 async def sends_until_closed(values: Channel[int]) -> int:
     count = 0
     try:
@@ -220,98 +238,6 @@ async def test_a_select_over_near_and_far_cases_takes_the_first_that_is_ready(ru
 
 
 @thread
-async def receives_one(values: Channel[int], how: str = "") -> int | None:
-    if how == "bare task":
-        task = asyncio.create_task(values.receive())
-        await COUNT.get()
-        return task.result() if task.done() else None
-    receiver = spawn(values.receive)
-    await workflow.wait_condition(lambda: True)
-    await COUNT.add(1)
-    await note(workflow.info().workflow_id)
-    return await receiver
-
-
-@thread
-async def outlives_a_receiver(how: str) -> int:
-    COUNT.declare(0)
-    values = Channel[int](1)
-    child = spawn(receives_one, values, how, placement=ChildWorkflow())
-    if how == "cancelled":
-        await COUNT.wait_until(bool)
-        child.cancel()
-    with suppress(ThreadFailedError):
-        await child
-    values.send_nowait(7)
-    await asyncio.sleep(0.01)
-    return values.receive_nowait()
-
-
-@pytest.mark.parametrize("how", ["cancelled", "terminated", "bare task"])
-async def test_a_receiver_that_has_ended_takes_nothing(runner, how):
-    async with runner.running(outlives_a_receiver, how) as handle:
-        if how == "terminated":
-            await (await waiting_child(runner)).terminate()
-        assert await runner.result(handle) == 7
-
-
-async def waiting_child(runner):
-    async def noted():
-        return runner.trace
-
-    return runner.client.get_workflow_handle((await until(noted))[0])
-
-
-@workflow.defn
-class SendsAsItsReceiverDies:
-    @workflow.run
-    async def run(self) -> int:
-        COUNT.declare(0)
-        self.values = Channel[int]()
-        with pytest.raises(ThreadFailedError):
-            await spawn(receives_one, self.values, placement=ChildWorkflow())
-        return await self.values.receive()
-
-    @workflow.signal
-    def send(self) -> None:
-        self.values.send_nowait(7)
-
-
-async def test_a_value_that_cannot_reach_a_terminated_child_comes_back(runner):
-    async with runner.running(SendsAsItsReceiverDies) as handle:
-        child = await waiting_child(runner)
-    await handle.signal("send")
-    await child.terminate()
-    async with runner.worker(SendsAsItsReceiverDies):
-        assert await runner.result(handle) == 7
-
-
-@thread
-async def receives_on_its_retry(values: Channel[int]) -> int:
-    if workflow.info().attempt > 1:
-        await COUNT.set(1)
-        await COUNT.wait_until(lambda count: count == 2)
-    return await values.receive()
-
-
-@thread
-async def sends_to_a_retry() -> int:
-    COUNT.declare(0)
-    values = Channel[int]()
-    policy = RetryPolicy(initial_interval=timedelta(milliseconds=1))
-    placement = ChildWorkflow(run_timeout=4, retry_policy=policy)
-    child = spawn(receives_on_its_retry, values, placement=placement)
-    await COUNT.wait_until(bool)
-    await values.send(7)
-    await COUNT.set(2)
-    return await child
-
-
-async def test_a_value_for_a_run_that_timed_out_goes_to_its_retry(runner):
-    assert await runner.run(sends_to_a_retry) == 7
-
-
-@thread
 async def counts_up(number: int, values: Channel[int]) -> None:
     for offset in range(4):
         await values.send(number + offset)
@@ -331,28 +257,6 @@ async def hears_three_runs(placement: str) -> list[int]:
 
 async def test_a_child_keeps_its_channel_over_continue_as_new(runner, placement):
     assert await runner.run(hears_three_runs, placement) == list(range(12))
-
-
-@thread
-async def pauses_a_receiver(placement: str) -> list:
-    COUNT.declare(0)
-    values, kept = Channel[int](1), []
-
-    async def handler():
-        values.send_nowait(1)
-        await asyncio.sleep(0.05)
-        kept.append(values.receive_nowait())
-        values.send_nowait(2)
-
-    on_interrupt("stop", handler)
-    return [await spawn(receives_one, values, placement=where(placement)), *kept]
-
-
-async def test_a_paused_child_is_handed_nothing(runner, placement):
-    async with runner.running(pauses_a_receiver, placement) as handle:
-        await waiting_child(runner)
-        await handle.signal("stop")
-        assert await runner.result(handle) == [2, 1]
 
 
 @thread
@@ -438,21 +342,3 @@ async def test_mistakes_are_named_and_lose_no_value(runner):
 
 async def test_a_thread_that_takes_a_channel_cannot_be_started_by_a_client(runner):
     assert "started by spawn()" in str(await runner.bug(misuses, {"number": 0}))
-
-
-@thread
-async def keeps_a_child_waiting() -> None:
-    COUNT.declare(0)
-    go(receives_one, Channel[int](name="jobs"), placement=ChildWorkflow())
-    await gate("end")
-
-
-async def test_the_tree_says_which_channel_a_child_waits_for(runner):
-    def receiver_waits(root):
-        below = root.children[0].children if root.children else []
-        return [waits(each) for each in below] == [["a value from channel 'jobs'"]]
-
-    async with runner.running(keeps_a_child_waiting) as handle:
-        await tree_when(handle, runner.client, receiver_waits)
-        runner.open("end")
-        assert await runner.result(handle) is None

@@ -16,7 +16,7 @@ from temporal_threads import (
     wait_all,
 )
 from temporal_threads.testing import Harness
-from tests.support import LIGHT_RUNNER, ProgramRunner
+from tests.support import LIGHT_RUNNER, ProgramRunner, forever
 
 PAGES = Variable("pages", list[str])
 PAGE = "x" * 2048
@@ -115,6 +115,30 @@ async def test_the_caller_is_refused_before_the_owner_would_die(
     assert there == here > 0
     assert info.history_size_bytes < limits.history_bytes
     assert info.history_length < limits.history_events
+
+
+@thread
+async def reports_and_idles(values: Channel[str]) -> None:
+    for _ in range(3):
+        await values.send("x" * 4000)
+    await forever()
+
+
+@thread
+async def has_idle_children(count: int) -> int:
+    values = Channel[str](100)
+    for _ in range(count):
+        go(reports_and_idles, values, placement=ChildWorkflow())
+        for _ in range(3):
+            await values.receive()
+    return count
+
+
+async def test_idle_children_do_not_use_up_the_history(temporal_server):
+    limits = Limits(history_bytes=1_200_000)
+    async with Harness.connect(temporal_server.address, limits=limits) as temporal:
+        runner = ProgramRunner(temporal)
+        assert await runner.run(has_idle_children, 30, workflow_runner=LIGHT_RUNNER) == 30
 
 
 @thread

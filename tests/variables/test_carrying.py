@@ -1,6 +1,7 @@
 """Variables that cross continue-as-new."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -149,45 +150,96 @@ class SmallerPlan:
 
 
 CHANGES = {
-    "int to str": (int, 7, str, ""),
-    "float to int": (float, 1.5, int, 0),
-    "bytes to str": (bytes, b"x", str, ""),
-    "optional to int": (int | None, None, int, 0),
-    "a field is gone": (Plan, Plan("gold", 3), SmallerPlan, SmallerPlan("")),
-    "a nested field is gone": (list[Plan], [Plan("gold", 3)], list[SmallerPlan], []),
-    "int to float": (int, 7, float, 0.0),
-    "a field is new": (Plan, Plan("gold", 3), LargerPlan, LargerPlan("")),
-    "the same set": (set[str], set("abcdefgh"), set[str], set()),
+    "int to str": (int, 7, str),
+    "float to int": (float, 1.5, int),
+    "bytes to str": (bytes, b"x", str),
+    "optional to int": (int | None, None, int),
+    "a field is gone": (Plan, Plan("gold", 3), SmallerPlan),
+    "a nested field is gone": (list[Plan], [Plan("gold", 3)], list[SmallerPlan]),
+    "int to float": (int, 7, float),
+    "a field is new": (Plan, Plan("gold", 3), LargerPlan),
+    "the same set": (set[str], set("abcdefgh"), set[str]),
 }
 
 
-@thread
-async def changes_types(again: bool) -> dict[str, str]:
-    outcomes = {}
-    for name, (old_type, old, new_type, new) in CHANGES.items():
+@workflow.defn
+class ChangesTypes:
+    @workflow.run
+    async def run(self, again: bool) -> None:
         if not again:
-            Variable(name, old_type, carry=True).declare(old)
-            continue
+            for name, (old_type, old, _) in CHANGES.items():
+                Variable(name, old_type, carry=True).declare(old)
+            workflow.continue_as_new(True)
+        await gate("second run")
+
+    @workflow.query
+    def as_new_type(self, name: str) -> str:
         try:
-            Variable(name, new_type, carry=True).declare(new)
-            value = Variable(name, new_type).peek()
-            outcomes[name] = repr(sorted(value) if isinstance(value, set) else value)
+            value = Variable(name, CHANGES[name][2], carry=True).peek()
         except TypeError as error:
             assert f"variable {name!r} is no" in str(error) and "migrate=" in str(error)
-            Variable(name, old_type, carry=True).declare(old)
-            outcomes[name] = "kept" if Variable(name, old_type).peek() == old else "lost"
-    if not again:
-        workflow.continue_as_new(True)
-    return outcomes
+            return "refused"
+        return repr(sorted(value) if isinstance(value, set) else value)
 
 
 async def test_a_changed_type_is_refused_unless_the_whole_value_fits_it(runner):
-    assert await runner.run(changes_types, False) == {
-        **dict.fromkeys(CHANGES, "kept"),
+    async with runner.running(ChangesTypes, False) as handle:
+        await runner.seen("second run")
+        outcomes = {name: await handle.query("as_new_type", name) for name in CHANGES}
+        runner.open("second run")
+    assert outcomes == {
+        **dict.fromkeys(CHANGES, "refused"),
         "int to float": "7.0",
         "a field is new": "LargerPlan(name='gold', seats=3, extras=[])",
         "the same set": repr(list("abcdefgh")),
     }
+
+
+@thread
+async def meets_a_deploy(how: str, again: bool) -> None:
+    if not again:
+        Variable("paid", float, carry=True).declare(1.5)
+        workflow.continue_as_new(args=[how, True])
+    with suppress(Exception):
+        if how == "caught":
+            PAID.declare(0)
+        elif how == "grows":
+            Variable("paid", str, carry=True, migrate=lambda _: "x" * 1_100_000).declare("")
+        else:
+            await spawn(doubles, placement=where(how))
+    await note("goes on")
+
+
+@thread
+async def doubles() -> None:
+    await PAID.update(lambda paid: paid * 2)
+
+
+@pytest.mark.parametrize("how", ["caught", "grows", "task", "child"])
+async def test_a_value_that_cannot_be_taken_over_fails_the_task(runner, how):
+    runner.temporal.replay_at_exit = False
+    error = await runner.bug(meets_a_deploy, how, False)
+    assert ("can be carried" if how == "grows" else "variable 'paid' is no int") in str(error)
+    assert not runner.trace
+
+
+@thread
+async def appends_to_text(again: bool) -> str:
+    if not again:
+        Variable("log", str, carry=True).declare("text")
+        workflow.continue_as_new(True)
+    await spawn(cannot_append, placement=where("child"))
+    return await Variable("log", str).get()
+
+
+@thread
+async def cannot_append() -> None:
+    with pytest.raises(TypeError, match="needs a list"):
+        await LOG.append("item")
+
+
+async def test_a_child_cannot_append_to_a_carried_value_that_is_no_list(runner):
+    assert await runner.run(appends_to_text, False) == "text"
 
 
 @workflow.defn(name="Deployed")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections import deque
 from collections.abc import Iterable
 from enum import Enum
@@ -56,6 +57,9 @@ class ChannelQueue(Generic[T]):
         """Each watcher, and whether it would send."""
         self._reserved = 0
         """The places in the buffer that child workflows may be filling."""
+        self._serial = 0
+        self._given_back: deque[int] = deque()
+        """The serial numbers of the values at the front of the buffer that have come back."""
 
     def __str__(self) -> str:
         return "the channel" if self.name is None else f"channel {self.name!r}"
@@ -66,13 +70,11 @@ class ChannelQueue(Generic[T]):
             self._tell_watchers()
         if self.closed:
             return CLOSED
-        if waiter := self.receivers.take(self._run.pauses.count > 0):
-            future, (index, _) = waiter
-            future.set_result((index, value))
-        elif len(self.buffer) + self._reserved < self.capacity:
-            self.buffer.append(value)
-        else:
+        if self._hand_to_receiver(value):
+            return None
+        if self._free <= 0:
             return BLOCKED
+        self.buffer.append(value)
         return None
 
     def get(self) -> T | NoValue:
@@ -84,7 +86,7 @@ class ChannelQueue(Generic[T]):
             future.set_result((index, None))
             self.buffer.append(value)
         if self.buffer:
-            return self.buffer.popleft()
+            return self._pop()
         return CLOSED if self._has_ended else BLOCKED
 
     def can_put(self) -> bool:
@@ -125,11 +127,25 @@ class ChannelQueue(Generic[T]):
         if self.closed:
             self.close()
 
-    def give_back(self, value: T) -> None:
-        """Undo the ``get`` of a value that never reached the child workflow it was taken for."""
+    def serial_of_last_taken(self) -> int:
+        """Number the value that the caller has just received for a child workflow."""
+        self._serial += 1
+        return self._serial
+
+    def give_back(self, value: T, serial: int) -> int | None:
+        """Undo the taking of a value that the child did not get. Gives its place in the buffer."""
         self._tell_watchers()
-        if not self._hand_to_receiver(value):
-            self.buffer.appendleft(value)
+        if self._hand_to_receiver(value):
+            return None
+        place = bisect(self._given_back, serial)
+        self._given_back.insert(place, serial)
+        self.buffer.insert(place, value)
+        return place
+
+    def _pop(self) -> T:
+        if self._given_back:
+            self._given_back.popleft()
+        return self.buffer.popleft()
 
     @property
     def _free(self) -> int:
@@ -160,6 +176,8 @@ class ChannelQueue(Generic[T]):
 
     def describe_receive(self) -> str:
         """Give the words for what a receiver waits for."""
+        if self.closed and self._reserved:
+            return f"what a child workflow was sending when {self._shown_name()} was closed"
         return f"a value from {self._shown_name()}"
 
     def describe_send(self) -> str:

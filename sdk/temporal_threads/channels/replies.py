@@ -11,13 +11,20 @@ from temporalio.api.common.v1 import Payload
 from temporal_threads import compat
 from temporal_threads.channels.remote import messages
 from temporal_threads.errors import LimitError
-from temporal_threads.proto.channels_pb2 import Credit, Outcome, Outcomes, Steps, Values
+from temporal_threads.proto.channels_pb2 import Credit, Outcome, Outcomes, Steps, Taken
 from temporal_threads.proto.threads_pb2 import AncestorReply, AncestorRequest
 from temporal_threads.runtime import shares
 from temporal_threads.runtime.budget import SIGNAL_EVENTS, Budget
 from temporal_threads.runtime.run import Run
 from temporal_threads.threads.child.ancestor_client import check_room, refusal_of
 from temporal_threads.threads.child.ancestor_server import AncestorServer
+
+
+class _SpareAllowance:
+    """What one run's children are allowed beyond their first allowance, in total."""
+
+    def __init__(self, run: Run) -> None:
+        self.left = int(run.settings.limits.history_bytes * shares.SPARE_ALLOWANCE)
 
 
 class Replies:
@@ -32,7 +39,7 @@ class Replies:
         run: Run,
         request: AncestorRequest,
         grant: Callable[[int, int], Credit | None],
-        give_back: Callable[[Values], None],
+        give_back: Callable[[Taken], None],
         withdraw_all: Callable[[], None],
     ) -> None:
         self._run = run
@@ -47,6 +54,7 @@ class Replies:
         """For each channel, how many values the child would send on credit, and their size."""
         self._allowance = self._last_spent = self._shortage = 0
         self._reservation = self._budget.reserve()
+        self._spare, self._spare_taken = run.part(_SpareAllowance), 0
         self._refusal: LimitError | None = None
         self._sending_soon = self._ended = False
 
@@ -62,6 +70,7 @@ class Replies:
         """Note that the child has ended, so that no outcome can reach it."""
         self._ended = True
         self._reservation.release()
+        self._spare.left += self._spare_taken
         self._undo(list(self._outcomes))
         self._outcomes.clear()
 
@@ -98,6 +107,9 @@ class Replies:
         # The child's next signal and its reply take these events.
         size = self._allowance + self._outcome_bytes
         self._reservation.resize(events=2 * SIGNAL_EVENTS, size=size)
+        taken = max(0, self._allowance - messages.FIRST_ALLOWANCE)
+        self._spare.left -= taken - self._spare_taken
+        self._spare_taken = taken
 
     def _refuse_unless_room_for(self, size: int) -> None:
         try:
@@ -138,22 +150,22 @@ class Replies:
         reply.covers_shortage, shortage, self._shortage = bool(self._shortage), self._shortage, 0
         if self._refusal is not None:
             return reply
-        # This is for the child's next ask, which is likely to be as large as its last.
-        needed = min(max(self._last_spent, messages.FIRST_ALLOWANCE), messages.IDLE_ALLOWANCE)
+        spare = max(0, self._spare.left)
+        while spare and not self._budget.has_room(shares.ANCESTOR_CALLS, size=shortage + 2 * spare):
+            # Near the limit, guesses must not take the room that real values need.
+            spare //= 4
+        may_have = self._allowance + spare
+        needed = messages.idle_allowance(self._last_spent)
         for channel, (count, size) in wanted.items():
-            count = min(count, self._budget.max_payload // 2 // size)
             # Values differ in size, so each is allowed twice that of the last.
-            fits = self._has_room(shortage + needed + 2 * count * size)
-            if fits and (credit := self._grant(channel, count)):
+            count = min(count, min(may_have - needed, self._budget.max_payload) // (2 * size))
+            if count > 0 and (credit := self._grant(channel, count)):
                 reply.credits.append(credit)
                 needed += 2 * credit.count * size
-        extra = max(0, needed - self._allowance)
-        reply.more_bytes = shortage + (extra if self._has_room(shortage + extra) else 0)
+        needed = min(needed, max(may_have, messages.FIRST_ALLOWANCE))
+        reply.more_bytes = shortage + max(0, needed - self._allowance)
         self._allowance += reply.more_bytes
         return reply
-
-    def _has_room(self, size: int) -> bool:
-        return self._budget.has_room(shares.ANCESTOR_CALLS, size=size)
 
     def _send(self, outcomes: Outcomes) -> None:
         self._reserve()
@@ -166,12 +178,12 @@ class Replies:
         )
 
     def _undo(self, outcomes: list[Outcome]) -> None:
-        for outcome in reversed(outcomes):
+        for outcome in outcomes:
             if outcome.kind == Outcome.RECEIVED:
                 self._give_back(outcome.received)
 
 
 def _size_of(outcome: Outcome) -> int:
     """Leave out the error's text, whose length a new release may change under a replay."""
-    values = sum(map(len, outcome.received.values))
-    return values + messages.VALUE_OVERHEAD + 1000 * (outcome.kind == Outcome.RAISED)
+    error = 1000 if outcome.kind == Outcome.RAISED else 0
+    return len(outcome.received.value) + messages.VALUE_OVERHEAD + error

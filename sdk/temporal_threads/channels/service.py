@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from temporalio.api.common.v1 import Payload
 
 from temporal_threads.channels.channel import Channel, queue_of
 from temporal_threads.channels.queue import ChannelQueue
+from temporal_threads.channels.remote.client import ASKS_FOR_A_CLEAN_UP
 from temporal_threads.channels.replies import Replies
 from temporal_threads.channels.select import select
 from temporal_threads.errors import LimitError, ThreadsError
-from temporal_threads.proto.channels_pb2 import Ask, Credit, Outcome, Step, Steps, Values
+from temporal_threads.proto.channels_pb2 import Ask, Credit, Outcome, Step, Steps, Taken
 from temporal_threads.proto.threads_pb2 import AncestorRequest
 from temporal_threads.runtime.place import set_place
 from temporal_threads.runtime.run import Run
@@ -23,6 +22,8 @@ from temporal_threads.runtime.workload import THREAD_COST, Workload
 from temporal_threads.threads.child.parent_side import ChildLink, ChildLinks
 from temporal_threads.threads.tree import AnyThread
 from temporal_threads.threads.value_type import ValueType
+
+_CANCEL_DELIVERY_SECONDS = 10.0
 
 
 class ChannelService:
@@ -44,6 +45,13 @@ class ChannelService:
         return True
 
 
+class _WaitingAsk(NamedTuple):
+    withdrawal: asyncio.Future[None]
+    """The last case of the ask's select."""
+    task: asyncio.Task[Any]
+    is_pausable: bool
+
+
 class _ChildService:
     """Stands in for one child workflow, as a thread of this run would use the channels."""
 
@@ -52,41 +60,35 @@ class _ChildService:
         self._link = link
         self._replies = Replies(run, request, self._grant, self._give_back, self._withdraw_all)
         self._run_id = ""
-        self._withdrawals: dict[int, asyncio.Future[None]] = {}
-        """Each waiting ask's select has one of these as its last case."""
+        self._waiting: dict[int, _WaitingAsk] = {}
         self._credit: dict[int, int] = {}
 
     def receive(self, steps: Steps) -> None:
         if steps.run_id != self._run_id:
             self._run_id = steps.run_id
             self._replies.start_anew()
-            self._in_turn(self._let_go)
+            self._run.spawn_system_task(self._let_go())
         self._replies.note_steps(steps)
+        # Tasks take their first steps in the order in which they were made.
         for step in steps.steps:
-            self._in_turn(partial(self._carry_out, step))
+            self._run.spawn_system_task(self._carry_out(step))
 
     def end(self) -> None:
         self._replies.end()
-        self._in_turn(self._let_go)
-
-    def _in_turn(self, work: Callable[[], Awaitable[None]]) -> None:
-        """Start ``work`` in a task. Such tasks take their first steps in the order of the calls."""
-
-        async def start() -> None:
-            workload = self._run.part(Workload)
-            await workload.wait_for_rest_to_end()
-            workload.add(THREAD_COST)
-            await work()
-
-        self._run.spawn_system_task(start())
+        self._run.spawn_system_task(self._let_go())
 
     async def _carry_out(self, step: Step) -> None:
-        match step.WhichOneof("kind"):
+        kind, workload = step.WhichOneof("kind"), self._run.part(Workload)
+        # The child has gone on after the other steps, so nothing that it did later may pass them.
+        if kind in ("ask", "withdraw"):
+            await workload.wait_for_rest_to_end()
+        workload.add(THREAD_COST)
+        match kind:
             case "ask":
                 await self._answer(step.ask)
             case "withdraw":
-                if step.withdraw in self._withdrawals:
-                    resolve(self._withdrawals[step.withdraw])
+                if step.withdraw in self._waiting:
+                    self._withdraw(self._waiting[step.withdraw])
             case "fill":
                 number = step.fill.channel
                 values = [self._load(number, each) for each in step.fill.values]
@@ -105,11 +107,12 @@ class _ChildService:
         if not self._replies.takes_asks:
             self._replies.add(Outcome(id=ask.id, kind=Outcome.WITHDRAWN))
             return
-        withdrawal = self._withdrawals[ask.id] = self._run.loop.create_future()
-        # In the child's place, the select is passed over while that thread is paused.
-        set_place(self._link.thread.scope)
         try:
-            outcome = await self._select(ask, withdrawal)
+            outcome = await self._wait_for_outcome(ask)
+        except asyncio.CancelledError:
+            if not self._run.alive():
+                raise
+            outcome = Outcome(kind=Outcome.WITHDRAWN)
         except (ThreadsError, TypeError) as error:
             outcome = Outcome(
                 kind=Outcome.RAISED,
@@ -118,12 +121,33 @@ class _ChildService:
                 error_limit=error.limit if isinstance(error, LimitError) else "",
             )
         finally:
-            self._withdrawals.pop(ask.id, None)
+            self._waiting.pop(ask.id, None)
         outcome.id = ask.id
         if outcome.kind == Outcome.SENT and ask.wants_credit:
             (case,) = ask.cases
             self._replies.want_credit(case.channel, ask.wants_credit, len(case.value))
         self._replies.add(outcome)
+
+    async def _wait_for_outcome(self, ask: Ask) -> Outcome:
+        """Like a thread in this run, the child is handed nothing once it is paused or cancelled."""
+        thread, task = self._link.thread, asyncio.current_task()
+        withdrawal = self._run.loop.create_future()
+        assert task is not None
+        is_held = not ask.cleans_up and not all(case.HasField("value") for case in ask.cases)
+        self._waiting[ask.id] = _WaitingAsk(withdrawal, task, is_held)
+        ASKS_FOR_A_CLEAN_UP.set(ask.cleans_up)
+        if is_held:
+            set_place(thread.scope)
+        if not (is_held and thread.stopping):
+            outcome = await self._select(ask, withdrawal)
+            if not (is_held and thread.stopping and outcome.kind == Outcome.RECEIVED):
+                return outcome
+            self._give_back(outcome.received)
+        # The child withdraws the ask when its cancel comes, unless an earlier run has had that.
+        set_place(None)
+        if not withdrawal.done():
+            await asyncio.wait([withdrawal], timeout=_CANCEL_DELIVERY_SECONDS)
+        return Outcome(kind=Outcome.WITHDRAWN if withdrawal.done() else Outcome.CANCEL_IS_DUE)
 
     async def _select(self, ask: Ask, withdrawal: asyncio.Future[None]) -> Outcome:
         picked = await select(*map(self._as_case, ask.cases), withdrawal)
@@ -131,17 +155,18 @@ class _ChildService:
             return Outcome(kind=Outcome.WITHDRAWN)
         case = ask.cases[picked.index]
         if picked.closed or case.HasField("value"):
-            return Outcome(
-                kind=Outcome.CLOSED if picked.closed else Outcome.SENT, index=picked.index
-            )
+            kind = Outcome.CLOSED if picked.closed else Outcome.SENT
+            return Outcome(kind=kind, index=picked.index)
+        queue = self._queue(case.channel)
+        serial = queue.serial_of_last_taken()
         try:
             value = self._type(case.channel).dump(self._link.thread.tree, picked.value)
             self._replies.check_room_for(value)
         except BaseException:
-            self._queue(case.channel).give_back(picked.value)
+            queue.give_back(picked.value, serial)
             raise
-        received = Values(channel=case.channel, values=[value.SerializeToString()])
-        return Outcome(kind=Outcome.RECEIVED, index=picked.index, received=received)
+        taken = Taken(channel=case.channel, value=value.SerializeToString(), serial=serial)
+        return Outcome(kind=Outcome.RECEIVED, index=picked.index, received=taken)
 
     def _as_case(self, case: Ask.Case) -> Any:
         channel = self._channel(case.channel)
@@ -155,13 +180,18 @@ class _ChildService:
         self._credit[number] = count
         return Credit(channel=number, count=count)
 
-    def _give_back(self, values: Values) -> None:
-        for each in values.values:
-            self._queue(values.channel).give_back(self._load(values.channel, each))
+    def _give_back(self, taken: Taken) -> None:
+        self._queue(taken.channel).give_back(self._load(taken.channel, taken.value), taken.serial)
+
+    def _withdraw(self, ask: _WaitingAsk) -> None:
+        resolve(ask.withdrawal)
+        if ask.is_pausable and self._link.thread.paused:
+            # A paused select would not look at its cases.
+            ask.task.cancel()
 
     def _withdraw_all(self) -> None:
-        for withdrawal in self._withdrawals.values():
-            resolve(withdrawal)
+        for ask in self._waiting.values():
+            self._withdraw(ask)
 
     async def _let_go(self) -> None:
         """Undo what a run of the child has left waiting, now that it is over."""

@@ -77,18 +77,17 @@ class _SignalQueue(ChannelQueue[Any]):
         if not self.buffer:
             return BLOCKED
         self._buffered.popleft()
-        value = self.buffer.popleft()
+        value = self._pop()
         self.refill()
         return value
 
-    def give_back(self, value: object) -> None:
-        payload = workflow.payload_converter().to_payload(value).SerializeToString()
+    def give_back(self, value: object, serial: int) -> None:
+        payload = workflow.payload_converter().to_payload(value)
+        signal = CarriedSignal(payloads=[payload.SerializeToString()])
         if self._stopped:
-            self._backlog.put_back([CarriedSignal(payloads=[payload])])
-            return
-        super().give_back(value)
-        if len(self._buffered) < len(self.buffer):
-            self._buffered.appendleft(CarriedSignal(payloads=[payload]))
+            self._backlog.put_back([signal])
+        elif (place := super().give_back(value, serial)) is not None:
+            self._buffered.insert(place, signal)
 
     def stop(self) -> None:
         """Return the unread signals to the backlog, and leave later ones there."""

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%temporal_threads/proto/channels.proto\x12\x19temporal_threads.channels\"i\n\x10\x43hannelReference\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\x11\n\x04name\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x10\n\x08\x63\x61pacity\x18\x03 \x01(\x04\x12\x17\n\x0f\x63\x61rries_signals\x18\x04 \x01(\x08\x42\x07\n\x05_name\"t\n\x05Steps\x12.\n\x05steps\x18\x01 \x03(\x0b\x32\x1f.temporal_threads.channels.Step\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x13\n\x0bspent_bytes\x18\x03 \x01(\x04\x12\x16\n\x0eshort_of_bytes\x18\x04 \x01(\x04\"\xcd\x01\n\x04Step\x12-\n\x03\x61sk\x18\x01 \x01(\x0b\x32\x1e.temporal_threads.channels.AskH\x00\x12\x12\n\x08withdraw\x18\x02 \x01(\x06H\x00\x12\x31\n\x04\x66ill\x18\x03 \x01(\x0b\x32!.temporal_threads.channels.ValuesH\x00\x12\x36\n\tgive_back\x18\x04 \x01(\x0b\x32!.temporal_threads.channels.ValuesH\x00\x12\x0f\n\x05\x63lose\x18\x05 \x01(\rH\x00\x42\x06\n\x04kind\"\x92\x01\n\x03\x41sk\x12\n\n\x02id\x18\x01 \x01(\x06\x12\x32\n\x05\x63\x61ses\x18\x02 \x03(\x0b\x32#.temporal_threads.channels.Ask.Case\x12\x14\n\x0cwants_credit\x18\x03 \x01(\r\x1a\x35\n\x04\x43\x61se\x12\x0f\n\x07\x63hannel\x18\x01 \x01(\r\x12\x12\n\x05value\x18\x02 \x01(\x0cH\x00\x88\x01\x01\x42\x08\n\x06_value\")\n\x06Values\x12\x0f\n\x07\x63hannel\x18\x01 \x01(\r\x12\x0e\n\x06values\x18\x02 \x03(\x0c\"\xa1\x01\n\x08Outcomes\x12\x34\n\x08outcomes\x18\x01 \x03(\x0b\x32\".temporal_threads.channels.Outcome\x12\x32\n\x07\x63redits\x18\x02 \x03(\x0b\x32!.temporal_threads.channels.Credit\x12\x12\n\nmore_bytes\x18\x03 \x01(\x04\x12\x17\n\x0f\x63overs_shortage\x18\x04 \x01(\x08\"\x94\x02\n\x07Outcome\x12\n\n\x02id\x18\x01 \x01(\x06\x12\x35\n\x04kind\x18\x02 \x01(\x0e\x32\'.temporal_threads.channels.Outcome.Kind\x12\r\n\x05index\x18\x03 \x01(\r\x12\x33\n\x08received\x18\x04 \x01(\x0b\x32!.temporal_threads.channels.Values\x12\x12\n\nerror_type\x18\x05 \x01(\t\x12\x12\n\nerror_text\x18\x06 \x01(\t\x12\x13\n\x0b\x65rror_limit\x18\x07 \x01(\t\"E\n\x04Kind\x12\r\n\tWITHDRAWN\x10\x00\x12\x08\n\x04SENT\x10\x01\x12\x0c\n\x08RECEIVED\x10\x02\x12\n\n\x06\x43LOSED\x10\x03\x12\n\n\x06RAISED\x10\x04\"(\n\x06\x43redit\x12\x0f\n\x07\x63hannel\x18\x01 \x01(\r\x12\r\n\x05\x63ount\x18\x02 \x01(\rb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%temporal_threads/proto/channels.proto\x12\x19temporal_threads.channels\"i\n\x10\x43hannelReference\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\x11\n\x04name\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x10\n\x08\x63\x61pacity\x18\x03 \x01(\x04\x12\x17\n\x0f\x63\x61rries_signals\x18\x04 \x01(\x08\x42\x07\n\x05_name\"t\n\x05Steps\x12.\n\x05steps\x18\x01 \x03(\x0b\x32\x1f.temporal_threads.channels.Step\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x13\n\x0bspent_bytes\x18\x03 \x01(\x04\x12\x16\n\x0eshort_of_bytes\x18\x04 \x01(\x04\"\xca\x01\n\x04Step\x12-\n\x03\x61sk\x18\x01 \x01(\x0b\x32\x1e.temporal_threads.channels.AskH\x00\x12\x12\n\x08withdraw\x18\x02 \x01(\x06H\x00\x12/\n\x04\x66ill\x18\x03 \x01(\x0b\x32\x1f.temporal_threads.channels.FillH\x00\x12\x35\n\tgive_back\x18\x04 \x01(\x0b\x32 .temporal_threads.channels.TakenH\x00\x12\x0f\n\x05\x63lose\x18\x05 \x01(\rH\x00\x42\x06\n\x04kind\"\xa5\x01\n\x03\x41sk\x12\n\n\x02id\x18\x01 \x01(\x06\x12\x32\n\x05\x63\x61ses\x18\x02 \x03(\x0b\x32#.temporal_threads.channels.Ask.Case\x12\x14\n\x0cwants_credit\x18\x03 \x01(\r\x12\x11\n\tcleans_up\x18\x04 \x01(\x08\x1a\x35\n\x04\x43\x61se\x12\x0f\n\x07\x63hannel\x18\x01 \x01(\r\x12\x12\n\x05value\x18\x02 \x01(\x0cH\x00\x88\x01\x01\x42\x08\n\x06_value\"7\n\x05Taken\x12\x0f\n\x07\x63hannel\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x0c\x12\x0e\n\x06serial\x18\x03 \x01(\x04\"\'\n\x04\x46ill\x12\x0f\n\x07\x63hannel\x18\x01 \x01(\r\x12\x0e\n\x06values\x18\x02 \x03(\x0c\"\xa1\x01\n\x08Outcomes\x12\x34\n\x08outcomes\x18\x01 \x03(\x0b\x32\".temporal_threads.channels.Outcome\x12\x32\n\x07\x63redits\x18\x02 \x03(\x0b\x32!.temporal_threads.channels.Credit\x12\x12\n\nmore_bytes\x18\x03 \x01(\x04\x12\x17\n\x0f\x63overs_shortage\x18\x04 \x01(\x08\"\xa6\x02\n\x07Outcome\x12\n\n\x02id\x18\x01 \x01(\x06\x12\x35\n\x04kind\x18\x02 \x01(\x0e\x32\'.temporal_threads.channels.Outcome.Kind\x12\r\n\x05index\x18\x03 \x01(\r\x12\x32\n\x08received\x18\x04 \x01(\x0b\x32 .temporal_threads.channels.Taken\x12\x12\n\nerror_type\x18\x05 \x01(\t\x12\x12\n\nerror_text\x18\x06 \x01(\t\x12\x13\n\x0b\x65rror_limit\x18\x07 \x01(\t\"X\n\x04Kind\x12\r\n\tWITHDRAWN\x10\x00\x12\x08\n\x04SENT\x10\x01\x12\x0c\n\x08RECEIVED\x10\x02\x12\n\n\x06\x43LOSED\x10\x03\x12\n\n\x06RAISED\x10\x04\x12\x11\n\rCANCEL_IS_DUE\x10\x05\"(\n\x06\x43redit\x12\x0f\n\x07\x63hannel\x18\x01 \x01(\r\x12\r\n\x05\x63ount\x18\x02 \x01(\rb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,19 +26,21 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_STEPS']._serialized_start=175
   _globals['_STEPS']._serialized_end=291
   _globals['_STEP']._serialized_start=294
-  _globals['_STEP']._serialized_end=499
-  _globals['_ASK']._serialized_start=502
-  _globals['_ASK']._serialized_end=648
-  _globals['_ASK_CASE']._serialized_start=595
-  _globals['_ASK_CASE']._serialized_end=648
-  _globals['_VALUES']._serialized_start=650
-  _globals['_VALUES']._serialized_end=691
-  _globals['_OUTCOMES']._serialized_start=694
-  _globals['_OUTCOMES']._serialized_end=855
-  _globals['_OUTCOME']._serialized_start=858
-  _globals['_OUTCOME']._serialized_end=1134
-  _globals['_OUTCOME_KIND']._serialized_start=1065
-  _globals['_OUTCOME_KIND']._serialized_end=1134
-  _globals['_CREDIT']._serialized_start=1136
-  _globals['_CREDIT']._serialized_end=1176
+  _globals['_STEP']._serialized_end=496
+  _globals['_ASK']._serialized_start=499
+  _globals['_ASK']._serialized_end=664
+  _globals['_ASK_CASE']._serialized_start=611
+  _globals['_ASK_CASE']._serialized_end=664
+  _globals['_TAKEN']._serialized_start=666
+  _globals['_TAKEN']._serialized_end=721
+  _globals['_FILL']._serialized_start=723
+  _globals['_FILL']._serialized_end=762
+  _globals['_OUTCOMES']._serialized_start=765
+  _globals['_OUTCOMES']._serialized_end=926
+  _globals['_OUTCOME']._serialized_start=929
+  _globals['_OUTCOME']._serialized_end=1223
+  _globals['_OUTCOME_KIND']._serialized_start=1135
+  _globals['_OUTCOME_KIND']._serialized_end=1223
+  _globals['_CREDIT']._serialized_start=1225
+  _globals['_CREDIT']._serialized_end=1265
 # @@protoc_insertion_point(module_scope)

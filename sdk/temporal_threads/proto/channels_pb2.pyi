@@ -39,13 +39,13 @@ class Step(_message.Message):
     CLOSE_FIELD_NUMBER: _ClassVar[int]
     ask: Ask
     withdraw: int
-    fill: Values
-    give_back: Values
+    fill: Fill
+    give_back: Taken
     close: int
-    def __init__(self, ask: _Optional[_Union[Ask, _Mapping]] = ..., withdraw: _Optional[int] = ..., fill: _Optional[_Union[Values, _Mapping]] = ..., give_back: _Optional[_Union[Values, _Mapping]] = ..., close: _Optional[int] = ...) -> None: ...
+    def __init__(self, ask: _Optional[_Union[Ask, _Mapping]] = ..., withdraw: _Optional[int] = ..., fill: _Optional[_Union[Fill, _Mapping]] = ..., give_back: _Optional[_Union[Taken, _Mapping]] = ..., close: _Optional[int] = ...) -> None: ...
 
 class Ask(_message.Message):
-    __slots__ = ("id", "cases", "wants_credit")
+    __slots__ = ("id", "cases", "wants_credit", "cleans_up")
     class Case(_message.Message):
         __slots__ = ("channel", "value")
         CHANNEL_FIELD_NUMBER: _ClassVar[int]
@@ -56,12 +56,24 @@ class Ask(_message.Message):
     ID_FIELD_NUMBER: _ClassVar[int]
     CASES_FIELD_NUMBER: _ClassVar[int]
     WANTS_CREDIT_FIELD_NUMBER: _ClassVar[int]
+    CLEANS_UP_FIELD_NUMBER: _ClassVar[int]
     id: int
     cases: _containers.RepeatedCompositeFieldContainer[Ask.Case]
     wants_credit: int
-    def __init__(self, id: _Optional[int] = ..., cases: _Optional[_Iterable[_Union[Ask.Case, _Mapping]]] = ..., wants_credit: _Optional[int] = ...) -> None: ...
+    cleans_up: bool
+    def __init__(self, id: _Optional[int] = ..., cases: _Optional[_Iterable[_Union[Ask.Case, _Mapping]]] = ..., wants_credit: _Optional[int] = ..., cleans_up: bool = ...) -> None: ...
 
-class Values(_message.Message):
+class Taken(_message.Message):
+    __slots__ = ("channel", "value", "serial")
+    CHANNEL_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    SERIAL_FIELD_NUMBER: _ClassVar[int]
+    channel: int
+    value: bytes
+    serial: int
+    def __init__(self, channel: _Optional[int] = ..., value: _Optional[bytes] = ..., serial: _Optional[int] = ...) -> None: ...
+
+class Fill(_message.Message):
     __slots__ = ("channel", "values")
     CHANNEL_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
@@ -90,11 +102,13 @@ class Outcome(_message.Message):
         RECEIVED: _ClassVar[Outcome.Kind]
         CLOSED: _ClassVar[Outcome.Kind]
         RAISED: _ClassVar[Outcome.Kind]
+        CANCEL_IS_DUE: _ClassVar[Outcome.Kind]
     WITHDRAWN: Outcome.Kind
     SENT: Outcome.Kind
     RECEIVED: Outcome.Kind
     CLOSED: Outcome.Kind
     RAISED: Outcome.Kind
+    CANCEL_IS_DUE: Outcome.Kind
     ID_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
@@ -105,11 +119,11 @@ class Outcome(_message.Message):
     id: int
     kind: Outcome.Kind
     index: int
-    received: Values
+    received: Taken
     error_type: str
     error_text: str
     error_limit: str
-    def __init__(self, id: _Optional[int] = ..., kind: _Optional[_Union[Outcome.Kind, str]] = ..., index: _Optional[int] = ..., received: _Optional[_Union[Values, _Mapping]] = ..., error_type: _Optional[str] = ..., error_text: _Optional[str] = ..., error_limit: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., kind: _Optional[_Union[Outcome.Kind, str]] = ..., index: _Optional[int] = ..., received: _Optional[_Union[Taken, _Mapping]] = ..., error_type: _Optional[str] = ..., error_text: _Optional[str] = ..., error_limit: _Optional[str] = ...) -> None: ...
 
 class Credit(_message.Message):
     __slots__ = ("channel", "count")

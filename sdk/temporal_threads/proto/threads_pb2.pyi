@@ -92,7 +92,7 @@ class AncestorRequest(_message.Message):
     def __init__(self, id: _Optional[str] = ..., operation: _Optional[_Union[AncestorRequest.Operation, str]] = ..., variable: _Optional[str] = ..., version: _Optional[str] = ..., caller: _Optional[str] = ..., via: _Optional[str] = ..., via_workflow_id: _Optional[str] = ..., takes_new_items: bool = ...) -> None: ...
 
 class AncestorReply(_message.Message):
-    __slots__ = ("id", "outcome", "version", "limit", "message", "only_new_items")
+    __slots__ = ("id", "outcome", "version", "limit", "message", "only_new_items", "unchecked")
     class ReplyOutcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         OUTCOME_UNSPECIFIED: _ClassVar[AncestorReply.ReplyOutcome]
@@ -113,13 +113,15 @@ class AncestorReply(_message.Message):
     LIMIT_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     ONLY_NEW_ITEMS_FIELD_NUMBER: _ClassVar[int]
+    UNCHECKED_FIELD_NUMBER: _ClassVar[int]
     id: str
     outcome: AncestorReply.ReplyOutcome
     version: str
     limit: str
     message: str
     only_new_items: bool
-    def __init__(self, id: _Optional[str] = ..., outcome: _Optional[_Union[AncestorReply.ReplyOutcome, str]] = ..., version: _Optional[str] = ..., limit: _Optional[str] = ..., message: _Optional[str] = ..., only_new_items: bool = ...) -> None: ...
+    unchecked: bool
+    def __init__(self, id: _Optional[str] = ..., outcome: _Optional[_Union[AncestorReply.ReplyOutcome, str]] = ..., version: _Optional[str] = ..., limit: _Optional[str] = ..., message: _Optional[str] = ..., only_new_items: bool = ..., unchecked: bool = ...) -> None: ...
 
 class Pause(_message.Message):
     __slots__ = ("sequence", "paused", "path", "workflow_id", "attempt")

@@ -38,6 +38,8 @@ class ReplayGate(Enum):
     """How a fan-out checks its input, and retries its items."""
     CONTINUED_THREADS = "temporal-threads.continued-threads"
     """A ``@thread`` function may continue as new, and unhandled interrupts reach the next run."""
+    CHANNEL_ARGUMENTS = "temporal-threads.channel-arguments"
+    """A channel may be passed to a child workflow. The first release raises ``TypeError``."""
     COMMANDS = "temporal-threads.commands"
     """An operator's pause or cancel takes effect. A worker of the first release ignores it."""
 

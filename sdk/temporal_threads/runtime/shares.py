@@ -9,6 +9,8 @@ so changing one needs a gate: see docs/compatibility.md.
 
 ANCESTOR_CALLS = 0.8
 """Calls to an ancestor workflow stop first, so that it still has room to finish."""
+SPARE_ALLOWANCE = 0.05
+"""So much may be reserved for what child workflows are only expected to send on channels."""
 LOCK_REQUESTS = 0.9
 """A lock is not asked for unless there is room for its grant, the work and the release."""
 NEW_WORK = 0.95

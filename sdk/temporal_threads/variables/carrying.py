@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, get_origin, is_typeddict
 
+from temporalio import workflow
 from temporalio.api.common.v1 import Payload
 
+from temporal_threads import compat
 from temporal_threads.errors import LimitError
 from temporal_threads.proto.carried_pb2 import CarriedVariables
 from temporal_threads.runtime import shares
@@ -62,6 +65,19 @@ def check_room_to_carry(owner: AnyThread, name: str, size: int) -> None:
         )
 
 
+@contextmanager
+def waiting_for_a_fix_on_error() -> Iterator[None]:
+    """Have an error in taking over a carried value fail the workflow task, and not the workflow."""
+    try:
+        yield
+    except Exception as error:
+        if not workflow.unsafe.is_read_only():
+            bug = RuntimeError(str(error))
+            compat.fail_workflow_task(bug)
+            raise bug from error
+        raise
+
+
 def as_declared(
     tree: LocalTree,
     value_type: ValueType[Any],
@@ -76,7 +92,7 @@ def as_declared(
             f"the carried value of {value_type.holder} is no {value_type.kind}, or would lose data "
             "as one. It is kept: give the variable its former type, or a migrate= function"
         )
-    return value_type.dump(tree, migrate(_untyped(tree, value_type, carried)))
+    return value_type.dump(tree, migrate(untyped(tree, value_type.holder, carried)))
 
 
 def _fits(tree: LocalTree, value_type: ValueType[Any], carried: Payload) -> bool:
@@ -91,7 +107,7 @@ def _fits(tree: LocalTree, value_type: ValueType[Any], carried: Payload) -> bool
     if ignores_hints and _is_plain_class(hint) and not isinstance(value, hint):
         return False
     return again == carried or _has_all_of(
-        _untyped(tree, value_type, again), _untyped(tree, value_type, carried)
+        untyped(tree, value_type.holder, again), untyped(tree, value_type.holder, carried)
     )
 
 
@@ -100,8 +116,9 @@ def _is_plain_class(hint: Any) -> bool:
     return is_class and not is_typeddict(hint)
 
 
-def _untyped(tree: LocalTree, value_type: ValueType[Any], payload: Payload) -> object:
-    return ValueType[object](value_type.holder, None).load(tree, payload)
+def untyped(tree: LocalTree, holder: str, payload: Payload) -> object:
+    """Give a value as plain data, such as a ``dict`` for a dataclass."""
+    return ValueType[object](holder, None).load(tree, payload)
 
 
 def _has_all_of(new: object, old: object) -> bool:

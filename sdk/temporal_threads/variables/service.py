@@ -173,5 +173,6 @@ class VariableService:
         except LimitError as error:
             self._server.refuse(request, error)
             return
-        reply = AncestorReply(outcome=outcome, version=cell.version, only_new_items=bool(new_items))
+        reply = AncestorReply(outcome=outcome, version=cell.version)
+        reply.only_new_items, reply.unchecked = bool(new_items), cell.awaits_declaration
         self._server.reply(request, reply, value)

@@ -117,8 +117,13 @@ class Variable(Generic[T]):
         payload = self._type.dump(thread.tree, value)
         if self._carry:
             carrying.check_may_carry(thread, self.name)
-            if earlier is not None:
-                payload = self._carried_value(thread, earlier)
+        if self._carry and earlier is not None:
+            with carrying.waiting_for_a_fix_on_error():
+                self._declare(thread, self._carried_value(thread, earlier.payload))
+        else:
+            self._declare(thread, payload)
+
+    def _declare(self, thread: AnyThread, payload: Payload) -> None:
         cell = Cell(thread.path, payload, self._type.hint)
         cell.carried, cell.secret = self._carry, self._secret
         cell.search_attribute = self._search_attribute
@@ -132,7 +137,9 @@ class Variable(Generic[T]):
         thread = scope_of_caller(current_run()).thread
         cell = thread.find_cell(self.name)
         if cell is not None:
-            payload = self._carried_value(thread, cell) if cell.awaits_declaration else cell.payload
+            payload = cell.payload
+            if cell.awaits_declaration:
+                payload = self._carried_value(thread, payload)
             return self._type.load(thread.tree, payload)
         if not thread.tree.run_method_began:
             raise VariableScopeError(
@@ -254,13 +261,14 @@ class Variable(Generic[T]):
         if cell is None and thread.tree.start is None:
             raise self._undeclared(thread)
         if cell is not None and cell.awaits_declaration:
-            payload = self._carried_value(thread, cell)
-            if payload != cell.payload:
-                writing.store(thread, self.name, payload)
+            with carrying.waiting_for_a_fix_on_error():
+                payload = self._carried_value(thread, cell.payload)
+                if payload != cell.payload:
+                    writing.store(thread, self.name, payload)
         return thread, cell
 
-    def _carried_value(self, thread: AnyThread, cell: Cell) -> Payload:
-        return carrying.as_declared(thread.tree, self._type, cell.payload, self._migrate)
+    def _carried_value(self, thread: AnyThread, payload: Payload) -> Payload:
+        return carrying.as_declared(thread.tree, self._type, payload, self._migrate)
 
     async def _ask_owner(
         self,
@@ -285,6 +293,9 @@ class Variable(Generic[T]):
         if answer.reply.outcome == AncestorReply.RAISED:
             text = workflow.payload_converter().from_payload(answer.value, str)
             raise error_named(answer.reply.message, text)
+        if answer.reply.unchecked:
+            with carrying.waiting_for_a_fix_on_error():
+                return answer._replace(value=self._carried_value(thread, answer.value))
         return answer
 
     def _wait_reason(self) -> WaitReason:

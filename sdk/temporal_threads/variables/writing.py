@@ -12,7 +12,7 @@ from temporalio.api.common.v1 import Payload
 from temporal_threads.threads.cells import Cell
 from temporal_threads.threads.tree import AnyThread
 from temporal_threads.variables import lists
-from temporal_threads.variables.carrying import check_room_to_carry
+from temporal_threads.variables.carrying import check_room_to_carry, untyped
 from temporal_threads.variables.search_attributes import SearchAttributes
 
 
@@ -34,8 +34,8 @@ def store(writer: AnyThread, name: str, payload: Payload) -> None:
 def append(writer: AnyThread, name: str, item: Payload) -> None:
     """Add ``item``, which is a list of one."""
     owner, cell = _find(writer, name)
-    if cell.hint is not None:
-        lists.check_is_list(name, cell.hint)
+    # A cell that came from another run has no type until it is declared.
+    lists.check_is_list(name, cell.hint or type(untyped(owner.tree, name, cell.payload)))
     join = partial(lists.join, owner.tree, cell.hint)
     if cell.search_attribute is not None:
         _prepare(owner, name, cell, join([cell.payload, item]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,14 +16,17 @@ from temporal_threads.channels.remote import messages
 from temporal_threads.channels.remote.credit import ChannelCredit
 from temporal_threads.channels.remote.outbox import Outbox, QueuedStep
 from temporal_threads.errors import LimitError, ThreadsError
-from temporal_threads.proto.channels_pb2 import Ask, Outcome, Outcomes, Step, Values
+from temporal_threads.proto.channels_pb2 import Ask, Fill, Outcome, Outcomes, Step, Taken
 from temporal_threads.proto.threads_pb2 import AncestorReply
 from temporal_threads.runtime.budget import Budget
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import wait_ignoring_cancel
 from temporal_threads.threads.child.ancestor_client import AncestorClient, Answer, check_room
 from temporal_threads.threads.scope import Ending
-from temporal_threads.threads.tree import LocalTree
+from temporal_threads.threads.tree import LocalTree, scope_of_caller
+
+ASKS_FOR_A_CLEAN_UP: ContextVar[bool] = ContextVar("temporal_threads_clean_up", default=False)
+"""Set in a task that passes on a child's ask which has ``cleans_up``."""
 
 
 @dataclass
@@ -31,6 +35,7 @@ class PendingAsk:
 
     id: int
     sends_on: list[ChannelCredit]
+    receives: bool
     outcome: asyncio.Future[Outcome]
     withdrawn: bool = False
     abandoned: bool = False
@@ -46,6 +51,10 @@ class ChannelClient:
         self._pending: dict[int, PendingAsk] = {}
         self._refusal: AncestorReply | None = None
         self._last_duty: QueuedStep | None = None
+        self._received: set[int] = set()
+        """The asks that have had a value. A parent that is reset answers them again."""
+        self._cancel_is_due = False
+        run.part(LocalTree).top.when_stopping(self._ask_anew)
         self.credit: defaultdict[int, ChannelCredit] = defaultdict(
             partial(ChannelCredit, self._outbox)
         )
@@ -71,10 +80,12 @@ class ChannelClient:
         sends_on = [self.credit[case.channel] for case in cases if case.HasField("value")]
         for credit in sends_on:
             credit.waiting_sends += 1
-        ask = Ask(id=workflow.random().getrandbits(64), cases=cases)
+        ask = Ask(id=workflow.random().getrandbits(64), cases=cases, cleans_up=self._cleans_up())
         if len(cases) == len(sends_on) == 1:
             ask.wants_credit = sends_on[0].wanted()
-        pending = PendingAsk(ask.id, sends_on, self._run.loop.create_future())
+        pending = PendingAsk(
+            ask.id, sends_on, len(sends_on) < len(cases), self._run.loop.create_future()
+        )
         self._pending[ask.id] = pending
         self._outbox.add(Step(ask=ask), size, needs_allowance=True)
         self._finish_before_the_run_ends()
@@ -91,15 +102,15 @@ class ChannelClient:
             self.credit[channel].closed = True
             self._add_duty(Step(close=channel))
 
-    def give_back(self, values: Values) -> None:
-        self._add_duty(Step(give_back=values))
+    def give_back(self, taken: Taken) -> None:
+        self._add_duty(Step(give_back=taken))
 
     def receive(self, answer: Answer) -> None:
         reply, is_from_service = answer.reply, answer.value.metadata["encoding"] != b"binary/null"
         outcomes = Outcomes.FromString(answer.value.data)
         self._outbox.note_reply(outcomes)
         for credit in outcomes.credits:
-            fill = self._add_duty(Step(fill=Values(channel=credit.channel)))
+            fill = self._add_duty(Step(fill=Fill(channel=credit.channel)))
             self.credit[credit.channel].grant(credit.count, fill)
         for outcome in outcomes.outcomes:
             self._settle(outcome)
@@ -110,7 +121,23 @@ class ChannelClient:
             for ask_id in unsent if is_from_service else list(self._pending):
                 self._settle(Outcome(id=ask_id, kind=Outcome.WITHDRAWN))
 
+    def _cleans_up(self) -> bool:
+        lineage = scope_of_caller(self._run).thread.lineage()
+        return self._cancel_is_due or ASKS_FOR_A_CLEAN_UP.get() or any(t.stopping for t in lineage)
+
+    def _ask_anew(self) -> None:
+        """A parent that has cancelled this thread serves only the asks that are made after that."""
+        for ask in self._pending.values():
+            if ask.receives:
+                self.withdraw(ask)
+
     def _settle(self, outcome: Outcome) -> None:
+        if outcome.id in self._received:
+            return
+        if outcome.kind == Outcome.RECEIVED:
+            self._received.add(outcome.id)
+        if outcome.kind == Outcome.CANCEL_IS_DUE:
+            self._cancel_is_due, outcome.kind = True, Outcome.WITHDRAWN
         if ask := self._pending.pop(outcome.id, None):
             for credit in ask.sends_on:
                 credit.waiting_sends -= 1

@@ -86,7 +86,8 @@ class Outbox:
             if not batch and not shortage:
                 break
             if not self._queue:
-                self._pay(max(0, self._allowance - messages.IDLE_ALLOWANCE))
+                last = batch[-1].size
+                self._pay(max(0, self._allowance - messages.idle_allowance(last)))
             steps = Steps(
                 steps=[each.step for each in batch],
                 run_id=self._run.info.run_id,

@@ -8,7 +8,7 @@ from temporalio.api.common.v1 import Payload
 
 from temporal_threads.channels.queue import ChannelQueue
 from temporal_threads.channels.remote.client import ChannelClient
-from temporal_threads.proto.channels_pb2 import ChannelReference, Values
+from temporal_threads.proto.channels_pb2 import ChannelReference, Taken
 from temporal_threads.runtime.run import Run
 from temporal_threads.threads.tree import LocalTree
 from temporal_threads.threads.value_type import ValueType
@@ -34,8 +34,12 @@ class RemoteQueue(ChannelQueue[Any]):
             raise self.signals_only_error("send")
         return self._type.dump(self._tree, value).SerializeToString()
 
-    def load(self, data: bytes) -> Any:
-        return self._type.load(self._tree, Payload.FromString(data))
+    def load(self, taken: Taken) -> Any:
+        self._serial = taken.serial
+        return self._type.load(self._tree, Payload.FromString(taken.value))
+
+    def serial_of_last_taken(self) -> int:
+        return self._serial
 
     def put(self, value: object) -> NoReturn:
         raise self.needs_a_wait_error("await send(value, timeout=0) or select(..., timeout=0)")
@@ -51,9 +55,9 @@ class RemoteQueue(ChannelQueue[Any]):
     def reserve(self, most: int) -> int:
         return 0
 
-    def give_back(self, value: object) -> None:
+    def give_back(self, value: object, serial: int) -> None:
         data = self._type.dump(self._tree, value).SerializeToString()
-        self.client.give_back(Values(channel=self.number, values=[data]))
+        self.client.give_back(Taken(channel=self.number, value=data, serial=serial))
 
     def needs_a_wait_error(self, instead: str) -> TypeError:
         return TypeError(

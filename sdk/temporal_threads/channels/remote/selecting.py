@@ -106,7 +106,7 @@ class _RemoteSelect:
     async def _wait_for_any(self) -> Picked:
         ask = self._client.ask(list(self._remote.values()))
         # A paused sender's value is taken like any other.
-        only_sends = len(ask.sends_on) == len(self._remote) and not any(map(queue_in, self._local))
+        only_sends = not ask.receives and not any(map(queue_in, self._local))
         with self._run.part(Watches).watching(
             self._local, partial(self._client.withdraw, ask), ends_at_pause=not only_sends
         ) as watch:
@@ -130,6 +130,9 @@ class _RemoteSelect:
         withdraw = partial(self._client.withdraw, ask)
         cancelled = await wait_ignoring_cancel(self._run, ask.outcome, withdraw)
         outcome = ask.outcome.result()
+        if cancelled and outcome.kind == Outcome.RECEIVED:
+            self._client.give_back(outcome.received)
+            raise asyncio.CancelledError
         if outcome.kind == Outcome.WITHDRAWN:
             if cancelled or ask.abandoned:
                 raise asyncio.CancelledError
@@ -142,7 +145,7 @@ class _RemoteSelect:
         index = list(cases)[outcome.index]
         queue = cast(RemoteQueue, queue_in(self._cases[index]))
         if outcome.kind == Outcome.RECEIVED:
-            return Selected(index, queue.load(outcome.received.values[0]))
+            return Selected(index, queue.load(outcome.received))
         if outcome.kind == Outcome.SENT:
             self._client.credit[queue.number].note_send()
         return selected(self._cases, index, CLOSED if outcome.kind == Outcome.CLOSED else None)

@@ -24,6 +24,7 @@ from temporal_threads.runtime import signals, wire
 from temporal_threads.runtime.budget import CHILD_END_EVENTS, CHILD_EVENTS, Budget
 from temporal_threads.runtime.driver import WaitReason, waiting_for
 from temporal_threads.runtime.durations import seconds
+from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import Run
 from temporal_threads.threads.child.later_runs import retry_headers
 from temporal_threads.threads.child.messages import FAILED_STATE_FIELD, PAUSE
@@ -78,17 +79,15 @@ class ChildLink:
     def _pass(self, parameter: str, value: object) -> RawValue:
         hint = shared_type(self._definition.hints.get(parameter))
         where = f"{self._definition.name}() runs as a child workflow"
-        if not isinstance(value, Shareable):
-            if hint is not None and value is not None:
-                raise TypeError(
-                    f"{where}, and its {parameter!r} needs a channel, not {value!r:.100}"
-                )
-            return self._copy(parameter, value)
-        if hint is None:
+        if hint is None and isinstance(value, Shareable):
             raise TypeError(
                 f"{where}, so it needs the type of the values on {value}: annotate its parameter "
                 f"as in {parameter}: Channel[int]"
             )
+        if hint is None or value is None or not ReplayGate.CHANNEL_ARGUMENTS.is_open():
+            return self._copy(parameter, value)
+        if not isinstance(value, Shareable):
+            raise TypeError(f"{where}, and its {parameter!r} needs a channel, not {value!r:.100}")
         argument = SharedArgument(value, hint)
         if argument not in self.shared:
             self.shared.append(argument)
