@@ -122,8 +122,7 @@ class ChannelClient:
                 self._settle(Outcome(id=ask_id, kind=Outcome.WITHDRAWN))
 
     def _cleans_up(self) -> bool:
-        lineage = scope_of_caller(self._run).thread.lineage()
-        return self._cancel_is_due or ASKS_FOR_A_CLEAN_UP.get() or any(t.stopping for t in lineage)
+        return self._cancel_is_due or ASKS_FOR_A_CLEAN_UP.get() or caller_is_stopping(self._run)
 
     def _ask_anew(self) -> None:
         """A parent that has cancelled this thread serves only the asks that are made after that."""
@@ -171,6 +170,11 @@ class ChannelClient:
                 await self._last_duty.delivered
 
         return await wait_ignoring_cancel(self._run, self._run.spawn_system_task(wait()))
+
+
+def caller_is_stopping(run: Run) -> bool:
+    """Whether the caller's thread, or one above it in this run, is cancelled or has failed."""
+    return any(thread.stopping for thread in scope_of_caller(run).thread.lineage())
 
 
 def follow_parents_replies(run: Run) -> None:

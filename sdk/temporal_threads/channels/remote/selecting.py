@@ -25,7 +25,7 @@ from temporal_threads.channels.cases import (
 )
 from temporal_threads.channels.channel import Sending
 from temporal_threads.channels.queue import CLOSED, Watcher
-from temporal_threads.channels.remote.client import ChannelClient, PendingAsk
+from temporal_threads.channels.remote.client import ChannelClient, PendingAsk, caller_is_stopping
 from temporal_threads.channels.remote.queue import RemoteQueue
 from temporal_threads.channels.remote.watch import Watches, partners_of
 from temporal_threads.errors import ChannelClosedError, LimitError
@@ -130,7 +130,9 @@ class _RemoteSelect:
         withdraw = partial(self._client.withdraw, ask)
         cancelled = await wait_ignoring_cancel(self._run, ask.outcome, withdraw)
         outcome = ask.outcome.result()
-        if cancelled and outcome.kind == Outcome.RECEIVED:
+        # A thread that is stopping would drop the value. After a block's timeout the thread goes
+        # on, and could get a later value before one that had gone back.
+        if cancelled and outcome.kind == Outcome.RECEIVED and caller_is_stopping(self._run):
             self._client.give_back(outcome.received)
             raise asyncio.CancelledError
         if outcome.kind == Outcome.WITHDRAWN:
