@@ -1,4 +1,4 @@
-"""Finding or downloading the ``temporal`` program."""
+"""Finding the servers' programs, and downloading ``temporal``."""
 
 import os
 import shutil
@@ -17,15 +17,24 @@ def find_program() -> Path | None:
     Raises:
         ProgramNotFoundError: ``TEMPORAL_CLI`` is set, and is not an executable.
     """
-    if chosen := os.environ.get("TEMPORAL_CLI"):
+    return _find("temporal", "TEMPORAL_CLI")
+
+
+def find_time_skipping_program() -> Path | None:
+    """The same for ``$TEMPORAL_TEST_SERVER`` and ``temporal-test-server``."""
+    return _find("temporal-test-server", "TEMPORAL_TEST_SERVER")
+
+
+def _find(name: str, variable: str) -> Path | None:
+    if chosen := os.environ.get(variable):
         found = shutil.which(chosen)
         if found is None:
             raise ProgramNotFoundError(
-                f"TEMPORAL_CLI is {chosen}, which is not an executable: correct it or unset it"
+                f"{variable} is {chosen}, which is not an executable: correct it or unset it"
             )
     else:
         beside = Path(sys.executable).parent
-        found = shutil.which("temporal", path=beside) or shutil.which("temporal")
+        found = shutil.which(name, path=beside) or shutil.which(name)
     return Path(found).absolute() if found else None
 
 
