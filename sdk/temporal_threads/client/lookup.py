@@ -5,7 +5,10 @@ from datetime import timedelta
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import HistoryEventFilterType
 from temporalio.api.errordetails.v1 import NotFoundFailure
-from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryRequest
+from temporalio.api.workflowservice.v1 import (
+    GetWorkflowExecutionHistoryRequest,
+    ListOpenWorkflowExecutionsRequest,
+)
 from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -28,6 +31,13 @@ async def describe(
         if is_missing_workflow(error):
             return None
         raise
+
+
+async def open_runs(client: Client) -> list[tuple[str, str]]:
+    """List the open runs of the time-skipping server, which takes no query and has one page."""
+    request = ListOpenWorkflowExecutionsRequest(namespace=client.namespace)
+    listed = await client.workflow_service.list_open_workflow_executions(request)
+    return [(run.execution.workflow_id, run.execution.run_id) for run in listed.executions]
 
 
 async def closes_during_poll(client: Client, workflow_id: str, run_id: str) -> bool:

@@ -30,6 +30,7 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 from temporal_threads import compat
 from temporal_threads.channels.carry.pages import PageWorkflow, VersionedPageWorkflow
 from temporal_threads.client.lookup import plain_client
+from temporal_threads.client.server_kind import is_time_skipping_server
 from temporal_threads.compat import plugin_order
 from temporal_threads.fanout.workflow.coordinator import fan_out, pinned_fan_out
 from temporal_threads.locks.delivery.activity import DeliveryActivity
@@ -175,6 +176,8 @@ class ThreadsPlugin(SimplePlugin):
         QuietStop(worker, interceptor.settings.traffic).install()
         serve_locks = self.serve_locks if self.host_locks and config["workflows"] else None
         try:
+            if config["workflows"]:
+                interceptor.settings.skips_time = await is_time_skipping_server(worker.client)
             async with WorkerServices(worker, interceptor.settings.waker, serve_locks):
                 await next(worker)
         finally:

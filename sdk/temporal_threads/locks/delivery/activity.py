@@ -18,8 +18,8 @@ from temporal_threads.locks.delivery.client import deliver
 from temporal_threads.locks.delivery.members import POOL_IS_FULL, refused_members
 from temporal_threads.locks.delivery.messages import DELIVER_ACTIVITY, Delivery, running_work_notice
 from temporal_threads.locks.delivery.other_queues import OtherQueues
+from temporal_threads.locks.delivery.own_clocks import OWN_CLOCK, OwnClocks
 from temporal_threads.locks.protocol import NOTICE_SIGNAL, encode
-from temporal_threads.locks.protocol.codec import needs_bypass
 from temporal_threads.locks.status.query import has_pollers
 from temporal_threads.proto.leases_pb2 import Leases
 from temporal_threads.proto.locks_pb2 import Deliveries
@@ -41,6 +41,7 @@ class DeliveryActivity:
         self._task_queue = task_queue
         self._tuning = tuning
         self._other_queues = OtherQueues(task_queue, tuning)
+        self._own_clocks = OwnClocks()
 
     @activity.defn(name=DELIVER_ACTIVITY)
     async def deliver_all(self, sent: RawValue) -> RawValue:
@@ -49,10 +50,9 @@ class DeliveryActivity:
         Return a ``Deliveries`` with the refusal of each message. One that there was no time for
         has ``again`` set instead, because an attempt that timed out would start from the first.
         """
-        client = activity.client()
-        if needs_bypass(client.data_converter):
-            # The worker has been given another client, whose codec the plugin has not seen.
-            client = plain_client(client)
+        # A lock is shared, so nothing of this client's may shape it: not its codec, and not an
+        # interceptor, such as the one that gives each workflow a clock of its own.
+        client = plain_client(activity.client())
         for lease in wire.decode(sent, Leases).leases:
             await _warn_holder(client, lease)
         origin = wire.decode(sent, Deliveries)
@@ -100,6 +100,9 @@ class DeliveryActivity:
         self, client: Client, origin: Deliveries, delivery: Delivery, stop_at: float
     ) -> str | None:
         """Give why the message was refused, "" if it was sent, or None if the time ran out."""
+        is_new_deadline = delivery.request.timeout_ms and not delivery.again
+        if is_new_deadline and await self._own_clocks.caller_has_one(client, origin.now_ms):
+            return OWN_CLOCK
         if delivery.WhichOneof("message") in ("request", "member"):
             refusal = await self._other_queues.refusal(client, delivery.lock_id, stop_at)
             if refusal != "":

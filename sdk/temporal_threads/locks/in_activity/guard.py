@@ -170,10 +170,11 @@ class Guard:
                 deadline = self._on_monotonic_clock(lease, deadline_ms)
                 if deadline > time.monotonic():
                     return lock.asked_at, deadline
-                if lock.asked_at >= deadline:
+                # The answer may be from before an extension. Where time is skipped, the deadline
+                # can seem to be older than any answer, so this attempt's start counts too.
+                since = max(deadline, self._began_at)
+                if lock.asked_at >= since:
                     raise _lost(lease, "its unlock_timeout passed")
-                # The answer may be from before an extension.
-                since = deadline
         raise _lost(lease, "its workflow has closed")
 
     def _must_describe_holder(self, lease: WatchedLease, occasion: Occasion) -> bool:

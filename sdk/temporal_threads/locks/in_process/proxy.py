@@ -28,6 +28,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporalio.workflow import UpdateMethodMultiParam
 
 from temporal_threads.client.lookup import is_missing_workflow, plain_client, refuses_credentials
+from temporal_threads.client.server_kind import is_time_skipping_server
 from temporal_threads.errors import LimitError, ThreadsError
 from temporal_threads.locks.in_activity.reporter import WorkReporter
 from temporal_threads.locks.in_activity.running import present_client
@@ -307,6 +308,7 @@ class ProxyClient:
             async with asyncio.timeout(self._tuning.server_patience_seconds):
                 # Only a lease is worth more than a short wait for credentials.
                 seconds = math.inf if self.grant.token else RENEWAL_SECONDS
+                await self._let_time_skip_again()
                 await despite_refusals(lambda: self._handle.signal(ProxyWorkflow.release), seconds)
                 # This process may be the only one that can run the proxy to its end.
                 with suppress(WorkflowFailureError):
@@ -317,6 +319,16 @@ class ProxyClient:
         hosts_locks = plugin_of(self._users_client).host_locks
         if self.grant.token and hosts_locks and await self._may_be_handing_off():
             Host.stay_for_hand_off()
+
+    async def _let_time_skip_again(self) -> None:
+        """The time-skipping server skips no more once a workflow has closed on an open activity."""
+        client = self._client()
+        if await is_time_skipping_server(client):
+            heartbeats = client.get_async_activity_handle(
+                workflow_id=self._proxy_id, run_id=None, activity_id=HEARTBEAT_ACTIVITY_ID
+            )
+            with suppress(RPCError):
+                await heartbeats.complete(None)
 
     async def _may_be_handing_off(self) -> bool:
         """After the release, return whether the lock may be on its way to another caller."""

@@ -6,14 +6,16 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 from typing import ClassVar
 
 from temporalio.client import Client
+from temporalio.service import RPCError
 from temporalio.worker import Plugin, Worker
 
-from temporal_threads.client.lookup import plain_client
+from temporal_threads.client.lookup import describe, open_runs, plain_client
+from temporal_threads.client.server_kind import is_time_skipping_server
 from temporal_threads.compat import os_threads
 from temporal_threads.compat.shutdown import free_task_queue
 from temporal_threads.locks.background import in_background
@@ -27,6 +29,7 @@ logger = logging.getLogger(__name__)
 # This is how long a lock that was cached on a dead host waits before another host takes it.
 _STICKY_TIMEOUT = timedelta(seconds=2)
 _HAND_OFF_SECONDS = 1.0
+_LINGER_POLL_SECONDS = 0.2
 _MAX_RESTART_SECONDS = 30.0
 
 HOSTED_WORKFLOWS = (*LOCK_WORKFLOWS, ProxyWorkflow)
@@ -54,6 +57,7 @@ class Host:
         self._settings = settings
         self._plugins = plugins
         self._users = 0
+        self._lingering: asyncio.Task[None] | None = None
         self._stopping: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._executor = os_threads.executor("temporal-threads-lock-workflows")
         try:
@@ -108,6 +112,33 @@ class Host:
         return host
 
     async def _leave(self) -> None:
+        if self._users == 1 and await self._is_irreplaceable() and self._users == 1:
+            self._lingering = asyncio.create_task(self._linger())
+        else:
+            await self._drop_user()
+
+    async def _is_irreplaceable(self) -> bool:
+        """Say whether this host has open workflows on the time-skipping server.
+
+        That server never moves a workflow away from the worker that has cached it, and skips no
+        time while a workflow task waits. So without this host, its locks and the clock would stop.
+        """
+        if not await is_time_skipping_server(self._client):
+            return False
+        with suppress(RPCError):
+            for workflow_id, run_id in await open_runs(self._client):
+                run = await describe(self._client, workflow_id, run_id)
+                if run is not None and run.task_queue == self._task_queue:
+                    return True
+        return False
+
+    async def _linger(self) -> None:
+        """Stand in for the last user, until those workflows have closed or the server has gone."""
+        while await self._is_irreplaceable():
+            await asyncio.sleep(_LINGER_POLL_SECONDS)
+        await self._drop_user()
+
+    async def _drop_user(self) -> None:
         if self._users == 1:
             await asyncio.sleep(max(self._stay_until - time.monotonic(), 0))
         self._users -= 1

@@ -13,6 +13,7 @@ from temporalio.common import RawValue
 from temporalio.service import RPCError
 
 from temporal_threads.client.lookup import is_missing_workflow
+from temporal_threads.client.server_kind import is_time_skipping_server
 from temporal_threads.locks import protocol
 from temporal_threads.proto.locks_pb2 import State
 from temporal_threads.runtime import wire
@@ -44,8 +45,11 @@ async def query_state(client: Client, lock_id: str) -> State | None:
 
 
 async def has_pollers(client: Client, task_queue: str) -> bool:
-    """Return whether a worker has polled ``task_queue`` for workflow tasks in the last minutes."""
-    return bool(await recent_pollers(client, task_queue))
+    """Return whether a worker has polled ``task_queue`` for workflow tasks in the last minutes.
+
+    The time-skipping server cannot tell, so there the answer is always yes.
+    """
+    return await is_time_skipping_server(client) or bool(await recent_pollers(client, task_queue))
 
 
 async def recent_pollers(client: Client, task_queue: str) -> Sequence[PollerInfo]:
