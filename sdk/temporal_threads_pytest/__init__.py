@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from temporalio.worker import Worker
 
     from temporal_threads.testing.harness import Harness
-    from temporal_threads_dev_server import DevServer
+    from temporal_threads.testing.server import ExistingServer
+    from temporal_threads_dev_server import DevServer, TimeSkippingServer
 
 # A project may have pytest-asyncio, anyio or neither.
 async_fixture: Any = pytest.fixture
@@ -28,13 +29,75 @@ if find_spec("pytest_asyncio"):
     async_fixture = pytest_asyncio.fixture
 
 
-@pytest.fixture(scope="session")
-def temporal_server() -> Iterator[DevServer]:
-    """A real Temporal server on loopback, with its data in memory."""
-    from temporal_threads.testing.server import running_server
+_SETTINGS = {
+    "address": "run the temporal fixtures on the server at this host:port",
+    "profile": "run them on the server of this profile in Temporal's temporal.toml",
+    "namespace": "the namespace to use on that server",
+}
 
-    with running_server() as server:
-        yield server
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    # The names are long because a clash with a project's own option would stop all its tests.
+    group = parser.getgroup("temporal-threads")
+    for name, meaning in _SETTINGS.items():
+        group.addoption(f"--temporal-threads-{name}", metavar=name.upper(), help=meaning)
+        parser.addini(f"temporal_threads_{name}", meaning, default=None)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", "temporal(time_skipping=False): with True, run on a server that skips time"
+    )
+
+
+def _setting(config: pytest.Config, name: str) -> str | None:
+    key = f"temporal_threads_{name}"
+    value: str | None = config.getoption(key, None)
+    if value == "":
+        pytest.fail(f"--temporal-threads-{name} is empty", pytrace=False)
+    # A project that loads only the fixtures has neither the options nor the settings.
+    return value or (config.getini(key) if hasattr(config.option, key) else None)
+
+
+def _skips_time(request: pytest.FixtureRequest) -> bool:
+    mark = request.node.get_closest_marker("temporal")
+    if mark and (mark.args or mark.kwargs.keys() - {"time_skipping"}):
+        pytest.fail("@pytest.mark.temporal takes only time_skipping=True or False", pytrace=False)
+    return bool(mark and mark.kwargs.get("time_skipping"))
+
+
+@pytest.fixture(scope="session")
+def temporal_server(pytestconfig: pytest.Config) -> Iterator[DevServer | ExistingServer]:
+    """A real Temporal server: the one that pytest's options name, or else a new one on loopback."""
+    from temporal_threads.testing.server import ExistingServer, running
+    from temporal_threads_dev_server import DevServer
+
+    address, profile, namespace = (_setting(pytestconfig, name) for name in _SETTINGS)
+    if address or profile:
+        yield ExistingServer.configured(address, namespace, profile)
+    elif namespace:
+        pytest.fail("a namespace needs --temporal-threads-address or -profile", pytrace=False)
+    else:
+        with running(DevServer()) as server:
+            yield server
+
+
+@pytest.fixture
+def temporal_own_server(
+    request: pytest.FixtureRequest,
+) -> Iterator[DevServer | ExistingServer | TimeSkippingServer]:
+    """The server of this test's harness: ``temporal_server``, unless the test skips time.
+
+    A time-skipping server has one clock, so each such test gets a new one.
+    """
+    from temporal_threads.testing.server import running
+    from temporal_threads_dev_server import TimeSkippingServer
+
+    if _skips_time(request):
+        with running(TimeSkippingServer()) as server:
+            yield server
+    else:
+        yield request.getfixturevalue("temporal_server")
 
 
 @pytest.fixture
@@ -45,12 +108,18 @@ def temporal_options() -> dict[str, Any]:
 
 @async_fixture  # type: ignore[untyped-decorator]
 async def temporal(
-    temporal_server: DevServer, temporal_options: dict[str, Any]
+    request: pytest.FixtureRequest,
+    temporal_own_server: DevServer | ExistingServer | TimeSkippingServer,
+    temporal_options: dict[str, Any],
 ) -> AsyncIterator[Harness]:
     """A ``Harness``, which makes workers and runs workflows. It replays them after the test."""
     from temporal_threads.testing.harness import Harness
+    from temporal_threads.testing.server import ExistingServer
 
-    async with Harness.connect(temporal_server.address, **temporal_options) as harness:
+    server = temporal_own_server
+    options = {**(server.options if isinstance(server, ExistingServer) else {}), **temporal_options}
+    options.setdefault("time_skipping", _skips_time(request))
+    async with Harness.connect(server.address, **options) as harness:
         yield harness
 
 

@@ -22,4 +22,6 @@ def _is_wanted(item):
     uses = item.fixturenames
     # A worker without a cache asks the same of the server, only more often.
     uncached = "replaying_runner" in uses and item.callspec.params["replaying_runner"] == "uncached"
-    return "temporal_server" in uses and "low_limits_server" not in uses and not uncached
+    on_server = "temporal_server" in uses or "temporal" in uses
+    skips_time = item.get_closest_marker("temporal") is not None
+    return on_server and "low_limits_server" not in uses and not uncached and not skips_time

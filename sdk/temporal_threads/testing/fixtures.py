@@ -4,8 +4,16 @@ from temporal_threads_pytest import (
     temporal,
     temporal_client,
     temporal_options,
+    temporal_own_server,
     temporal_server,
     temporal_worker,
 )
 
-__all__ = ["temporal", "temporal_client", "temporal_options", "temporal_server", "temporal_worker"]
+__all__ = [
+    "temporal",
+    "temporal_client",
+    "temporal_options",
+    "temporal_own_server",
+    "temporal_server",
+    "temporal_worker",
+]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
+from datetime import UTC, datetime, timedelta
 from typing import Any, Self, TypeVar
 
 from temporalio.client import Client, WorkflowHandle, WorkflowHistory
@@ -13,19 +14,27 @@ from temporalio.worker import Worker
 
 from temporal_threads.client.events import RunKey
 from temporal_threads.client.lookup import plain_client
+from temporal_threads.client.server_kind import is_time_skipping_server
 from temporal_threads.locks.api.mutex import Mutex
 from temporal_threads.locks.protocol import Address
+from temporal_threads.locks.status.query import query_state
+from temporal_threads.runtime.durations import Duration, seconds
 from temporal_threads.runtime.settings import Limits
 from temporal_threads.runtime.tuning import Tuning
 from temporal_threads.testing import cleanup
+from temporal_threads.testing.clock import SkippingClock
 from temporal_threads.testing.holding import HeldLock
 from temporal_threads.testing.recording_plugin import RecordingPlugin
 from temporal_threads.testing.replay_check import check_replay
 from temporal_threads.testing.run_registry import RunRegistry
+from temporal_threads.testing.skipping_client import SkippingHandle, with_skipping
 from temporal_threads.testing.task_failures import TaskFailureMonitor, WorkflowTaskFailed
 from temporal_threads.worker.plugin import ThreadsPlugin
 
 T = TypeVar("T")
+
+# The time-skipping server ends any workflow after ten years.
+_ENDLESS_PATIENCE = timedelta(days=20 * 365)
 
 
 class Harness:
@@ -37,7 +46,12 @@ class Harness:
     """
 
     def __init__(
-        self, client: Client, plugin: ThreadsPlugin, task_queue: str, registry: RunRegistry
+        self,
+        client: Client,
+        plugin: ThreadsPlugin,
+        task_queue: str,
+        registry: RunRegistry,
+        clock: SkippingClock | None = None,
     ) -> None:
         self.client = client
         self.plugin = plugin
@@ -48,6 +62,7 @@ class Harness:
         self.replay_at_exit = True
         """Whether every history is replayed when the test ends."""
         self._registry = registry
+        self._clock = clock
         self._monitor = TaskFailureMonitor(client, registry)
         self._other_workflows: dict[type, None] = {}
         self.task_failures = self._monitor.failures
@@ -59,6 +74,7 @@ class Harness:
         cls,
         address: str,
         *,
+        time_skipping: bool = False,
         limits: Limits | None = None,
         tuning: Tuning | None = None,
         **client_options: Any,
@@ -67,6 +83,8 @@ class Harness:
 
         If the block ends without an exception, every history is replayed. However it ends, the
         workflows that are still running are terminated, and the locks that they used are emptied.
+
+        With ``time_skipping``, ``address`` is a ``TimeSkippingServer`` that nobody else uses.
         """
         task_queue = f"test-{uuid.uuid4().hex[:12]}"
         lock_task_queue = f"{task_queue}-locks"
@@ -80,7 +98,15 @@ class Harness:
                 "the harness adds its own ThreadsPlugin: leave it out, and pass limits="
             )
         client = await Client.connect(address, plugins=[plugin, *others], **client_options)
-        harness = cls(client, plugin, task_queue, registry)
+        clock = None
+        if time_skipping:
+            if not await is_time_skipping_server(client):
+                raise ValueError(
+                    f"the server at {address} cannot skip time: start a TimeSkippingServer"
+                )
+            clock = SkippingClock(plain_client(client))
+            client = with_skipping(client, clock)
+        harness = cls(client, plugin, task_queue, registry, clock)
         histories = None
         try:
             with harness._monitor.listening():
@@ -89,9 +115,10 @@ class Harness:
             if harness.replay_at_exit:
                 await harness._replay(histories)
         finally:
+            if clock is not None:
+                clock.close()
             histories = await harness._histories() if histories is None else histories
-            await cleanup.terminate(plain_client(client), histories)
-            await cleanup.reset_locks(plain_client(client), histories, task_queue)
+            await cleanup.clean_up(plain_client(client), histories, task_queue)
 
     def worker(
         self,
@@ -120,20 +147,51 @@ class Harness:
 
     async def result(self, handle: WorkflowHandle[Any, Any]) -> Any:
         """Return ``handle.result()``, but raise ``WorkflowTaskFailed`` where that would hang."""
-        return await self.unless_task_fails(handle.result())
+        result = handle.result()
+        if self._clock is not None and not isinstance(handle, SkippingHandle):
+            result = self._clock.skip_until_closed(handle.id, result)
+        return await self.unless_task_fails(result)
 
     async def run(self, run: Any, *args: Any, **options: Any) -> Any:
         """Start a workflow with ``start``, and return its ``result``."""
         return await self.result(await self.start(run, *args, **options))
 
+    async def skip(self, duration: Duration) -> None:
+        """Move the time-skipping server's clock on, and return when no work is under way.
+
+        Timers fire in order on the way, and the work that each begins is done before the next.
+        """
+        if self._clock is None:
+            raise RuntimeError(
+                "this test runs in real time: mark it with "
+                "@pytest.mark.temporal(time_skipping=True), or pass that to Harness.connect"
+            )
+        length = timedelta(seconds=seconds(duration, "duration"))
+        await self.unless_task_fails(self._clock.skip(length))
+
+    async def now(self) -> datetime:
+        """Return the time in UTC, including any that has been skipped."""
+        return datetime.now(UTC) if self._clock is None else await self._clock.now()
+
     @asynccontextmanager
     async def hold(self, namespace: str, resource: str) -> AsyncIterator[HeldLock]:
         """Hold the lock of ``Mutex(namespace)`` on ``resource`` during the block.
 
-        The lease has no deadline, and the test needs no worker for it.
+        The lease has no deadline, and the test needs no worker for it. Time can be skipped.
         """
-        async with Mutex(namespace, client=self.client).lock(resource, None) as lease:
-            yield HeldLock(self, Address("mutex", namespace, resource).lock_id, lease)
+        mutex = Mutex(namespace, client=self.client)
+        lock_id = Address("mutex", namespace, resource).lock_id
+        patience = None if self._clock is None else _ENDLESS_PATIENCE
+        async with (
+            mutex.lock(resource, None, patience=patience) as lease,
+            AsyncExitStack() as stack,
+        ):
+            if self._clock is not None:
+                state = await query_state(plain_client(self.client), lock_id)
+                assert state is not None
+                proxy_id = state.holders[0].workflow_id
+                await stack.enter_async_context(self._clock.skipping_past(proxy_id))
+            yield HeldLock(self, lock_id, lease)
 
     async def unless_task_fails(self, awaitable: Awaitable[T]) -> T:
         """Await anything, but raise ``WorkflowTaskFailed`` if a task of this test fails first."""
@@ -164,7 +222,10 @@ class Harness:
         await self._replay(await self._histories())
 
     async def _histories(self) -> dict[RunKey, WorkflowHistory]:
-        await self._registry.add_listed(self.client, self.task_queue)
+        if self._clock is not None:
+            await self._registry.add_all(self.client)
+        elif not await is_time_skipping_server(self.client):
+            await self._registry.add_listed(self.client, self.task_queue)
         return await self._registry.histories(self.client)
 
     async def _replay(self, histories: Mapping[RunKey, WorkflowHistory]) -> None:

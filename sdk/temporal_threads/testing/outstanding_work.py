@@ -14,9 +14,10 @@ from temporal_threads.testing.gate import ActivityKey
 EventKey = tuple[RunKey, int]
 """A run, and the ID of the event that began an activity, a message or a timer in it."""
 
+ENDLESS_ACTIVITY = compat.activity_definition(stay_alive)[0]
+"""A lock's proxy keeps this activity open for as long as its process holds or awaits the lock."""
+
 _SHORT_TIMER = timedelta(seconds=1)
-# A lock's proxy keeps this activity open for as long as its process holds or waits for the lock.
-_ENDLESS_ACTIVITY = compat.activity_definition(stay_alive)[0]
 _MESSAGE_KINDS = (
     "start_child_workflow_execution_initiated",
     "signal_external_workflow_execution_initiated",
@@ -58,7 +59,7 @@ class OutstandingWork:
                 has_workflow_task = kind == "workflow_task_scheduled"
             elif kind == "activity_task_scheduled":
                 scheduled = event.activity_task_scheduled_event_attributes
-                if scheduled.activity_type.name != _ENDLESS_ACTIVITY:
+                if scheduled.activity_type.name != ENDLESS_ACTIVITY:
                     activities[event.event_id] = scheduled.activity_id
             elif kind.startswith("activity_task_") and kind not in _ACTIVITY_PROGRESS_KINDS:
                 activities.pop(events.scheduled_event_id(event), None)

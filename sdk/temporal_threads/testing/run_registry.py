@@ -10,6 +10,10 @@ import asyncio
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from temporalio.api.workflowservice.v1 import (
+    ListClosedWorkflowExecutionsRequest,
+    ListOpenWorkflowExecutionsRequest,
+)
 from temporalio.client import Client, WorkflowHistory
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -76,6 +80,20 @@ class RunRegistry:
         queues = ", ".join(quoted(q) for q in list(self._task_queues) if q.startswith(prefix))
         async for run in client.list_workflows(f"TaskQueue IN ({queues})"):
             self.add_run((run.id, run.run_id))
+
+    async def add_all(self, client: Client) -> None:
+        """Add every run of a time-skipping server, which takes no query."""
+        service, namespace = client.workflow_service, client.namespace
+        for listed in (
+            await service.list_open_workflow_executions(
+                ListOpenWorkflowExecutionsRequest(namespace=namespace)
+            ),
+            await service.list_closed_workflow_executions(
+                ListClosedWorkflowExecutionsRequest(namespace=namespace)
+            ),
+        ):
+            for run in listed.executions:
+                self.add_run((run.execution.workflow_id, run.execution.run_id))
 
     def has_task_queue(self, task_queue: str) -> bool:
         return task_queue in self._task_queues

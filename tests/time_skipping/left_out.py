@@ -1,0 +1,2 @@
+def lack_of(id):
+    return None
