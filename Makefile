@@ -4,6 +4,7 @@ ARGS ?=
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 SERVER := $(BIN)/temporal
+SKIPPING_SERVER := $(BIN)/temporal-test-server
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 
 # This version is old on purpose. Generated code needs a protobuf runtime that is as new as its
@@ -21,16 +22,18 @@ CLUSTER_VERSION := v1.31.0
 CLUSTER_BUILT := .tools/cluster/.built-$(CLUSTER_VERSION)
 
 # The files about the main promises of each feature. Paths in ARGS take their place.
-CORE_TESTS := tests/production \
+CORE_TESTS := \
 	$(patsubst %,tests/locks/test_%.py,kinds lock_workflow loss processes shared_members) \
 	$(patsubst %,tests/threads/test_%.py,cancellation placement_parity waits) \
 	$(patsubst %,tests/fanout/test_%.py,failures lifetime results)
+SKIPPING_TESTS := $(CORE_TESTS) tests/variables \
+	$(patsubst %,tests/channels/test_%.py,channel continuing signal_channel)
 
-.PHONY: help setup demo test test-quick test-production test-full-size test-packaging lint proto \
-	proto-check test-oldest bench cluster faults
+.PHONY: help setup demo test test-quick test-production test-time-skipping test-full-size \
+	test-packaging lint proto proto-check test-oldest bench cluster faults
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
 
 setup: $(INSTALLED) $(SERVER) ## Make .venv and get the Temporal server
 
@@ -41,7 +44,7 @@ demo: setup ## Run the samples
 	$(BIN)/python -m samples.benchmark_jobs demo
 
 # The tests mostly wait for the server, so they gain from more processes than cores.
-test: setup ## Run the tests; ARGS go to pytest
+test: setup $(SKIPPING_SERVER) ## Run the tests; ARGS go to pytest
 	$(BIN)/python -m pytest -n 4 --ignore=tests/test_packaging.py $(ARGS)
 
 test-quick: $(INSTALLED) ## Run only the tests that need no server; ARGS go to pytest
@@ -49,7 +52,11 @@ test-quick: $(INSTALLED) ## Run only the tests that need no server; ARGS go to p
 
 test-production: setup ## Run the core tests on a slow, throttled, distant server; ARGS go to pytest
 	$(BIN)/python -m pytest -n 12 --dist=worksteal -p tests.production.plugin \
-		-o testpaths="$(CORE_TESTS)" $(ARGS)
+		-o testpaths="tests/production $(CORE_TESTS)" $(ARGS)
+
+test-time-skipping: setup $(SKIPPING_SERVER) ## Run the core tests on that server; ARGS go to pytest
+	$(BIN)/python -m pytest -n 4 --dist=worksteal -p tests.time_skipping.plugin \
+		-o testpaths="$(SKIPPING_TESTS)" $(ARGS)
 
 test-full-size: setup ## Run the fan-outs and budgets at a real server's limits; slow
 	$(BIN)/python -m pytest -m full_size $(ARGS)
@@ -57,10 +64,11 @@ test-full-size: setup ## Run the fan-outs and budgets at a real server's limits;
 test-packaging: setup ## Install a wheel and the last commit outside the checkout, and use them
 	$(BIN)/python -m pytest tests/test_packaging.py $(ARGS)
 
-test-oldest: setup ## Run the tests on the oldest temporalio that is declared; ARGS go to pytest
+test-oldest: setup $(SKIPPING_SERVER) ## Run the tests on the oldest temporalio that is declared; ARGS go to pytest
 	$(PYTHON) -m venv .tools/oldest
 	.tools/oldest/bin/python $(PIP_INSTALL) --editable '.[test,lint]' temporalio==$(OLDEST_TEMPORALIO)
 	ln -sf "$(CURDIR)/$(SERVER)" .tools/oldest/bin/temporal
+	ln -sf "$(CURDIR)/$(SKIPPING_SERVER)" .tools/oldest/bin/temporal-test-server
 	.tools/oldest/bin/python -m pytest -n 4 --ignore=tests/test_packaging.py $(ARGS)
 
 lint: $(INSTALLED) ## Check style, formatting, types and the order of imports
@@ -78,7 +86,7 @@ proto-check: $(PROTOC_INSTALLED) ## Check that the generated protobuf code is cu
 	diff -rq -x '*.proto' -x '__*' sdk/$(PROTO) .tools/generated/$(PROTO) \
 		|| { echo "error: the generated code is stale: run make proto" >&2; exit 1; }
 
-bench: setup ## Run the benchmarks with ARGS
+bench: setup $(SKIPPING_SERVER) ## Run the benchmarks with ARGS
 	$(BIN)/python -m tests.benchmarks $(ARGS)
 
 cluster: $(INSTALLED) $(CLUSTER_BUILT) ## Start a real Temporal cluster; needs Go and PostgreSQL
@@ -98,6 +106,9 @@ $(INSTALLED): pyproject.toml | $(BIN)/pip
 
 $(SERVER): | $(INSTALLED)
 	$(BIN)/python dev-server/fetch_server.py
+
+$(SKIPPING_SERVER): $(wildcard dev-server/time-skipping/*) | $(INSTALLED)
+	$(BIN)/python dev-server/fetch_time_skipping_server.py
 
 $(CLUSTER_BUILT):
 	GOBIN="$(CURDIR)/.tools/cluster/bin" CGO_ENABLED=0 go install \

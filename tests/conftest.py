@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from temporal_threads.runtime.tuning import Tuning
+from temporal_threads_dev_server import find_time_skipping_program
 from tests.planted import planted  # noqa: F401
 from tests.support import ProgramRunner
 
@@ -20,6 +21,9 @@ gc.set_threshold(20_000, 20, 20)
 
 
 def pytest_configure(config):
+    # Without the program, a test has to fail with this name. It must not try temporalio's download.
+    if find_time_skipping_program() is None:
+        os.environ["TEMPORAL_TEST_SERVER"] = "not fetched yet (run `make test`)"
     config.addinivalue_line(
         "markers",
         "starts_server(starts=True): tells `make test-quick` whether a test starts a server, "

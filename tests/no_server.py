@@ -43,6 +43,7 @@ def pytest_configure(config):
     stub.write_text(f"#!/bin/sh\n: > {shlex.quote(str(attempted))}\nexit 1\n")
     stub.chmod(0o755)
     patch.setenv("TEMPORAL_CLI", str(stub))
+    patch.setenv("TEMPORAL_TEST_SERVER", str(stub))
 
     async def refuse(**options):
         attempted.touch()

@@ -1,0 +1,140 @@
+"""Threads, variables, channels, fan-outs and operators' commands, over skipped months."""
+
+from datetime import timedelta
+
+import pytest
+from temporalio import activity, workflow
+
+from temporal_threads import (
+    Channel,
+    ChildWorkflow,
+    ThreadControl,
+    Variable,
+    continue_as_new,
+    parallel_map,
+    rescue,
+    scope,
+    spawn,
+    thread,
+    wait_all,
+)
+from tests.support import MINUTE, fail, mutex, note, where
+
+pytestmark = pytest.mark.temporal(time_skipping=True)
+
+DAY = timedelta(days=1)
+MONTH = 30 * DAY
+PAID = Variable("paid", int)
+
+
+@thread
+async def charge(month: int, price: int) -> None:
+    async with mutex().lock("card", 600):
+        await (fail("declined") if month == 5 else note(f"month {month}"))
+    await PAID.add(price)
+
+
+@workflow.defn
+class Subscription:
+    def __init__(self) -> None:
+        self.price = self.month = 0
+
+    @workflow.run
+    async def run(self, month: int, price: int, paid: int) -> int:
+        self.month, self.price = month, price
+        PAID.declare(paid)
+        for _ in range(3):
+            await workflow.sleep(MONTH)
+            self.month += 1
+            await spawn(
+                charge, self.month, self.price, placement=ChildWorkflow(), on_failure=rescue
+            )
+        paid = await PAID.get()
+        if self.month < 12:
+            await continue_as_new(lambda: [self.month, self.price, paid])
+        return paid
+
+    @workflow.signal
+    def discount(self) -> None:
+        self.price -= 1
+
+    @workflow.update
+    def upgrade(self) -> int:
+        self.price *= 2
+        return self.price
+
+    @workflow.query
+    def months(self) -> int:
+        return self.month
+
+
+async def test_a_subscription_lives_a_year(temporal, runner):
+    async with runner.running(Subscription, 0, 10, 0) as handle:
+        await temporal.skip(2 * MONTH + DAY)
+        assert await handle.query(Subscription.months) == 2
+        await handle.signal(Subscription.discount)
+        await temporal.skip(3 * MONTH)
+        control = ThreadControl(temporal.client, handle.id)
+        [failed] = await control.awaiting_rescue()
+        await temporal.skip(3 * DAY)
+        await control.skip(failed.path)
+        await temporal.skip(2 * MONTH + DAY)
+        assert await handle.execute_update(Subscription.upgrade) == 18
+        assert await temporal.result(handle) == 2 * 10 + 4 * 9 + 5 * 18
+    assert runner.trace == [f"month {month}" for month in range(1, 13) if month != 5]
+
+
+@thread
+async def daily() -> None:
+    for day in range(1, 100):
+        await workflow.sleep(DAY)
+        await note(f"day {day}")
+
+
+@thread
+async def supervises(placement: str) -> str:
+    try:
+        async with scope(timeout=20 * DAY):
+            await spawn(daily, placement=where(placement))
+    except TimeoutError:
+        return "timed out"
+
+
+async def test_a_thread_is_paused_for_a_week_and_then_times_out(temporal, runner, placement):
+    async with runner.running(supervises, placement) as handle:
+        control = ThreadControl(temporal.client, handle.id)
+        await temporal.skip(2.5 * DAY)
+        await control.pause("0.1")
+        await temporal.skip(7 * DAY)
+        assert runner.trace == ["day 1", "day 2"]
+        await control.resume("0.1")
+        assert await temporal.result(handle) == "timed out"
+    assert runner.trace[-1] == "day 13"
+
+
+@activity.defn
+async def double(number: int) -> int:
+    return number * 2
+
+
+@thread
+async def weekly_batches() -> list[int]:
+    weeks = Channel()
+
+    async def produce():
+        for week in range(4):
+            await workflow.sleep(7 * DAY)
+            await weeks.send(week)
+        weeks.close()
+
+    async def consume():
+        return [
+            sum(await parallel_map(double, [week] * 50, start_to_close_timeout=MINUTE))
+            async for week in weeks
+        ]
+
+    return (await wait_all(spawn(produce), spawn(consume)))[1]
+
+
+async def test_a_channel_feeds_a_fan_out_each_week(runner):
+    assert await runner.run(weekly_batches, activities=[double]) == [0, 100, 200, 300]
