@@ -36,6 +36,7 @@ def test_the_manuals_examples_in_strict_mode(tmp_path):
     report = run_pytest(tmp_path, examples("testing.md"), "-p", "asyncio")
     assert outcomes(report) == [
         ("FAILED", "test_no_deposit_is_lost"),
+        ("PASSED", "test_a_year"),
         ("PASSED", "test_deposits_wait_for_the_account"),
         ("PASSED", "test_one_deposit"),
     ], report

@@ -18,7 +18,7 @@ def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=[item for item in items if not _is_wanted(item)])
     items[:] = filter(_is_wanted, items)
     for item in items:
-        if lack := lack_of(item.nodeid):
+        if lack := lack_of(item):
             item.add_marker(pytest.mark.skip(reason=f"the time-skipping server lacks {lack}"))
 
 

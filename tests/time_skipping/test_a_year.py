@@ -24,7 +24,7 @@ pytestmark = pytest.mark.temporal(time_skipping=True)
 
 DAY = timedelta(days=1)
 MONTH = 30 * DAY
-PAID = Variable("paid", int)
+PAID = Variable("paid", int, carry=True)
 
 
 @thread
@@ -40,19 +40,18 @@ class Subscription:
         self.price = self.month = 0
 
     @workflow.run
-    async def run(self, month: int, price: int, paid: int) -> int:
+    async def run(self, month: int, price: int) -> int:
         self.month, self.price = month, price
-        PAID.declare(paid)
+        PAID.declare(0)
         for _ in range(3):
             await workflow.sleep(MONTH)
             self.month += 1
             await spawn(
                 charge, self.month, self.price, placement=ChildWorkflow(), on_failure=rescue
             )
-        paid = await PAID.get()
         if self.month < 12:
-            await continue_as_new(lambda: [self.month, self.price, paid])
-        return paid
+            await continue_as_new(lambda: [self.month, self.price])
+        return await PAID.get()
 
     @workflow.signal
     def discount(self) -> None:
@@ -69,7 +68,7 @@ class Subscription:
 
 
 async def test_a_subscription_lives_a_year(temporal, runner):
-    async with runner.running(Subscription, 0, 10, 0) as handle:
+    async with runner.running(Subscription, 0, 10) as handle:
         await temporal.skip(2 * MONTH + DAY)
         assert await handle.query(Subscription.months) == 2
         await handle.signal(Subscription.discount)
@@ -110,6 +109,46 @@ async def test_a_thread_is_paused_for_a_week_and_then_times_out(temporal, runner
         await control.resume("0.1")
         assert await temporal.result(handle) == "timed out"
     assert runner.trace[-1] == "day 13"
+
+
+@workflow.defn
+class Tenant:
+    @workflow.run
+    async def run(self, months_left: int) -> None:
+        async with mutex().lock("flat", 400 * DAY, carry=True) as lease:
+            await note(f"token {lease.token}")
+            await workflow.sleep(MONTH)
+            if months_left > 1:
+                await continue_as_new(lambda: [months_left - 1])
+
+
+async def test_a_carried_lease_keeps_a_rival_out_for_months(temporal, runner):
+    async with runner.worker(Tenant):
+        await runner.start(Tenant, 4)
+        await temporal.skip(DAY)
+        await temporal.run(Tenant.run, 1)
+    assert runner.trace[:4] == [runner.trace[0]] * 4
+    assert runner.trace[4:] != [runner.trace[0]]
+    assert len(runner.trace) == 5
+
+
+@thread
+async def reports(days: Channel[int]) -> None:
+    for day in range(3):
+        await workflow.sleep(DAY)
+        await days.send(day)
+    days.close()
+
+
+@thread
+async def listens(placement: str) -> list[int]:
+    days = Channel[int]()
+    spawn(reports, days, placement=where(placement))
+    return [day async for day in days]
+
+
+async def test_a_child_reports_each_day(runner, placement):
+    assert await runner.run(listens, placement) == [0, 1, 2]
 
 
 @activity.defn

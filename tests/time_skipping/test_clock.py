@@ -176,6 +176,41 @@ async def test_histories_are_replayed(temporal, temporal_worker):
     temporal.replay_at_exit = False
 
 
+async def test_nondeterminism_ends_a_wait(temporal):
+    async with temporal.worker([Fickle], max_cached_workflows=0):
+        with pytest.raises(WorkflowTaskFailed, match="Nondeterminism"):
+            await temporal.run(Fickle.run)
+    temporal.replay_at_exit = False
+
+
+@thread
+async def cancels_an_activity_as_it_ends() -> None:
+    running = workflow.start_activity("gate", "gate", start_to_close_timeout=MINUTE)
+    await workflow.sleep(0.01)
+    # The workflow task stays open meanwhile, so the workflow does not hear of the end.
+    await workflow.execute_local_activity("open_the_gate", start_to_close_timeout=MINUTE)
+    running.cancel()
+    await forever()
+
+
+async def test_a_workflow_that_the_server_wedges_is_reported(temporal, runner):
+    @activity.defn
+    async def open_the_gate() -> None:
+        async def ended():
+            return not (await handle.describe()).raw_description.pending_activities
+
+        runner.open("gate")
+        await until(ended)
+
+    async with runner.worker(cancels_an_activity_as_it_ends, activities=[open_the_gate]):
+        handle = await runner.start(
+            cancels_an_activity_as_it_ends, task_timeout=timedelta(seconds=3)
+        )
+        with pytest.raises(RuntimeError, match="server has wedged workflow"):
+            await temporal.result(handle)
+    temporal.replay_at_exit = False
+
+
 @thread
 async def buggy() -> None:
     await workflow.sleep(DAY)

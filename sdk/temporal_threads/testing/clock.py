@@ -164,7 +164,7 @@ class SkippingClock:
             await self._lift_hold()
 
     async def _open_work(self) -> OpenWork:
-        work = await read_open_work(self._client, self._patient_proxies)
+        work = await read_open_work(self._client, self._patient_proxies, await self.now())
         self._stall.note(work)
         return work
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Container
 from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
 
 from temporalio.api.workflow.v1 import PendingActivityInfo
 from temporalio.client import Client, WorkflowHistory
@@ -13,6 +14,8 @@ from temporal_threads.client import events
 from temporal_threads.client.events import RunKey
 from temporal_threads.client.lookup import open_runs
 from temporal_threads.testing.outstanding_work import ENDLESS_ACTIVITY, OutstandingWork
+
+_LATE_TIMEOUT = timedelta(seconds=2)
 
 
 @dataclass
@@ -34,8 +37,10 @@ class OpenWork:
         return "; ".join(sorted([*self.tasks, *(f"the lease of {id!r}" for id in self.scripts)]))
 
 
-async def read_open_work(client: Client, ignored_proxies: Container[str]) -> OpenWork:
-    """Read every open run of the client's namespace."""
+async def read_open_work(
+    client: Client, ignored_proxies: Container[str], now: datetime
+) -> OpenWork:
+    """Read every open run, at the server's time ``now``. Raise if one can never go on."""
     work = OpenWork()
     histories: dict[RunKey, WorkflowHistory] = {}
     activities: set[tuple[str, str]] = set()
@@ -57,6 +62,11 @@ async def read_open_work(client: Client, ignored_proxies: Container[str]) -> Ope
                 work.tasks.add(f"the activity {pending.activity_type.name} of {workflow_id!r}")
         if description.pending_nexus_operations:
             work.tasks.add(f"a Nexus operation of {workflow_id!r}")
+        if _is_wedged(history, now):
+            raise RuntimeError(
+                f"the time-skipping server has wedged workflow {workflow_id!r}, as it does when "
+                "an activity or a timer is cancelled just as it ends: run this test in real time"
+            )
         if _has_workflow_task(history):
             work.tasks.add(f"a workflow task of {workflow_id!r}")
 
@@ -71,6 +81,24 @@ def _awaits_retry(activity: PendingActivityInfo) -> bool:
     """Its state does not tell, as that server leaves it at "started" between attempts."""
     started, failed = activity.last_started_time, activity.last_attempt_complete_time
     return activity.attempt > 1 and started.ToNanoseconds() <= failed.ToNanoseconds()
+
+
+def _is_wedged(history: WorkflowHistory, now: datetime) -> bool:
+    """After refusing a task's commands, the server never times it out, or garbles the history."""
+    for event in reversed(history.events):
+        kind = events.kind_of(event)
+        if kind == "workflow_task_completed":
+            break
+        if (
+            "ActivityMachine in state"
+            in event.workflow_task_failed_event_attributes.failure.message
+        ):
+            return True
+    last = history.events[-1]
+    if events.kind_of(last) != "workflow_task_started":
+        return False
+    timeout = events.start_of(history).workflow_task_timeout.ToTimedelta()
+    return now > last.event_time.ToDatetime(UTC) + timeout + _LATE_TIMEOUT
 
 
 def _has_workflow_task(history: WorkflowHistory) -> bool:

@@ -10,6 +10,7 @@ from temporalio.workflow import NondeterminismError
 
 from temporal_threads.client import events
 from temporal_threads.client.events import RunKey
+from temporal_threads.client.server_kind import is_time_skipping_server
 from temporal_threads.compat import error_texts, task_logs
 from temporal_threads.testing.run_registry import RunRegistry
 
@@ -71,9 +72,13 @@ class TaskFailureMonitor:
         in workflow code goes unlogged if the test has raised the log level.
         """
         handle = self._client.get_workflow_handle(run[0], run_id=run[1])
-        if (await handle.describe()).raw_description.pending_workflow_task.attempt < 2:
+        attempt = (await handle.describe()).raw_description.pending_workflow_task.attempt
+        # The time-skipping server does not describe workflow tasks, so only the history can tell.
+        if attempt < 2 and not await is_time_skipping_server(self._client):
             return
         for event in reversed((await handle.fetch_history()).events):
+            if events.kind_of(event) == "workflow_task_completed":
+                return
             if events.kind_of(event) == "workflow_task_failed":
                 failed = event.workflow_task_failed_event_attributes
                 if failed.cause == _NONDETERMINISM:

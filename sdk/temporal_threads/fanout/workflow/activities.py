@@ -13,7 +13,10 @@ from temporal_threads.fanout.workflow.events import EventQueue
 from temporal_threads.fanout.workflow.reservations import ResultReservations
 from temporal_threads.fanout.workflow.start_options import StartOptions
 from temporal_threads.runtime.run import Run
+from temporal_threads.runtime.skipped_time import time_is_skipped
 from temporal_threads.runtime.waiting import wait_ignoring_cancel
+
+_LULL_SECONDS = 0.25
 
 
 class RunningActivities:
@@ -65,9 +68,19 @@ class RunningActivities:
 
     async def cancel_and_wait(self) -> None:
         """Cancel every activity, and wait for all to end even if this task is cancelled again."""
+        if self._handles and time_is_skipped():
+            lull = self._run.spawn_system_task(self._wait_for_lull())
+            await wait_ignoring_cancel(self._run, lull)
         for handle in self._handles:
             handle.cancel()
         while self._handles:
             await wait_ignoring_cancel(self._run, next(iter(self._handles)))
             # Let the activity's done callback run, which removes its handle.
             await asyncio.sleep(0)
+
+    async def _wait_for_lull(self) -> None:
+        """The time-skipping server wedges a workflow that cancels an activity just as it ends."""
+        running = 0
+        while running != len(self._handles):
+            running = len(self._handles)
+            await workflow.sleep(_LULL_SECONDS)
