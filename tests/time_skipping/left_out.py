@@ -4,6 +4,7 @@ _LEFT_OUT = {
     "resets": [
         "test_the_child_of_a_run_that_was_reset_cannot_write_to_the_new_run",
         "test_a_child_that_is_reset_after_its_parents_end_is_told_so",
+        "test_a_pools_lease_outlasts_a_reset_to_before_the_loan",
     ],
     "visibility, by which a lock that a Go caller starts finds its terminated predecessor": [
         "test_a_successor_that_a_go_caller_starts_finds_its_predecessor",
@@ -12,15 +13,49 @@ _LEFT_OUT = {
     "a timeout for sticky task queues, so a cached workflow cannot move to another worker": [
         "test_the_sum_is_exact_while_workers_restart",
         "test_a_value_that_comes_with_the_timeout_is_delivered_or_stays",
+        "test_a_cancel_in_the_same_task_as_the_signal_stops_a_continue_as_new",
+        "test_a_killed_worker_loses_no_item",
+        "test_a_script_that_ends_without_unlocking_frees_the_lock",
+        "test_a_holder_whose_worker_was_down_runs_no_more_of_its_block",
+        "test_a_waiter_whose_grant_expired_during_an_outage_asks_again",
+        "test_an_extension_counts_only_once_it_is_confirmed",
+        "test_trying_succeeds_after_the_only_host_has_died_holding",
     ],
-    "DescribeTaskQueue": ["test_a_waiter_says_so_when_no_worker_serves_the_lock"],
+    "DescribeTaskQueue": [
+        "test_a_waiter_says_so_when_no_worker_serves_the_lock",
+        "test_a_process_that_hosts_no_locks_warns_when_nobody_does",
+    ],
     "the refusal of a workflow's signal to itself": [
         "test_malformed_signals_are_logged_and_ignored"
     ],
     "the refusal of a query to a run that closed before its first task": [
         "test_a_lock_that_was_terminated_before_its_first_task_has_no_table_to_tell"
     ],
-    "the memo after continue-as-new": ["test_carrying_leaves_the_users_memo_as_temporalio_would"],
+    "the memo after continue-as-new": [
+        "test_carrying_leaves_the_users_memo_as_temporalio_would",
+        "test_a_megabyte_is_carried_and_passes_the_codec",
+        "test_an_interceptor_that_adds_to_the_memo_does_not_lose_the_rest",
+    ],
+    "a way to continue as new in a flood of signals, and to pass them all to the next run": [
+        "test_rollover_waits_for_go_callers_as_long_as_the_limits_allow",
+        "test_a_request_delivered_twice_leaves_no_holder_behind[after a rollover-]",
+        "test_an_idle_run_does_not_keep_a_go_callers_timeout[True-]",
+    ],
+    "continue-as-new after a request to cancel": [
+        "test_a_cancel_in_a_runs_first_task_stops_a_continue_as_new_unless_it_is_swallowed",
+    ],
+    "word to a parent that its child was terminated": [
+        "test_a_receiver_that_has_ended_takes_nothing[terminated]",
+        "test_a_value_that_cannot_reach_a_terminated_child_comes_back",
+        "test_work_that_may_still_run_gets_the_grace_period[a child is terminated]",
+    ],
+    "the retry of a run that timed out": [
+        "test_a_value_for_a_run_that_timed_out_goes_to_its_retry"
+    ],
+    "a record of the earlier attempts of an activity that is cancelled between two": [
+        "test_work_that_may_still_run_gets_the_grace_period[a cancel between attempts]",
+    ],
+    "the removal of a search attribute": ["test_a_search_attribute_follows_its_variable"],
 }
 _LACKS = {test: lack for lack, tests in _LEFT_OUT.items() for test in tests}
 

@@ -151,6 +151,21 @@ async def test_the_pauses_between_retries_are_skipped(temporal, runner):
         assert await temporal.result(handle) == 3
 
 
+@thread
+async def fails_on_the_first_day() -> int:
+    await workflow.sleep(DAY)
+    if workflow.info().attempt == 1:
+        raise ApplicationError("not yet")
+    return workflow.info().attempt
+
+
+async def test_a_workflow_that_is_retried_replays(temporal, runner):
+    async with runner.worker(fails_on_the_first_day):
+        policy = RetryPolicy(initial_interval=DAY)
+        assert await temporal.run(fails_on_the_first_day.workflow.run, retry_policy=policy) == 2
+    await temporal.replay()
+
+
 async def test_a_worker_without_a_cache_can_be_replaced(temporal):
     async with temporal.worker([nap.workflow], max_cached_workflows=0):
         handle = await temporal.start(nap.workflow.run, 2)

@@ -35,6 +35,7 @@ async def check_replay(
     by_worker: dict[WorkerRecord, list[WorkflowHistory]] = defaultdict(list)
     locks = []
     for run, history in histories.items():
+        history = _without_false_continuation(history, histories)
         if not has_progress(history):
             continue
         if worker := registry.worker_for(run, events.workflow_type(history)):
@@ -53,6 +54,26 @@ async def check_replay(
         found += await _divergences(worker, group)
     if found:
         raise ReplayFailed(found) from found[0].error
+
+
+def _without_false_continuation(
+    history: WorkflowHistory, histories: Mapping[RunKey, WorkflowHistory]
+) -> WorkflowHistory:
+    """Cut off a run's last task if the time-skipping server has recorded it as continue-as-new.
+
+    It does so for a run that is retried, or that a cron schedule follows, and no code replays that.
+    """
+    closing, start = history.events[-1], events.start_of(history)
+    if events.kind_of(closing) != "workflow_execution_continued_as_new":
+        return history
+    following = histories.get((history.workflow_id, events.next_run_id(closing)))
+    is_retried = following is not None and events.start_of(following).attempt > start.attempt
+    if not (is_retried or start.cron_schedule):
+        return history
+    completed = closing.workflow_execution_continued_as_new_event_attributes
+    return WorkflowHistory(
+        history.workflow_id, history.events[: completed.workflow_task_completed_event_id - 1]
+    )
 
 
 def _has_only_our_plugin(worker: WorkerRecord) -> bool:

@@ -95,7 +95,11 @@ class ProxyWorkflow:
             start_to_close_timeout=timedelta(seconds=MAX_SECONDS / 2),
             # This includes the grace period, so that the server times both even with no worker up.
             heartbeat_timeout=timedelta(milliseconds=self._silence_ms),
-            retry_policy=RetryPolicy(non_retryable_error_types=["TemporalTimeout:Heartbeat"]),
+            retry_policy=RetryPolicy(
+                non_retryable_error_types=["TemporalTimeout:Heartbeat"],
+                # The time-skipping server would retry that timeout all the same.
+                maximum_attempts=1 if current_run().settings.skips_time else 0,
+            ),
         )
         heartbeats.add_done_callback(self._on_heartbeats_ended)
         holder = spawn(self._hold, start, name="holder")
