@@ -26,8 +26,10 @@ CORE_TESTS := \
 	$(patsubst %,tests/locks/test_%.py,kinds lock_workflow loss processes shared_members) \
 	$(patsubst %,tests/threads/test_%.py,cancellation placement_parity waits) \
 	$(patsubst %,tests/fanout/test_%.py,failures lifetime results)
-SKIPPING_TESTS := $(CORE_TESTS) tests/variables \
-	$(patsubst %,tests/channels/test_%.py,channel continuing signal_channel)
+SKIPPING_TESTS := $(CORE_TESTS) tests/variables tests/control \
+	$(patsubst %,tests/channels/test_%.py,channel continuing remote signal_channel) \
+	$(patsubst %,tests/locks/test_%.py,carrying members work_under_leases) \
+	$(patsubst %,tests/threads/test_%.py,continuing_threads failure_handlers failures interrupts)
 
 .PHONY: help setup demo test test-quick test-production test-time-skipping test-full-size \
 	test-packaging lint proto proto-check test-oldest bench cluster faults

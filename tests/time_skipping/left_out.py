@@ -1,10 +1,18 @@
 """The core tests that cannot run on the time-skipping server, by what that server lacks."""
 
+from tests.locks.support import KINDS
+
 _LEFT_OUT = {
     "resets": [
         "test_the_child_of_a_run_that_was_reset_cannot_write_to_the_new_run",
         "test_a_child_that_is_reset_after_its_parents_end_is_told_so",
         "test_a_pools_lease_outlasts_a_reset_to_before_the_loan",
+        *(
+            f"test_a_lock_that_is_stopped_between_the_runs_keeps_the_lease[{kind}-reset]"
+            for kind in KINDS
+        ),
+        "test_a_run_that_is_reset_has_lost_the_lease_and_cannot_release_it",
+        "test_a_run_that_is_reset_as_it_hands_over_carries_only_the_loss",
     ],
     "visibility, by which a lock that a Go caller starts finds its terminated predecessor": [
         "test_a_successor_that_a_go_caller_starts_finds_its_predecessor",
@@ -15,6 +23,8 @@ _LEFT_OUT = {
         "test_a_value_that_comes_with_the_timeout_is_delivered_or_stays",
         "test_a_cancel_in_the_same_task_as_the_signal_stops_a_continue_as_new",
         "test_a_killed_worker_loses_no_item",
+        "test_a_bug_fails_the_task_and_a_fixed_worker_resumes[child-nothing]",
+        "test_a_bug_fails_the_task_and_a_fixed_worker_resumes[child-blocks]",
         "test_a_script_that_ends_without_unlocking_frees_the_lock",
         "test_a_holder_whose_worker_was_down_runs_no_more_of_its_block",
         "test_a_waiter_whose_grant_expired_during_an_outage_asks_again",
@@ -39,6 +49,7 @@ _LEFT_OUT = {
     "a way to continue as new in a flood of signals, and to pass them all to the next run": [
         "test_rollover_waits_for_go_callers_as_long_as_the_limits_allow",
         "test_a_request_delivered_twice_leaves_no_holder_behind[after a rollover-]",
+        "test_a_successor_honours_the_outstanding_lease_and_the_queue[rolled over-]",
         "test_an_idle_run_does_not_keep_a_go_callers_timeout[True-]",
     ],
     "continue-as-new after a request to cancel": [
@@ -47,6 +58,7 @@ _LEFT_OUT = {
     "word to a parent that its child was terminated": [
         "test_a_receiver_that_has_ended_takes_nothing[terminated]",
         "test_a_value_that_cannot_reach_a_terminated_child_comes_back",
+        "test_a_terminated_child_workflow_is_a_failed_thread",
         "test_work_that_may_still_run_gets_the_grace_period[a child is terminated]",
     ],
     "the retry of a run that timed out": [
@@ -54,6 +66,9 @@ _LEFT_OUT = {
     ],
     "a record of the earlier attempts of an activity that is cancelled between two": [
         "test_work_that_may_still_run_gets_the_grace_period[a cancel between attempts]",
+    ],
+    "next_retry_delay for workflows": [
+        "test_a_childs_retry_policy_sees_its_error_and_the_handler_the_last_attempt"
     ],
     "the removal of a search attribute": ["test_a_search_attribute_follows_its_variable"],
 }

@@ -65,7 +65,8 @@ async def read_open_work(
         if _is_wedged(history, now):
             raise RuntimeError(
                 f"the time-skipping server has wedged workflow {workflow_id!r}, as it does when "
-                "an activity or a timer is cancelled just as it ends: run this test in real time"
+                "an activity or a timer is cancelled just as it ends, or a child is cancelled "
+                "twice: run this test in real time"
             )
         if _has_workflow_task(history):
             work.tasks.add(f"a workflow task of {workflow_id!r}")

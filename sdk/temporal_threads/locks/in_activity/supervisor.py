@@ -22,6 +22,7 @@ from temporalio.client import Client
 from temporalio.exceptions import ApplicationError, CancelledError
 from temporalio.worker import ExecuteActivityInput
 
+from temporal_threads.client.server_kind import is_time_skipping_server
 from temporal_threads.locks.background import in_background
 from temporal_threads.locks.in_activity.attempt import AttemptWork
 from temporal_threads.locks.in_activity.guard import Guard, Occasion
@@ -34,6 +35,7 @@ from temporal_threads.runtime import wire
 # A sync activity that waited longer than this for its thread is checked again.
 _QUEUED_SECONDS = 0.05
 _POLL_SECONDS = 0.02
+_HOLDER_CANCELS_SECONDS = 0.5
 
 Execute = Callable[[ExecuteActivityInput], Awaitable[Any]]
 
@@ -213,6 +215,10 @@ class _Supervisor:
         if self._error and not self._info.is_local:
             # A guard that is broken must not replace the error which says so.
             with suppress(Exception):
+                if await is_time_skipping_server(self._client()):
+                    # The holder cancels this activity as it hears of the loss, and that server
+                    # wedges a workflow which cancels an activity just as it ends.
+                    await asyncio.sleep(_HOLDER_CANCELS_SECONDS)
                 await self._wait_for_server()
 
     async def _wait_for_server(self) -> None:
