@@ -58,6 +58,9 @@ _LEFT_OUT = {
     "word to a parent that its child was terminated": [
         "test_a_receiver_that_has_ended_takes_nothing[terminated]",
         "test_a_value_that_cannot_reach_a_terminated_child_comes_back",
+        "test_so_does_the_retry_of_a_child_that_was_terminated",
+        "test_word_of_a_rescue_comes_up_from_any_depth[terminate]",
+        "test_a_retry_is_refused_if_the_last_arguments_cannot_be_read",
         "test_a_terminated_child_workflow_is_a_failed_thread",
         "test_work_that_may_still_run_gets_the_grace_period[a child is terminated]",
     ],
@@ -69,6 +72,10 @@ _LEFT_OUT = {
     ],
     "next_retry_delay for workflows": [
         "test_a_childs_retry_policy_sees_its_error_and_the_handler_the_last_attempt"
+    ],
+    "the cancel of a timer that has just fired": ["test_senders_together_never_pass_the_capacity"],
+    "a wait of over 20 s for a result": [
+        "test_a_request_delivered_twice_leaves_no_holder_behind[after an idle exit-]"
     ],
     "the removal of a search attribute": ["test_a_search_attribute_follows_its_variable"],
 }

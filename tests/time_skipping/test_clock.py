@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from temporalio import activity, workflow
-from temporalio.client import WorkflowExecutionStatus
+from temporalio.client import WorkflowExecutionStatus, WorkflowHandle
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
 
@@ -103,6 +103,19 @@ async def test_a_running_activity_holds_the_clock_and_the_log_says_so(temporal, 
         assert await temporal.now() - began < DAY
         runner.open("gate")
         await waiting
+
+
+async def test_a_result_is_awaited_past_the_end_of_a_long_poll(temporal, runner, monkeypatch):
+    result, failures = WorkflowHandle.result, [RuntimeError("No completion event found")]
+
+    async def ends_once(*args, **options):
+        if failures:
+            raise failures.pop()
+        return await result(*args, **options)
+
+    monkeypatch.setattr(WorkflowHandle, "result", ends_once)
+    assert await runner.run(nap, 30) == 30
+    assert not failures
 
 
 async def test_time_is_skipped_after_a_workflow_has_closed_on_an_activity(temporal, runner):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
@@ -67,10 +67,18 @@ class SkippingClock:
             await self._step(until - await self.now())
         await self._settle()
 
-    async def skip_until_closed(self, workflow_id: str, result: Awaitable[T]) -> T:
-        """Await ``result``, and skip time meanwhile for as long as the workflow runs."""
-        waiting = asyncio.ensure_future(result)
+    async def skip_until_closed(self, workflow_id: str, result: Callable[[], Awaitable[T]]) -> T:
+        """Await ``result()``, and skip time meanwhile for as long as the workflow runs."""
+
+        async def wait() -> T:
+            # temporalio raises this when that server ends a long poll, after 20 s of real time.
+            while not skipping.done():
+                with suppress(RuntimeError):
+                    return await result()
+            return await result()
+
         skipping = asyncio.create_task(self._skip_while_running(workflow_id))
+        waiting = asyncio.create_task(wait())
         try:
             await asyncio.wait([waiting, skipping], return_when=asyncio.FIRST_COMPLETED)
             if not waiting.done():

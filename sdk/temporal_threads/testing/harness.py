@@ -147,10 +147,9 @@ class Harness:
 
     async def result(self, handle: WorkflowHandle[Any, Any]) -> Any:
         """Return ``handle.result()``, but raise ``WorkflowTaskFailed`` where that would hang."""
-        result = handle.result()
-        if self._clock is not None and not isinstance(handle, SkippingHandle):
-            result = self._clock.skip_until_closed(handle.id, result)
-        return await self.unless_task_fails(result)
+        if self._clock is None or isinstance(handle, SkippingHandle):
+            return await self.unless_task_fails(handle.result())
+        return await self.unless_task_fails(self._clock.skip_until_closed(handle.id, handle.result))
 
     async def run(self, run: Any, *args: Any, **options: Any) -> Any:
         """Start a workflow with ``start``, and return its ``result``."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from temporalio.client import (
@@ -36,7 +37,7 @@ class SkippingHandle(WorkflowHandle[Any, Any]):
     clock: SkippingClock
 
     async def result(self, **options: Any) -> Any:
-        return await self.clock.skip_until_closed(self.id, super().result(**options))
+        return await self.clock.skip_until_closed(self.id, partial(super().result, **options))
 
 
 class _SkippingOutbound(OutboundInterceptor):

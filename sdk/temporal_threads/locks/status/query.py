@@ -13,6 +13,7 @@ from temporalio.common import RawValue
 from temporalio.service import RPCError
 
 from temporal_threads.client.lookup import is_missing_workflow
+from temporal_threads.client.querying import until_answered
 from temporal_threads.client.server_kind import is_time_skipping_server
 from temporal_threads.locks import protocol
 from temporal_threads.proto.locks_pb2 import State
@@ -28,10 +29,11 @@ async def query_state(client: Client, lock_id: str) -> State | None:
 
     A worker has to serve the lock's task queue, so callers set their own timeout.
     """
+    handle = client.get_workflow_handle(lock_id)
     while True:
         try:
-            answer = await client.get_workflow_handle(lock_id).query(
-                protocol.STATUS_QUERY, result_type=RawValue
+            answer = await until_answered(
+                client, lambda: handle.query(protocol.STATUS_QUERY, result_type=RawValue)
             )
         except RPCError as error:
             if is_missing_workflow(error) or _NEVER_RAN in error.message:
