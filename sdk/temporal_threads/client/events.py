@@ -83,6 +83,13 @@ def is_closed(history: WorkflowHistory) -> bool:
     return kind_of(history.events[-1]) in CLOSING_KINDS
 
 
+def has_workflow_task(history: WorkflowHistory) -> bool:
+    """Return whether an open run has a workflow task that is scheduled, running or failing."""
+    kinds = map(kind_of, reversed(history.events))
+    last = next((kind for kind in kinds if kind.startswith("workflow_task_")), None)
+    return last not in (None, "workflow_task_completed")
+
+
 def through_last_completed_task(history: WorkflowHistory) -> Sequence[HistoryEvent]:
     """Return the events up to the first workflow task that has not completed.
 

@@ -1,27 +1,41 @@
 """Querying a workflow that may be about to continue as new."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any
 
-from temporalio.client import Client
+from temporalio.client import Client, WorkflowHandle
+from temporalio.common import RawValue
 
+from temporal_threads.client import events
 from temporal_threads.client.server_kind import is_time_skipping_server
 
-T = TypeVar("T")
+_LULL_SECONDS = 0.02
+_LONGEST_WAIT_SECONDS = 2.0
 
-_FIRST_WAIT_SECONDS = 0.5
 
+async def query_raw(
+    client: Client, handle: WorkflowHandle[Any, Any], name: str, args: Sequence[object] = ()
+) -> RawValue:
+    """Query a workflow. On the time-skipping server, first wait for a lull in its tasks.
 
-async def until_answered(client: Client, query: Callable[[], Awaitable[T]]) -> T:
-    """Await ``query()``, and on the time-skipping server repeat it until it has an answer.
-
-    That server loses a query that comes during the workflow task which continues as new.
+    If a query comes during the task that continues as new, that server loses the query and garbles
+    the run.
     """
-    wait = _FIRST_WAIT_SECONDS if await is_time_skipping_server(client) else None
-    while wait is not None:
+    if await is_time_skipping_server(client):
         with suppress(TimeoutError):
-            return await asyncio.wait_for(query(), wait)
-        wait *= 2
-    return await query()
+            await asyncio.wait_for(_wait_for_lull(handle), _LONGEST_WAIT_SECONDS)
+    answer: RawValue = await handle.query(name, args=args, result_type=RawValue)
+    return answer
+
+
+async def _wait_for_lull(handle: WorkflowHandle[Any, Any]) -> None:
+    earlier_length = 0
+    while True:
+        history = await handle.fetch_history()
+        is_idle = events.is_closed(history) or not events.has_workflow_task(history)
+        if is_idle and len(history.events) == earlier_length:
+            return
+        earlier_length = len(history.events)
+        await asyncio.sleep(_LULL_SECONDS)

@@ -68,7 +68,7 @@ async def read_open_work(
                 "an activity or a timer is cancelled just as it ends, or a child is cancelled "
                 "twice: run this test in real time"
             )
-        if _has_workflow_task(history):
+        if events.has_workflow_task(history):
             work.tasks.add(f"a workflow task of {workflow_id!r}")
 
     await asyncio.gather(*map(read, await open_runs(client)))
@@ -100,10 +100,3 @@ def _is_wedged(history: WorkflowHistory, now: datetime) -> bool:
         return False
     timeout = events.start_of(history).workflow_task_timeout.ToTimedelta()
     return now > last.event_time.ToDatetime(UTC) + timeout + _LATE_TIMEOUT
-
-
-def _has_workflow_task(history: WorkflowHistory) -> bool:
-    """A run that has not had its first task yet is waiting out a start delay or a retry's pause."""
-    kinds = map(events.kind_of, reversed(history.events))
-    last = next((kind for kind in kinds if kind.startswith("workflow_task_")), None)
-    return last not in (None, "workflow_task_completed")

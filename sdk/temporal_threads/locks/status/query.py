@@ -9,11 +9,10 @@ from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import PollerInfo, TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client
-from temporalio.common import RawValue
 from temporalio.service import RPCError
 
 from temporal_threads.client.lookup import is_missing_workflow
-from temporal_threads.client.querying import until_answered
+from temporal_threads.client.querying import query_raw
 from temporal_threads.client.server_kind import is_time_skipping_server
 from temporal_threads.locks import protocol
 from temporal_threads.proto.locks_pb2 import State
@@ -32,9 +31,7 @@ async def query_state(client: Client, lock_id: str) -> State | None:
     handle = client.get_workflow_handle(lock_id)
     while True:
         try:
-            answer = await until_answered(
-                client, lambda: handle.query(protocol.STATUS_QUERY, result_type=RawValue)
-            )
+            answer = await query_raw(client, handle, protocol.STATUS_QUERY)
         except RPCError as error:
             if is_missing_workflow(error) or _NEVER_RAN in error.message:
                 return None
