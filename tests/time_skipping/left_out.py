@@ -49,6 +49,7 @@ _LEFT_OUT = {
     "a way to continue as new in a flood of signals, and to pass them all to the next run": [
         "test_rollover_waits_for_go_callers_as_long_as_the_limits_allow",
         "test_a_request_delivered_twice_leaves_no_holder_behind[after a rollover-]",
+        "test_signals_that_never_pause_stay_in_order",
         "test_a_successor_honours_the_outstanding_lease_and_the_queue[rolled over-]",
         "test_an_idle_run_does_not_keep_a_go_callers_timeout[True-]",
     ],
@@ -73,7 +74,10 @@ _LEFT_OUT = {
     "next_retry_delay for workflows": [
         "test_a_childs_retry_policy_sees_its_error_and_the_handler_the_last_attempt"
     ],
-    "the cancel of a timer that has just fired": ["test_senders_together_never_pass_the_capacity"],
+    "the cancel of a timer or an activity that has just ended": [
+        "test_senders_together_never_pass_the_capacity",
+        "test_the_tree_says_which_channel_a_child_waits_for",
+    ],
     "a wait of over 20 s for a result": [
         "test_a_request_delivered_twice_leaves_no_holder_behind[after an idle exit-]"
     ],
