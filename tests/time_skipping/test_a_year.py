@@ -107,8 +107,9 @@ async def test_a_thread_is_paused_for_a_week_and_then_times_out(temporal, runner
         await temporal.skip(7 * DAY)
         assert runner.trace == ["day 1", "day 2"]
         await control.resume("0.1")
+        await temporal.skip(10.25 * DAY)
+        assert runner.trace[-1] == "day 13"
         assert await temporal.result(handle) == "timed out"
-    assert runner.trace[-1] == "day 13"
 
 
 @workflow.defn
