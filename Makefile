@@ -27,7 +27,7 @@ CORE_TESTS := \
 	$(patsubst %,tests/threads/test_%.py,cancellation placement_parity waits) \
 	$(patsubst %,tests/fanout/test_%.py,failures lifetime results)
 SKIPPING_TESTS := $(CORE_TESTS) tests/variables tests/control \
-	$(patsubst %,tests/channels/test_%.py,channel continuing remote signal_channel) \
+	$(patsubst %,tests/channels/test_%.py,channel continuing remote remote_receivers signal_channel) \
 	$(patsubst %,tests/locks/test_%.py,carrying members work_under_leases) \
 	$(patsubst %,tests/threads/test_%.py,continuing_threads failure_handlers failures interrupts)
 

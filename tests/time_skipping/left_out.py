@@ -4,6 +4,7 @@ from tests.locks.support import KINDS
 
 _LEFT_OUT = {
     "resets": [
+        "test_a_reset_keeps_the_order_and_repeats_no_value",
         "test_the_child_of_a_run_that_was_reset_cannot_write_to_the_new_run",
         "test_a_child_that_is_reset_after_its_parents_end_is_told_so",
         "test_a_pools_lease_outlasts_a_reset_to_before_the_loan",
@@ -66,7 +67,7 @@ _LEFT_OUT = {
         "test_work_that_may_still_run_gets_the_grace_period[a child is terminated]",
     ],
     "the retry of a run that timed out": [
-        "test_a_value_for_a_run_that_timed_out_goes_to_its_retry"
+        "test_values_for_a_run_that_timed_out_go_to_its_retry_in_order"
     ],
     "a record of the earlier attempts of an activity that is cancelled between two": [
         "test_work_that_may_still_run_gets_the_grace_period[a cancel between attempts]",

@@ -24,7 +24,7 @@ from temporal_threads.proto.control_pb2 import (
 )
 from temporal_threads.proto.threads_pb2 import ThreadStart
 from temporal_threads.runtime import wire
-from temporal_threads.runtime.carry_over import MEMO_KEY
+from temporal_threads.runtime.carry_over import HEADER_PREFIX, MEMO_KEY
 from temporal_threads.runtime.durations import Duration, seconds
 from temporal_threads.threads.thread import ThreadStatus
 from temporal_threads.threads.tree import ENTRYPOINT, THREAD_HEADER
@@ -190,7 +190,8 @@ class ThreadControl:
                 payloads, memo = started.input.payloads, started.memo.fields
                 args = await converter.decode(payloads, [RawValue] * len(payloads))
                 if MEMO_KEY not in memo:
-                    return pack_start(args, None)
+                    copy = started.header.fields.get(HEADER_PREFIX + MEMO_KEY)
+                    return pack_start(args, None if copy is None else RawValue(copy))
                 return pack_start(args, *await converter.decode([memo[MEMO_KEY]], [RawValue]))
         raise ThreadCommandError(
             f"the last run of thread {path} is no longer on the server as workflow {workflow_id}, "

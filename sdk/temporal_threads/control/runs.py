@@ -14,10 +14,10 @@ from temporalio.client import (
     WorkflowExecutionStatus,
     WorkflowQueryFailedError,
 )
-from temporalio.common import RawValue
 from temporalio.service import RPCError, RPCStatusCode
 
 from temporal_threads.client.lookup import describe, is_running
+from temporal_threads.client.querying import query_raw
 from temporal_threads.compat import error_texts
 from temporal_threads.control.messages import CONTROL_QUERY
 from temporal_threads.errors import ThreadCommandError
@@ -114,7 +114,7 @@ class CommandedRuns:
         try:
             # The call's own timeout would not do, because the client retries after it.
             async with self._slots, asyncio.timeout(self._timeout):
-                answer = await handle.query(name, args=args, result_type=RawValue)
+                answer = await query_raw(self._client, handle, name, args)
         except WorkflowQueryFailedError as error:
             trouble = f"workflow {run.id} could not answer: {error}"
         except RPCError as error:

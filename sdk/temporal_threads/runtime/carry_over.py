@@ -22,9 +22,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 from google.protobuf.message import Message
+from temporalio import workflow
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 from temporalio.worker import ContinueAsNewInput
@@ -37,6 +38,18 @@ from temporal_threads.runtime.run import Run
 M = TypeVar("M", bound=Message)
 
 MEMO_KEY = "temporal-threads.carried"
+HEADER_PREFIX = "memo:"
+
+
+def restore_memo(info: workflow.Info) -> None:
+    """Put back our entries, which also go as headers where the server drops the memo.
+
+    The time-skipping server does that at continue-as-new.
+    """
+    for name, payload in info.headers.items():
+        key = name.removeprefix(HEADER_PREFIX)
+        if name.startswith(f"{HEADER_PREFIX}temporal-threads.") and key not in info.raw_memo:
+            cast("dict[str, Payload]", info.raw_memo)[key] = payload
 
 
 @dataclass(frozen=True)
@@ -107,6 +120,9 @@ class CarryOver:
                 f"and {most:,} can be carried: make the workflow's own memo smaller",
                 limit="payload_bytes",
             )
+        if self._run.settings.skips_time:
+            copies = {HEADER_PREFIX + key: value.payload for key, value in entries.items()}
+            request = replace(request, headers={**request.headers, **copies})
         return replace(request, memo=memo)
 
     def _memo(self, request: ContinueAsNewInput, entries: dict[str, RawValue]) -> dict[str, object]:

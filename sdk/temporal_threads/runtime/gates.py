@@ -34,6 +34,8 @@ class ReplayGate(Enum):
     """A lock's tokens keep up with the clock."""
     LOCK_SPARE_ROOM = "temporal-threads.lock-spare-room"
     """A pool that is full of members still admits some requests."""
+    SKIPPED_TIME = "temporal-threads.skipped-time"
+    """The run is on the time-skipping server, and avoids what is slow or broken there."""
     FAN_OUT = "temporal-threads.fan-out-2"
     """How a fan-out checks its input, and retries its items."""
     CONTINUED_THREADS = "temporal-threads.continued-threads"

@@ -48,6 +48,8 @@ class Settings:
     """The worker's activities. Other workers may serve more, so this is only for log hints."""
     transforms_payloads: bool = False
     """Whether a codec or external storage may make a payload smaller than the workflow made it."""
+    skips_time: bool = False
+    """Whether the worker is on the time-skipping server. Workflow code asks ``time_is_skipped``."""
     traffic: SignalTraffic = field(default_factory=SignalTraffic)
     """The signals to locks, and to runs that have used the library."""
     waker: Waker = field(init=False)

@@ -44,6 +44,7 @@ from temporal_threads.locks.server.lock_workflow import LOCK_WORKFLOWS
 from temporal_threads.observe.record.commands import CommandRecorder
 from temporal_threads.observe.record.setup import start_recording
 from temporal_threads.runtime.budget import Budget
+from temporal_threads.runtime.carry_over import restore_memo
 from temporal_threads.runtime.commands import CommandSender
 from temporal_threads.runtime.continuation import Continuation
 from temporal_threads.runtime.run import Run
@@ -85,6 +86,7 @@ class WorkflowInbound(WorkflowInboundInterceptor):
         return type(cls.__name__, (cls,), {"settings": settings, "used_runs": used_runs})
 
     def init(self, outbound: WorkflowOutboundInterceptor) -> None:
+        restore_memo(outbound.info())
         run = self._run = Run(self.settings, outbound.info())
         run.when_first_used(partial(self.used_runs.add, run))
         self._recorder = start_recording(run)

@@ -14,6 +14,7 @@ from temporal_threads.locks.protocol import Address
 from temporal_threads.proto.locks_pb2 import Custody, Extend, Release, Report
 from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import Run
+from temporal_threads.runtime.skipped_time import time_is_skipped
 from temporal_threads.runtime.timers import SHORTEST_TIMER_SECONDS
 from temporal_threads.runtime.waiting import resolve
 
@@ -25,6 +26,8 @@ _DELIVERIES_PER_TASK = 50
 
 def next_repeat_seconds(previous: float) -> float:
     """Give the pause before a message is sent yet again. It doubles each time, up to an hour."""
+    if previous * 2 > _LONGEST_REPEAT_SECONDS and time_is_skipped():
+        return previous * 2
     return min(previous * 2, _LONGEST_REPEAT_SECONDS)
 
 

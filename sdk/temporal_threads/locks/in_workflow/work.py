@@ -12,6 +12,7 @@ from temporalio import exceptions, workflow
 
 from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import Run
+from temporal_threads.runtime.skipped_time import time_is_skipped
 from temporal_threads.runtime.waiting import resolve, wait_ignoring_cancel
 from temporal_threads.threads.tree import AnyThread
 
@@ -37,7 +38,10 @@ class Operation:
         if self.thread is not None:
             self.thread.cancel(urgent=True)
         elif not self._cancelled and self._handle is not None:
-            self._handle.get_loop().call_soon(self._handle.cancel)
+            # The time-skipping server wedges a workflow that cancels the same child twice.
+            is_cancelling = isinstance(self._handle, asyncio.Task) and self._handle.cancelling()
+            if not (is_cancelling and time_is_skipped()):
+                self._handle.get_loop().call_soon(self._handle.cancel)
         self._cancelled = True
 
 

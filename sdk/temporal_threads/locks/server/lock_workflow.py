@@ -58,6 +58,7 @@ from temporal_threads.runtime import wire
 from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import find_run
 from temporal_threads.runtime.signals import read_or_ignore
+from temporal_threads.runtime.skipped_time import time_is_skipped
 from temporal_threads.runtime.timers import Alarm
 
 # Reading a signal takes tens of microseconds, and an activation may take two seconds at most.
@@ -121,6 +122,9 @@ class _Lock:
         self._namespace, self._resource = (str(arg) for arg in [*args, "", ""][:2])
         if self._start.HasField("state"):
             table = Table.resume(self._start.state, self._table_config(), policy_for)
+            if not self._run.info.raw_memo and time_is_skipped():
+                # The time-skipping server drops the memo at continue-as-new.
+                self._carry_out(PublishValidity(table.validity()))
         else:
             self._start.looked &= not self._may_have_been_overtaken()
             table = await self._recover(self._start)
@@ -135,6 +139,7 @@ class _Lock:
             _now(),
             closes_at_once=lambda: has_go_timeout and ReplayGate.LOCK_WORKFLOW.is_open(),
             waits_quietly=self._waits_quietly,
+            skips_time=time_is_skipped,
         )
         while True:
             if self._reset_pending:

@@ -60,12 +60,14 @@ class LockStateMachine:
         *,
         closes_at_once: Callable[[], bool] = lambda: False,
         waits_quietly: Callable[[], bool] = lambda: True,
+        skips_time: Callable[[], bool] = lambda: False,
     ) -> None:
         """``new_id`` must give an ID that no run of this lock has ever used.
 
         ``closes_at_once`` is asked when the lock is idle, and says whether to close without a wait.
         ``waits_quietly`` is asked while callers wait. It says whether the driver watches the
         holders in ``watched``. If not, the lock has to probe them every few seconds.
+        ``skips_time`` says whether the server does. No watch can then keep up with its clock.
         """
         self.table = table
         self.activity_running = False
@@ -74,6 +76,7 @@ class LockStateMachine:
         """After a step, the holders whose closing the driver has to report, by ``HolderClosed``."""
         self._lock_id = lock_id
         self._waits_quietly = waits_quietly
+        self._skips_time = skips_time
         self._new_id = new_id
         self._closes_at_once = closes_at_once
         self._was_reset = False
@@ -199,6 +202,12 @@ class LockStateMachine:
 
     def _probe_interval(self, holders: list[Ticket], history: HistoryUse) -> int:
         table = self.table
+        if self._skips_time():
+            # The interval grows with the wait, so that a year takes few more probes than a day.
+            latest_grant = max(ticket.granted_ms for ticket in holders)
+            latest_request = max((ticket.asked_ms for ticket in table.waiters.values()), default=0)
+            waited = self._probed_at - max(latest_grant, latest_request)
+            return max(waited // 2, _PROBE_INTERVAL_MS)
         if self.watched:
             return table.config.quiet_probe_ms
         if table.borrower and table.waiters and not table.try_waiters:
