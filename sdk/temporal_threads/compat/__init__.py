@@ -45,6 +45,7 @@ from temporal_threads.compat.signals import (
     dynamic_handler_values,
     says_workflow_not_found,
 )
+from temporal_threads.compat.task_merging import record_marker, task_may_be_merged
 
 __all__ = [
     "ACTIVITY_MARK",
@@ -72,11 +73,13 @@ __all__ = [
     "loop_idle",
     "on_reset",
     "raw_signal_handler",
+    "record_marker",
     "says_unregistered",
     "says_workflow_not_found",
     "suspended_at",
     "swallowed_by_wait_for",
     "task_brings_cancel",
+    "task_may_be_merged",
     "task_of_operation",
     "workflow_loop",
     "workflow_type",

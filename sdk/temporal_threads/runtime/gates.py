@@ -36,6 +36,8 @@ class ReplayGate(Enum):
     """A pool that is full of members still admits some requests."""
     SKIPPED_TIME = "temporal-threads.skipped-time"
     """The run is on the time-skipping server, and avoids what is slow or broken there."""
+    TASK_BOUNDARY = "temporal-threads.task-boundary"
+    """A task that sends a lock message by local activity is never merged with the next one."""
     FAN_OUT = "temporal-threads.fan-out-2"
     """How a fan-out checks its input, and retries its items."""
     CONTINUED_THREADS = "temporal-threads.continued-threads"

@@ -10,6 +10,7 @@ from temporalio import workflow
 from temporal_threads.locks import protocol
 from temporal_threads.locks.delivery.messages import DELIVERIES_PER_CALL, Delivery, delivery_of
 from temporal_threads.locks.delivery.workflow import deliver_from_workflow
+from temporal_threads.locks.in_workflow.task_boundary import TaskBoundary
 from temporal_threads.locks.protocol import Address
 from temporal_threads.proto.locks_pb2 import Custody, Extend, Release, Report
 from temporal_threads.runtime.gates import ReplayGate
@@ -44,6 +45,7 @@ class LockOutbox:
         self._run = run
         self._queue: deque[tuple[Delivery, asyncio.Future[str]]] = deque()
         self._delivering = False
+        self._boundary = run.part(TaskBoundary)
 
     def deliver(self, delivery: Delivery) -> asyncio.Future[str]:
         """Queue a signal-with-start. The future gives why it was refused, or "" once it is sent."""
@@ -54,6 +56,11 @@ class LockOutbox:
             self._run.spawn_system_task(self._deliver_queued())
         return refusal
 
+    def deliver_apart(self, delivery: Delivery) -> asyncio.Future[str]:
+        """``deliver`` a message that may be answered, so that no replay has the answer first."""
+        self._boundary.keep()
+        return self.deliver(delivery)
+
     async def signal(
         self, address: Address, message: Release | Extend | Report | Custody, *, hurry: bool = False
     ) -> str:
@@ -63,11 +70,12 @@ class LockOutbox:
         if the lock has it, and otherwise says why it was refused and is being repeated.
         """
         lock_id, waker = address.lock_id, self._run.settings.waker
-        if await waker.send(lock_id, protocol.signal_for(message), hurry=hurry):
+        sending = waker.send(lock_id, protocol.signal_for(message), hurry=hurry)
+        if await self._boundary.follow_signal(sending):
             return ""
         # The task that sent the command has committed by now, so a local activity is safe.
         delivery = delivery_of(address, message)
-        if refusal := await self.deliver(delivery):
+        if refusal := await self.deliver_apart(delivery):
             workflow.logger.warning("Lock %r takes no signal now: %s", lock_id, refusal)
             self._run.spawn_system_task(self._repeat_until_accepted(delivery))
         return refusal
@@ -81,7 +89,7 @@ class LockOutbox:
         pause = self._run.settings.tuning.first_repeat_seconds
         while True:
             await workflow.sleep(pause)
-            if not await self.deliver(delivery):
+            if not await self.deliver_apart(delivery):
                 return
             pause = next_repeat_seconds(pause)
 

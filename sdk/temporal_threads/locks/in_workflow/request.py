@@ -399,7 +399,7 @@ class LockRequest:
     def _deliver(self, message: Request | Extend, *, again: bool) -> asyncio.Future[str]:
         delivery = delivery_of(self.address, message)
         delivery.again = again
-        self._delivery = self._outbox.deliver(delivery)
+        self._delivery = self._outbox.deliver_apart(delivery)
         return self._delivery
 
     async def _wait_for_delivery(self) -> None:

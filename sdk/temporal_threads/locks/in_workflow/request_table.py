@@ -13,11 +13,11 @@ from temporal_threads.locks import protocol
 from temporal_threads.locks.in_workflow import checksums
 from temporal_threads.locks.in_workflow.holder import Holder
 from temporal_threads.locks.in_workflow.request import GO_HOSTED, LockRequest, RequestState
+from temporal_threads.locks.in_workflow.task_boundary import NotedAlarm
 from temporal_threads.locks.protocol import Address
 from temporal_threads.proto.locks_pb2 import Notice, Release, Request
 from temporal_threads.runtime import signals
 from temporal_threads.runtime.run import Run
-from temporal_threads.runtime.timers import Alarm
 from temporal_threads.threads.tree import LocalTree
 
 _RANDOM_DIGITS = 24
@@ -48,7 +48,7 @@ class RequestTable:
         """The IDs in notices that matched no request. No later request may have one of them."""
         self._numbers = count()
         self._next_check = math.inf
-        self._alarm = Alarm(run, self._on_alarm)
+        self._alarm = NotedAlarm(run, self._on_alarm)
         self._reset_pending = self._was_reset = False
         compat.on_reset(self._on_reset)
 

@@ -7,7 +7,7 @@ that decided it commits. Only a recall leaves earlier, because a needless one do
 from __future__ import annotations
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import partial
@@ -20,6 +20,7 @@ from temporal_threads import compat
 from temporal_threads.locks import protocol
 from temporal_threads.locks.delivery.messages import Delivery, delivery_of
 from temporal_threads.locks.delivery.workflow import deliver_from_workflow
+from temporal_threads.locks.in_workflow.task_boundary import NotedAlarm, TaskBoundary
 from temporal_threads.locks.protocol import VERSION, Address, encode
 from temporal_threads.locks.server.activities import PROBE_ACTIVITY, RECOVER_ACTIVITY
 from temporal_threads.locks.server.observer import TableObserver
@@ -59,7 +60,6 @@ from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import find_run
 from temporal_threads.runtime.signals import read_or_ignore
 from temporal_threads.runtime.skipped_time import time_is_skipped
-from temporal_threads.runtime.timers import Alarm
 
 # Reading a signal takes tens of microseconds, and an activation may take two seconds at most.
 _SIGNALS_PER_ACTIVATION = 2_000
@@ -86,8 +86,9 @@ class _Lock:
         self._host = HostServices.of_workflow()
         self._is_watched: bool | None = None
         """Whether the gate ``LOCK_WATCH`` is open, or None until it is asked."""
-        self._follows_clock = False
-        self._token_gates_asked = 0
+        self._gates_asked: Counter[ReplayGate] = Counter()
+        self._open_gates: set[ReplayGate] = set()
+        self._boundary = self._run.part(TaskBoundary)
         self._inbox: deque[tuple[int, str, Sequence[RawValue]]] = deque()
         """Unread signals, each with its number among the signals in the history."""
         self._reports: deque[tuple[int, str, Sequence[RawValue]]] = deque()
@@ -97,7 +98,7 @@ class _Lock:
         """False while the run recovers, and until it has read the signals that came meanwhile."""
         self._step_needed = False
         self._reset_pending = False
-        self._alarm = Alarm(self._run, self._request_step)
+        self._alarm = NotedAlarm(self._run, self._request_step)
         compat.on_reset(self._on_reset)
 
     @workflow.signal(dynamic=True)
@@ -157,10 +158,12 @@ class _Lock:
                 if isinstance(effect, CloseLock):
                     return
                 self._carry_out(effect)
+            if any(isinstance(each, StartMutexes | ProbeHolders | RecallLoan) for each in effects):
+                self._boundary.keep(partial(self._passes_by_now, ReplayGate.TASK_BOUNDARY))
             await self._wait_for_event()
 
     def _set_gates(self, table: Table) -> None:
-        table.takes_tokens_from_clock = self._takes_tokens_from_clock
+        table.takes_tokens_from_clock = partial(self._passes_by_now, ReplayGate.LOCK_TOKENS)
         table.has_spare_room = ReplayGate.LOCK_SPARE_ROOM.is_open
 
     def _waits_quietly(self) -> bool:
@@ -169,13 +172,14 @@ class _Lock:
             self._is_watched = self._passes(ReplayGate.LOCK_WATCH.value)
         return self._is_watched
 
-    def _takes_tokens_from_clock(self) -> bool:
-        """A pool's run can last for months, so each grant has its own gate until one is open."""
-        if not self._follows_clock:
-            number = f".{self._token_gates_asked}" if self._token_gates_asked else ""
-            self._token_gates_asked += 1
-            self._follows_clock = self._passes(ReplayGate.LOCK_TOKENS.value + number)
-        return self._follows_clock
+    def _passes_by_now(self, gate: ReplayGate) -> bool:
+        """A pool's run can last for months, so each call has its own gate until one is open."""
+        if gate not in self._open_gates:
+            asked = self._gates_asked[gate]
+            self._gates_asked[gate] += 1
+            if self._passes(f"{gate.value}.{asked}" if asked else gate.value):
+                self._open_gates.add(gate)
+        return gate in self._open_gates
 
     def _passes(self, gate: str) -> bool:
         """Ask, only once, a gate that every busy lock meets. It stays closed beside an older host.
@@ -337,7 +341,8 @@ class _Lock:
 
     async def _signal_mutex(self, outgoing: MutexMessage) -> None:
         envelope = protocol.signal_for(outgoing.message, self._run.info.workflow_id)
-        arrived = await self._run.settings.waker.send(outgoing.mutex_id, envelope, hurry=True)
+        sending = self._run.settings.waker.send(outgoing.mutex_id, envelope, hurry=True)
+        arrived = await self._boundary.follow_signal(sending)
         self._machine.mutex_message_sent(outgoing, arrived=arrived)
         self._request_step()
 
