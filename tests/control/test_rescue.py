@@ -53,6 +53,7 @@ async def charge(bill: Receipt, failures: int) -> Receipt:
     with pytest.raises(VariableScopeError):
         await OWN.get()
     OWN.declare("left by an attempt")
+    await mutex().lock("card", 600)
     go(helper)
     await TRIES.add(1)
     if (tries := await TRIES.get()) <= failures:
