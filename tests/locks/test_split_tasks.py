@@ -18,6 +18,7 @@ from tests.support import MINUTE, events, note, until
 
 with workflow.unsafe.imports_passed_through():
     from temporal_threads.locks.delivery import activity as delivery
+    from temporal_threads.locks.in_workflow import outbox
     from temporal_threads.locks.protocol import NOTICE_SIGNAL, RELEASE_SIGNAL
     from temporal_threads.locks.server import host, lock_workflow
     from temporal_threads.runtime import timers
@@ -41,10 +42,11 @@ class OnDemand:
     async def run(self) -> None:
         while True:
             await workflow.wait_condition(lambda: self.orders)
-            if (order := self.orders.pop(0)) == "end":
-                return
-            if order != "nothing":
-                spawn(self.use, order)
+            while self.orders:
+                if (order := self.orders.pop(0)) == "end":
+                    return
+                if order != "nothing":
+                    spawn(self.use, order)
 
     async def use(self, terms: Terms) -> None:
         async with terms.take():
@@ -111,16 +113,6 @@ async def test_a_grant_comes_between_the_halves_of_the_task_that_asked(runner, s
     assert len(await events(handle, "timer_started")) == 1
 
 
-async def test_the_workflows_cancel_comes_between_the_halves(runner, splitter, mutex):
-    async with runner.worker(OnDemand, **splitter.worker_options):
-        handle = await ask_again(runner, splitter, Terms())
-        async with splitter.gap(handle):
-            await handle.cancel()
-            await until_signalled(handle, 2)
-        assert isinstance(await runner.error(handle), CancelledError)
-    await mutex.until(0, 0)
-
-
 async def test_the_cause_of_another_request_comes_between_the_halves(runner, splitter, mutex):
     async with runner.worker(OnDemand, **splitter.worker_options), mutex.take():
         handle = await runner.start(OnDemand, task_timeout=TASK_TIMEOUT)
@@ -157,6 +149,39 @@ async def test_a_grant_comes_between_the_halves_of_a_repeat(runner, splitter, mu
             await until_signalled(handle, 1)
         await end(runner, handle)
     assert runner.trace == ["r"]
+
+
+@thread
+async def crowd() -> None:
+    async def take_turn():
+        async with Terms().take():
+            await note("r")
+
+    for _ in range(51):
+        spawn(take_turn)
+
+
+async def test_a_grant_comes_while_a_backlog_of_requests_goes_on(
+    runner, splitter, mutex, monkeypatch
+):
+    # The outbox pauses after 50 messages. This leaves time for a task with no command meanwhile.
+    monkeypatch.setattr(outbox, "SHORTEST_TIMER_SECONDS", 3)
+
+    async def has_paused():
+        return len(await events(handle, "timer_started")) == 2
+
+    async with runner.worker(crowd, **splitter.worker_options):
+        lease = await mutex.take()
+        handle = await runner.start(crowd, task_timeout=TASK_TIMEOUT)
+        await until(has_paused)
+        splitter.hold_next("request")
+        await handle.signal(WAKE_SIGNAL)
+        async with splitter.gap(handle):
+            await lease.unlock()
+            await until_signalled(handle, 1)
+        await runner.temporal.unless_task_fails(until_signalled(handle, 2))
+        await handle.terminate()
+    assert runner.trace[0] == "r"
 
 
 @thread

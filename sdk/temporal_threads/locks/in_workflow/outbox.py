@@ -99,6 +99,7 @@ class LockOutbox:
         while self._queue:
             if in_this_task >= _DELIVERIES_PER_TASK and ReplayGate.LEASES.is_open():
                 await workflow.sleep(SHORTEST_TIMER_SECONDS)
+                self._boundary.keep()
                 in_this_task = 0
             count = min(len(self._queue), DELIVERIES_PER_CALL)
             in_this_task += count
