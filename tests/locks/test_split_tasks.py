@@ -7,6 +7,8 @@ The splitter's workers have no cache, so they replay a run before each of its ta
 import asyncio
 import time
 from functools import partial
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 from temporalio import activity, workflow
@@ -18,6 +20,7 @@ from tests.support import MINUTE, events, note, until
 
 with workflow.unsafe.imports_passed_through():
     from temporal_threads.locks.delivery import activity as delivery
+    from temporal_threads.locks.delivery import workflow as sending
     from temporal_threads.locks.in_workflow import outbox
     from temporal_threads.locks.protocol import NOTICE_SIGNAL, RELEASE_SIGNAL
     from temporal_threads.locks.server import host, lock_workflow
@@ -152,27 +155,33 @@ async def test_a_grant_comes_between_the_halves_of_a_repeat(runner, splitter, mu
 
 
 @thread
-async def crowd() -> None:
+async def crowd(size: int) -> None:
     async def take_turn():
         async with Terms().take():
             await note("r")
 
-    for _ in range(51):
+    for _ in range(size):
         spawn(take_turn)
 
 
+@pytest.mark.parametrize(("pauses", "size"), [(outbox, 51), (sending, 2)], ids=["many", "slow"])
 async def test_a_grant_comes_while_a_backlog_of_requests_goes_on(
-    runner, splitter, mutex, monkeypatch
+    runner, splitter, mutex, monkeypatch, pauses, size
 ):
-    # The outbox pauses after 50 messages. This leaves time for a task with no command meanwhile.
-    monkeypatch.setattr(outbox, "SHORTEST_TIMER_SECONDS", 3)
+    # Sending pauses after 50 messages, or when its activity has run out of time. A longer pause
+    # leaves room for a task with no command.
+    monkeypatch.setattr(pauses, "SHORTEST_TIMER_SECONDS", 3)
+    if pauses is sending:
+        # With this clock, the activity's time is up after each message.
+        clock = SimpleNamespace(monotonic=partial(next, count(time.monotonic(), 60)))
+        monkeypatch.setattr(delivery, "time", clock)
 
     async def has_paused():
         return len(await events(handle, "timer_started")) == 2
 
     async with runner.worker(crowd, **splitter.worker_options):
         lease = await mutex.take()
-        handle = await runner.start(crowd, task_timeout=TASK_TIMEOUT)
+        handle = await runner.start(crowd, size, task_timeout=TASK_TIMEOUT)
         await until(has_paused)
         splitter.hold_next("request")
         await handle.signal(WAKE_SIGNAL)

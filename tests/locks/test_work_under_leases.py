@@ -397,3 +397,8 @@ async def test_an_attempt_on_a_worker_without_the_plugin_keeps_the_lock_until_it
         runner.open("unguarded")
         assert (await runner.error(first)).type == "LockLostError"
         await mutex.until(0, 0)
+
+
+async def test_a_plain_child_under_a_lease_leaves_the_workers_event_loop_alone(runner):
+    await runner.run(starts_a_plain_child, "returns", False)
+    assert "_run_once" not in vars(asyncio.get_running_loop())

@@ -73,7 +73,7 @@ def on_reset(callback: Callable[[], None]) -> None:
     that the same task's signals wake. A reset brings every later signal along into that task.
     If the present task is the one that follows a reset, the call is made at once.
     """
-    loop: Any = asyncio.get_running_loop()
+    loop: Any = workflow_loop()
     inner, seeds = loop._run_once, set()
 
     def new_seed(seed: int) -> None:

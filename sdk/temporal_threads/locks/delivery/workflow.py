@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 
@@ -21,11 +21,13 @@ from temporal_threads.runtime.run import find_run
 from temporal_threads.runtime.timers import SHORTEST_TIMER_SECONDS
 
 
-async def deliver_from_workflow(deliveries: Sequence[Delivery]) -> list[str]:
+async def deliver_from_workflow(
+    deliveries: Sequence[Delivery], after_pause: Callable[[], object]
+) -> list[str]:
     """Send the messages, through a local activity that is retried without limit.
 
     Those for one lock go in order. Return one string for each message: why it was refused, or ""
-    if it was sent.
+    if it was sent. ``after_pause`` is called in each later task that starts another activity.
     """
     refusals = [""] * len(deliveries)
     unsent = list(range(len(deliveries)))
@@ -50,6 +52,7 @@ async def deliver_from_workflow(deliveries: Sequence[Delivery]) -> list[str]:
             return refusals
         # The activity ran out of time, so this workflow task has lasted long enough.
         await workflow.sleep(SHORTEST_TIMER_SECONDS)
+        after_pause()
 
 
 async def warn_holders(leases: Sequence[Leases.LeaseRef]) -> None:

@@ -104,7 +104,8 @@ class LockOutbox:
             count = min(len(self._queue), DELIVERIES_PER_CALL)
             in_this_task += count
             batch = [self._queue.popleft() for _ in range(count)]
-            refusals = await deliver_from_workflow([delivery for delivery, _ in batch])
+            deliveries = [delivery for delivery, _ in batch]
+            refusals = await deliver_from_workflow(deliveries, self._boundary.keep)
             for (_, future), refusal in zip(batch, refusals, strict=True):
                 resolve(future, refusal)
         self._delivering = False

@@ -159,7 +159,7 @@ class _Lock:
                     return
                 self._carry_out(effect)
             if any(isinstance(each, StartMutexes | ProbeHolders | RecallLoan) for each in effects):
-                self._boundary.keep(partial(self._passes_by_now, ReplayGate.TASK_BOUNDARY))
+                self._keep_task_apart()
             await self._wait_for_event()
 
     def _set_gates(self, table: Table) -> None:
@@ -320,6 +320,9 @@ class _Lock:
                     memo={protocol.VALIDITY_MEMO: encode(validity)},
                 )
 
+    def _keep_task_apart(self) -> None:
+        self._boundary.keep(partial(self._passes_by_now, ReplayGate.TASK_BOUNDARY))
+
     def _send_notices(self, notices: list[Notice]) -> None:
         for notice in notices:
             self._run.spawn_system_task(self._send_notice(notice))
@@ -352,7 +355,7 @@ class _Lock:
         return delivery_of(Address("mutex", self._namespace, member), message, mutex_id)
 
     async def _deliver(self, deliveries: list[Delivery]) -> None:
-        refusals = await deliver_from_workflow(deliveries)
+        refusals = await deliver_from_workflow(deliveries, self._keep_task_apart)
         for delivery, refusal in zip(deliveries, refusals, strict=True):
             if refusal:
                 workflow.logger.warning(
