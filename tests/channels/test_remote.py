@@ -66,6 +66,27 @@ async def test_a_loop_of_sends_is_batched(runner):
 
 
 @thread
+async def gathers(count: int, values: Channel[int]) -> None:
+    await asyncio.gather(*map(values.send, range(count)))
+    values.close()
+
+
+@thread
+async def hears_a_gather(count: int) -> bool:
+    values = Channel[int](100)
+    spawn(gathers, count, values, placement=ChildWorkflow(id=f"{workflow.info().workflow_id}-c"))
+    return [value async for value in values] == list(range(count))
+
+
+@pytest.mark.tuning(work_per_task=1000)
+async def test_a_large_gather_keeps_its_order_and_is_spread_over_tasks(runner):
+    async with runner.running(hears_a_gather, 1000) as handle:
+        assert await runner.result(handle)
+    for each in (handle, runner.client.get_workflow_handle(f"{handle.id}-c")):
+        assert len(await events(each, "timer_started")) >= 4
+
+
+@thread
 async def squares(jobs: Channel[int], results: Channel[int]) -> int:
     count = 0
     async for job in jobs:
@@ -332,6 +353,8 @@ async def makes_mistakes() -> str:
         spawn(lacks_an_annotation, values, placement=ChildWorkflow())
     with pytest.raises(TypeError, match="'values' needs a channel, not 5"):
         spawn(misuses, 5, placement=ChildWorkflow())
+    with pytest.raises(TypeError, match=r"Channel\[int\], and the child .* Channel\[Report\]"):
+        spawn(misuses, Channel[int](), placement=ChildWorkflow())
     await spawn(misuses, values, placement=ChildWorkflow())
     return values.receive_nowait()
 

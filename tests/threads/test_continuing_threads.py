@@ -329,3 +329,20 @@ async def spawns_a_wrong_one(placement: str, how: str) -> None:
 )
 async def test_a_wrong_request_is_named(runner, placement, how, text):
     assert text in str(await runner.bug(spawns_a_wrong_one, placement, how))
+
+
+@thread
+async def forgets_to_spawn(left: int) -> int:
+    return await counts_down(left)
+
+
+@workflow.defn
+class ForgetsToSpawn:
+    @workflow.run
+    async def run(self, left: int) -> int:
+        return await counts_down(left)
+
+
+@pytest.mark.parametrize("caller", [forgets_to_spawn, ForgetsToSpawn])
+async def test_a_function_that_was_not_spawned_cannot_continue_its_caller(runner, caller):
+    assert "counts_down() was called, and not spawned" in str(await runner.bug(caller, 1))

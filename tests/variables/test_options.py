@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 import pytest
+from pydantic import BaseModel, SecretStr
 from temporalio import workflow
 from temporalio.api.common.v1 import Payload
 from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest
 from temporalio.common import SearchAttributeKey
+from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.converter import (
     CompositePayloadConverter,
     DataConverter,
@@ -19,7 +21,7 @@ from temporalio.exceptions import ApplicationError
 
 from temporal_threads import ChildWorkflow, LimitError, Variable, spawn, thread
 from tests.observe.support import tree_of, walk
-from tests.support import events, gate, until, where
+from tests.support import LIGHT_RUNNER, events, gate, until, where
 
 
 @dataclass
@@ -39,7 +41,7 @@ async def appends() -> list[Page]:
     await PAGES.append(Page(2))
     await PAGES.update(lambda pages: pages[::-1])
     await PAGES.append(Page(3))
-    with pytest.raises(TypeError, match="holds list values"):
+    with pytest.raises(TypeError, match=r"is a list\[Page\], and this str is no item"):
         await PAGES.append("no page")
     for variable in (TOTAL, Variable("total", list[int])):
         with pytest.raises(TypeError, match="needs a list, and variable 'total' holds int"):
@@ -221,3 +223,51 @@ async def test_a_search_attribute_follows_its_variable(runner, placement):
 def test_a_secret_cannot_be_a_search_attribute():
     with pytest.raises(ValueError, match="cannot be secret"):
         Variable("state", str, secret=True, search_attribute=KEYS["state"])
+
+
+@thread
+async def is_not_registered() -> None:
+    key = SearchAttributeKey.for_int("VariableUnregistered")
+    Variable("n", int, search_attribute=key).declare(1)
+
+
+async def test_an_attribute_that_is_not_registered_is_named(runner):
+    runner.temporal.replay_at_exit = False
+    assert "VariableUnregistered" in str(await runner.bug(is_not_registered))
+
+
+class Login(BaseModel):
+    key: SecretStr
+
+
+@thread
+async def declares_a_masked_value() -> None:
+    Variable("login", Login, secret=True).declare(Login(key="hunter2"))
+
+
+@pytest.mark.parametrize("temporal_options", [{"data_converter": pydantic_data_converter}])
+async def test_a_secret_that_the_converter_would_mask_is_refused(runner):
+    error = await runner.bug(declares_a_masked_value, workflow_runner=LIGHT_RUNNER)
+    assert "masks a secret" in str(error)
+
+
+@workflow.defn
+class HasABacklog:
+    @workflow.run
+    async def run(self) -> int:
+        PAGES.declare([Page(number) for number in range(100)])
+        return len(await PAGES.wait_until(lambda pages: len(pages) == 120))
+
+    @workflow.signal
+    async def add(self) -> None:
+        await PAGES.update(lambda pages: [*pages, Page(0)])
+
+
+@pytest.mark.tuning(work_per_task=1000)
+async def test_the_handlers_of_a_first_task_spread_their_writes_over_tasks(runner):
+    handle = await runner.start(HasABacklog)
+    for _ in range(20):
+        await handle.signal("add")
+    async with runner.worker(HasABacklog):
+        assert await runner.result(handle) == 120
+    assert len(await events(handle, "timer_started")) >= 4

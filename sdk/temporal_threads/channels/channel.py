@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Generic, NoReturn, Self, TypeVar
+from typing import Any, Generic, NoReturn, Self, TypeVar, get_args
 
 from temporalio.api.common.v1 import Payload
 
@@ -62,8 +62,15 @@ class Channel(Selectable[T], Shareable):
         # A converter copies a dataclass's fields, and would copy the whole run through this one.
         raise TypeError(f"{self} belongs to one workflow run, and cannot be copied")
 
-    def __child_argument__(self, number: int) -> Payload:
+    def __child_argument__(self, number: int, hint: Any) -> Payload:
         queue = self._queue
+        own = next(iter(get_args(getattr(self, "__orig_class__", None))), Any)
+        are_classes = all(isinstance(each, type) and each is not Any for each in (own, hint))
+        if are_classes and own not in hint.__mro__ and hint not in own.__mro__:
+            raise TypeError(
+                f"{self} is a Channel[{own.__name__}], and the child workflow's parameter is a "
+                f"Channel[{hint.__name__}]"
+            )
         reference = ChannelReference(
             number=number,
             name=None if queue.name is None else str(queue.name),

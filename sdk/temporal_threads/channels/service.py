@@ -18,7 +18,7 @@ from temporal_threads.proto.threads_pb2 import AncestorRequest
 from temporal_threads.runtime.place import set_place
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import resolve
-from temporal_threads.runtime.workload import THREAD_COST, Workload
+from temporal_threads.runtime.workload import CHANNEL_ASK_COST, Workload
 from temporal_threads.threads.child.parent_side import ChildLink, ChildLinks
 from temporal_threads.threads.tree import AnyThread
 from temporal_threads.threads.value_type import ValueType
@@ -82,7 +82,7 @@ class _ChildService:
         # The child has gone on after the other steps, so nothing that it did later may pass them.
         if kind in ("ask", "withdraw"):
             await workload.wait_for_rest_to_end()
-        workload.add(THREAD_COST)
+        workload.add(CHANNEL_ASK_COST)
         match kind:
             case "ask":
                 await self._answer(step.ask)

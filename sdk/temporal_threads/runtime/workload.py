@@ -22,12 +22,17 @@ from temporal_threads.runtime.timers import SHORTEST_TIMER_SECONDS
 THREAD_COST = 1
 COMMAND_COST = 5
 """Asking for an activity, a child workflow or a signal."""
+CHANNEL_ASK_COST = 8
+"""A send or a receive across workflows, on either side."""
 _VALUES_PER_UNIT = 8
+# temporalio reads a dataclass's annotations again for each instance.
+_OBJECTS_PER_UNIT = 2
 
 
 def conversion_cost(payload: Payload) -> int:
     """Estimate the cost of converting ``payload``, which goes by its values and not its bytes."""
-    return 1 + payload.data.count(b",") // _VALUES_PER_UNIT
+    values, objects = payload.data.count(b","), payload.data.count(b"{")
+    return 1 + values // _VALUES_PER_UNIT + objects // _OBJECTS_PER_UNIT
 
 
 class Workload:

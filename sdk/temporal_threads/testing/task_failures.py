@@ -68,8 +68,8 @@ class TaskFailureMonitor:
     async def _check_for_unlogged_failure(self, run: RunKey) -> None:
         """Read a failure from the history if the log cannot have shown it.
 
-        temporalio's core detects nondeterminism by itself and tells only the server. An exception
-        in workflow code goes unlogged if the test has raised the log level.
+        temporalio's core detects nondeterminism by itself and tells only the server, which may also
+        refuse a command. An exception in workflow code goes unlogged if the log level is raised.
         """
         handle = self._client.get_workflow_handle(run[0], run_id=run[1])
         attempt = (await handle.describe()).raw_description.pending_workflow_task.attempt
@@ -83,6 +83,10 @@ class TaskFailureMonitor:
                 failed = event.workflow_task_failed_event_attributes
                 if failed.cause == _NONDETERMINISM:
                     self._add(NondeterminismError(failed.failure.message))
+                elif "_BAD_" in WorkflowTaskFailedCause.Name(failed.cause):
+                    self._add(
+                        RuntimeError(f"the server refused a command: {failed.failure.message}")
+                    )
                 elif failed.cause == _RAISED and task_logs.muted():
                     self._add(await self._client.data_converter.decode_failure(failed.failure))
                 return

@@ -17,12 +17,16 @@ from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import Run, current_run
 from temporal_threads.runtime.waiting import wait_ignoring_cancel
 from temporal_threads.threads.child.later_runs import LaterRuns
-from temporal_threads.threads.child.placement import ThreadDefinition, definition_of
+from temporal_threads.threads.child.placement import (
+    ThreadDefinition,
+    definition_of,
+    innermost_thread_function,
+)
 from temporal_threads.threads.scope import Ending
 from temporal_threads.threads.tree import AnyThread, LocalTree, ThreadScope, scope_of_caller
 
 
-async def continue_as_new(args: Callable[[], Sequence[object]], /, **options: Any) -> NoReturn:
+async def continue_as_new(args: Callable[[], Sequence[object]], **options: Any) -> NoReturn:
     """Continue as new once the threads and handlers have ended, with ``args()`` as of then.
 
     It leaves the run method as ``workflow.continue_as_new`` does, and takes the same keyword
@@ -90,6 +94,19 @@ class ContinuationRule:
 
     def check(self) -> AnyThread:
         """Give the calling thread, or raise if the caller may not continue as new."""
+        thread = self._calling_thread()
+        own = thread.restartable
+        if thread is self._tree.top:
+            own = getattr(workflow.instance(), "__thread_function__", None)
+        called = innermost_thread_function()
+        if called not in (None, own) and ReplayGate.CONTINUED_THREADS.is_open():
+            raise RuntimeError(
+                f"{getattr(called, '__name__', called)}() was called, and not spawned, so it would "
+                f"continue {thread.info} as new with its own arguments: use await spawn(...)"
+            )
+        return thread
+
+    def _calling_thread(self) -> AnyThread:
         run, top = self._run, self._tree.top
         running = run.drivers.running
         # A deferred request is made after the top thread's end, when no driver is running.

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any, Generic, TypeVar, cast
+import re
+from typing import Any, Generic, TypeVar, cast, get_args
 
 from temporalio.api.common.v1 import Payload
 from temporalio.exceptions import FailureError
 
+from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.hints import admits_none
 from temporal_threads.runtime.workload import Workload, conversion_cost
 from temporal_threads.threads.tree import LocalTree
 
 T = TypeVar("T")
+
+# pydantic writes this for a SecretStr, and shows it for any, so the copy looks like the original.
+_MASK = b'"**********"'
 
 
 class ValueType(Generic[T]):
@@ -27,7 +32,7 @@ class ValueType(Generic[T]):
     def __init__(self, holder: str, hint: Any) -> None:
         self.holder = holder
         self.hint = hint
-        self.kind = getattr(hint, "__name__", hint)
+        self.kind = _name_of(hint)
         self._optional = admits_none(hint)
 
     def load(self, tree: LocalTree, payload: Payload) -> T:
@@ -55,10 +60,13 @@ class ValueType(Generic[T]):
                 or repr(back) == repr(value)
                 or back != converter.from_payload(payload, self.hint)
             )
-            if same and (value is not None or self._optional):
+            if _MASK in payload.data and back != value and ReplayGate.THREADS.is_open():
+                cause = " (the converter masks a secret in it)"
+            elif same and (value is not None or self._optional):
                 tree.run.part(Workload).add(2 * conversion_cost(payload))
                 return payload
-            cause = ""
+            else:
+                cause = ": annotate it with their type" if self.hint is Any else ""
         except Exception as error:
             cause = _raised(error)
         raise TypeError(
@@ -68,6 +76,13 @@ class ValueType(Generic[T]):
 
     def sum(self, tree: LocalTree, payload: Payload, delta: Payload) -> Payload:
         return self.dump(tree, cast(Any, self.load(tree, payload)) + self.load(tree, delta))
+
+
+def _name_of(hint: Any) -> str:
+    """Give a type as its annotation would have it, without the names of modules."""
+    if get_args(hint):
+        return re.sub(r"\w+\.", "", str(hint))
+    return str(getattr(hint, "__name__", hint))
 
 
 def _raised(error: Exception) -> str:

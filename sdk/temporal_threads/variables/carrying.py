@@ -92,7 +92,14 @@ def as_declared(
             f"the carried value of {value_type.holder} is no {value_type.kind}, or would lose data "
             "as one. It is kept: give the variable its former type, or a migrate= function"
         )
-    return value_type.dump(tree, migrate(untyped(tree, value_type.holder, carried)))
+    old = untyped(tree, value_type.holder, carried)
+    try:
+        return value_type.dump(tree, migrate(old))
+    except Exception as error:
+        raise TypeError(
+            f"migrate= of {value_type.holder} has to make a {value_type.kind} of a plain "
+            f"{type(old).__name__}, and failed: {error}"
+        ) from error
 
 
 def _fits(tree: LocalTree, value_type: ValueType[Any], carried: Payload) -> bool:

@@ -189,7 +189,13 @@ class Variable(Generic[T]):
         """Add ``item`` to a list. Nothing comes back, so it costs the size of that one item."""
         lists.check_is_list(self.name, self._type.hint)
         thread, cell = await self._find()
-        payload = self._type.dump(thread.tree, [item])
+        try:
+            payload = self._type.dump(thread.tree, [item])
+        except TypeError:
+            raise TypeError(
+                f"variable {self.name!r} is a {self._type.kind}, and this {type(item).__name__} is "
+                "no item of that which the payload converter can carry"
+            ) from None
         if cell is not None:
             writing.append(thread, self.name, payload)
         else:
@@ -257,6 +263,7 @@ class Variable(Generic[T]):
         if cell is None and not thread.tree.run_method_began and ReplayGate.THREADS.is_open():
             # This is a handler of the first workflow task, and the run method may declare it yet.
             await thread.tree.wait_for_run_method()
+            await thread.run.part(Workload).wait_for_rest_to_end()
             cell = thread.find_cell(self.name)
         if cell is None and thread.tree.start is None:
             raise self._undeclared(thread)
@@ -302,8 +309,15 @@ class Variable(Generic[T]):
         return WaitReason("variable", f"variable {clip(self.name)!r}")
 
     def _undeclared(self, thread: AnyThread) -> VariableScopeError:
+        advice = (
+            "a thread sees its own variables and its ancestors', not its children's or siblings'"
+        )
+        if thread.run.info.parent is not None and thread.tree.start is None:
+            advice += ". A plain child workflow has no ancestors: spawn a @thread function instead"
+        elif thread.is_handler:
+            advice += ". A handler may run early, so declare the variable in __init__"
         return VariableScopeError(
             f"neither {thread.info} nor any of its ancestors has declared variable {self.name!r}: "
-            "a thread sees its own variables and its ancestors', not its children's or siblings'",
+            + advice,
             variable=self.name,
         )

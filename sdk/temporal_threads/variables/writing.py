@@ -9,11 +9,14 @@ from functools import partial
 
 from temporalio.api.common.v1 import Payload
 
+from temporal_threads.runtime.workload import Workload
 from temporal_threads.threads.cells import Cell
 from temporal_threads.threads.tree import AnyThread
 from temporal_threads.variables import lists
 from temporal_threads.variables.carrying import check_room_to_carry, untyped
 from temporal_threads.variables.search_attributes import SearchAttributes
+
+_APPEND_COST = 3
 
 
 def declare(owner: AnyThread, name: str, cell: Cell) -> None:
@@ -41,6 +44,7 @@ def append(writer: AnyThread, name: str, item: Payload) -> None:
         _prepare(owner, name, cell, join([cell.payload, item]))
     elif cell.carried:
         check_room_to_carry(owner, name, cell.size + len(item.data))
+    owner.run.part(Workload).add(_APPEND_COST)
     cell.append(item, join)
 
 

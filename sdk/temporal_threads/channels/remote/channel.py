@@ -32,7 +32,8 @@ class RemoteChannel(Channel[Any]):
         checkpoint(run)
         queue.client.check_reach()
         credit = queue.client.credit[queue.number]
-        if credit.is_usable and credit.try_send(queue.dump(value)):
+        # During a rest, earlier sends may be waiting that this one must not pass.
+        if credit.is_usable and not run.pauses.resting and credit.try_send(queue.dump(value)):
             return
         with waiting_for(run, self._why_sending_waits):
             if await select_remotely(run, [self.sending(value)], deadline) is None:

@@ -39,6 +39,7 @@ from temporal_threads.runtime.waiting import (
     wait_ignoring_cancel,
     wait_until_resumed,
 )
+from temporal_threads.runtime.workload import CHANNEL_ASK_COST, Workload
 from temporal_threads.threads.failures import error_named
 from temporal_threads.threads.tree import ThreadNode, owning_scope, refuse_wait_for_ancestor
 
@@ -51,6 +52,9 @@ def is_remote(case: object) -> bool:
 
 async def select_remotely(run: Run, cases: Sequence[Any], deadline: float | None) -> Picked:
     """Carry out one of ``cases``, or give None at ``deadline``. The parent is asked even then."""
+    # Only threads are held during a rest, and this may be one of many tasks of a gather().
+    await run.part(Workload).wait_for_rest_to_end()
+    run.part(Workload).add(CHANNEL_ASK_COST)
     owning_scope("use a channel of another workflow")
     refuse_wait_for_ancestor([case for case in cases if isinstance(case, ThreadNode)])
     live = [case for case in cases if case is not None]

@@ -91,7 +91,7 @@ class ChildLink:
         argument = SharedArgument(value, hint)
         if argument not in self.shared:
             self.shared.append(argument)
-        return RawValue(value.__child_argument__(self.shared.index(argument)))
+        return RawValue(value.__child_argument__(self.shared.index(argument), hint))
 
     def _copy(self, parameter: str, value: object) -> RawValue:
         try:

@@ -27,6 +27,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
+_CLASS_PREFIX = "_ThreadWorkflow_"
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -110,6 +111,16 @@ def definition_of(fn: Callable[..., Any]) -> ThreadDefinition:
     return definition
 
 
+def innermost_thread_function() -> object | None:
+    """Give the ``@thread`` function that the caller is running in, if there is one."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if cls := frame.f_globals.get(_CLASS_PREFIX + frame.f_code.co_qualname):
+            return cast(object, cls.__thread_function__)
+        frame = frame.f_back
+    return None
+
+
 @overload
 def thread(fn: Callable[P, Awaitable[T]], /) -> ThreadFunction[P, T]: ...
 
@@ -177,7 +188,7 @@ def _give_workflow(fn: Any, workflow_type: str, versioning: VersioningBehavior) 
 
     # The sandbox imports a workflow class by name from its module, so the class goes in the
     # function's own: each run then gets its own copy of that module, function included.
-    class_name = f"_ThreadWorkflow_{fn.__name__}"
+    class_name = _CLASS_PREFIX + fn.__name__
     run.__module__ = fn.__module__
     run.__qualname__ = f"{class_name}.run"
     # A shared argument comes as a reference, which the workflow interceptor replaces.

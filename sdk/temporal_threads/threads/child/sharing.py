@@ -11,8 +11,11 @@ from temporalio.api.common.v1 import Payload
 class Shareable:
     """The base of what may be shared. A feature's service then answers the child's requests."""
 
-    def __child_argument__(self, number: int) -> Payload:
-        """Make what the child gets in its place. ``number`` tells it from the child's others."""
+    def __child_argument__(self, number: int, hint: Any) -> Payload:
+        """Make what the child gets in its place. ``number`` tells it from the child's others.
+
+        Raises ``TypeError`` if the child expects values of another type than this has.
+        """
         raise NotImplementedError
 
 
