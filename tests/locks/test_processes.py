@@ -290,7 +290,14 @@ async def test_a_refusal_waits_for_a_slow_process_to_fetch_it(runner, slow_proce
             await semaphore.acquire("r", 60, permits=2)
 
 
-async def test_a_lease_too_short_to_reach_its_process_is_an_error(mutex, slow_process):
+async def test_a_lease_too_short_to_reach_its_process_is_an_error(mutex, monkeypatch):
+    update = ProxyClient._update
+
+    async def after_the_lease_has_ended(self, call, *args):
+        answer = await update(self, call, *args)
+        return await update(self, call, answer.HELD) if answer.phase == answer.HELD else answer
+
+    monkeypatch.setattr(ProxyClient, "_update", after_the_lease_has_ended)
     with pytest.raises(LockLostError, match="longer unlock_timeout"):
         await mutex.take(0.3, grace=0)
 
