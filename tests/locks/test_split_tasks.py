@@ -216,13 +216,13 @@ async def test_a_request_that_follows_a_release_at_once_needs_no_marker(runner, 
 async def test_only_later_requests_cost_a_marker_and_its_activity_never_runs(
     replaying_runner, monkeypatch
 ):
-    runner, real, calls = replaying_runner, delivery.needs_bypass, []
+    runner, real, calls = replaying_runner, delivery.plain_client, []
 
-    def count_call(converter):
+    def count_call(client):
         calls.append(activity.info().activity_id)
-        return real(converter)
+        return real(client)
 
-    monkeypatch.setattr(delivery, "needs_bypass", count_call)
+    monkeypatch.setattr(delivery, "plain_client", count_call)
     async with runner.running(OnDemand) as handle:
         for number, expected in enumerate([(0, 0, 1), (1, 1, 2), (1, 2, 3)], 1):
             await handle.signal(OnDemand.take, Terms())

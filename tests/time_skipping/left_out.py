@@ -12,6 +12,8 @@ _LEFT_OUT = {
             f"test_a_lock_that_is_stopped_between_the_runs_keeps_the_lease[{kind}-reset]"
             for kind in KINDS
         ),
+        "test_a_lease_that_is_taken_after_a_reset_is_carried",
+        "test_a_lock_that_continues_as_new_between_the_runs_keeps_the_lease",
         "test_a_run_that_is_reset_has_lost_the_lease_and_cannot_release_it",
         "test_a_run_that_is_reset_as_it_hands_over_carries_only_the_loss",
     ],
@@ -51,11 +53,13 @@ _LEFT_OUT = {
         "test_rollover_waits_for_go_callers_as_long_as_the_limits_allow",
         "test_a_request_delivered_twice_leaves_no_holder_behind[after a rollover-]",
         "test_signals_that_never_pause_stay_in_order",
+        "test_a_background_child_loses_no_signal_at_continue_as_new",
         "test_a_successor_honours_the_outstanding_lease_and_the_queue[rolled over-]",
         "test_an_idle_run_does_not_keep_a_go_callers_timeout[True-]",
     ],
     "continue-as-new after a request to cancel": [
         "test_a_cancel_in_a_runs_first_task_stops_a_continue_as_new_unless_it_is_swallowed",
+        "test_only_its_clean_up_takes_a_value_after_a_cancel[child-continues-expected2]",
     ],
     "word to a parent that its child was terminated": [
         "test_a_receiver_that_has_ended_takes_nothing[terminated]",
@@ -82,6 +86,7 @@ _LEFT_OUT = {
     "a wait of over 20 s for a result": [
         "test_a_request_delivered_twice_leaves_no_holder_behind[after an idle exit-]"
     ],
+    "cron schedules of under a minute": ["test_a_cron_run_inherits_nothing"],
     "the removal of a search attribute": ["test_a_search_attribute_follows_its_variable"],
 }
 _LACKS = {test: lack for lack, tests in _LEFT_OUT.items() for test in tests}
