@@ -53,6 +53,7 @@ _LEFT_OUT = {
         "test_rollover_waits_for_go_callers_as_long_as_the_limits_allow",
         "test_a_request_delivered_twice_leaves_no_holder_behind[after a rollover-]",
         "test_signals_that_never_pause_stay_in_order",
+        "test_signals_stream_in_across_four_continue_as_news",
         "test_a_background_child_loses_no_signal_at_continue_as_new",
         "test_a_successor_honours_the_outstanding_lease_and_the_queue[rolled over-]",
         "test_an_idle_run_does_not_keep_a_go_callers_timeout[True-]",
