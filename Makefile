@@ -16,7 +16,7 @@ PROTO := temporal_threads/proto
 protoc = .tools/protoc/bin/python -m grpc_tools.protoc \
 	-Isdk --python_out=$(1) --pyi_out=$(1) sdk/$(PROTO)/*.proto
 
-OLDEST_TEMPORALIO := 1.37.0
+OLDEST_TEMPORALIO := 1.38.0
 
 CLUSTER_VERSION := v1.31.0
 CLUSTER_BUILT := .tools/cluster/.built-$(CLUSTER_VERSION)

@@ -378,7 +378,7 @@ async def test_a_worker_refuses_to_start_and_names_the_fact_and_the_versions(
                 pytest.fail("the worker started")
         assert "_running_activity cancels an async activity" in str(refusal.value)
         assert f"on temporalio {temporalio.__version__}." in str(refusal.value)
-        assert f"works with {check.OLDEST_WORKING} to {check.NEWEST_WORKING}" in str(refusal.value)
+        assert f"tested with {check.NEWEST_WORKING}" in str(refusal.value)
 
 
 async def test_a_script_that_would_host_its_lock_is_refused_too(temporal_server, monkeypatch):
@@ -401,11 +401,11 @@ def test_the_command_line_refuses_in_one_line(temporal_server):
     assert line.startswith("error: temporal-threads cannot keep its promises")
 
 
-def test_a_version_whose_core_writes_histories_that_do_not_replay_is_refused(monkeypatch):
-    monkeypatch.setattr(temporalio, "__version__", "1.36.1")
-    with pytest.raises(compat.UnsupportedTemporalioError, match="follows a local activity"):
+def test_a_version_whose_core_loses_a_childs_cancel_is_refused(monkeypatch):
+    monkeypatch.setattr(temporalio, "__version__", "1.37.0")
+    with pytest.raises(compat.UnsupportedTemporalioError, match="has continued as new"):
         check.check_temporalio()
-    for version in ("1.37.0", "1.100.0rc1"):
+    for version in ("1.38.0", "1.100.0rc1"):
         monkeypatch.setattr(temporalio, "__version__", version)
         check.check_temporalio()
 

@@ -11,7 +11,7 @@ import temporalio
 
 from temporal_threads.compat.self_check.fact import Fact
 
-OLDEST_WORKING = "1.37"
+OLDEST_WORKING = "1.38"
 NEWEST_WORKING = "1.38"
 
 # A trial takes about a millisecond. This only keeps one that never ends from hanging the worker.
@@ -32,11 +32,11 @@ def check_temporalio() -> None:
     broken = list(broken_facts())
     if _release(temporalio.__version__) < _release(OLDEST_WORKING):
         # This fault is in the native core, which no trial reaches.
-        broken.append("a patch that follows a local activity replays")
+        broken.append("a cancel reaches a child workflow that has continued as new")
     if broken:
         raise UnsupportedTemporalioError(
             f"temporal-threads cannot keep its promises on temporalio {temporalio.__version__}. "
-            f"It works with {OLDEST_WORKING} to {NEWEST_WORKING}: run pip install "
+            f"It was tested with {NEWEST_WORKING}: run pip install "
             f"'temporalio=={NEWEST_WORKING}.*', or upgrade temporal-threads. "
             "It needs the following to be true:" + "".join(f"\n- {each}" for each in broken)
         )
