@@ -52,6 +52,7 @@ _LEFT_OUT = {
     "a way to continue as new in a flood of signals, and to pass them all to the next run": [
         "test_rollover_waits_for_go_callers_as_long_as_the_limits_allow",
         "test_a_request_delivered_twice_leaves_no_holder_behind[after a rollover-]",
+        "test_a_thread_that_carries_for_ever_is_stopped_before_the_history_is_full",
         "test_signals_that_never_pause_stay_in_order",
         "test_signals_stream_in_across_four_continue_as_news",
         "test_a_background_child_loses_no_signal_at_continue_as_new",
