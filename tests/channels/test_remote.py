@@ -82,8 +82,9 @@ async def hears_a_gather(count: int) -> bool:
 async def test_a_large_gather_keeps_its_order_and_is_spread_over_tasks(runner):
     async with runner.running(hears_a_gather, 1000) as handle:
         assert await runner.result(handle)
-    for each in (handle, runner.client.get_workflow_handle(f"{handle.id}-c")):
-        assert len(await events(each, "timer_started")) >= 4
+    # The parent rests only if several of the child's signals reach it in one task.
+    child = runner.client.get_workflow_handle(f"{handle.id}-c")
+    assert len(await events(child, "timer_started")) >= 7
 
 
 @thread
