@@ -13,7 +13,7 @@ from temporal_threads.channels.remote import messages
 from temporal_threads.errors import LimitError
 from temporal_threads.proto.channels_pb2 import Credit, Outcome, Outcomes, Steps, Taken
 from temporal_threads.proto.threads_pb2 import AncestorReply, AncestorRequest
-from temporal_threads.runtime import shares
+from temporal_threads.runtime import shares, wire
 from temporal_threads.runtime.budget import SIGNAL_EVENTS, Budget
 from temporal_threads.runtime.run import Run
 from temporal_threads.threads.child.ancestor_client import check_room, refusal_of
@@ -173,7 +173,7 @@ class Replies:
         self._run.part(AncestorServer).reply(
             request,
             refusal_of(request, refusal) if refusal else AncestorReply(outcome=AncestorReply.DONE),
-            messages.pack(outcomes),
+            wire.encode_binary(outcomes),
             if_undelivered=partial(self._undo, list(outcomes.outcomes)),
         )
 

@@ -8,6 +8,7 @@ from temporalio.api.common.v1 import Payload, Payloads
 from temporalio.common import RawValue
 
 from temporal_threads.proto.control_pb2 import ThreadCommand
+from temporal_threads.runtime import wire
 from temporal_threads.runtime.carry_over import memo_for_retry
 from temporal_threads.runtime.signals import ValueSignal
 from temporal_threads.threads.steering import LatestStart
@@ -24,9 +25,7 @@ def pack_start(args: Sequence[RawValue], carried: RawValue | None) -> RawValue:
     packed = Payloads(payloads=[arg.payload for arg in args])
     if carried is not None:
         packed.payloads.add(metadata={_CARRIED: b"1"}, data=carried.payload.data)
-    return RawValue(
-        Payload(metadata={"encoding": b"binary/plain"}, data=packed.SerializeToString())
-    )
+    return RawValue(wire.encode_binary(packed))
 
 
 def unpack_start(value: Payload) -> LatestStart | None:

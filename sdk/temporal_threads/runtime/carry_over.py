@@ -32,6 +32,7 @@ from temporalio.worker import ContinueAsNewInput
 
 from temporal_threads.errors import LimitError
 from temporal_threads.proto.carried_pb2 import CarriedState
+from temporal_threads.runtime import wire
 from temporal_threads.runtime.budget import Budget, payload_size
 from temporal_threads.runtime.run import Run
 
@@ -149,5 +150,4 @@ def memo_for_retry(entry: Payload) -> dict[str, RawValue]:
 
 
 def _as_memo(state: CarriedState) -> dict[str, RawValue]:
-    payload = Payload(metadata={"encoding": b"binary/plain"}, data=state.SerializeToString())
-    return {MEMO_KEY: RawValue(payload)}
+    return {MEMO_KEY: RawValue(wire.encode_binary(state))}

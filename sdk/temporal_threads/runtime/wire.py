@@ -1,6 +1,6 @@
 """The library's own messages as payloads.
 
-They are protobuf in its JSON form, labelled ``json/plain``, so that the Web UI and every SDK
+Most are protobuf in its JSON form, labelled ``json/plain``, so that the Web UI and every SDK
 can read them without our schema. They never pass through the user's payload converter.
 """
 
@@ -37,6 +37,11 @@ def encode(value: Message | str | int, *, clear: bool = False) -> RawValue:
     payload.CopyFrom(_METADATA[clear])
     payload.data = _to_json(plain).encode()
     return RawValue(payload)
+
+
+def encode_binary(message: Message) -> Payload:
+    """Make a payload of a message with users' values in it, which JSON would make larger."""
+    return Payload(metadata={"encoding": b"binary/plain"}, data=message.SerializeToString())
 
 
 def encode_header(message: Message) -> Payload:

@@ -195,6 +195,10 @@ class ThreadNode(Thread[T]):
         return self.child_workflow_id or self.run.info.workflow_id
 
     @property
+    def can_continue_as_new(self) -> bool:
+        return self is self.tree.top or self.restartable is not None
+
+    @property
     def driver(self) -> TaskDriver:
         return self.scope.driver
 

@@ -42,7 +42,7 @@ def take_over_variables(run: Run) -> None:
 
 
 def check_may_carry(thread: AnyThread, name: str) -> None:
-    if thread is not thread.tree.top and thread.restartable is None:
+    if not thread.can_continue_as_new:
         raise RuntimeError(
             f"variable {name!r} has carry=True, but {thread.info} cannot continue as new: declare "
             "it in the run method, in __init__ or in a spawned @thread function"

@@ -33,8 +33,7 @@ _FIRST_RETRY_SECONDS = 1.0
 
 def pack_page(page: Iterable[CarriedSignal]) -> Payload:
     """Make one payload of the signals. It is binary, so that the largest signal still fits."""
-    data = BacklogSegment(signals=page).SerializeToString()
-    return Payload(metadata={"encoding": b"binary/plain"}, data=data)
+    return wire.encode_binary(BacklogSegment(signals=page))
 
 
 def unpack_page(payload: Payload) -> list[CarriedSignal]:

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from google.protobuf.message import Message
-from temporalio.api.common.v1 import Payload
-
 REQUEST_ID = "channels"
 """The ID of every request about channels, and so of every reply."""
 
@@ -20,8 +17,3 @@ MAX_CREDIT = 1000
 def idle_allowance(last_size: int) -> int:
     """Give the bytes that a child keeps for its next step, which is likely to be like its last."""
     return min(max(last_size, FIRST_ALLOWANCE), _MAX_IDLE_ALLOWANCE)
-
-
-def pack(message: Message) -> Payload:
-    """Make a payload in which users' values take no more room than they do alone."""
-    return Payload(metadata={"encoding": b"binary/plain"}, data=message.SerializeToString())

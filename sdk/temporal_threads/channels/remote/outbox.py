@@ -10,6 +10,7 @@ from temporal_threads import compat
 from temporal_threads.channels.remote import messages
 from temporal_threads.proto.channels_pb2 import Outcomes, Step, Steps
 from temporal_threads.proto.threads_pb2 import AncestorRequest
+from temporal_threads.runtime import wire
 from temporal_threads.runtime.budget import Budget
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import resolve
@@ -95,7 +96,7 @@ class Outbox:
                 short_of_bytes=shortage,
             )
             self._spent = 0
-            await self._run.part(AncestorClient).send(self.request, messages.pack(steps))
+            await self._run.part(AncestorClient).send(self.request, wire.encode_binary(steps))
             for each in batch:
                 resolve(each.delivered)
         self._sender = None

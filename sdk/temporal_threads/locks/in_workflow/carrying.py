@@ -37,7 +37,7 @@ _HANDED_OVER = LockAnswer(
 
 def check_may_carry(thread: AnyThread, address: Address) -> None:
     """Raise unless ``thread`` can continue as new."""
-    if thread is not thread.tree.top and thread.restartable is None:
+    if not thread.can_continue_as_new:
         raise RuntimeError(
             f"{thread.info} cannot lock {address.resource!r} with carry=True, as it cannot "
             "continue as new: take the lease in the run method or a spawned @thread function, or "
