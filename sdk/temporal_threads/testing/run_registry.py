@@ -12,7 +12,6 @@ from dataclasses import dataclass
 
 from temporalio.api.workflowservice.v1 import (
     ListClosedWorkflowExecutionsRequest,
-    ListOpenWorkflowExecutionsRequest,
 )
 from temporalio.client import Client, WorkflowHistory
 from temporalio.service import RPCError, RPCStatusCode
@@ -20,7 +19,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporal_threads import compat
 from temporal_threads.client import events
 from temporal_threads.client.events import RunKey
-from temporal_threads.client.lookup import quoted
+from temporal_threads.client.lookup import open_runs, quoted
 from temporal_threads.client.replay import ReplayerOptions
 
 _CONCURRENT_FETCHES = 16
@@ -83,17 +82,13 @@ class RunRegistry:
 
     async def add_all(self, client: Client) -> None:
         """Add every run of a time-skipping server, which takes no query."""
-        service, namespace = client.workflow_service, client.namespace
-        for listed in (
-            await service.list_open_workflow_executions(
-                ListOpenWorkflowExecutionsRequest(namespace=namespace)
-            ),
-            await service.list_closed_workflow_executions(
-                ListClosedWorkflowExecutionsRequest(namespace=namespace)
-            ),
-        ):
-            for run in listed.executions:
-                self.add_run((run.execution.workflow_id, run.execution.run_id))
+        for run in await open_runs(client):
+            self.add_run(run)
+        closed = await client.workflow_service.list_closed_workflow_executions(
+            ListClosedWorkflowExecutionsRequest(namespace=client.namespace)
+        )
+        for each in closed.executions:
+            self.add_run((each.execution.workflow_id, each.execution.run_id))
 
     def has_task_queue(self, task_queue: str) -> bool:
         return task_queue in self._task_queues

@@ -61,10 +61,6 @@ class Cell:
         """A tag that differs after every write, and from that of any cell which this one hides."""
         return f"{self._owner_path}@{self._writes}"
 
-    @property
-    def has_appended_items(self) -> bool:
-        return bool(self._appended)
-
     def store(self, payload: Payload) -> None:
         self._payload, self.size = payload, payload.ByteSize()
         self._appended, self._joined = [], 0

@@ -262,8 +262,9 @@ class ThreadNode(Thread[T]):
     def detach(self, attachment: Attachment) -> None:
         self._attachments = tuple(each for each in self._attachments if each is not attachment)
 
-    def declare(self, name: str, payload: Payload, hint: object = None) -> Cell:
-        cell = self.cells[name] = Cell(self.path, payload, hint)
+    def declare(self, name: str, payload: Payload) -> Cell:
+        """Take over a variable from another run, which leaves its type unknown."""
+        cell = self.cells[name] = Cell(self.path, payload, None)
         return cell
 
     def find_cell(self, name: str) -> Cell | None:
