@@ -26,10 +26,12 @@ from temporal_threads.fanout.paging import Page, Paged, paged
 from temporal_threads.fanout.progress import Progress, fan_out_progress
 from temporal_threads.fanout.report import ItemFailure, Report
 from temporal_threads.fanout.shards import Shard, run_sharded
+from temporal_threads.locks.api.lock_all import lock_all
 from temporal_threads.locks.api.mutex import Mutex
 from temporal_threads.locks.api.pool import ResourcePool
 from temporal_threads.locks.api.semaphore import Semaphore
 from temporal_threads.locks.lease import Lease
+from temporal_threads.locks.lease_group import LeaseGroup
 from temporal_threads.locks.protocol import ACQUIRE_LOCK_SIGNAL_NAME, REQUEST_LOCK_SIGNAL_NAME
 from temporal_threads.runtime.settings import Limits
 from temporal_threads.threads.block import scope
@@ -55,6 +57,7 @@ __all__ = [
     "ItemFailedError",
     "ItemFailure",
     "Lease",
+    "LeaseGroup",
     "LimitError",
     "Limits",
     "LockError",
@@ -87,6 +90,7 @@ __all__ = [
     "fan_out_progress",
     "for_each",
     "go",
+    "lock_all",
     "on_interrupt",
     "paged",
     "parallel_map",

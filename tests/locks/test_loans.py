@@ -27,7 +27,7 @@ def test_every_schedule_keeps_exclusion_rising_tokens_and_progress():
 
 
 def returns_a_held_member(right):
-    def _return_if_due(policy, loan):
+    def _return_if_due(policy, loan, is_asked_for=False):
         if loan.ends_ms and loan.recalled:
             policy._mark_not_free(loan.member)
             policy.loans.give_back(loan)

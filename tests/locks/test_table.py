@@ -13,6 +13,7 @@ from temporal_threads import Limits
 from temporal_threads.locks.protocol import encode
 from temporal_threads.locks.recovery.rebuild import TableRebuilder
 from temporal_threads.locks.table import custody, reports, sizes
+from temporal_threads.locks.table import table as table_module
 from temporal_threads.locks.table.policies.permits import PermitPolicy
 from temporal_threads.locks.table.policy import NextGrant
 from temporal_threads.locks.table.table import Table
@@ -129,7 +130,7 @@ def test_the_state_machine_finds_a_planted_bug(monkeypatch, owner, method, bug, 
         (custody, "is_current", ignored, "progress"),
         (custody, "is_unclaimed", ignored, "custody"),
         (custody, "addressee", first_run_only, "custody"),
-        (custody, "version_for", first_version, "version"),
+        (table_module, "version_of_state", first_version, "version"),
     ],
     ids=lambda value: getattr(value, "__name__", value),
 )

@@ -5,14 +5,16 @@ from __future__ import annotations
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Generator
+from contextlib import AbstractAsyncContextManager
 from datetime import datetime
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Generic, Literal, NoReturn, Self, TypeVar
 
 from temporalio import workflow
 
 from temporal_threads.compat.bytecode import caller_discards_result
 from temporal_threads.errors import LockLostError, LockTimeoutError
+from temporal_threads.proto.locks_pb2 import Notice
 from temporal_threads.runtime.durations import Duration
 from temporal_threads.runtime.gates import ReplayGate
 
@@ -21,6 +23,12 @@ MAX_STALE_GRANTS = 3
 
 The caller asks again each time. If that keeps happening, the lease is too short to be of any use.
 """
+
+
+LeaseOutcome = Literal["released", "lost"]
+OUTCOMES: dict[int, LeaseOutcome] = {Notice.RELEASED: "released", Notice.LOST: "lost"}
+
+Held = TypeVar("Held", bound=AbstractAsyncContextManager[Any, Any])
 
 
 class Lease(ABC):
@@ -34,6 +42,11 @@ class Lease(ABC):
     """The name of the resource. For a pool's lease, it is the member that was granted."""
     token: int
     """The fencing token, which rises with every grant of this resource."""
+    previous_outcome: LeaseOutcome | None = None
+    """How the lease before this one ended, or None if the lock does not know.
+
+    After ``"lost"``, its holder may have left the resource in any state.
+    """
 
     @property
     @abstractmethod
@@ -70,6 +83,10 @@ class Lease(ABC):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None: ...
+
+    @abstractmethod
+    def _note_unused(self) -> None:
+        """Note that the user never got this lease, so it leaves ``previous_outcome`` as it was."""
 
     def __repr__(self) -> str:
         return f"<Lease on {self.resource!r}, token {self.token}{'' if self.held else ', ended'}>"
@@ -108,7 +125,7 @@ _NOT_AWAITED = (
 )
 
 
-class Acquisition:
+class Acquisition(Generic[Held]):
     """A request for a lock that has not been sent yet.
 
     Either ``await`` or ``async with`` sends it and gives the lease. It can be used only once.
@@ -117,9 +134,9 @@ class Acquisition:
     a coroutine does: a request may rightly be made long before it is awaited, or be cancelled.
     """
 
-    def __init__(self, acquire: Callable[[], Coroutine[Any, Any, Lease]]) -> None:
-        self._acquire: Callable[[], Coroutine[Any, Any, Lease]] = _already_used
-        self._lease: Lease | None = None
+    def __init__(self, acquire: Callable[[], Coroutine[Any, Any, Held]]) -> None:
+        self._acquire: Callable[[], Coroutine[Any, Any, Held]] = _already_used
+        self._block: AbstractAsyncContextManager[Any, Any] | None = None
         if caller_discards_result() and (not workflow.in_workflow() or ReplayGate.LEASES.is_open()):
             raise TypeError(_NOT_AWAITED)
         self._acquire = acquire
@@ -128,12 +145,13 @@ class Acquisition:
         if self._acquire is not _already_used:
             warnings.warn(_NOT_AWAITED, RuntimeWarning, stacklevel=2)
 
-    def __await__(self) -> Generator[Any, None, Lease]:
-        return self._acquire_once().__await__()
+    def __await__(self) -> Generator[Any, None, Held]:
+        return self.take_over()().__await__()
 
-    async def __aenter__(self) -> Lease:
-        self._lease = await self._acquire_once()
-        return await self._lease.__aenter__()
+    async def __aenter__(self) -> Held:
+        self._block = held = await self.take_over()()
+        await held.__aenter__()
+        return held
 
     async def __aexit__(
         self,
@@ -141,13 +159,14 @@ class Acquisition:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        assert self._lease is not None
-        await self._lease.__aexit__(kind, error, traceback)
+        assert self._block is not None
+        await self._block.__aexit__(kind, error, traceback)
 
-    def _acquire_once(self) -> Coroutine[Any, Any, Lease]:
+    def take_over(self) -> Callable[[], Coroutine[Any, Any, Held]]:
+        """Use the request up, and give the function that sends it."""
         acquire, self._acquire = self._acquire, _already_used
-        return acquire()
+        return _already_used() if acquire is _already_used else acquire
 
 
-def _already_used() -> Coroutine[Any, Any, Lease]:
+def _already_used() -> NoReturn:
     raise RuntimeError("this request for a lock has been made already: ask for the lock again")

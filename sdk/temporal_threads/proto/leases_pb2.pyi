@@ -9,7 +9,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 class Leases(_message.Message):
     __slots__ = ("leases",)
     class LeaseRef(_message.Message):
-        __slots__ = ("lock_id", "resource", "token", "deadline_ms", "grace_ms", "workflow_id", "run_id", "id", "mutex_id", "request_run_id")
+        __slots__ = ("lock_id", "resource", "token", "deadline_ms", "grace_ms", "workflow_id", "run_id", "id", "mutex_id", "request_run_id", "count", "shared")
         LOCK_ID_FIELD_NUMBER: _ClassVar[int]
         RESOURCE_FIELD_NUMBER: _ClassVar[int]
         TOKEN_FIELD_NUMBER: _ClassVar[int]
@@ -20,6 +20,8 @@ class Leases(_message.Message):
         ID_FIELD_NUMBER: _ClassVar[int]
         MUTEX_ID_FIELD_NUMBER: _ClassVar[int]
         REQUEST_RUN_ID_FIELD_NUMBER: _ClassVar[int]
+        COUNT_FIELD_NUMBER: _ClassVar[int]
+        SHARED_FIELD_NUMBER: _ClassVar[int]
         lock_id: str
         resource: str
         token: int
@@ -30,7 +32,9 @@ class Leases(_message.Message):
         id: str
         mutex_id: str
         request_run_id: str
-        def __init__(self, lock_id: _Optional[str] = ..., resource: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., grace_ms: _Optional[int] = ..., workflow_id: _Optional[str] = ..., run_id: _Optional[str] = ..., id: _Optional[str] = ..., mutex_id: _Optional[str] = ..., request_run_id: _Optional[str] = ...) -> None: ...
+        count: int
+        shared: bool
+        def __init__(self, lock_id: _Optional[str] = ..., resource: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., grace_ms: _Optional[int] = ..., workflow_id: _Optional[str] = ..., run_id: _Optional[str] = ..., id: _Optional[str] = ..., mutex_id: _Optional[str] = ..., request_run_id: _Optional[str] = ..., count: _Optional[int] = ..., shared: bool = ...) -> None: ...
     LEASES_FIELD_NUMBER: _ClassVar[int]
     leases: _containers.RepeatedCompositeFieldContainer[Leases.LeaseRef]
     def __init__(self, leases: _Optional[_Iterable[_Union[Leases.LeaseRef, _Mapping]]] = ...) -> None: ...

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Request(_message.Message):
-    __slots__ = ("version", "id", "run_id", "timeout_ms", "grace_ms", "only_if_free", "permits", "labels", "loan", "holder", "carry")
+    __slots__ = ("version", "id", "run_id", "timeout_ms", "grace_ms", "only_if_free", "permits", "labels", "loan", "holder", "carry", "shared", "priority", "count", "deadline_deferred", "group", "resize")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -26,6 +26,12 @@ class Request(_message.Message):
     LOAN_FIELD_NUMBER: _ClassVar[int]
     HOLDER_FIELD_NUMBER: _ClassVar[int]
     CARRY_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    DEADLINE_DEFERRED_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    RESIZE_FIELD_NUMBER: _ClassVar[int]
     version: int
     id: str
     run_id: str
@@ -37,7 +43,33 @@ class Request(_message.Message):
     loan: bool
     holder: str
     carry: bool
-    def __init__(self, version: _Optional[int] = ..., id: _Optional[str] = ..., run_id: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., grace_ms: _Optional[int] = ..., only_if_free: bool = ..., permits: _Optional[int] = ..., labels: _Optional[_Mapping[str, str]] = ..., loan: bool = ..., holder: _Optional[str] = ..., carry: bool = ...) -> None: ...
+    shared: bool
+    priority: int
+    count: int
+    deadline_deferred: bool
+    group: Group
+    resize: Resize
+    def __init__(self, version: _Optional[int] = ..., id: _Optional[str] = ..., run_id: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., grace_ms: _Optional[int] = ..., only_if_free: bool = ..., permits: _Optional[int] = ..., labels: _Optional[_Mapping[str, str]] = ..., loan: bool = ..., holder: _Optional[str] = ..., carry: bool = ..., shared: bool = ..., priority: _Optional[int] = ..., count: _Optional[int] = ..., deadline_deferred: bool = ..., group: _Optional[_Union[Group, _Mapping]] = ..., resize: _Optional[_Union[Resize, _Mapping]] = ...) -> None: ...
+
+class Group(_message.Message):
+    __slots__ = ("id", "index", "size", "same", "across_runs")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    SAME_FIELD_NUMBER: _ClassVar[int]
+    ACROSS_RUNS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    index: int
+    size: int
+    same: _containers.RepeatedScalarFieldContainer[str]
+    across_runs: bool
+    def __init__(self, id: _Optional[str] = ..., index: _Optional[int] = ..., size: _Optional[int] = ..., same: _Optional[_Iterable[str]] = ..., across_runs: bool = ...) -> None: ...
+
+class Resize(_message.Message):
+    __slots__ = ("permits",)
+    PERMITS_FIELD_NUMBER: _ClassVar[int]
+    permits: int
+    def __init__(self, permits: _Optional[int] = ...) -> None: ...
 
 class Custody(_message.Message):
     __slots__ = ("version", "token", "number", "run_id", "stage", "closed", "id", "mutex_id")
@@ -68,18 +100,22 @@ class Custody(_message.Message):
     def __init__(self, version: _Optional[int] = ..., token: _Optional[int] = ..., number: _Optional[int] = ..., run_id: _Optional[str] = ..., stage: _Optional[_Union[Custody.Stage, str]] = ..., closed: bool = ..., id: _Optional[str] = ..., mutex_id: _Optional[str] = ...) -> None: ...
 
 class Release(_message.Message):
-    __slots__ = ("version", "id", "run_id", "unquiet", "next_token")
+    __slots__ = ("version", "id", "run_id", "unquiet", "next_token", "outcome", "unused")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     UNQUIET_FIELD_NUMBER: _ClassVar[int]
     NEXT_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    UNUSED_FIELD_NUMBER: _ClassVar[int]
     version: int
     id: str
     run_id: str
     unquiet: bool
     next_token: int
-    def __init__(self, version: _Optional[int] = ..., id: _Optional[str] = ..., run_id: _Optional[str] = ..., unquiet: bool = ..., next_token: _Optional[int] = ...) -> None: ...
+    outcome: Notice.Outcome
+    unused: bool
+    def __init__(self, version: _Optional[int] = ..., id: _Optional[str] = ..., run_id: _Optional[str] = ..., unquiet: bool = ..., next_token: _Optional[int] = ..., outcome: _Optional[_Union[Notice.Outcome, str]] = ..., unused: bool = ...) -> None: ...
 
 class Extend(_message.Message):
     __slots__ = ("version", "id", "run_id", "deadline_ms")
@@ -124,15 +160,17 @@ class Revoke(_message.Message):
     def __init__(self, version: _Optional[int] = ..., token: _Optional[int] = ..., reason: _Optional[str] = ..., force: bool = ...) -> None: ...
 
 class HolderClosed(_message.Message):
-    __slots__ = ("version", "tokens")
+    __slots__ = ("version", "tokens", "places")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PLACES_FIELD_NUMBER: _ClassVar[int]
     version: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, version: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ...) -> None: ...
+    places: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, version: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., places: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("version", "name", "labels", "remove", "mutex_id")
+    __slots__ = ("version", "name", "labels", "remove", "mutex_id", "drain", "restore")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -145,20 +183,36 @@ class Member(_message.Message):
     LABELS_FIELD_NUMBER: _ClassVar[int]
     REMOVE_FIELD_NUMBER: _ClassVar[int]
     MUTEX_ID_FIELD_NUMBER: _ClassVar[int]
+    DRAIN_FIELD_NUMBER: _ClassVar[int]
+    RESTORE_FIELD_NUMBER: _ClassVar[int]
     version: int
     name: str
     labels: _containers.ScalarMap[str, str]
     remove: bool
     mutex_id: str
-    def __init__(self, version: _Optional[int] = ..., name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., remove: bool = ..., mutex_id: _Optional[str] = ...) -> None: ...
+    drain: Drain
+    restore: bool
+    def __init__(self, version: _Optional[int] = ..., name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., remove: bool = ..., mutex_id: _Optional[str] = ..., drain: _Optional[_Union[Drain, _Mapping]] = ..., restore: bool = ...) -> None: ...
+
+class Drain(_message.Message):
+    __slots__ = ("by", "reason", "at_ms")
+    BY_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    AT_MS_FIELD_NUMBER: _ClassVar[int]
+    by: str
+    reason: str
+    at_ms: int
+    def __init__(self, by: _Optional[str] = ..., reason: _Optional[str] = ..., at_ms: _Optional[int] = ...) -> None: ...
 
 class Members(_message.Message):
-    __slots__ = ("version", "members")
+    __slots__ = ("version", "members", "unknown")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    UNKNOWN_FIELD_NUMBER: _ClassVar[int]
     version: int
     members: _containers.RepeatedCompositeFieldContainer[Member]
-    def __init__(self, version: _Optional[int] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ...) -> None: ...
+    unknown: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, version: _Optional[int] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., unknown: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Recall(_message.Message):
     __slots__ = ("version", "lock_id", "id", "contended", "place")
@@ -185,7 +239,7 @@ class InUse(_message.Message):
     def __init__(self, version: _Optional[int] = ..., id: _Optional[str] = ..., place: _Optional[int] = ...) -> None: ...
 
 class Notice(_message.Message):
-    __slots__ = ("version", "kind", "lock_id", "workflow_id", "run_id", "id", "token", "deadline_ms", "member", "place", "contended", "reason", "mutex_id", "force", "carry")
+    __slots__ = ("version", "kind", "lock_id", "workflow_id", "run_id", "id", "token", "deadline_ms", "member", "place", "contended", "reason", "mutex_id", "force", "carry", "previous")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_UNSPECIFIED: _ClassVar[Notice.Kind]
@@ -206,6 +260,14 @@ class Notice(_message.Message):
     REVOKED: Notice.Kind
     UNQUIET: Notice.Kind
     GO_HOSTED: Notice.Kind
+    class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        UNKNOWN: _ClassVar[Notice.Outcome]
+        RELEASED: _ClassVar[Notice.Outcome]
+        LOST: _ClassVar[Notice.Outcome]
+    UNKNOWN: Notice.Outcome
+    RELEASED: Notice.Outcome
+    LOST: Notice.Outcome
     VERSION_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     LOCK_ID_FIELD_NUMBER: _ClassVar[int]
@@ -221,6 +283,7 @@ class Notice(_message.Message):
     MUTEX_ID_FIELD_NUMBER: _ClassVar[int]
     FORCE_FIELD_NUMBER: _ClassVar[int]
     CARRY_FIELD_NUMBER: _ClassVar[int]
+    PREVIOUS_FIELD_NUMBER: _ClassVar[int]
     version: int
     kind: Notice.Kind
     lock_id: str
@@ -236,7 +299,8 @@ class Notice(_message.Message):
     mutex_id: str
     force: bool
     carry: bool
-    def __init__(self, version: _Optional[int] = ..., kind: _Optional[_Union[Notice.Kind, str]] = ..., lock_id: _Optional[str] = ..., workflow_id: _Optional[str] = ..., run_id: _Optional[str] = ..., id: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., member: _Optional[str] = ..., place: _Optional[int] = ..., contended: bool = ..., reason: _Optional[str] = ..., mutex_id: _Optional[str] = ..., force: bool = ..., carry: bool = ...) -> None: ...
+    previous: Notice.Outcome
+    def __init__(self, version: _Optional[int] = ..., kind: _Optional[_Union[Notice.Kind, str]] = ..., lock_id: _Optional[str] = ..., workflow_id: _Optional[str] = ..., run_id: _Optional[str] = ..., id: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., member: _Optional[str] = ..., place: _Optional[int] = ..., contended: bool = ..., reason: _Optional[str] = ..., mutex_id: _Optional[str] = ..., force: bool = ..., carry: bool = ..., previous: _Optional[_Union[Notice.Outcome, str]] = ...) -> None: ...
 
 class RunningWork(_message.Message):
     __slots__ = ("reporter", "what", "until_ms", "lasts_ms")
@@ -251,7 +315,7 @@ class RunningWork(_message.Message):
     def __init__(self, reporter: _Optional[str] = ..., what: _Optional[str] = ..., until_ms: _Optional[int] = ..., lasts_ms: _Optional[int] = ...) -> None: ...
 
 class Ticket(_message.Message):
-    __slots__ = ("workflow_id", "request", "place", "asked_ms", "token", "granted_ms", "deadline_ms", "member", "free_at_ms", "grants_sent", "running", "released", "forced", "custody")
+    __slots__ = ("workflow_id", "request", "place", "asked_ms", "token", "granted_ms", "deadline_ms", "member", "free_at_ms", "grants_sent", "running", "released", "forced", "custody", "outcome", "loans_yielded")
     WORKFLOW_ID_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     PLACE_FIELD_NUMBER: _ClassVar[int]
@@ -266,6 +330,8 @@ class Ticket(_message.Message):
     RELEASED_FIELD_NUMBER: _ClassVar[int]
     FORCED_FIELD_NUMBER: _ClassVar[int]
     CUSTODY_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    LOANS_YIELDED_FIELD_NUMBER: _ClassVar[int]
     workflow_id: str
     request: Request
     place: int
@@ -280,10 +346,12 @@ class Ticket(_message.Message):
     released: bool
     forced: bool
     custody: Custody
-    def __init__(self, workflow_id: _Optional[str] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., place: _Optional[int] = ..., asked_ms: _Optional[int] = ..., token: _Optional[int] = ..., granted_ms: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., member: _Optional[str] = ..., free_at_ms: _Optional[int] = ..., grants_sent: _Optional[int] = ..., running: _Optional[_Iterable[_Union[RunningWork, _Mapping]]] = ..., released: bool = ..., forced: bool = ..., custody: _Optional[_Union[Custody, _Mapping]] = ...) -> None: ...
+    outcome: Notice.Outcome
+    loans_yielded: int
+    def __init__(self, workflow_id: _Optional[str] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., place: _Optional[int] = ..., asked_ms: _Optional[int] = ..., token: _Optional[int] = ..., granted_ms: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., member: _Optional[str] = ..., free_at_ms: _Optional[int] = ..., grants_sent: _Optional[int] = ..., running: _Optional[_Iterable[_Union[RunningWork, _Mapping]]] = ..., released: bool = ..., forced: bool = ..., custody: _Optional[_Union[Custody, _Mapping]] = ..., outcome: _Optional[_Union[Notice.Outcome, str]] = ..., loans_yielded: _Optional[int] = ...) -> None: ...
 
 class Loan(_message.Message):
-    __slots__ = ("member", "mutex_id", "id", "queued", "ends_ms", "recalled", "contended", "sent")
+    __slots__ = ("member", "mutex_id", "id", "queued", "ends_ms", "recalled", "contended", "sent", "outcome", "priority", "kept_until_ms")
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     MUTEX_ID_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -292,6 +360,9 @@ class Loan(_message.Message):
     RECALLED_FIELD_NUMBER: _ClassVar[int]
     CONTENDED_FIELD_NUMBER: _ClassVar[int]
     SENT_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    KEPT_UNTIL_MS_FIELD_NUMBER: _ClassVar[int]
     member: str
     mutex_id: str
     id: str
@@ -300,10 +371,21 @@ class Loan(_message.Message):
     recalled: bool
     contended: bool
     sent: bool
-    def __init__(self, member: _Optional[str] = ..., mutex_id: _Optional[str] = ..., id: _Optional[str] = ..., queued: bool = ..., ends_ms: _Optional[int] = ..., recalled: bool = ..., contended: bool = ..., sent: bool = ...) -> None: ...
+    outcome: Notice.Outcome
+    priority: int
+    kept_until_ms: int
+    def __init__(self, member: _Optional[str] = ..., mutex_id: _Optional[str] = ..., id: _Optional[str] = ..., queued: bool = ..., ends_ms: _Optional[int] = ..., recalled: bool = ..., contended: bool = ..., sent: bool = ..., outcome: _Optional[_Union[Notice.Outcome, str]] = ..., priority: _Optional[int] = ..., kept_until_ms: _Optional[int] = ...) -> None: ...
+
+class FreePermits(_message.Message):
+    __slots__ = ("lost", "released")
+    LOST_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_FIELD_NUMBER: _ClassVar[int]
+    lost: int
+    released: int
+    def __init__(self, lost: _Optional[int] = ..., released: _Optional[int] = ...) -> None: ...
 
 class State(_message.Message):
-    __slots__ = ("version", "pool", "next_token", "next_place", "holders", "waiters", "members", "unsent", "loans", "returned", "payload_bytes")
+    __slots__ = ("version", "pool", "next_token", "next_place", "holders", "waiters", "members", "unsent", "loans", "returned", "payload_bytes", "free", "permits", "aged_ms")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     POOL_FIELD_NUMBER: _ClassVar[int]
     NEXT_TOKEN_FIELD_NUMBER: _ClassVar[int]
@@ -315,6 +397,9 @@ class State(_message.Message):
     LOANS_FIELD_NUMBER: _ClassVar[int]
     RETURNED_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FREE_FIELD_NUMBER: _ClassVar[int]
+    PERMITS_FIELD_NUMBER: _ClassVar[int]
+    AGED_MS_FIELD_NUMBER: _ClassVar[int]
     version: int
     pool: bool
     next_token: int
@@ -326,7 +411,10 @@ class State(_message.Message):
     loans: _containers.RepeatedCompositeFieldContainer[Loan]
     returned: _containers.RepeatedCompositeFieldContainer[Loan]
     payload_bytes: int
-    def __init__(self, version: _Optional[int] = ..., pool: bool = ..., next_token: _Optional[int] = ..., next_place: _Optional[int] = ..., holders: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., waiters: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., unsent: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., loans: _Optional[_Iterable[_Union[Loan, _Mapping]]] = ..., returned: _Optional[_Iterable[_Union[Loan, _Mapping]]] = ..., payload_bytes: _Optional[int] = ...) -> None: ...
+    free: FreePermits
+    permits: int
+    aged_ms: int
+    def __init__(self, version: _Optional[int] = ..., pool: bool = ..., next_token: _Optional[int] = ..., next_place: _Optional[int] = ..., holders: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., waiters: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., unsent: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., loans: _Optional[_Iterable[_Union[Loan, _Mapping]]] = ..., returned: _Optional[_Iterable[_Union[Loan, _Mapping]]] = ..., payload_bytes: _Optional[int] = ..., free: _Optional[_Union[FreePermits, _Mapping]] = ..., permits: _Optional[int] = ..., aged_ms: _Optional[int] = ...) -> None: ...
 
 class HostLimits(_message.Message):
     __slots__ = ("history_events", "history_bytes", "signals", "payload_bytes")

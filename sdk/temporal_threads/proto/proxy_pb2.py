@@ -16,7 +16,7 @@ from temporal_threads.proto import leases_pb2 as temporal__threads_dot_proto_dot
 from temporal_threads.proto import locks_pb2 as temporal__threads_dot_proto_dot_locks__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"temporal_threads/proto/proxy.proto\x12\x16temporal_threads.locks\x1a#temporal_threads/proto/leases.proto\x1a\"temporal_threads/proto/locks.proto\"\xd0\x01\n\nProxyStart\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x11\n\tnamespace\x18\x03 \x01(\x0c\x12\x10\n\x08resource\x18\x04 \x01(\x0c\x12.\n\x05terms\x18\x05 \x01(\x0b\x32\x1f.temporal_threads.locks.Request\x12\x1c\n\x0fwait_timeout_ms\x18\x06 \x01(\x04H\x00\x88\x01\x01\x12\x1c\n\x14heartbeat_timeout_ms\x18\x07 \x01(\x04\x42\x12\n\x10_wait_timeout_ms\"\x9f\x02\n\x0bProxyStatus\x12\x38\n\x05phase\x18\x01 \x01(\x0e\x32).temporal_threads.locks.ProxyStatus.Phase\x12\x0e\n\x06member\x18\x02 \x01(\t\x12\r\n\x05token\x18\x03 \x01(\x04\x12\x13\n\x0b\x64\x65\x61\x64line_ms\x18\x04 \x01(\x04\x12\x0e\n\x06now_ms\x18\x05 \x01(\x04\x12\x0e\n\x06reason\x18\x06 \x01(\t\x12\x36\n\x05lease\x18\x07 \x01(\x0b\x32\'.temporal_threads.locks.Leases.LeaseRef\"J\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x08\n\x04HELD\x10\x01\x12\x08\n\x04\x42USY\x10\x02\x12\x08\n\x04LOST\x10\x03\x12\x0c\n\x08RELEASED\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"temporal_threads/proto/proxy.proto\x12\x16temporal_threads.locks\x1a#temporal_threads/proto/leases.proto\x1a\"temporal_threads/proto/locks.proto\"\xd0\x01\n\nProxyStart\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x11\n\tnamespace\x18\x03 \x01(\x0c\x12\x10\n\x08resource\x18\x04 \x01(\x0c\x12.\n\x05terms\x18\x05 \x01(\x0b\x32\x1f.temporal_threads.locks.Request\x12\x1c\n\x0fwait_timeout_ms\x18\x06 \x01(\x04H\x00\x88\x01\x01\x12\x1c\n\x14heartbeat_timeout_ms\x18\x07 \x01(\x04\x42\x12\n\x10_wait_timeout_ms\"\xd9\x02\n\x0bProxyStatus\x12\x38\n\x05phase\x18\x01 \x01(\x0e\x32).temporal_threads.locks.ProxyStatus.Phase\x12\x0e\n\x06member\x18\x02 \x01(\t\x12\r\n\x05token\x18\x03 \x01(\x04\x12\x13\n\x0b\x64\x65\x61\x64line_ms\x18\x04 \x01(\x04\x12\x0e\n\x06now_ms\x18\x05 \x01(\x04\x12\x0e\n\x06reason\x18\x06 \x01(\t\x12\x36\n\x05lease\x18\x07 \x01(\x0b\x32\'.temporal_threads.locks.Leases.LeaseRef\x12\x38\n\x08previous\x18\x08 \x01(\x0e\x32&.temporal_threads.locks.Notice.Outcome\"J\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x08\n\x04HELD\x10\x01\x12\x08\n\x04\x42USY\x10\x02\x12\x08\n\x04LOST\x10\x03\x12\x0c\n\x08RELEASED\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,7 +26,7 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_PROXYSTART']._serialized_start=136
   _globals['_PROXYSTART']._serialized_end=344
   _globals['_PROXYSTATUS']._serialized_start=347
-  _globals['_PROXYSTATUS']._serialized_end=634
-  _globals['_PROXYSTATUS_PHASE']._serialized_start=560
-  _globals['_PROXYSTATUS_PHASE']._serialized_end=634
+  _globals['_PROXYSTATUS']._serialized_end=692
+  _globals['_PROXYSTATUS_PHASE']._serialized_start=618
+  _globals['_PROXYSTATUS_PHASE']._serialized_end=692
 # @@protoc_insertion_point(module_scope)

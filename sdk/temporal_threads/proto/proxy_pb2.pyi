@@ -26,7 +26,7 @@ class ProxyStart(_message.Message):
     def __init__(self, version: _Optional[int] = ..., kind: _Optional[str] = ..., namespace: _Optional[bytes] = ..., resource: _Optional[bytes] = ..., terms: _Optional[_Union[_locks_pb2.Request, _Mapping]] = ..., wait_timeout_ms: _Optional[int] = ..., heartbeat_timeout_ms: _Optional[int] = ...) -> None: ...
 
 class ProxyStatus(_message.Message):
-    __slots__ = ("phase", "member", "token", "deadline_ms", "now_ms", "reason", "lease")
+    __slots__ = ("phase", "member", "token", "deadline_ms", "now_ms", "reason", "lease", "previous")
     class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         PHASE_UNSPECIFIED: _ClassVar[ProxyStatus.Phase]
@@ -46,6 +46,7 @@ class ProxyStatus(_message.Message):
     NOW_MS_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
+    PREVIOUS_FIELD_NUMBER: _ClassVar[int]
     phase: ProxyStatus.Phase
     member: str
     token: int
@@ -53,4 +54,5 @@ class ProxyStatus(_message.Message):
     now_ms: int
     reason: str
     lease: _leases_pb2.Leases.LeaseRef
-    def __init__(self, phase: _Optional[_Union[ProxyStatus.Phase, str]] = ..., member: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., now_ms: _Optional[int] = ..., reason: _Optional[str] = ..., lease: _Optional[_Union[_leases_pb2.Leases.LeaseRef, _Mapping]] = ...) -> None: ...
+    previous: _locks_pb2.Notice.Outcome
+    def __init__(self, phase: _Optional[_Union[ProxyStatus.Phase, str]] = ..., member: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., now_ms: _Optional[int] = ..., reason: _Optional[str] = ..., lease: _Optional[_Union[_leases_pb2.Leases.LeaseRef, _Mapping]] = ..., previous: _Optional[_Union[_locks_pb2.Notice.Outcome, str]] = ...) -> None: ...

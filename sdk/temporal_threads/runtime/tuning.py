@@ -51,6 +51,10 @@ class Tuning:
     """
     loan_repeat_seconds: float = 10.0
     """The least time between a pool's repeats of its unanswered requests for mutexes."""
+    priority_ageing_seconds: float = 3600.0
+    """How long a request for a lock waits before it rises by one priority level."""
+    group_arrival_seconds: float = 30.0
+    """How long a pool waits for the rest of a group's requests, before it has them asked anew."""
     host_restart_seconds: float = 1.0
     """The first pause before a lock host that has failed is restarted. Each later one doubles."""
     max_waiters: int = 5_000

@@ -16,7 +16,7 @@ from temporal_threads.cli.connection import Connection
 from temporal_threads.cli.errors import CommandError, UsageError
 from temporal_threads.cli.lock_options import parse_duration, parse_labels
 from temporal_threads.cli.logs import show_logs
-from temporal_threads.locks.lease import Acquisition
+from temporal_threads.locks.lease import Acquisition, Lease
 from temporal_threads.locks.protocol import DEFAULT_GRACE_SECONDS, Address
 
 if TYPE_CHECKING:
@@ -124,7 +124,7 @@ def run(
     if nonblock or wait is not None:
         terms["wait_timeout"] = 0 if wait is None else parse_duration(wait, "--wait")
 
-    def request(client: Client | None) -> Acquisition:
+    def request(client: Client | None) -> Acquisition[Lease]:
         if pool:
             members = ResourcePool(lock_namespace, resource, client=client)
             return members.acquire(lease_seconds, labels=labels, **terms)

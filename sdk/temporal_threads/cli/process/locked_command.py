@@ -22,7 +22,7 @@ from temporal_threads.errors import LockLostError, LockTimeoutError, ThreadsErro
 from temporal_threads.locks.in_process.callers import environment_under
 from temporal_threads.locks.in_process.hosting import serving_locks
 from temporal_threads.locks.in_process.lease import ProcessLease
-from temporal_threads.locks.lease import Acquisition
+from temporal_threads.locks.lease import Acquisition, Lease
 from temporal_threads.locks.protocol import Address, fit
 from temporal_threads.locks.protocol.address import AddressKind
 
@@ -44,7 +44,7 @@ class LockedCommand:
 
     address: Address
     labels: dict[str, str]
-    request: Callable[[Client], Acquisition]
+    request: Callable[[Client], Acquisition[Lease]]
     command: list[str]
     job: SupervisedJob
     quiet: bool

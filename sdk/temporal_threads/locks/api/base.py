@@ -4,28 +4,48 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from typing import Any
 
 from temporalio import workflow
 from temporalio.client import Client
 
-from temporal_threads.locks.in_process import lease as process_lease
-from temporal_threads.locks.in_process.hosting import plugin_of
+from temporal_threads.client.lookup import plain_client
+from temporal_threads.errors import LockError
+from temporal_threads.locks.api.call import LockAcquisition, LockCall
+from temporal_threads.locks.delivery.client import deliver
+from temporal_threads.locks.delivery.messages import Delivery
+from temporal_threads.locks.delivery.settings import refusal_of_setting
+from temporal_threads.locks.in_process.hosting import plugin_of, serving_locks
 from temporal_threads.locks.in_process.work import watch_current_task
-from temporal_threads.locks.in_workflow import lease as workflow_lease
-from temporal_threads.locks.lease import Acquisition, Lease, timed_out
-from temporal_threads.locks.protocol import Address
+from temporal_threads.locks.in_workflow.outbox import LockOutbox
+from temporal_threads.locks.lease import Acquisition, Lease
+from temporal_threads.locks.protocol import Address, fit
+from temporal_threads.locks.protocol.terms import (
+    DEFAULT_PRIORITY,
+    FIRST_PRIORITY,
+    LAST_PRIORITY,
+    stated_priority,
+)
 from temporal_threads.proto.locks_pb2 import Request
 from temporal_threads.runtime.durations import Duration, seconds
 from temporal_threads.runtime.gates import ReplayGate
-from temporal_threads.runtime.run import find_run
+from temporal_threads.runtime.run import current_run
+from temporal_threads.runtime.waiting import wait_deferring_cancel
 
 # With less than this, an ordinary delay of one heartbeat would end the lease.
 _MIN_PATIENCE_SECONDS = 1
 
 
-def terms_of(unlock_timeout: Duration | None, grace: Duration, carry: bool) -> Request:
+def checked_integer(value: int, name: str, lowest: int, highest: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not lowest <= value <= highest:
+        raise ValueError(f"{name} must be an integer from {lowest} to {highest:,}, not {value!r}")
+    return value
+
+
+def terms_of(
+    unlock_timeout: Duration | None, grace: Duration, carry: bool, priority: int = DEFAULT_PRIORITY
+) -> Request:
     """Check the arguments that every kind of lock takes, and return a request that has them."""
     if not isinstance(carry, bool):
         raise TypeError(f"carry must be True or False, not {carry!r}")
@@ -35,6 +55,9 @@ def terms_of(unlock_timeout: Duration | None, grace: Duration, carry: bool) -> R
             "as new, so leave it out"
         )
     terms = Request(grace_ms=math.ceil(seconds(grace, "grace") * 1000), carry=carry)
+    terms.priority = stated_priority(
+        checked_integer(priority, "priority", FIRST_PRIORITY, LAST_PRIORITY)
+    )
     if unlock_timeout is not None:
         terms.timeout_ms = math.ceil(
             seconds(unlock_timeout, "unlock_timeout", positive=True) * 1000
@@ -66,46 +89,42 @@ class BaseLock:
         terms: Request,
         wait_timeout: Duration | None,
         patience: Duration | None,
-    ) -> Acquisition:
+    ) -> Acquisition[Lease]:
         """Return a request that queues for the lock, and raises if it is not granted in time."""
-        self._check_namespace()
-        silence = _checked_patience(patience)
-        wait = None if wait_timeout is None else seconds(wait_timeout, "wait_timeout")
-        terms.only_if_free = wait == 0
-        owner = _calling_task()
-
-        async def acquire() -> Lease:
-            lease = await self._acquire(address, terms, wait, silence, owner)
-            if lease is None:
-                raise timed_out(address.resource)
-            return lease
-
-        return Acquisition(acquire)
+        return LockAcquisition(self._call(address, [terms], wait_timeout, patience))
 
     def _try(
         self, address: Address, terms: Request, patience: Duration | None
     ) -> Coroutine[Any, Any, Lease | None]:
         """Return a request that does not queue, and gives None if the lock is taken."""
-        self._check_namespace()
-        terms.only_if_free = True
-        return self._acquire(address, terms, None, _checked_patience(patience), _calling_task())
+        return self._call(address, [terms], 0, patience).try_for_lease()
 
-    async def _acquire(
+    def _call(
         self,
         address: Address,
-        terms: Request,
-        wait: float | None,
-        patience: float | None,
-        owner: asyncio.Task[object] | None,
-    ) -> Lease | None:
-        client = self._checked_client()
-        if terms.only_if_free:
-            # Even a caller that will not queue needs an answer, and no worker may serve the lock.
-            tuning = find_run().settings.tuning if client is None else plugin_of(client).tuning
-            wait = tuning.try_answer_seconds
-        if client is None:
-            return await workflow_lease.acquire(address, terms, wait)
-        return await process_lease.acquire(client, address, terms, wait, patience, owner)
+        parts: Sequence[Request],
+        wait_timeout: Duration | None,
+        patience: Duration | None,
+    ) -> LockCall:
+        self._check_namespace()
+        silence = _checked_patience(patience)
+        wait = None if wait_timeout is None else seconds(wait_timeout, "wait_timeout")
+        for terms in parts:
+            terms.only_if_free = wait == 0
+        return LockCall(address, parts, wait, silence, _calling_task(), self._checked_client)
+
+    async def _change_setting(self, setting: Delivery, action: str, resource: str) -> None:
+        """Send a size, a drain or a restore, and wait until the lock has taken it."""
+        if (client := self._checked_client()) is None:
+            run = current_run()
+            refusal = await wait_deferring_cancel(run, run.part(LockOutbox).deliver(setting))
+        else:
+            plain, tuning = plain_client(client), plugin_of(client).tuning
+            async with serving_locks(client) as queue:
+                await deliver(plain, queue, setting, fit(client.identity))
+                refusal = await refusal_of_setting(plain, setting, tuning.try_answer_seconds)
+        if refusal:
+            raise LockError(f"cannot {action}: {refusal}", resource=resource, non_retryable=True)
 
     def _check_namespace(self) -> None:
         """Refuse a colon, which would give different locks the same workflow ID.

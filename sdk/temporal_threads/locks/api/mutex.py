@@ -8,11 +8,13 @@ from typing import Any
 from temporal_threads.locks.api.base import BaseLock, terms_of
 from temporal_threads.locks.lease import Acquisition, Lease
 from temporal_threads.locks.protocol import DEFAULT_GRACE_SECONDS, Address
+from temporal_threads.locks.protocol.terms import DEFAULT_PRIORITY
+from temporal_threads.proto.locks_pb2 import Request
 from temporal_threads.runtime.durations import Duration
 
 
 class Mutex(BaseLock):
-    """Exclusive, fair locks on the resources of one lock namespace.
+    """Fair locks on the resources of one lock namespace, each for one writer or many readers.
 
     In a script or an activity, pass ``client``. Such callers wait in the same queue as workflows.
     Their leases belong to the calling asyncio task, and to its event loop once that has returned.
@@ -23,12 +25,20 @@ class Mutex(BaseLock):
         resource: str,
         unlock_timeout: Duration | None,
         *,
+        shared: bool = False,
+        priority: int = DEFAULT_PRIORITY,
         wait_timeout: Duration | None = None,
         grace: Duration = DEFAULT_GRACE_SECONDS,
         patience: Duration | None = None,
         carry: bool = False,
-    ) -> Acquisition:
-        """Wait for a lease on ``resource``, in arrival order.
+    ) -> Acquisition[Lease]:
+        """Wait for a lease on ``resource``.
+
+        Callers go by ``priority``, from 1 to 5, and then in arrival order. Nobody is pre-empted,
+        and a waiter rises one level for each hour that it has waited.
+
+        With ``shared``, the caller is a reader, and holds beside other readers. It does not pass a
+        writer that waits.
 
         With ``async with``, the block is a ``scope``, and the lease is released at its end. With
         ``await``, call ``lease.unlock()``, or else the lease is released when the thread ends. In
@@ -51,13 +61,15 @@ class Mutex(BaseLock):
         asks, the lease ends with it.
         """
         address = Address("mutex", self.namespace, resource)
-        return self._wait(address, terms_of(unlock_timeout, grace, carry), wait_timeout, patience)
+        terms = _with_mode(terms_of(unlock_timeout, grace, carry, priority), shared)
+        return self._wait(address, terms, wait_timeout, patience)
 
     def try_lock(
         self,
         resource: str,
         unlock_timeout: Duration | None,
         *,
+        shared: bool = False,
         grace: Duration = DEFAULT_GRACE_SECONDS,
         patience: Duration | None = None,
         carry: bool = False,
@@ -67,4 +79,12 @@ class Mutex(BaseLock):
         It never jumps the queue.
         """
         address = Address("mutex", self.namespace, resource)
-        return self._try(address, terms_of(unlock_timeout, grace, carry), patience)
+        terms = _with_mode(terms_of(unlock_timeout, grace, carry), shared)
+        return self._try(address, terms, patience)
+
+
+def _with_mode(terms: Request, shared: bool) -> Request:
+    if not isinstance(shared, bool):
+        raise TypeError(f"shared must be True or False, not {shared!r}")
+    terms.shared = shared
+    return terms

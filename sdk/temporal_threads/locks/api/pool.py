@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Coroutine, Iterable, Mapping, Set
+from collections.abc import Coroutine, Iterable, Mapping, Sequence, Set
 from typing import Any
 
+from temporalio import workflow
 from temporalio.client import Client
 
 from temporal_threads.client.lookup import plain_client
@@ -15,14 +16,23 @@ from temporal_threads.locks.delivery.messages import UNSERVED_QUEUE, delivery_of
 from temporal_threads.locks.in_process.hosting import plugin_of, serving_locks
 from temporal_threads.locks.in_workflow.outbox import LockOutbox
 from temporal_threads.locks.lease import Acquisition, Lease
-from temporal_threads.locks.protocol import DEFAULT_GRACE_SECONDS, VERSION, Address
-from temporal_threads.proto.locks_pb2 import Member, Request
+from temporal_threads.locks.lease_group import LeaseGroup
+from temporal_threads.locks.protocol import (
+    DEFAULT_GRACE_SECONDS,
+    LAB_VERSION,
+    VERSION,
+    Address,
+    fit,
+)
+from temporal_threads.locks.protocol.terms import DEFAULT_PRIORITY, MAX_GROUP_SIZE
+from temporal_threads.proto.locks_pb2 import Drain, Group, Member, Request
 from temporal_threads.runtime.durations import Duration
 from temporal_threads.runtime.run import current_run
 from temporal_threads.runtime.waiting import wait_deferring_cancel
 
 MAX_TEXT_BYTES = 1_000
 MAX_LABELS = 100
+MAX_REASON_BYTES = 500
 
 
 class ResourcePool(BaseLock):
@@ -74,23 +84,76 @@ class ResourcePool(BaseLock):
             [Member(name=name, remove=True) for name in _checked_names(resources)]
         )
 
+    async def drain(self, resource: str, *, reason: str = "", by: str | None = None) -> None:
+        """Grant ``resource`` to nobody until it is restored, even if it is added again.
+
+        It stays a member with its labels, its holder may finish, and its mutex can still be locked
+        directly. ``by`` says who drained it: by default this workflow, or the client's identity.
+        Raises ``LockError`` if the pool has no such member.
+        """
+        if by is None:
+            client = self._checked_client()
+            by = fit(client.identity if client else workflow.info().workflow_id)
+        drain = Drain(by=_checked_note(by, "by"), reason=_checked_note(reason, "reason"))
+        await self._change_drain(Member(name=_checked_name(resource), drain=drain), "drain")
+
+    async def restore(self, resource: str) -> None:
+        """Grant a drained member again. Raises ``LockError`` if the pool has no such member."""
+        await self._change_drain(Member(name=_checked_name(resource), restore=True), "restore")
+
     def acquire(
         self,
         unlock_timeout: Duration | None,
         *,
         labels: Mapping[str, str] | None = None,
+        priority: int = DEFAULT_PRIORITY,
         wait_timeout: Duration | None = None,
         grace: Duration = DEFAULT_GRACE_SECONDS,
         patience: Duration | None = None,
         carry: bool = False,
-    ) -> Acquisition:
+    ) -> Acquisition[Lease]:
         """Wait for a member that has all of ``labels``. The other arguments are ``Mutex.lock``'s.
 
-        ``lease.resource`` names the member. A free member goes to the earliest request that it
+        ``lease.resource`` names the member. A free member goes to the first request that it
         matches, and a request that no member matches waits for one to be added.
         """
-        terms = _terms(unlock_timeout, grace, carry, labels)
+        terms = _terms(unlock_timeout, grace, carry, labels, priority)
         return self._wait(self._address, terms, wait_timeout, patience)
+
+    def acquire_all(
+        self,
+        labels: Sequence[Mapping[str, str]],
+        unlock_timeout: Duration | None,
+        *,
+        same: Sequence[str] = (),
+        priority: int = DEFAULT_PRIORITY,
+        wait_timeout: Duration | None = None,
+        grace: Duration = DEFAULT_GRACE_SECONDS,
+        patience: Duration | None = None,
+        carry: bool = False,
+    ) -> Acquisition[LeaseGroup]:
+        """Wait for a different member for each entry of ``labels``, and give their leases in order.
+
+        They are granted at one moment, or not at all. The members must all have the labels that are
+        named in ``same``, with the same values. The other arguments are ``Mutex.lock``'s.
+        """
+        if isinstance(labels, str) or not isinstance(labels, Sequence):
+            raise TypeError(
+                "acquire_all takes a list with the labels of each member, as in "
+                f'[{{"kind": "phone"}}, {{"kind": "host"}}], not {labels!r}'
+            )
+        if not 0 < len(labels) <= MAX_GROUP_SIZE:
+            raise ValueError(f"acquire_all takes 1 to {MAX_GROUP_SIZE} members, not {len(labels)}")
+        parts = [_terms(unlock_timeout, grace, carry, each, priority) for each in labels]
+        shared_names = _checked_same(same, parts)
+        for index, terms in enumerate(parts):
+            terms.group.CopyFrom(Group(index=index, size=len(parts), same=shared_names))
+        call = self._call(self._address, parts, wait_timeout, patience)
+
+        async def acquire() -> LeaseGroup:
+            return LeaseGroup(await call.leases())
+
+        return Acquisition(acquire)
 
     def try_acquire(
         self,
@@ -103,6 +166,11 @@ class ResourcePool(BaseLock):
     ) -> Coroutine[Any, Any, Lease | None]:
         """Return a lease as ``await acquire(...)`` does, or None if no matching member is free."""
         return self._try(self._address, _terms(unlock_timeout, grace, carry, labels), patience)
+
+    async def _change_drain(self, change: Member, verb: str) -> None:
+        change.version = LAB_VERSION
+        action = f"{verb} {change.name!r} in pool {self.name!r}"
+        await self._change_setting(delivery_of(self._address, change), action, change.name)
 
     async def _change_members(self, members: list[Member]) -> None:
         for member in members:
@@ -141,11 +209,40 @@ class ResourcePool(BaseLock):
 
 
 def _terms(
-    unlock_timeout: Duration | None, grace: Duration, carry: bool, labels: Mapping[str, str] | None
+    unlock_timeout: Duration | None,
+    grace: Duration,
+    carry: bool,
+    labels: Mapping[str, str] | None,
+    priority: int = DEFAULT_PRIORITY,
 ) -> Request:
-    terms = terms_of(unlock_timeout, grace, carry)
+    terms = terms_of(unlock_timeout, grace, carry, priority)
     terms.labels.update(_checked_labels(labels))
     return terms
+
+
+def _checked_same(same: Sequence[str], parts: Sequence[Request]) -> list[str]:
+    is_list = isinstance(same, Sequence | Set) and not isinstance(same, str)
+    if not is_list or not all(isinstance(name, str) for name in same):
+        raise TypeError(f'same must be a list of label names, as in ["rack"], not {same!r}')
+    names = sorted(_checked_labels(dict.fromkeys(same, "")))
+    for name in names:
+        values = sorted({terms.labels[name] for terms in parts if name in terms.labels})
+        if len(values) > 1:
+            raise ValueError(
+                f"no members can have the same {name!r} and also {values[0]!r} and {values[1]!r} "
+                "for it, so this is never granted"
+            )
+    return names
+
+
+def _checked_note(text: str, name: str) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"{name} must be a string, not {text!r}")
+    if len(text.encode()) > MAX_REASON_BYTES:
+        raise ValueError(
+            f"{name} may have {MAX_REASON_BYTES} bytes, and has {len(text.encode()):,}"
+        )
+    return text
 
 
 def _checked_names(resources: Iterable[str]) -> list[str]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Coroutine
 from typing import Any
 
-from temporal_threads.locks.api.base import BaseLock, terms_of
+from temporal_threads.locks.api.base import BaseLock, checked_integer, terms_of
+from temporal_threads.locks.delivery.messages import delivery_of
 from temporal_threads.locks.lease import Acquisition, Lease
-from temporal_threads.locks.protocol import DEFAULT_GRACE_SECONDS, Address
-from temporal_threads.proto.locks_pb2 import Request
+from temporal_threads.locks.protocol import DEFAULT_GRACE_SECONDS, LAB_VERSION, Address
+from temporal_threads.locks.protocol.terms import DEFAULT_PRIORITY, MAX_PERMITS
+from temporal_threads.proto.locks_pb2 import Request, Resize
 from temporal_threads.runtime.durations import Duration
-
-MAX_PERMITS = 1_000
 
 
 class Semaphore(BaseLock):
@@ -26,19 +26,21 @@ class Semaphore(BaseLock):
         unlock_timeout: Duration | None,
         *,
         permits: int,
+        count: int = 1,
+        priority: int = DEFAULT_PRIORITY,
         wait_timeout: Duration | None = None,
         grace: Duration = DEFAULT_GRACE_SECONDS,
         patience: Duration | None = None,
         carry: bool = False,
-    ) -> Acquisition:
-        """Wait for one of ``permits`` leases on ``name``. The other arguments are ``Mutex.lock``'s.
+    ) -> Acquisition[Lease]:
+        """Wait for ``count`` of the ``permits`` of ``name``. The rest is as in ``Mutex.lock``.
 
-        Raises ``LockError`` if the present holders or waiters passed a different ``permits``.
+        A smaller request does not pass one that waits. Raises ``LockError`` if the present holders
+        or waiters passed a different ``permits``, unless the semaphore has been resized.
         """
         address = Address("semaphore", self.namespace, name)
-        return self._wait(
-            address, _terms(unlock_timeout, grace, carry, permits), wait_timeout, patience
-        )
+        terms = _with_permits(terms_of(unlock_timeout, grace, carry, priority), permits, count)
+        return self._wait(address, terms, wait_timeout, patience)
 
     def try_acquire(
         self,
@@ -46,18 +48,33 @@ class Semaphore(BaseLock):
         unlock_timeout: Duration | None,
         *,
         permits: int,
+        count: int = 1,
         grace: Duration = DEFAULT_GRACE_SECONDS,
         patience: Duration | None = None,
         carry: bool = False,
     ) -> Coroutine[Any, Any, Lease | None]:
-        """Return a lease as ``await acquire(...)`` does, or None if every permit is taken."""
+        """Return a lease as ``await acquire(...)`` does, or None if too few permits are free."""
         address = Address("semaphore", self.namespace, name)
-        return self._try(address, _terms(unlock_timeout, grace, carry, permits), patience)
+        terms = _with_permits(terms_of(unlock_timeout, grace, carry), permits, count)
+        return self._try(address, terms, patience)
+
+    async def resize(self, name: str, *, permits: int | None) -> None:
+        """Give ``name`` that many permits from now on, whatever number its callers pass.
+
+        Shrinking evicts nobody, and a waiter whose ``count`` no longer fits gets ``LockError``.
+        With ``permits=None``, the number that the callers pass counts again.
+        """
+        self._check_namespace()
+        size = 0 if permits is None else checked_integer(permits, "permits", 1, MAX_PERMITS)
+        request = Request(version=LAB_VERSION, resize=Resize(permits=size))
+        setting = delivery_of(Address("semaphore", self.namespace, name), request)
+        await self._change_setting(setting, f"resize {name!r}", name)
 
 
-def _terms(unlock_timeout: Duration | None, grace: Duration, carry: bool, permits: int) -> Request:
-    if isinstance(permits, bool) or not isinstance(permits, int) or not 0 < permits <= MAX_PERMITS:
-        raise ValueError(f"permits must be an integer from 1 to {MAX_PERMITS:,}, not {permits!r}")
-    terms = terms_of(unlock_timeout, grace, carry)
-    terms.permits = permits
+def _with_permits(terms: Request, permits: int, count: int) -> Request:
+    terms.permits = checked_integer(permits, "permits", 1, MAX_PERMITS)
+    if checked_integer(count, "count", 1, MAX_PERMITS) > permits:
+        raise ValueError(f"count={count} is more than permits={permits}, so it is never granted")
+    # The default is left out, so that a host of the first release can serve the request.
+    terms.count = 0 if count == 1 else count
     return terms

@@ -19,6 +19,7 @@ from temporal_threads.locks.delivery.members import POOL_IS_FULL, refused_member
 from temporal_threads.locks.delivery.messages import DELIVER_ACTIVITY, Delivery, running_work_notice
 from temporal_threads.locks.delivery.other_queues import OtherQueues
 from temporal_threads.locks.delivery.own_clocks import OWN_CLOCK, OwnClocks
+from temporal_threads.locks.delivery.settings import UNCONFIRMED, is_setting, refusal_of_setting
 from temporal_threads.locks.protocol import NOTICE_SIGNAL, encode
 from temporal_threads.locks.status.query import has_pollers
 from temporal_threads.proto.leases_pb2 import Leases
@@ -108,6 +109,10 @@ class DeliveryActivity:
             if refusal != "":
                 return refusal
         await deliver(client, self._task_queue, delivery, activity.info().workflow_id or "", origin)
+        if is_setting(delivery):
+            # The workflow sends it again, which does no harm, until the lock has confirmed it.
+            refusal = await refusal_of_setting(client, delivery, stop_at - time.monotonic())
+            return None if refusal == UNCONFIRMED else refusal
         if delivery.HasField("member") and not delivery.member.remove:
             refused = await refused_members(
                 client, delivery.lock_id, [delivery.member], self._tuning

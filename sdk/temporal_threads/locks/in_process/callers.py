@@ -19,6 +19,7 @@ from temporal_threads.errors import LockError
 from temporal_threads.locks.in_activity.running import leases_over_activity
 from temporal_threads.locks.in_process.hosting import plugin_of, serving_locks
 from temporal_threads.locks.protocol import Address
+from temporal_threads.locks.protocol.terms import leaves_no_room
 from temporal_threads.locks.status.holders import query_occupancy
 from temporal_threads.proto.locks_pb2 import Request
 
@@ -36,14 +37,20 @@ async def check_not_held_by_callers(client: Client, address: Address, terms: Req
     # A request that will not queue never waits, and a pool can be given more members.
     if terms.only_if_free or address.kind == "pool":
         return
-    of_workflow = [(ref.mutex_id or ref.lock_id, str(ref.token)) for ref in leases_over_activity()]
+    refs = leases_over_activity()
+    of_workflow = [(ref.mutex_id or ref.lock_id, str(ref.token)) for ref in refs]
+    counts = {str(ref.token): ref.count for ref in refs}
     for holder, leases in (
         ("the workflow that started this activity, or one above it,", of_workflow),
         ("a `lock run` round this process", _from_environment()),
     ):
         tokens = {token for lock_id, token in leases if lock_id == address.lock_id}
-        permits = terms.permits or 1
-        if len(tokens) >= permits and len(await _still_held(client, address, tokens)) >= permits:
+        # A `lock run` does not pass its count on, so only the lock can tell.
+        most = {token: counts.get(token, terms.permits) for token in tokens}
+        if not leaves_no_room(most.values(), terms):
+            continue
+        held = await _still_held(client, address, tokens)
+        if leaves_no_room((held.get(t) or counts.get(t, 1) for t in held), terms):
             raise LockError(
                 f"locking {address.resource!r} would wait for ever: {holder} already holds it, "
                 "and locks are not reentrant. Leave this lock out, and use that lease",
@@ -56,8 +63,10 @@ def _from_environment() -> list[tuple[str, str]]:
     return parse_qsl(os.environ.get(_VARIABLE, ""))
 
 
-async def _still_held(client: Client, address: Address, tokens: set[str]) -> set[str]:
+async def _still_held(client: Client, address: Address, tokens: set[str]) -> dict[str, int]:
     """Return those of ``tokens`` that hold the lock, or all of them if the lock does not answer.
+
+    Each comes with the ``count`` field of its request, or with 0.
 
     A daemon outlives the lease that it was started under, and ``client`` may be of another server.
     """
@@ -65,5 +74,6 @@ async def _still_held(client: Client, address: Address, tokens: set[str]) -> set
         limit = plugin_of(client).tuning.status_answer_seconds
         async with serving_locks(client), asyncio.timeout(limit):
             occupancy = await query_occupancy(plain_client(client), address.lock_id)
-        return tokens & {str(h.ticket.token) for h in occupancy.holders} if occupancy else set()
-    return tokens
+        holders = [each.ticket for each in occupancy.holders] if occupancy else []
+        return {str(t.token): t.request.count for t in holders if str(t.token) in tokens}
+    return dict.fromkeys(tokens, 0)

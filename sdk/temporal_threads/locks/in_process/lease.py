@@ -10,7 +10,8 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
@@ -27,8 +28,16 @@ from temporal_threads.locks.in_process.callers import check_not_held_by_callers
 from temporal_threads.locks.in_process.hosting import plugin_of, serving_locks
 from temporal_threads.locks.in_process.proxy import ProxyClient, wait_out_dead_holder
 from temporal_threads.locks.in_process.work import LeaseWork, watch_current_task
-from temporal_threads.locks.lease import MAX_STALE_GRANTS, Lease, already_held, lost, timed_out
+from temporal_threads.locks.lease import (
+    MAX_STALE_GRANTS,
+    OUTCOMES,
+    Lease,
+    already_held,
+    lost,
+    timed_out,
+)
 from temporal_threads.locks.protocol import Address, fit
+from temporal_threads.locks.protocol.terms import in_group, leaves_no_room
 from temporal_threads.proto.locks_pb2 import Request
 from temporal_threads.proto.proxy_pb2 import ProxyStatus
 from temporal_threads.runtime.durations import Duration, seconds
@@ -52,59 +61,64 @@ _OPEN_LEASES: dict[ProcessLease, None] = {}
 async def acquire(
     client: Client,
     address: Address,
-    terms: Request,
+    parts: Sequence[Request],
     wait: float | None,
     patience: float | None,
     owner: asyncio.Task[object] | None,
-) -> ProcessLease | None:
-    """Wait up to ``wait`` seconds for a lease that belongs to ``owner``, or to the current task.
+) -> list[ProcessLease]:
+    """Wait up to ``wait`` seconds for leases that belong to ``owner``, or to the current task.
 
-    Return None only if ``terms.only_if_free`` is set and the lock is taken.
+    ``parts`` has the terms of one request, or of a group's. Return no lease only if they have
+    ``only_if_free`` and the lock is taken.
     """
     if owner is None or owner.done():
         owner = asyncio.current_task()
     assert owner is not None
-    already = _count_held_by(owner, _LockIdentity.of(client, address))
-    if already >= (terms.permits or 1) and not terms.only_if_free:
+    terms = parts[0]
+    already = _counts_held_by(owner, _LockIdentity.of(client, address))
+    if leaves_no_room(already, terms) and not terms.only_if_free:
         raise already_held(address.resource)
     await check_not_held_by_callers(client, address, terms)
     watch_current_task()
-    terms.holder = fit(client.identity)
-    lease = None
+    for each in parts:
+        each.holder = fit(client.identity)
+    leases: list[ProcessLease] = []
     try:
         # A caller that will not queue may have to ask twice. If this process stopped serving in
         # between, it could drop a workflow task of the lock, which would then stall for 10 s.
         async with serving_locks(client) if terms.only_if_free else nullcontext():
-            lease = await _ask(client, address, terms, wait, patience, owner)
+            leases = await _ask(client, address, parts, wait, patience, owner)
     except BaseException:
-        if lease is not None:
-            await lease._release()
+        await _give_back(leases)
         raise
-    return lease
+    return leases
 
 
 async def _ask(
     client: Client,
     address: Address,
-    terms: Request,
+    parts: Sequence[Request],
     wait: float | None,
     patience: float | None,
     owner: asyncio.Task[object],
-) -> ProcessLease | None:
+) -> list[ProcessLease]:
     """Make requests, one after another, until one is granted in time or is refused."""
     began, stale_grants, asked_twice = time.monotonic(), 0, False
     while True:
         left = None if wait is None else began + wait - time.monotonic()
         if left is not None and left <= 0:
             raise timed_out(address.resource)
-        lease = ProcessLease(client, address, terms, left, patience, owner)
-        answer = await lease._request()
-        if answer.phase == ProxyStatus.HELD and lease._accept_grant():
-            return lease
-        await lease._release()
-        if answer.phase == ProxyStatus.BUSY:
+        is_group = parts[0].HasField("group")
+        named = in_group(parts, uuid.uuid4().hex, across_runs=True) if is_group else parts
+        leases = [ProcessLease(client, address, terms, left, patience, owner) for terms in named]
+        answer = await _request_all(leases)
+        if answer.phase == ProxyStatus.HELD and all(lease._accept_grant() for lease in leases):
+            return leases
+        await _give_back(leases)
+        # A part of a group also gets BUSY when the whole group has to ask again.
+        if answer.phase == ProxyStatus.BUSY and parts[0].only_if_free:
             if asked_twice or not await wait_out_dead_holder(client, address):
-                return None
+                return []
             began, asked_twice = time.monotonic(), True
         elif answer.token:
             # This process was paused or cut off for so long that its lease ended unused.
@@ -114,10 +128,45 @@ async def _ask(
             raise lost(address.resource, answer.token, reason)
 
 
-def _count_held_by(task: asyncio.Task[object], lock: _LockIdentity) -> int:
-    """Count the leases on ``lock`` that ``task`` owns, or whose blocks enclose the caller."""
+async def _request_all(leases: Sequence[ProcessLease]) -> ProxyStatus:
+    """Return the first answer that is no grant, or else the last. At an error, withdraw all."""
+    if len(leases) == 1:
+        try:
+            return await leases[0]._request()
+        except BaseException:
+            await _give_back(leases)
+            raise
+    # With ``create_task``, these would count as work under any other lease of the caller's.
+    asking = [asyncio.Task(lease._request()) for lease in leases]
+    try:
+        for answered in asyncio.as_completed(asking):
+            if (answer := await answered).phase != ProxyStatus.HELD:
+                break
+    except BaseException:
+        await _give_back(leases)
+        raise
+    finally:
+        for task in asking:
+            task.cancel()
+            # Several may have failed for the same reason, which needs no logging.
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return answer
+
+
+async def _give_back(leases: Sequence[ProcessLease]) -> None:
+    """Withdraw or release leases that the user's code never had."""
+    for lease in leases:
+        lease._note_unused()
+        lease._begin_release()
+    for lease in leases:
+        await lease._release()
+
+
+def _counts_held_by(task: asyncio.Task[object], lock: _LockIdentity) -> list[int]:
+    """Give the counts of the leases on ``lock`` that ``task`` owns, or that enclose the caller."""
     owned = (lease for lease in list(_OPEN_LEASES) if lease._owner is task)
-    return sum(lease.held and lease._lock == lock for lease in {*_ENCLOSING_BLOCKS.get(), *owned})
+    leases = {*_ENCLOSING_BLOCKS.get(), *owned}
+    return [lease._count for lease in leases if lease.held and lease._lock == lock]
 
 
 class _LockIdentity(NamedTuple):
@@ -170,7 +219,7 @@ class ProcessLease(Lease):
     ) -> None:
         self.resource, self.token = address.resource, 0
         self._client, self._address, self._wait = client, address, wait
-        self._lock = _LockIdentity.of(client, address)
+        self._lock, self._count = _LockIdentity.of(client, address), terms.count
         self._owner: asyncio.Task[object] | None = owner
         """The task that owns the lease, or None if the event loop does."""
         self._in_activity = activity.in_activity()
@@ -309,22 +358,22 @@ class ProcessLease(Lease):
             self._loop.call_soon_threadsafe(self._begin_release)
 
     async def _request(self) -> ProxyStatus:
-        """Ask for the lock and return the proxy's answer. On any error, withdraw the request."""
+        """Ask for the lock and return the proxy's answer."""
         # The proxy workflow enforces the wait. This timeout is for a server that does not answer.
         limit = None if self._wait is None else self._wait + self._tuning.server_patience_seconds
         try:
             async with asyncio.timeout(limit):
                 return await in_background(self._proxy.request())
-        except BaseException as error:
-            await self._release()
-            if isinstance(error, TimeoutError):
-                raise timed_out(self._address.resource) from None
-            raise
+        except TimeoutError:
+            raise timed_out(self._address.resource) from None
+
+    def _note_unused(self) -> None:
+        self._proxy.is_used = False
 
     def _accept_grant(self) -> bool:
         """Move to HELD. Return False if the lease ended while this process was not running."""
         grant = self._proxy.grant
-        self.token = grant.token
+        self.token, self.previous_outcome = grant.token, OUTCOMES.get(grant.previous)
         if grant.member:
             self.resource = grant.member
             self._lock = _LockIdentity.of(self._client, self._address.member(grant.member))
@@ -332,6 +381,7 @@ class ProcessLease(Lease):
             return False
         if self._state is _ProcessLeaseState.REQUESTED:
             self._state = _ProcessLeaseState.HELD
+        self._proxy.is_used = True
         assert self._owner is not None
         self._belong_to(self._owner)
         self._check_for_loss()

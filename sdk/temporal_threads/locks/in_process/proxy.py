@@ -40,7 +40,8 @@ from temporal_threads.locks.in_process.refusals import (
     despite_refusals,
 )
 from temporal_threads.locks.in_process.reporter import ProcessReporter
-from temporal_threads.locks.protocol import VERSION, Address, encode
+from temporal_threads.locks.protocol import Address, encode
+from temporal_threads.locks.protocol.terms import version_of_request
 from temporal_threads.locks.server.host import Host
 from temporal_threads.locks.server.proxy_workflow import HEARTBEAT_ACTIVITY_ID, ProxyWorkflow
 from temporal_threads.locks.status.holders import query_occupancy
@@ -122,6 +123,10 @@ class ProxyClient:
         self.loss_reason: str | None = None
         """The first reason for a loss, from the proxy or from the holder's own clock."""
 
+        self.is_used = False
+        """Whether the user's code has had the lease. The holder sets this."""
+        self._may_have_grant = True
+
         # These three times are on this machine's monotonic clock.
         self._expires_at = math.inf
         self._confirmed_at = time.monotonic()
@@ -149,7 +154,8 @@ class ProxyClient:
         self._lock_id = address.lock_id
         self._proxy_id = f"{_ID_PREFIX}{uuid.uuid4()}"
         self._start_argument = ProxyStart(
-            version=VERSION,
+            # An older host would drop the terms that it does not know, and ask on the others.
+            version=version_of_request(terms),
             kind=address.kind,
             namespace=address.namespace.encode(errors="surrogatepass"),
             resource=address.resource.encode(errors="surrogatepass"),
@@ -217,7 +223,12 @@ class ProxyClient:
             asking = self._start_task(
                 self._update(ProxyWorkflow.watch, ProxyStatus.PHASE_UNSPECIFIED)
             )
-        answer = await asking
+        try:
+            answer = await asking
+        except ThreadsError:
+            self._may_have_grant = False
+            raise
+        self._may_have_grant = answer.token > 0
         self._record(answer)
         if answer.phase == ProxyStatus.HELD and not self._closed:
             waiting.cancel()
@@ -308,6 +319,10 @@ class ProxyClient:
             async with asyncio.timeout(self._tuning.server_patience_seconds):
                 # Only a lease is worth more than a short wait for credentials.
                 seconds = math.inf if self.grant.token else RENEWAL_SECONDS
+                if self._may_have_grant and not self.is_used:
+                    await despite_refusals(
+                        lambda: self._handle.signal(ProxyWorkflow.unused), seconds
+                    )
                 await self._let_time_skip_again()
                 await despite_refusals(lambda: self._handle.signal(ProxyWorkflow.release), seconds)
                 # This process may be the only one that can run the proxy to its end.

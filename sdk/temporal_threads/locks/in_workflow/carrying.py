@@ -8,8 +8,9 @@ has it. A ``@thread`` function that starts again within one run keeps its leases
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 from types import TracebackType
 
 from temporalio import workflow
@@ -19,6 +20,7 @@ from temporal_threads.locks.in_workflow.parked import ParkedLease
 from temporal_threads.locks.in_workflow.request import AnswerKind, LockAnswer, LockRequest
 from temporal_threads.locks.lease import lost
 from temporal_threads.locks.protocol import Address
+from temporal_threads.locks.protocol.terms import leaves_no_room
 from temporal_threads.proto.leases_pb2 import CarriedLeases
 from temporal_threads.proto.locks_pb2 import Custody, Request
 from temporal_threads.runtime.carry_over import CarryOver, Section
@@ -118,20 +120,33 @@ class LeaseCarrier:
         self._run.part(CarryOver).provide(_SECTION, self._saved)
         return request.announce(Custody.HANDED_OVER)
 
-    def claim(self, thread: AnyThread, address: Address, terms: Request) -> ParkedLease | None:
-        """Take out the first unclaimed lease that matches. Raise, once, if it has been lost."""
-        matching = (each for each in self._unclaimed(thread) if each.matches(address, terms))
-        if (parked := next(matching, None)) is None:
-            return None
-        self._take(thread, lambda each: each is parked)
-        request = parked.request
+    def claim(
+        self, thread: AnyThread, address: Address, parts: Sequence[Request]
+    ) -> list[ParkedLease]:
+        """Take out the first unclaimed lease that matches each of ``parts``, or none at all.
+
+        Raises, once, if one has been lost. What is left of a group that is not whole is released.
+        """
+        found: list[ParkedLease] = []
+        for terms in parts:
+            matching = (each for each in self._unclaimed(thread) if each.matches(address, terms))
+            found += islice(matching, 1)
+        if not found:
+            return []
+        self._take(thread, lambda each: each in found)
         self._run.check_clock()
-        if not parked.held:
-            resource = request.grant.member or address.resource
-            reason = parked.loss_reason or "it was unlocked after its block had ended"
-            raise lost(resource, request.grant.token, reason)
-        request.announce(Custody.CLAIMED)
-        return parked
+        gone = next((each for each in found if not each.held), None)
+        if gone is None and len(found) == len(parts):
+            for parked in found:
+                parked.request.announce(Custody.CLAIMED)
+            return found
+        for parked in found:
+            if parked.held:
+                parked.release_before_thread_ends()
+        if gone is None:
+            return []
+        grant, reason = gone.request.grant, "it was unlocked after its block had ended"
+        raise lost(grant.member or address.resource, grant.token, gone.loss_reason or reason)
 
     def _park(self, thread: AnyThread, parked: ParkedLease) -> None:
         if not self._parked:
@@ -212,6 +227,8 @@ class LeaseCarrier:
         outgoing = self._outgoing(holder)
         for request, (thread, task) in self._waits.items():
             blocking = [each for each in outgoing if each.occupies(request.address)]
+            if request.message.shared:
+                blocking = [each for each in blocking if not each.request.message.shared]
             is_hopeless = _leave_no_permit(blocking, request.address, request.message)
             if is_hopeless and _end_waits_for(holder, thread, task):
                 request.turn_away(_HANDED_OVER)
@@ -234,4 +251,5 @@ def _end_waits_for(holder: AnyThread, thread: AnyThread, task: asyncio.Task[obje
 
 def _leave_no_permit(leases: list[ParkedLease], address: Address, terms: Request) -> bool:
     """Say whether a request can never be granted beside ``leases``. A pool can gain members."""
-    return address.kind != "pool" and len(leases) >= (terms.permits or 1)
+    counts = (each.request.message.count for each in leases)
+    return address.kind != "pool" and leaves_no_room(counts, terms)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from temporal_threads.locks.protocol import CARRY_VERSION, VERSION
+from temporal_threads.locks.protocol import VERSION
+from temporal_threads.locks.protocol.terms import version_of_request
 from temporal_threads.proto.locks_pb2 import Extend, Release, Report, Request
 from temporal_threads.runtime.run import Run
 
@@ -42,7 +43,7 @@ class Holder:
 
     def request_message(self, terms: Request) -> Request:
         """Make a request on these terms. The caller has yet to give it an ID."""
-        message = Request(version=CARRY_VERSION if terms.carry else VERSION, run_id=self.run_id)
+        message = Request(version=version_of_request(terms), run_id=self.run_id)
         message.MergeFrom(terms)
         return message
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import partial
 from types import TracebackType
@@ -23,14 +24,15 @@ from temporal_threads.locks.in_workflow.request import (
     LockRequest,
     RequestState,
 )
+from temporal_threads.locks.in_workflow.request_group import RequestGroup, with_group_id
 from temporal_threads.locks.in_workflow.request_table import RequestTable
 from temporal_threads.locks.in_workflow.self_deadlock import SelfDeadlockCheck
 from temporal_threads.locks.in_workflow.tenure import TaskOrigins, Tenure, current_task
 from temporal_threads.locks.in_workflow.threads import end_threads_under
-from temporal_threads.locks.lease import MAX_STALE_GRANTS, Lease, lost, timed_out
+from temporal_threads.locks.lease import MAX_STALE_GRANTS, OUTCOMES, Lease, lost, timed_out
 from temporal_threads.locks.protocol import Address, fit
 from temporal_threads.proto.leases_pb2 import Leases
-from temporal_threads.proto.locks_pb2 import Request
+from temporal_threads.proto.locks_pb2 import Notice, Request
 from temporal_threads.runtime import shares
 from temporal_threads.runtime.budget import Budget
 from temporal_threads.runtime.driver import TaskDriver, WaitReason, checkpoint, waiting_for
@@ -56,60 +58,68 @@ from temporal_threads.threads.tree import (
 
 
 async def acquire(
-    address: Address, terms: Request, wait_timeout: Duration | None
-) -> WorkflowLease | None:
-    """Wait for a lease. Give None only if ``terms.only_if_free`` is set and the lock is taken."""
+    address: Address, parts: Sequence[Request], wait_timeout: Duration | None
+) -> list[WorkflowLease]:
+    """Wait for a lease on the terms of each of ``parts``, which are one request or a group's.
+
+    Give none if they have ``only_if_free`` and the lock is taken. A proxy asks for one part of its
+    process's group, and also gets none if that whole group has to ask again.
+    """
     _leave_ended_handler()
     scope = owning_scope("take a lock")
-    if terms.carry:
+    if parts[0].carry:
         check_may_carry(scope.thread, address)
-    wait_ended = scope.thread.run.part(LeaseObserver).wait_began(scope.thread, address)
+    observer = scope.thread.run.part(LeaseObserver)
+    waits = [observer.wait_began(scope.thread, address) for _ in parts]
     try:
-        lease = await _acquire(scope, address, terms, wait_timeout)
+        leases = await _acquire(scope, address, parts, wait_timeout)
     except BaseException as error:
-        wait_ended(error)
+        for wait_ended in waits:
+            wait_ended(error)
         raise
-    wait_ended(lease.attachment if lease else None)
-    return lease
+    for index, wait_ended in enumerate(waits):
+        wait_ended(leases[index].attachment if leases else None)
+    return leases
 
 
 async def _acquire(
-    scope: ThreadScope, address: Address, terms: Request, wait_timeout: Duration | None
-) -> WorkflowLease | None:
+    scope: ThreadScope, address: Address, parts: Sequence[Request], wait_timeout: Duration | None
+) -> list[WorkflowLease]:
     """Make requests, one after another, until one is granted in time or is refused."""
     run = scope.thread.run
-    requests, carrier = run.part(RequestTable), run.part(LeaseCarrier)
+    table, carrier = run.part(RequestTable), run.part(LeaseCarrier)
     deadline = deadline_after(wait_timeout, "wait_timeout")
-    if terms.carry and (carried := _claim(scope, address, terms)):
+    if parts[0].carry and (carried := _claim(scope, address, parts)):
         return carried
     stale_grants = 0
     while True:
         checkpoint(run)
-        _check_can_ask(scope, address, terms)
-        request = requests.ask(address, terms)
-        wait = _Wait(request, scope.thread)
+        _check_can_ask(scope, address, parts[0])
+        requests = [table.ask(address, terms) for terms in with_group_id(parts)]
+        group = RequestGroup(run, requests)
+        wait = _Wait(group, scope.thread)
         if deadline is None:
-            carrier.note_endless_wait(request, scope.thread)
+            carrier.note_endless_wait(requests[0], scope.thread)
         try:
-            answer = await request.next_answer(deadline)
+            answer = await group.next_answer(deadline)
         except asyncio.CancelledError:
             if run.alive():
-                await wait_deferring_cancel(run, request.release())
+                await wait_deferring_cancel(run, group.release())
                 wait.end()
             raise
         finally:
-            carrier.note_wait_ended(request)
+            carrier.note_wait_ended(requests[0])
         if wait.withdrawn:
             raise asyncio.CancelledError
         if wait.thread is not scope.thread:
             set_place(scope := wait.thread.scope)
-        # The grant may have been revoked between the answer and this task's turn to run.
-        granted = answer == LockAnswer(AnswerKind.GRANTED) and request.is_open
-        if granted and workflow.time() < request.deadline:
+        # A grant may have been revoked between the answer and this task's turn to run.
+        granted = answer == LockAnswer(AnswerKind.GRANTED) and all(r.is_open for r in requests)
+        if granted and all(workflow.time() < request.deadline for request in requests):
             wait.end()
-            return WorkflowLease(request, wait.thread)
+            return [WorkflowLease(request, wait.thread) for request in requests]
 
-        await wait_deferring_cancel(run, request.release())
+        await wait_deferring_cancel(run, group.release())
         wait.end()
         stale_grants += granted
         if stale_grants == MAX_STALE_GRANTS:
@@ -117,19 +127,21 @@ async def _acquire(
                 f"the lease on {address.resource!r} expired before it arrived, {stale_grants} "
                 "times in a row: give it a longer unlock_timeout",
                 resource=address.resource,
-                token=request.grant.token,
+                token=group.telling.grant.token,
             )
         if answer is TIMED_OUT:
             raise timed_out(address.resource)
         if answer is RETRY or answer.kind is AnswerKind.GRANTED:
+            if parts[0].group.across_runs:
+                return []
             continue
         if answer.kind is AnswerKind.BUSY:
-            return None
-        raise _error_for(request, answer)
+            return []
+        raise _error_for(group.telling, answer)
 
 
-def _claim(scope: ThreadScope, address: Address, terms: Request) -> WorkflowLease | None:
-    """Give the lease that the previous run has carried over for this call, if there is one."""
+def _claim(scope: ThreadScope, address: Address, parts: Sequence[Request]) -> list[WorkflowLease]:
+    """Give the leases that the previous run has carried over for this call, if there are any."""
     run = scope.thread.run
     checkpoint(run)
     for over in leases_over(scope):
@@ -137,12 +149,12 @@ def _claim(scope: ThreadScope, address: Address, terms: Request) -> WorkflowLeas
     if scope.thread is not scope.thread.tree.top:
         # A thread that starts again gets no new history, and each hand-over adds to this one.
         run.part(Budget).check_room(f"locking {address.resource!r}", shares.LOCK_REQUESTS)
-    if (parked := run.part(LeaseCarrier).claim(scope.thread, address, terms)) is None:
-        return None
-    lease = WorkflowLease(parked.request, scope.thread)
-    if parked.work_may_be_running:
-        lease.attachment.work.note_work_may_be_running()
-    return lease
+    leases = []
+    for parked in run.part(LeaseCarrier).claim(scope.thread, address, parts):
+        leases.append(lease := WorkflowLease(parked.request, scope.thread))
+        if parked.work_may_be_running:
+            lease.attachment.work.note_work_may_be_running()
+    return leases
 
 
 def _leave_ended_handler() -> None:
@@ -166,8 +178,8 @@ def _passes_to_run(thread: AnyThread, ending: Ending) -> bool:
 class _Wait:
     """Withdraws a request for a bare task that is still waiting when its thread ends."""
 
-    def __init__(self, request: LockRequest, thread: AnyThread) -> None:
-        self._request = request
+    def __init__(self, group: RequestGroup, thread: AnyThread) -> None:
+        self._group = group
         self.withdrawn = False
         self._belong_to(thread)
 
@@ -183,7 +195,7 @@ class _Wait:
             self._belong_to(self.thread.tree.top)
             return False
         self.withdrawn = True
-        return await wait_ignoring_cancel(self.thread.run, self._request.release())
+        return await wait_ignoring_cancel(self.thread.run, self._group.release())
 
 
 def _error_for(request: LockRequest, answer: LockAnswer) -> ThreadsError:
@@ -253,6 +265,7 @@ class WorkflowLease(Lease):
         """The member that a pool granted, or "" for another kind of lock."""
         self.resource = self.member or request.address.resource
         self.token = request.grant.token
+        self.previous_outcome = OUTCOMES.get(request.grant.previous)
         self.attachment = attachment = LeaseAttachment(run, self._description(), in_block=False)
         self._tenure = attachment.tenure = Tenure(run, attachment.locked_id, self._outlived_error)
         thread.attach(attachment)
@@ -283,6 +296,10 @@ class WorkflowLease(Lease):
         return None if at == math.inf else datetime.fromtimestamp(at, UTC)
 
     @property
+    def grant(self) -> Notice:
+        return self._request.grant
+
+    @property
     def deadline_ms(self) -> int:
         """The deadline as lock messages give it: in milliseconds, with 0 for none."""
         return self._request.grant.deadline_ms
@@ -290,9 +307,9 @@ class WorkflowLease(Lease):
     async def extend(self, duration: Duration) -> None:
         more = seconds(duration, "duration")
         checkpoint(self._run)
-        if self.held and self._request.deadline < math.inf:
+        if self.held and self._request.message.timeout_ms:
             wanted = self._request.extend(more)
-            while self.held and self._request.deadline < wanted:
+            while self.held and self.deadline_ms / 1000 < wanted:
                 with waiting_for(self._run, self._wait_reason):
                     await self._request.next_answer()
         self.attachment.raise_if_lost()
@@ -337,6 +354,13 @@ class WorkflowLease(Lease):
         assert self._block is not None
         await self._block.exit(error)
 
+    def _note_unused(self) -> None:
+        self._request.note_unused()
+
+    def note_abandoned(self) -> None:
+        """Have the next holder told that this lease was lost, although it will be released."""
+        self._request.note_abandoned()
+
     def _description(self) -> Leases.LeaseRef:
         """Describe the lease for the activities and child workflows that run under it."""
         request, grant = self._request, self._request.grant
@@ -351,6 +375,8 @@ class WorkflowLease(Lease):
             id=request.message.id,
             mutex_id=grant.mutex_id,
             request_run_id=grant.run_id if grant.run_id != request.holding_run_id else "",
+            count=request.message.count,
+            shared=request.message.shared,
         )
 
     def _wait_reason(self) -> WaitReason:

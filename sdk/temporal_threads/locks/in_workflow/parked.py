@@ -52,8 +52,11 @@ class ParkedLease:
         timeout = f"{terms.timeout_ms / 1000:.12g}" if terms.timeout_ms else "None"
         words = [f"unlock_timeout={timeout}", f"grace={terms.grace_ms / 1000:.12g}"]
         words += [f"permits={terms.permits}"] if terms.permits else []
+        words += [f"count={terms.count}"] if terms.count else []
+        words += ["shared=True"] if terms.shared else []
         words += [f"labels={dict(sorted(terms.labels.items()))}"] if terms.labels else []
-        return ", ".join([*words, "carry=True"])
+        in_group = f" in an acquire_all of {terms.group.size}" if terms.group.size else ""
+        return ", ".join([*words, "carry=True"]) + in_group
 
     def matches(self, address: Address, terms: Request) -> bool:
         """Say whether this is the lease that a call asks for, however long that call would wait."""
@@ -96,6 +99,7 @@ class ParkedLease:
         parked = cls(top, request, None, work_may_be_running=saved.work_may_be_running)
         if saved.loss_reason:
             # The previous run may have closed before its release was delivered.
+            request.note_abandoned()
             parked._on_lost(saved.loss_reason)
         else:
             request.hold(parked.callbacks)
@@ -110,5 +114,7 @@ class ParkedLease:
 
 
 def _terms(request: Request) -> tuple[object, ...]:
-    labels = dict(request.labels)
-    return request.carry, request.timeout_ms, request.grace_ms, request.permits, labels
+    group = request.group
+    what = request.permits, request.count, request.shared, dict(request.labels)
+    place_in_group = group.index, group.size, list(group.same)
+    return request.carry, request.timeout_ms, request.grace_ms, what, place_in_group

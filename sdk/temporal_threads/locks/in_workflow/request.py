@@ -140,6 +140,11 @@ class LockRequest:
         self._grant: Notice | None = None
         self._callbacks: LeaseCallbacks | None = None
         self._waiters: WaitQueue[None, LockAnswer] = WaitQueue()
+        self._on_group_grant: Callable[[], None] | None = None
+        self._is_used = False
+        """Whether the user's code has had the lease."""
+        self._is_abandoned = False
+        """Whether the lease ended before its holder gave it up."""
         self._on_closed: list[Callable[[], object]] = []
         self._was_reset = False
         self._unanswered: Request | Extend | None = None
@@ -158,6 +163,10 @@ class LockRequest:
     @property
     def is_open(self) -> bool:
         return self._state not in (RequestState.RELEASING, RequestState.CLOSED)
+
+    @property
+    def was_granted(self) -> bool:
+        return self._grant is not None
 
     @property
     def grant(self) -> Notice:
@@ -200,6 +209,13 @@ class LockRequest:
         """Go on from where the previous run left this request, instead of sending it."""
         self._state, self._grant = RequestState.GRANTED, grant
         self.custody_number, self._is_inherited = custody_number, True
+        self._is_used = True
+
+    def answer_through(
+        self, waiters: WaitQueue[None, LockAnswer], on_granted: Callable[[], None]
+    ) -> None:
+        """Until ``hold``, the grant goes to ``on_granted``, and other answers to ``waiters``."""
+        self._waiters, self._on_group_grant = waiters, on_granted
 
     async def next_answer(self, deadline: float | None = None) -> LockAnswer | Unserved:
         """Wait for an answer, or for ``TIMED_OUT`` at the workflow time ``deadline``.
@@ -213,7 +229,18 @@ class LockRequest:
         """Take the grant. From now on, the lease's deadline is watched."""
         assert self._state is RequestState.GRANTED
         self._state, self._callbacks = RequestState.HELD, callbacks
+        self._is_used = True
+        if self._on_group_grant is not None:
+            self._waiters = WaitQueue()
         self._check_by(self.deadline)
+
+    def note_unused(self) -> None:
+        """Have the release say that nothing was done under the lease."""
+        self._is_used = self._is_inherited
+
+    def note_abandoned(self) -> None:
+        """Have the release say that the lease was lost."""
+        self._is_abandoned = True
 
     def report_to(self, callbacks: LeaseCallbacks) -> None:
         """Pass a lease that is held to another owner in this run."""
@@ -239,9 +266,13 @@ class LockRequest:
         return self._custody_sent
 
     def extend(self, seconds: float) -> float:
-        """Ask for more time, on top of any already asked for. Give the deadline asked for."""
+        """Ask for more time, on top of any already asked for. Give the deadline asked for.
+
+        If the deadline was deferred and has not been set, the time counts from now.
+        """
         latest = self._unanswered if isinstance(self._unanswered, Extend) else self.grant
-        deadline_ms = latest.deadline_ms + math.ceil(seconds * 1000)
+        from_ms = latest.deadline_ms or workflow.time_ns() // 1_000_000
+        deadline_ms = from_ms + math.ceil(seconds * 1000)
         message = self.holder.extend_message(self.message.id, deadline_ms)
         self._repeat_after(_FIRST_EXTEND_REPEAT_SECONDS, message)
         self._run.spawn_system_task(self._outbox.signal(self.address, message))
@@ -351,12 +382,17 @@ class LockRequest:
     def _offer_grant(self) -> None:
         if self._was_reset:
             self._waiters.wake_all(LockAnswer(AnswerKind.GRANT_VOID, RESET_REASON))
+        elif self._on_group_grant is not None:
+            self._on_group_grant()
         elif not self._waiters.wake_one(LockAnswer(AnswerKind.GRANTED), pass_over_paused=True):
             # A paused caller must not keep others from the lock. It asks again when it resumes.
             self.release()
 
     def _on_extended(self, notice: Notice) -> None:
+        had_deadline = self.grant.deadline_ms > 0
         self.grant.deadline_ms = max(self.grant.deadline_ms, notice.deadline_ms)
+        if not had_deadline and self.message.deadline_deferred:
+            self._check_by(self.deadline)
         asked = self._unanswered
         if isinstance(asked, Extend) and asked.deadline_ms <= notice.deadline_ms:
             self._stop_repeating()
@@ -367,7 +403,7 @@ class LockRequest:
     def _lose(self, reason: str) -> None:
         if self._state is RequestState.HELD:
             assert self._callbacks is not None
-            self._state = RequestState.LOST
+            self._state, self._is_abandoned = RequestState.LOST, True
             self._stop_repeating()
             self._callbacks.on_lost(reason)
             self._waiters.wake_all(RETRY)
@@ -422,6 +458,8 @@ class LockRequest:
         message = self.holder.release_message(
             self.message.id, work_may_be_running=work_may_be_running
         )
+        message.unused = not self._is_used
+        message.outcome = Notice.LOST if self._is_abandoned and self._is_used else Notice.UNKNOWN
         others_wait = self._grant is not None and self._grant.contended
         await self._outbox.signal(self.address, message, hurry=others_wait)
         if self._custody_sent is not None and not self._custody_sent.done():

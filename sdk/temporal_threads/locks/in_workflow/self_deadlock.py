@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from temporal_threads.errors import LockError
@@ -10,6 +11,7 @@ from temporal_threads.locks.in_workflow.attachment import LeaseAttachment, lease
 from temporal_threads.locks.in_workflow.threads import thread_began_under
 from temporal_threads.locks.lease import already_held
 from temporal_threads.locks.protocol import Address
+from temporal_threads.locks.protocol.terms import leaves_no_room
 from temporal_threads.proto.locks_pb2 import Request
 from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import Run
@@ -50,7 +52,7 @@ class SelfDeadlockCheck:
         # A request that will not queue never waits, and a pool can be given more members.
         if terms.only_if_free or address.kind == "pool":
             return
-        lock_id, permits = address.lock_id, terms.permits or 1
+        lock_id = address.lock_id
         held = [taken for taken in self._by_lock.get(lock_id, {}).values() if taken.lease.held]
 
         # A block cannot end before the code in it has.
@@ -58,11 +60,11 @@ class SelfDeadlockCheck:
         over = [each for each in leases_over(scope) if each.locked_id == lock_id]
         own = {each for each in over if each.in_block and not each.passive}
         own.update(taken.lease for taken in held if taken.task is task and not taken.lease.in_block)
-        if len(own) >= permits:
+        if _leave_no_room(own, terms):
             raise already_held(address.resource)
-        if len(over) >= permits:
+        if _leave_no_room(over, terms):
             own.update(each for each in over if each.passive or _began_under(each, scope))
-            if len(own) >= permits and ReplayGate.LEASES.is_open():
+            if _leave_no_room(own, terms) and ReplayGate.LEASES.is_open():
                 raise already_held(address.resource)
 
         interrupted_by_caller = {
@@ -71,17 +73,23 @@ class SelfDeadlockCheck:
             if thread.parent and thread.parent.interrupter is thread
         }
         paused_holders = [
-            taken.thread
+            taken
             for taken in held
+            if not (terms.shared and taken.lease.description.shared)
             if taken.thread.paused and not interrupted_by_caller.isdisjoint(taken.thread.lineage())
         ]
-        if len(paused_holders) >= permits:
+        if _leave_no_room((taken.lease for taken in paused_holders), terms):
             # This depends on when the interrupt came, so it is a failure to catch and not a bug.
             raise LockError(
-                f"locking {address.resource!r} would wait for ever: {paused_holders[0].info} holds "
-                "it, and is paused until this interrupt handler ends",
+                f"locking {address.resource!r} would wait for ever: "
+                f"{paused_holders[0].thread.info} holds it, and is paused until this interrupt "
+                "handler ends",
                 resource=address.resource,
             )
+
+
+def _leave_no_room(leases: Iterable[LeaseAttachment], terms: Request) -> bool:
+    return leaves_no_room((each.description.count for each in leases), terms)
 
 
 def _began_under(lease: LeaseAttachment, scope: ThreadScope) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from google.protobuf.message import Message
 
-from temporal_threads.locks.protocol import go, names
+from temporal_threads.locks.protocol import go, names, terms
 from temporal_threads.locks.protocol.address import fit
 from temporal_threads.locks.protocol.go import GoCallerRelease, GoHostGrant, GoHostRelease
 from temporal_threads.locks.protocol.payloads import MAX_DURATION_MS, decode, decode_name, encode
@@ -22,6 +22,7 @@ from temporal_threads.proto.locks_pb2 import (
     Release,
     Report,
     Request,
+    Resize,
     Revoke,
     Ticket,
 )
@@ -39,6 +40,7 @@ _ProtobufMessage = (
     | Notice
     | HolderClosed
     | Custody
+    | Resize
 )
 LockMessage = _ProtobufMessage | GoCallerRelease | GoHostGrant
 """Anything that a lock can receive. A request arrives as a ``Ticket``, which names its sender."""
@@ -103,11 +105,14 @@ def read_signal(name: str, args: Sequence[object], go_timeout_ms: int) -> LockMe
     return message
 
 
-def _read_request(args: Sequence[object], go_timeout_ms: int) -> Ticket:
+def _read_request(args: Sequence[object], go_timeout_ms: int) -> Ticket | Resize:
     workflow_id = decode_name(args[0], "its first argument is not a workflow ID")
     if len(args) == 1:
         return go.caller_ticket(workflow_id, go_timeout_ms)
     request = decode(args[1], Request)
+    terms.check_lab_terms(request)
+    if request.HasField("resize"):
+        return request.resize
     if request.loan:
         if not request.id or request.run_id or request.timeout_ms or request.permits:
             raise ValueError("a loan needs an id, and has no run_id, timeout or permits")
@@ -127,6 +132,9 @@ def _check(message: _ProtobufMessage) -> None:
     match message:
         case Member(name=""):
             raise ValueError("the member has no name")
+        case Member() if terms.drains_or_restores(message):
+            if message.version < names.LAB_VERSION or message.remove:
+                raise ValueError(f"it needs version {names.LAB_VERSION}, and cannot remove as well")
         case Member(remove=False):
             _check_mutex_id(message.mutex_id, "mutex_id")
         case Report(id="") | Report(reporter=""):

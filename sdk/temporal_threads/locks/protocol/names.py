@@ -4,7 +4,9 @@ VERSION = 1
 """The protocol version of every message and state that uses no later feature."""
 CARRY_VERSION = 2
 """The version that knows of leases which are carried over continue-as-new."""
-NEWEST_VERSION = CARRY_VERSION
+LAB_VERSION = 3
+"""The version that knows of readers, priorities, counts, groups, sizes and drained members."""
+NEWEST_VERSION = LAB_VERSION
 """The highest protocol version that this code can read."""
 
 REQUEST_LOCK_SIGNAL_NAME = "request-lock-event"

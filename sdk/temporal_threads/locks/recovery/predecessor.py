@@ -8,7 +8,7 @@ from typing import Final
 
 from temporalio.api.enums.v1 import WorkflowTaskFailedCause
 from temporalio.api.history.v1 import HistoryEvent
-from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.client import Client, WorkflowExecutionStatus, WorkflowHistoryEventFilterType
 
 from temporal_threads.client.lookup import describe
 from temporal_threads.locks import protocol
@@ -16,7 +16,8 @@ from temporal_threads.locks.protocol import go
 from temporal_threads.locks.recovery.earlier_runs import EarlierRuns
 from temporal_threads.locks.recovery.rebuild import rebuild_state
 from temporal_threads.locks.table.config import TableConfig
-from temporal_threads.proto.locks_pb2 import Start, State
+from temporal_threads.proto.locks_pb2 import FreePermits, Start, State
+from temporal_threads.runtime import wire
 
 _RECEIVED: Final = "workflow_execution_signaled_event_attributes"
 _SENT: Final = "signal_external_workflow_execution_initiated_event_attributes"
@@ -34,6 +35,7 @@ async def inherited_state(
     earlier = EarlierRuns(client, lock_id, run_id)
     previous = await earlier.before(start)
     # A run that completed was idle, so it left no holder or waiter.
+    is_idle_exit = previous is not None and previous.status == WorkflowExecutionStatus.COMPLETED
     while previous is not None and previous.status != WorkflowExecutionStatus.COMPLETED:
         history = await _history(client, lock_id, previous.run_id)
         continued = history[-1].workflow_execution_continued_as_new_event_attributes
@@ -52,7 +54,10 @@ async def inherited_state(
         if not any(event.HasField(_SENT) for event in history[copied:]):
             unread[:0] = [event for event in history[copied:] if event.HasField(_RECEIVED)]
         previous = await earlier.before(Start() if copied else _start_of(history))
-    return await asyncio.to_thread(rebuild_state, events, config, unread=unread, pool=start.pool)
+    state = await asyncio.to_thread(rebuild_state, events, config, unread=unread, pool=start.pool)
+    if is_idle_exit and previous is not None and not start.pool:
+        state.free.CopyFrom(await _free_permits(client, lock_id, previous.run_id))
+    return state
 
 
 async def copied_signals(client: Client, lock_id: str, run_id: str) -> int:
@@ -63,6 +68,18 @@ async def copied_signals(client: Client, lock_id: str, run_id: str) -> int:
 
 async def _history(client: Client, lock_id: str, run_id: str) -> Sequence[HistoryEvent]:
     return (await client.get_workflow_handle(lock_id, run_id=run_id).fetch_history()).events
+
+
+async def _free_permits(client: Client, lock_id: str, run_id: str) -> FreePermits:
+    """Give the result of a run that has completed. That of an older host, or of Go's, is empty."""
+    history = await client.get_workflow_handle(lock_id, run_id=run_id).fetch_history(
+        event_filter_type=WorkflowHistoryEventFilterType.CLOSE_EVENT
+    )
+    result = history.events[-1].workflow_execution_completed_event_attributes.result
+    try:
+        return wire.decode(result.payloads[0], FreePermits)
+    except (IndexError, ValueError):
+        return FreePermits()
 
 
 def _copied_by_reset(history: Sequence[HistoryEvent]) -> int:

@@ -22,8 +22,9 @@ from temporalio.api.history.v1 import HistoryEvent
 from temporal_threads import compat
 from temporal_threads.locks import protocol
 from temporal_threads.locks.protocol import GoCallerRelease, LockMessage, go
+from temporal_threads.locks.protocol.terms import version_of_state
 from temporal_threads.locks.recovery.recorded_policy import RecordedPolicy
-from temporal_threads.locks.table import custody, sizes
+from temporal_threads.locks.table import sizes
 from temporal_threads.locks.table.config import TableConfig
 from temporal_threads.locks.table.policies.permits import agreeing_with_latest
 from temporal_threads.locks.table.policies.pool import latest_for_each_member
@@ -37,6 +38,7 @@ from temporal_threads.proto.locks_pb2 import (
     Release,
     Report,
     Request,
+    Resize,
     Revoke,
     Start,
     State,
@@ -132,6 +134,7 @@ class TableRebuilder:
                 | Member()
                 | Notice()
                 | Recall()
+                | Resize()
                 | Custody(closed=False)
             ):
                 table.apply(message, at)
@@ -163,6 +166,7 @@ class TableRebuilder:
             next_token=table.next_token,
             next_place=table.next_place,
             holders=self._remaining_holders(closed_at),
+            permits=self._policy.permits,
         )
         for ticket in state.holders:
             # The grant may have arrived, so the successor must not treat its own copy as the first.
@@ -171,10 +175,12 @@ class TableRebuilder:
                 ticket.grants_sent = 2
         sizes.fit_reports(state.holders, table.config)
         self._add_what_fits(state)
-        state.version = custody.version_for([*state.holders, *state.waiters])
+        state.version = version_of_state(state)
         for loan in state.loans:
             # What a terminated run has sent may never arrive.
             loan.sent = False
+            # Some leases end without a trace in the history, so the last one is not known.
+            loan.outcome, loan.kept_until_ms = Notice.UNKNOWN, 0
         return state
 
     def _request_received(self, ticket: Ticket, at: int) -> None:
@@ -196,6 +202,7 @@ class TableRebuilder:
             return
         if notice.kind == Notice.GRANTED and notice.token != ticket.token:
             self._grant_sent(ticket, at, notice.token, notice.member, notice.deadline_ms)
+            ticket.outcome = notice.previous
             self._policy.member_granted(notice.member)
         elif notice.kind == Notice.EXTENDED:
             table.set_deadline(ticket, notice.deadline_ms)
@@ -222,7 +229,8 @@ class TableRebuilder:
     def _remaining_holders(self, closed_at: int) -> list[Ticket]:
         """Give the holders, without those that must have left the run's own table."""
         holders = latest_for_each_member(self._table.holders.values())
-        return agreeing_with_latest([t for t in holders if not may_leave(t, closed_at)])
+        holders = [ticket for ticket in holders if not may_leave(ticket, closed_at)]
+        return agreeing_with_latest(holders) if self._policy.permits is None else holders
 
     def _add_what_fits(self, state: State) -> None:
         """Add the loans, members and waiters to a state that has its holders.

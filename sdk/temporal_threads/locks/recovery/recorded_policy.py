@@ -4,9 +4,19 @@ from __future__ import annotations
 
 from temporal_threads.locks.protocol import LockMessage
 from temporal_threads.locks.table import loans
+from temporal_threads.locks.table.matching import member_after
 from temporal_threads.locks.table.policy import GrantPolicy
 from temporal_threads.locks.table.table import Table
-from temporal_threads.proto.locks_pb2 import Loan, Member, Notice, Recall, Release, Request, State
+from temporal_threads.proto.locks_pb2 import (
+    Loan,
+    Member,
+    Notice,
+    Recall,
+    Release,
+    Request,
+    Resize,
+    State,
+)
 
 
 class RecordedPolicy(GrantPolicy):
@@ -20,6 +30,8 @@ class RecordedPolicy(GrantPolicy):
     def __init__(self, table: Table, state: State) -> None:
         self._table = table
         self._is_pool = state.pool
+        self.permits = state.permits if state.HasField("permits") else None
+        """A semaphore's size, as in ``State``. With one, the holders' ``permits`` may differ."""
         self.members = {member.name: member for member in state.members}
         self.loans = {loan.mutex_id: loan for loan in state.loans}
         """By mutex ID, which is all that a sent signal says of its member."""
@@ -29,11 +41,14 @@ class RecordedPolicy(GrantPolicy):
 
     def receive(self, message: LockMessage, now: int) -> None:
         match message:
+            case Resize() if not self._is_pool:
+                self.permits = message.permits
             case Member(remove=True):
                 self.members.pop(message.name, None)
             case Member() if self._is_pool:
-                self.members[message.name] = message
-                self._member_names[message.mutex_id] = message.name
+                if member := member_after(message, self.members.get(message.name), now):
+                    self.members[message.name] = member
+                    self._member_names[member.mutex_id] = member.name
             case Notice(kind=Notice.GRANTED) if loan := self._loan(message.lock_id, message.id):
                 loans.mark_granted(loan, now, self._table.config)
                 self._table.raise_counters(next_token=message.token + 1)

@@ -46,7 +46,7 @@ class LockActivities:
     async def find_closed_holders(self, sent: RawValue) -> RawValue:
         """Of the given ``Holders``, return the tokens of those whose runs have closed.
 
-        For a carried lease, the lock is sent a signal instead.
+        For a carried lease, the lock is sent a signal instead. A waiter is given by its place.
         """
         closed, slots = Holders(), asyncio.Semaphore(_CONCURRENT_PROBES)
         client, info = activity.client(), activity.info()
@@ -55,7 +55,9 @@ class LockActivities:
             async with slots:
                 if await open_holder(client, custody.holding_run(holder)):
                     return
-                if holder.request.carry:
+                if not holder.token:
+                    closed.holders.add(place=holder.place)
+                elif holder.request.carry:
                     message = custody.closed_message(holder.token, holder.custody.number)
                     name, args = protocol.signal_for(message)
                     await client.get_workflow_handle(info.workflow_id or "").signal(name, args=args)

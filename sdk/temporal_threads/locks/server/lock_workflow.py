@@ -115,10 +115,13 @@ class _Lock:
         if not self._has_status or self._inbox:
             return encode(Members())
         policy, members = self._machine.table.policy, wire.decode(asked, Members).members
-        refused = policy.refused(members) if isinstance(policy, PoolPolicy) else []
-        return encode(Members(version=VERSION, members=refused))
+        if not isinstance(policy, PoolPolicy):
+            return encode(Members(version=VERSION))
+        refused, unknown = policy.refused(members), policy.unknown(members)
+        return encode(Members(version=VERSION, members=refused, unknown=unknown))
 
-    async def serve(self, args: Sequence[object]) -> None:
+    async def serve(self, args: Sequence[object]) -> RawValue:
+        """Serve the lock until it is idle, and give its ``FreePermits`` for the next run."""
         self._start, self._go_timeout_ms = protocol.read_start(args)
         self._namespace, self._resource = (str(arg) for arg in [*args, "", ""][:2])
         if self._start.HasField("state"):
@@ -156,7 +159,7 @@ class _Lock:
                 self._host.watcher.watch(this_run, self._machine.watched)
             for effect in effects:
                 if isinstance(effect, CloseLock):
-                    return
+                    return encode(self._machine.table.state().free)
                 self._carry_out(effect)
             if any(isinstance(each, StartMutexes | ProbeHolders | RecallLoan) for each in effects):
                 self._keep_task_apart()
@@ -366,7 +369,9 @@ class _Lock:
 
     async def _probe(self, holders: list[Ticket]) -> None:
         closed = await _find_closed(holders)
-        self._machine.activity_finished(_now(), [ticket.token for ticket in closed])
+        tokens = [ticket.token for ticket in closed if ticket.token]
+        places = [ticket.place for ticket in closed if not ticket.token]
+        self._machine.activity_finished(_now(), tokens, places)
         self._request_step()
 
 
@@ -401,8 +406,8 @@ class MutexWorkflow(_Lock):
     """The lock workflow, under the type name that our own callers start too."""
 
     @workflow.run
-    async def run(self, *args: object) -> None:
-        await self.serve(args)
+    async def run(self, *args: object) -> RawValue:
+        return await self.serve(args)
 
 
 @workflow.defn(name="mutexWorkflow", sandboxed=False)
@@ -410,8 +415,8 @@ class LowerCaseMutexWorkflow(_Lock):
     """The lock workflow, for Go callers that start it as ``mutexWorkflow``."""
 
     @workflow.run
-    async def run(self, *args: object) -> None:
-        await self.serve(args)
+    async def run(self, *args: object) -> RawValue:
+        return await self.serve(args)
 
 
 @workflow.defn(name="perf.mutex-lock", sandboxed=False)
@@ -419,8 +424,8 @@ class PerfMutexWorkflow(_Lock):
     """The lock workflow, for Go callers that start it as ``perf.mutex-lock``."""
 
     @workflow.run
-    async def run(self, *args: object) -> None:
-        await self.serve(args)
+    async def run(self, *args: object) -> RawValue:
+        return await self.serve(args)
 
 
 LOCK_WORKFLOWS = (MutexWorkflow, LowerCaseMutexWorkflow, PerfMutexWorkflow)

@@ -78,6 +78,9 @@ class ProxyWorkflow:
         self._loss_reason = ""
         self._refusal: ThreadsError | None = None
         self._process = _ProcessState.RUNNING
+        self._is_abandoned: bool | None = None
+        """Whether the lease ended before the process gave it up. The first news counts."""
+        self._is_unused = False
         self._silence_ms = 0
         self._grace = 0.0
         """How many seconds the process has to stop, once it has begun to."""
@@ -134,12 +137,19 @@ class ProxyWorkflow:
     @workflow.signal
     def stopping(self) -> None:
         """The process has learned that its lease is lost, so its grace period begins."""
+        self._note_abandoned(True)
         self._note_process_stopping()
 
     @workflow.signal
     def release(self) -> None:
         """The process has finished with the lease, or no longer waits for it."""
+        self._note_abandoned(False)
         self._process = _ProcessState.STOPPED
+
+    @workflow.signal
+    def unused(self) -> None:
+        """The process is about to release a lease that its user's code never had."""
+        self._is_unused = True
 
     async def _hold(self, start: ProxyStart) -> None:
         """Take the lease and keep it. This runs as a thread, whose end releases the lease."""
@@ -152,7 +162,7 @@ class ProxyWorkflow:
         # lock has to allow for that on top of the grace period.
         start.terms.grace_ms = self._silence_ms
         try:
-            lease = self._lease = await acquire(address, start.terms, wait)
+            lease = self._lease = next(iter(await acquire(address, [start.terms], wait)), None)
         except ThreadsError as refusal:
             self._refusal = refusal
             self._end(ProxyStatus.RELEASED)
@@ -165,6 +175,10 @@ class ProxyWorkflow:
         try:
             await asyncio.Future()
         finally:
+            if self._is_unused:
+                lease._note_unused()
+            elif self._is_abandoned is not False:
+                lease.note_abandoned()
             if not self._process_stopped():
                 reason = lease.attachment.loss_reason or "its proxy workflow was cancelled"
                 self._end(ProxyStatus.LOST, reason)
@@ -186,6 +200,8 @@ class ProxyWorkflow:
     def _on_heartbeats_ended(self, heartbeats: asyncio.Future[None]) -> None:
         self._end(ProxyStatus.LOST, "this process was silent for longer than its patience")
         cause = None if heartbeats.cancelled() else getattr(heartbeats.exception(), "cause", None)
+        # On the time-skipping server, the process completes the activity just before it releases.
+        self._note_abandoned(heartbeats.cancelled() or heartbeats.exception() is not None)
         if not isinstance(cause, exceptions.TimeoutError):
             self._note_process_stopping()
         elif self._may_follow_outage(cause) and ReplayGate.LOCK_WORKFLOW.is_open():
@@ -203,6 +219,10 @@ class ProxyWorkflow:
         last_beat_ms = next((d for d in timeout.last_heartbeat_details if type(d) is int), 0)
         age = workflow.now() - workflow.info().workflow_start_time
         return age > timedelta(milliseconds=last_beat_ms + self._silence_ms + _LATE_MS)
+
+    def _note_abandoned(self, is_abandoned: bool) -> None:
+        if self._is_abandoned is None:
+            self._is_abandoned = is_abandoned
 
     def _note_process_stopping(self) -> None:
         if self._process is _ProcessState.RUNNING:
@@ -222,7 +242,7 @@ class ProxyWorkflow:
         )
         if self._lease is not None:
             status.token, status.deadline_ms = self._lease.token, self._lease.deadline_ms
-            status.member = self._lease.member
+            status.member, status.previous = self._lease.member, self._lease.grant.previous
             status.lease.CopyFrom(self._lease.attachment.description)
         return encode(status)
 

@@ -55,11 +55,13 @@ class RunId(NamedTuple):
 
 
 class _Lease(NamedTuple):
-    """What the lock has to be told of one lease, if its holder closes."""
+    """What the lock has to be told of one lease or one waiter, if its run closes."""
 
     token: int
     custody_number: int | None
     """This is None unless the lease may be carried."""
+    place: int = 0
+    """This is set for a waiter, which has no token."""
 
 
 class _Wish(NamedTuple):
@@ -77,10 +79,13 @@ class _Watch(NamedTuple):
     leases: tuple[_Lease, ...]
 
     def closed_messages(self) -> list[HolderClosed | Custody]:
-        tokens = [token for token, number in self.leases if number is None]
-        plain = [HolderClosed(version=protocol.VERSION, tokens=tokens)] if tokens else []
-        carried = (closed_message(token, n) for token, n in self.leases if n is not None)
-        return [*plain, *carried]
+        plain = HolderClosed(
+            version=protocol.VERSION,
+            tokens=[token for token, number, _ in self.leases if token and number is None],
+            places=[lease.place for lease in self.leases if not lease.token],
+        )
+        carried = (closed_message(token, n) for token, n, _ in self.leases if n is not None)
+        return [plain, *carried] if plain.tokens or plain.places else [*carried]
 
 
 class HolderWatcher:
@@ -98,7 +103,8 @@ class HolderWatcher:
         leases: dict[HoldingRun, list[_Lease]] = {}
         for ticket in holders:
             number = ticket.custody.number if ticket.request.carry else None
-            leases.setdefault(holding_run(ticket), []).append(_Lease(ticket.token, number))
+            lease = _Lease(ticket.token, number) if ticket.token else _Lease(0, None, ticket.place)
+            leases.setdefault(holding_run(ticket), []).append(lease)
         if leases:
             self._wishes[lock] = _Wish(leases, time.monotonic())
         else:

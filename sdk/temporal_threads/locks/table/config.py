@@ -26,6 +26,8 @@ class TableConfig:
     loan_term_ms: int
     loan_repeat_ms: int
     quiet_probe_ms: int
+    ageing_ms: int
+    group_arrival_ms: int
     payload_bytes: int = 0
     """The server's limit on a payload if it is below the default, and otherwise 0."""
 
@@ -38,6 +40,8 @@ class TableConfig:
             loan_term_ms=round(tuning.loan_term_seconds * 1000),
             quiet_probe_ms=round(tuning.quiet_probe_seconds * 1000),
             loan_repeat_ms=round(tuning.loan_repeat_seconds * 1000),
+            ageing_ms=round(tuning.priority_ageing_seconds * 1000),
+            group_arrival_ms=round(tuning.group_arrival_seconds * 1000),
         )
 
     def within_payload(self, payload_bytes: int) -> TableConfig:

@@ -6,10 +6,9 @@ changes. Each ``Custody`` message states all of that, so any may be repeated, la
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
-from temporal_threads.locks.protocol import CARRY_VERSION, VERSION
+from temporal_threads.locks.protocol import CARRY_VERSION
 from temporal_threads.proto.locks_pb2 import Custody, Notice, Ticket
 
 
@@ -60,9 +59,3 @@ def addressee(notice: Notice) -> str:
     """
     follows_lease = notice.carry and notice.kind in (Notice.EXTENDED, Notice.REVOKED)
     return "" if follows_lease else notice.run_id
-
-
-def version_for(tickets: Iterable[Ticket], unsent: Iterable[Notice] = ()) -> int:
-    """Give the protocol version that the reader of a state with these contents needs."""
-    carries = any(t.request.carry for t in tickets) or any(notice.carry for notice in unsent)
-    return CARRY_VERSION if carries else VERSION

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from itertools import islice
 
 from temporal_threads.locks.protocol import VERSION, GoHostRelease
+from temporal_threads.locks.protocol.terms import version_of_request
 from temporal_threads.locks.table.config import TableConfig
 from temporal_threads.locks.table.effects import MutexMessage
 from temporal_threads.locks.table.matching import Members, Wants
@@ -43,17 +44,26 @@ def holders_under(pool: State, loan_id: str) -> list[Ticket]:
 
 def request_for(loan: Loan) -> Request:
     """Give the request with which a pool asks a mutex for ``loan``."""
-    return Request(version=VERSION, id=loan.id, loan=True, only_if_free=not loan.queued)
+    request = Request(id=loan.id, loan=True, only_if_free=not loan.queued, priority=loan.priority)
+    request.version = version_of_request(request)
+    return request
 
 
 def loan_asked_by(request: Request, member: str, mutex_id: str) -> Loan:
     """Give the loan from which ``request_for`` made ``request``."""
-    return Loan(member=member, mutex_id=mutex_id, id=request.id, queued=not request.only_if_free)
+    return Loan(
+        member=member,
+        mutex_id=mutex_id,
+        id=request.id,
+        queued=not request.only_if_free,
+        priority=request.priority,
+    )
 
 
 def mark_granted(loan: Loan, now: int, config: TableConfig) -> None:
     """Start the loan's term. A repeated grant does not start it again."""
     loan.ends_ms = loan.ends_ms or now + config.loan_term_ms
+    loan.priority = 0
 
 
 def mark_recalled(loan: Loan, *, contended: bool) -> None:
@@ -61,8 +71,9 @@ def mark_recalled(loan: Loan, *, contended: bool) -> None:
     loan.contended |= contended
 
 
-def _release_of(loan: Loan) -> MutexMessage:
-    return MutexMessage(loan.mutex_id, Release(version=VERSION, id=loan.id), loan.member)
+def _release_of(loan: Loan, *, unused: bool = False) -> MutexMessage:
+    release = Release(version=VERSION, id=loan.id, outcome=loan.outcome, unused=unused)
+    return MutexMessage(loan.mutex_id, release, loan.member)
 
 
 class Loans:
@@ -100,6 +111,20 @@ class Loans:
     @property
     def unanswered(self) -> list[Loan]:
         return list(self._unanswered.values())
+
+    @property
+    def spare(self) -> Iterable[str]:
+        """The members that have no loan."""
+        return self._spare
+
+    @property
+    def being_tried(self) -> list[str]:
+        """The members whose mutexes have yet to say whether they are free."""
+        return [loan.member for loan in self._trying.values()]
+
+    @property
+    def room_for_tries(self) -> int:
+        return max(_MAX_REQUESTS_AT_ONCE - len(self._trying), 0)
 
     def unsent_returns(self) -> Iterator[Loan]:
         """Give the loans whose releases have yet to be sent.
@@ -140,17 +165,20 @@ class Loans:
             for name in being_tried:
                 del unassigned[name]
             need = len(queue) - len(being_tried)
-            room = max(_MAX_REQUESTS_AT_ONCE - len(self._trying), 0)
+            room = self.room_for_tries
             # Looking for one more than there is room for shows whether any are left for later.
             sought = min(need, room + 1)
             found = list(islice(self._members.suiting(wants, self._spare), sought))
             for name in found[:room]:
-                del self._spare[name]
-                mutex_id = self._members.by_name[name].mutex_id
-                self._ask(Loan(member=name, mutex_id=mutex_id, id=new_id()))
+                self.try_member(name, new_id())
             if len(found) < sought:
                 servable[wants] = len(being_tried) + len(found)
         return servable
+
+    def try_member(self, name: str, loan_id: str) -> None:
+        """Ask for the mutex of a spare member, if that is free."""
+        del self._spare[name]
+        self._ask(Loan(member=name, mutex_id=self._members.by_name[name].mutex_id, id=loan_id))
 
     def repeat_requests(self, now: int) -> None:
         """Send unanswered requests again. A terminated mutex has no successor until it is asked."""
@@ -166,16 +194,16 @@ class Loans:
         mark_granted(loan, now, self._config)
         self._running[loan.id] = loan
 
-    def refused(self, loan: Loan) -> None:
-        """Queue for a mutex that refused a try.
+    def refused(self, loan: Loan, priority: int) -> None:
+        """Queue, with that ``priority``, for a mutex that refused a try.
 
         A queueing request is refused only by a full queue. It stays as it is, and is repeated.
         """
         if loan.id in self._trying:
             self._forget(loan)
-            self._ask(
-                Loan(member=loan.member, mutex_id=loan.mutex_id, id=f"{loan.id}-q", queued=True)
-            )
+            queued = Loan(member=loan.member, mutex_id=loan.mutex_id, id=f"{loan.id}-q")
+            queued.queued, queued.priority = True, priority
+            self._ask(queued)
 
     def recall(self, loan: Loan, *, contended: bool = False) -> None:
         """Note that ``loan`` has to go back once its member has no holder."""
@@ -193,7 +221,7 @@ class Loans:
         self._make_spare(loan.member)
         if go_release:
             self._returns_to_send.append(MutexMessage(loan.mutex_id, go_release))
-        self._returns_to_send.append(_release_of(loan))
+        self._returns_to_send.append(_release_of(loan, unused=not loan.ends_ms))
 
     def decline(self, mutex_id: str, loan_id: str) -> None:
         """Release a loan that a mutex has mentioned and the pool does not know."""

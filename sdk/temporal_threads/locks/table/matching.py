@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator
 
-from temporal_threads.locks.table.tickets import TicketKey, key_of
+from temporal_threads.locks.protocol.terms import drains_or_restores
+from temporal_threads.locks.table.ranking import RankedQueue, Ranking
 from temporal_threads.proto.locks_pb2 import Member, Ticket
 
 Label = tuple[str, str]
@@ -22,8 +22,33 @@ def suits(member: Member, wants: Wants) -> bool:
     return all(member.labels.get(name) == value for name, value in wants)
 
 
+def member_after(change: Member, before: Member | None, now: int) -> Member | None:
+    """Give a member as the message ``change`` leaves it, or None if there is then no such member.
+
+    Adding a drained member again leaves it drained, since a bot may add itself at every start.
+    """
+    if change.remove or (before is None and drains_or_restores(change)):
+        return None
+    after = Member()
+    after.CopyFrom(before if before and drains_or_restores(change) else change)
+    if change.restore:
+        after.ClearField("drain")
+    elif change.HasField("drain"):
+        after.drain.CopyFrom(change.drain)
+        is_repeat = before is not None and _drained_as(before, change)
+        after.drain.at_ms = before.drain.at_ms if before and is_repeat else now
+    elif before is not None and before.HasField("drain"):
+        after.drain.CopyFrom(before.drain)
+    return after
+
+
+def _drained_as(member: Member, change: Member) -> bool:
+    is_same = (member.drain.by, member.drain.reason) == (change.drain.by, change.drain.reason)
+    return member.HasField("drain") and is_same
+
+
 class Members:
-    """A pool's members, indexed by name and by label."""
+    """The members that a pool may grant, indexed by name and by label."""
 
     def __init__(self, members: Iterable[Member]) -> None:
         self.by_name: dict[str, Member] = {}
@@ -61,12 +86,13 @@ class Members:
 class Queues:
     """A pool's waiters, in one queue for each set of labels that is asked for.
 
-    Each queue is in order of arrival, and exists only while it has a waiter.
+    A queue exists only while it has a waiter.
     """
 
-    def __init__(self, members: Members) -> None:
+    def __init__(self, members: Members, ranking: Ranking) -> None:
         self._members = members
-        self.by_wants: dict[Wants, OrderedDict[TicketKey, Ticket]] = {}
+        self._ranking = ranking
+        self.by_wants: dict[Wants, RankedQueue] = {}
         self._by_label: dict[Label | None, dict[Wants, None]] = {}
         """Each queue is indexed under the one of its labels that the fewest members had."""
         self._filed_under: dict[Wants, Label | None] = {}
@@ -75,20 +101,20 @@ class Queues:
         wants = wants_of(ticket)
         if wants not in self.by_wants:
             rarest = min(wants, key=lambda label: len(self._members.having(label)), default=None)
-            self.by_wants[wants], self._filed_under[wants] = OrderedDict(), rarest
+            self.by_wants[wants], self._filed_under[wants] = RankedQueue(self._ranking), rarest
             self._by_label.setdefault(rarest, {})[wants] = None
-        self.by_wants[wants][key_of(ticket)] = ticket
+        self.by_wants[wants].append(ticket)
 
     def remove(self, ticket: Ticket) -> None:
         wants = wants_of(ticket)
-        del self.by_wants[wants][key_of(ticket)]
+        self.by_wants[wants].remove(ticket)
         if not self.by_wants[wants]:
             label = self._filed_under.pop(wants)
             del self.by_wants[wants], self._by_label[label][wants]
             if not self._by_label[label]:
                 del self._by_label[label]
 
-    def suited_by(self, name: str) -> Iterator[OrderedDict[TicketKey, Ticket]]:
+    def suited_by(self, name: str) -> Iterator[RankedQueue]:
         """Give the queues whose waiters the member ``name`` could serve."""
         member = self._members.by_name[name]
         for label in (None, *sorted(member.labels.items())):
@@ -96,7 +122,7 @@ class Queues:
                 if suits(member, wants):
                     yield self.by_wants[wants]
 
-    def earliest_for(self, name: str) -> Ticket | None:
-        """Give the earliest waiter that the member ``name`` could serve."""
-        heads = (next(iter(queue.values())) for queue in self.suited_by(name))
-        return min(heads, key=lambda ticket: ticket.place, default=None)
+    def first_for(self, name: str) -> Ticket | None:
+        """Give the waiter that goes first, of those that the member ``name`` could serve."""
+        heads = (head for queue in self.suited_by(name) for head in queue.heads())
+        return min(heads, key=self._ranking.key, default=None)

@@ -39,6 +39,13 @@ class GrantPolicy:
         """Choose a waiter to grant. The table grants it, and asks again until it gets None."""
         return None
 
+    def take_outcome(self, grant: NextGrant) -> Notice.Outcome:
+        """Say how the previous lease ended on what is about to be granted.
+
+        ``holder_removed`` later finds on the ticket what the next holder is to be told.
+        """
+        return Notice.UNKNOWN
+
     def reserved_bytes(self, newcomer: Ticket | None) -> int:
         """Give the room needed for the policy's own state, and for tickets to grow when granted.
 
@@ -93,6 +100,18 @@ class GrantPolicy:
     @property
     def needs_probes(self) -> bool:
         """Whether someone who is not in this table waits for one of its holders."""
+        return False
+
+    def obstructing_waiters(self) -> list[Ticket]:
+        """Give the waiters for whose sake something that is free is kept from later requests.
+
+        Their runs are watched as holders' are. Any other closed waiter is found at its grant.
+        """
+        return []
+
+    @property
+    def has_settings(self) -> bool:
+        """Whether an operator has set something that only a host of ``LAB_VERSION`` would heed."""
         return False
 
     # The policy's own state.

@@ -24,14 +24,19 @@ _MAX_BYTES_OF_REPORTS = 10_000
 
 GRANT_BYTES = 190
 """How much a ticket grows when it is granted, apart from its member's name and named reports."""
+OUTCOME_BYTES = 22
+"""A holder's ticket grows by this too. It comes out of the room for notices."""
 _TICKET_BYTES = 85
 _LOAN_BYTES = 160
 _CUSTODY_BYTES = 120
+_GROUP_BYTES = 60
+"""This is for a group's count of yielded loans, and for the time until which it keeps one."""
 
 
 def of_ticket(ticket: Ticket) -> int:
     """Give the size of a ticket while it waits, with room for the custody of a carried lease."""
     fixed = _TICKET_BYTES + (_CUSTODY_BYTES if ticket.request.carry else 0)
+    fixed += _GROUP_BYTES if ticket.request.HasField("group") else 0
     return fixed + _of_text(ticket.workflow_id) + _of_fields(ticket.request)
 
 
@@ -104,8 +109,12 @@ def _of_fields(message: Message) -> int:
         elif isinstance(value, int):
             # A number may be quoted, and a bool or an enum is a word.
             size += 18 if field.enum_type else max(len(str(value)), 2) + 2
-        else:
+        elif isinstance(value, Message):
+            size += _of_fields(value)
+        elif field.message_type:
             size += 2 + sum(_of_text(name) + _of_text(text) + 2 for name, text in value.items())
+        else:
+            size += 2 + sum(_of_text(text) + 1 for text in value)
     return size
 
 

@@ -73,12 +73,13 @@ class LockStateMachine:
         self.activity_running = False
         """Only one local activity runs at a time, because two could replay in another order."""
         self.watched: list[Ticket] = []
-        """After a step, the holders whose closing the driver has to report, by ``HolderClosed``."""
+        """After a step, the tickets whose closing the driver has to report, by ``HolderClosed``."""
         self._lock_id = lock_id
         self._waits_quietly = waits_quietly
         self._skips_time = skips_time
         self._new_id = new_id
         self._closes_at_once = closes_at_once
+        self._began_with_settings = table.policy.has_settings
         self._was_reset = False
         self._signals_in_flight = 0
         self._undelivered: dict[tuple[str, str, type], MutexMessage] = {}
@@ -107,11 +108,15 @@ class LockStateMachine:
         if not arrived and sent.member and isinstance(sent.message, Request | Release):
             self._undelivered[sent.mutex_id, sent.message.id, type(sent.message)] = sent
 
-    def activity_finished(self, now: int, closed_tokens: Iterable[int] = ()) -> None:
-        """Report the end of the local activity, with the holders that a probe found closed."""
+    def activity_finished(
+        self, now: int, closed_tokens: Iterable[int] = (), closed_places: Iterable[int] = ()
+    ) -> None:
+        """Report the end of the local activity, with the holders and waiters found closed."""
         self.activity_running = False
         for token in closed_tokens:
             self.table.holder_closed(token, now)
+        for place in closed_places:
+            self.table.waiter_closed(place)
 
     def replace_after_reset(self, table: Table) -> None:
         """Go on with the table that was recovered from the run which a reset ended.
@@ -152,7 +157,11 @@ class LockStateMachine:
         yield from self._probe_and_set_timer(now, history)
 
     def _must_roll_over(self, history: HistoryUse) -> bool:
-        if history.share < shares.LOCK_ROLLOVER and not history.continue_as_new_suggested:
+        # An older host that recovers this run skips the signals that are too new for it, and would
+        # forget a size or a drain. It does stop at a run whose first state is too new.
+        has_new_settings = self.table.policy.has_settings and not self._began_with_settings
+        is_long = history.share >= shares.LOCK_ROLLOVER or history.continue_as_new_suggested
+        if not is_long and not has_new_settings:
             return False
         # A Go caller sends its release to the run that it asked, and so cannot reach the next run.
         return history.share >= shares.LOCK_FORCED_ROLLOVER or not self.table.has_go_callers
@@ -188,10 +197,12 @@ class LockStateMachine:
         table = self.table
         times = [table.next_due(), self._busy_at + table.config.idle_ms if table.idle else None]
         holders = table.watched_holders() if table.needs_probes else []
+        holders += table.policy.obstructing_waiters()
         quiet = holders and table.is_awaited and not table.borrower and self._waits_quietly()
         self.watched = holders if quiet else []
         if holders and not self.activity_running:
-            last_known_open = max(self._probed_at, min(ticket.granted_ms for ticket in holders))
+            seen_at = min(ticket.granted_ms or ticket.asked_ms for ticket in holders)
+            last_known_open = max(self._probed_at, seen_at)
             probe_at = last_known_open + self._probe_interval(holders, history)
             if now >= probe_at or table.must_recall:
                 yield self._start_probe(holders, now)

@@ -7,17 +7,18 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 
 from temporal_threads.locks.protocol import (
-    CARRY_VERSION,
     DEFAULT_GO_TIMEOUT_MS,
     VERSION,
     GoCallerRelease,
     LockMessage,
 )
 from temporal_threads.locks.protocol.go import is_go_caller
+from temporal_threads.locks.protocol.terms import version_of_request, version_of_state
 from temporal_threads.locks.table import custody, reports, sizes
 from temporal_threads.locks.table.config import TableConfig
 from temporal_threads.locks.table.loans import borrower_of
 from temporal_threads.locks.table.policy import GrantPolicy
+from temporal_threads.locks.table.ranking import Ranking
 from temporal_threads.locks.table.tickets import (
     TicketKey,
     due_at,
@@ -26,6 +27,7 @@ from temporal_threads.locks.table.tickets import (
     key_of,
     leaves_at,
     may_leave,
+    outcome_after,
 )
 from temporal_threads.proto.locks_pb2 import (
     Custody,
@@ -82,6 +84,8 @@ class Table:
         """Asked when the next token has fallen behind the clock. A workflow puts its gate here."""
         self.has_spare_room: Callable[[], bool] = lambda: True
         """Asked when only the spare room could take a request. A workflow puts its gate here."""
+        self.ranking = Ranking(config.ageing_ms, state.aged_ms)
+        self._holds_back_grants = False
         self._probe_requested = False
         self._validity_changed = False
         self._ticket_bytes = sum(map(sizes.of_ticket, state.holders))
@@ -123,25 +127,33 @@ class Table:
             reports.allow_for_silence(ticket, now)
             if ticket.grants_sent or has_ended(ticket):
                 table._repeat_answer(ticket)
+        # What is free must not go to the earliest waiter if a later one is more urgent.
+        queued = (ticket.request for ticket in state.waiters if not ticket.request.only_if_free)
+        table._holds_back_grants = any(request.priority for request in queued)
         for ticket in state.waiters:
             table._request(ticket, now)
+            table.grant_waiters(now)
+        if table._holds_back_grants:
+            table._holds_back_grants = False
             table.grant_waiters(now)
         return table
 
     def state(self) -> State:
         """Save the table. The result fits one payload, for which some notices may be left out."""
         self.check()
+        used_bytes = self.used_bytes() + sizes.OUTCOME_BYTES * len(self.holders)
         state = State(
             next_token=self.next_token,
             next_place=self.next_place,
             holders=self.holders.values(),
             waiters=self.waiters.values(),
-            unsent=sizes.notices_that_fit(self.unsent, self.used_bytes(), self.config),
+            unsent=sizes.notices_that_fit(self.unsent, used_bytes, self.config),
             payload_bytes=self.config.payload_bytes,
+            aged_ms=self.ranking.now if self.ranking.has_priorities else 0,
         )
-        state.version = custody.version_for([*state.holders, *state.waiters], state.unsent)
         sizes.fit_reports(state.holders, self.config)
         self.policy.save(state)
+        state.version = version_of_state(state)
         return state
 
     def check(self) -> None:
@@ -237,7 +249,7 @@ class Table:
                 self._release(message, now)
             case GoCallerRelease():
                 for ticket in self.leases(message.token):
-                    self._let_go(ticket, now, work_may_be_running=False)
+                    self._let_go(ticket, Release(), now)
             case Extend():
                 self._extend(message, now)
             case Report():
@@ -251,6 +263,8 @@ class Table:
             case HolderClosed():
                 for token in message.tokens:
                     self.holder_closed(token, now)
+                for place in message.places:
+                    self.waiter_closed(place)
         self.grant_waiters(now)
 
     def advance(self, now: int) -> None:
@@ -273,6 +287,12 @@ class Table:
             self.end_lease(ticket, now, "its workflow has closed" if ticket.request.carry else None)
             reports.end_standing(ticket, now + ticket.request.grace_ms)
             self._note_due(due_at(ticket))
+
+    def waiter_closed(self, place: int) -> None:
+        """Drop a waiter that holds others back, and whose run has closed."""
+        for ticket in self.policy.obstructing_waiters():
+            if ticket.place == place:
+                self.remove(key_of(ticket))
 
     def grant_undeliverable(self, token: int, now: int) -> None:
         """Take back a grant whose caller could not be signalled."""
@@ -343,17 +363,20 @@ class Table:
             self.try_waiters[key_of(ticket)] = ticket
         self._ticket_bytes += sizes.of_ticket(ticket)
         self._go_callers += is_go_caller(ticket)
+        self.ranking.enqueued(ticket)
         self.policy.enqueued(ticket)
 
     def grant_waiters(self, now: int) -> None:
         """Grant each waiter that the policy chooses, until it chooses none."""
+        self.ranking.advance(now)
         self.policy.advance(now)
-        while chosen := self.policy.next_grant():
+        while not self._holds_back_grants and (chosen := self.policy.next_grant()):
             ticket, member = chosen
-            timeout_ms = ticket.request.timeout_ms
+            timeout_ms = 0 if ticket.request.deadline_deferred else ticket.request.timeout_ms
             deadline_ms = now + timeout_ms if timeout_ms else 0
             if now * 1000 - self.next_token > _MAX_TOKEN_LAG and self.takes_tokens_from_clock():
                 self.raise_counters(next_token=now * 1000)
+            ticket.outcome = self.policy.take_outcome(chosen)
             self.start_lease(
                 ticket, now, token=self.next_token, member=member, deadline_ms=deadline_ms
             )
@@ -385,6 +408,7 @@ class Table:
         """Start a holder's grace period if it has not begun, and send it any ``reason``."""
         if not has_ended(ticket):
             ticket.free_at_ms = now + ticket.request.grace_ms
+            ticket.outcome = Notice.LOST
             self._note_due(ticket.free_at_ms)
             self._validity_changed = True
             if reason is not None:
@@ -413,10 +437,10 @@ class Table:
         self._ticket_bytes -= sizes.of_ticket(ticket)
         self._go_callers -= is_go_caller(ticket)
 
-    def refuse(self, waiter: Ticket, kind: Notice.Kind) -> None:
+    def refuse(self, waiter: Ticket, kind: Notice.Kind, reason: str = "") -> None:
         """Take a waiter out of the table, and tell its caller why."""
         self.remove(key_of(waiter))
-        self._notify(waiter, kind)
+        self._notify(waiter, kind, reason)
         if kind == Notice.BUSY and not self.borrower:
             # The holder may have closed, and then the caller's next try should succeed.
             self.request_probe()
@@ -464,18 +488,22 @@ class Table:
         if holder:
             self.raise_counters(next_token=release.next_token)
         if holder and not holder.request.loan:
-            self._let_go(holder, now, work_may_be_running=release.unquiet)
+            self._let_go(holder, release, now)
         elif release.id:
+            if holder:
+                holder.outcome = outcome_after(holder, release)
             self.remove(key)
 
-    def _let_go(self, holder: Ticket, now: int, *, work_may_be_running: bool) -> None:
+    def _let_go(self, holder: Ticket, release: Release, now: int) -> None:
         """Act on a holder's own release. It answers for the standing reports, but for no others."""
+        work_may_be_running = release.unquiet
+        holder.outcome = outcome = outcome_after(holder, release)
         reports.end_standing(holder, now + holder.request.grace_ms if work_may_be_running else now)
         if not work_may_be_running and all(work.until_ms <= now for work in holder.running):
             self.remove(key_of(holder))
             return
         self.end_lease(holder, now)
-        holder.released = True
+        holder.released, holder.outcome = True, outcome
         if not work_may_be_running:
             holder.free_at_ms = now
         self._note_due(due_at(holder))
@@ -492,7 +520,8 @@ class Table:
         holder = self.holders.get((extend.id, extend.run_id))
         if holder is None or is_go_caller(holder) or has_ended(holder):
             return
-        if 0 < holder.deadline_ms < extend.deadline_ms:
+        may_move = holder.deadline_ms or holder.request.deadline_deferred
+        if may_move and holder.deadline_ms < extend.deadline_ms:
             self.set_deadline(holder, extend.deadline_ms)
         self._notify(holder, Notice.EXTENDED)
 
@@ -522,6 +551,7 @@ class Table:
     def _dequeue(self, ticket: Ticket) -> None:
         del self.waiters[key_of(ticket)]
         self.try_waiters.pop(key_of(ticket), None)
+        self.ranking.dequeued(ticket)
         self.policy.dequeued(ticket)
 
     def _note_due(self, at_ms: int) -> None:
@@ -550,8 +580,8 @@ class Table:
             carry=ticket.request.carry,
         )
         if kind == Notice.GRANTED:
-            if notice.carry:
-                # An older host that recovers from this history must not pass over this lease.
-                notice.version = CARRY_VERSION
+            # An older host that recovers from this history must not pass over this lease.
+            notice.version = version_of_request(ticket.request)
+            notice.previous = ticket.outcome
             self.policy.annotate_grant(notice)
         self.unsent.append(notice)

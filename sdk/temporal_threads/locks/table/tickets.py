@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from temporal_threads.locks.protocol import go
 from temporal_threads.locks.table import reports
-from temporal_threads.proto.locks_pb2 import Notice, Ticket
+from temporal_threads.proto.locks_pb2 import Notice, Release, Ticket
 
 TicketKey = tuple[str, str]
 """A request's ID and its caller's run ID. Copies of one request have the same key."""
@@ -47,3 +47,12 @@ def may_leave(holder: Ticket, now: int) -> bool:
 def due_at(holder: Ticket) -> int:
     """Give when the holder's lease ends or it leaves the table, whichever is next, or else 0."""
     return leaves_at(holder) if has_ended(holder) else holder.deadline_ms
+
+
+def outcome_after(holder: Ticket, release: Release) -> Notice.Outcome:
+    """Give what the next holder is to be told, once ``holder`` has sent ``release``."""
+    if has_ended(holder) or release.unused:
+        return holder.outcome
+    if holder.request.loan:
+        return release.outcome
+    return release.outcome or Notice.RELEASED

@@ -9,4 +9,4 @@ from temporal_threads.proto.locks_pb2 import State
 
 def policy_for(table: Table, state: State) -> GrantPolicy:
     """Make the policy for the kind of lock that ``state`` belongs to."""
-    return PoolPolicy(table, state) if state.pool else PermitPolicy(table)
+    return PoolPolicy(table, state) if state.pool else PermitPolicy(table, state)

@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import islice
 
 from temporal_threads.locks.protocol import GoHostGrant, GoHostRelease, LockMessage
-from temporal_threads.locks.table import sizes
+from temporal_threads.locks.protocol.terms import (
+    DEFAULT_PRIORITY,
+    drains_or_restores,
+    priority_of,
+    stated_priority,
+)
+from temporal_threads.locks.table import reservations, sizes
+from temporal_threads.locks.table.assignment import Readiness, Unclaimed
 from temporal_threads.locks.table.config import TableConfig
 from temporal_threads.locks.table.effects import MutexMessage
+from temporal_threads.locks.table.groups import Groups, is_grouped
 from temporal_threads.locks.table.loans import Loans
-from temporal_threads.locks.table.matching import Members, Queues, wants_of
+from temporal_threads.locks.table.matching import Members, Queues, member_after, wants_of
+from temporal_threads.locks.table.planning import Plan, Planner, Reservation
 from temporal_threads.locks.table.policies.permits import permits_conflict
 from temporal_threads.locks.table.policy import GrantPolicy, NextGrant
 from temporal_threads.locks.table.table import Table
@@ -19,38 +29,56 @@ from temporal_threads.proto.locks_pb2 import Loan, Member, Notice, Recall, State
 
 
 class PoolPolicy(GrantPolicy):
-    """Grants each free member to the earliest waiter whose labels it has.
+    """Grants each free member to the first waiter in rank whose labels it has.
 
     A member is free if it has no holder and the pool has borrowed its mutex; loans.py has the rules
-    for borrowing. A member that is removed keeps its holder, and is granted to nobody else.
+    for borrowing. A member that is removed or drained keeps its holder, and is granted to nobody
+    else. While a group waits, grants are made by planning.py instead, once for each batch.
     """
 
     def __init__(self, table: Table, state: State) -> None:
         self._table = table
-        self.members = Members(state.members)
+        self.members = Members(each for each in state.members if not each.HasField("drain"))
+        self.drained = {each.name: each for each in state.members if each.HasField("drain")}
         self.loans = Loans(state, self.members, table.config)
-        self._queues = Queues(self.members)
+        self._queues = Queues(self.members, table.ranking)
+        self._groups = Groups(self.members, table.ranking)
+        self._planned: deque[NextGrant] = deque()
+        self._reservations: dict[str, Reservation] = {}
+        self._kept = {loan.member: loan for loan in self.loans.by_id.values() if loan.kept_until_ms}
+        """The loans that stay although they are due to go back. Each plan reviews them."""
         self._member_bytes = sizes.of_members(state)
         self._held = {ticket.member for ticket in state.holders}
         self._free = dict.fromkeys(filter(self._is_free, self.members.by_name))
         self._candidates = dict(self._free)
         """The free members that may match a waiter. The other free ones are known to match none."""
-        self._demand_may_have_dropped = True
+        self._demand_may_have_dropped = self._demand_may_be_more_urgent = True
         # A recovered state can have loans that should have been returned already.
         for loan in list(self.loans.by_id.values()):
-            self._return_if_due(loan)
+            if loan.member not in self._kept:
+                self._return_if_due(loan)
 
     # Decisions.
 
     def conflict(self, ticket: Ticket) -> str | None:
-        return permits_conflict(self._table, ticket)
+        if ticket.request.shared or ticket.request.count > 1:
+            return "a pool has no shared mode, and grants one member for each request"
+        in_group = self._groups.conflict(ticket) if is_grouped(ticket) else None
+        return in_group or permits_conflict(self._table, ticket)
 
     def next_grant(self) -> NextGrant | None:
+        if self._planned or self._groups.by_shape:
+            return self._planned[0] if self._planned else None
         while name := next(iter(self._candidates), None):
-            if ticket := self._queues.earliest_for(name):
+            if ticket := self._queues.first_for(name):
                 return NextGrant(ticket, name)
             del self._candidates[name]
         return None
+
+    def take_outcome(self, grant: NextGrant) -> Notice.Outcome:
+        loan = self.loans.by_member[grant.member]
+        outcome, loan.outcome = loan.outcome, Notice.UNKNOWN
+        return outcome
 
     def reserved_bytes(self, newcomer: Ticket | None) -> int:
         # Each member's size allows for the growth of its holder's ticket.
@@ -61,13 +89,22 @@ class PoolPolicy(GrantPolicy):
         more = sizes.of_member(member) - self._bytes_of(member.name)
         return more > 0 and self._table.used_bytes() + more > self._table.config.max_bytes
 
-    def refused(self, members: Iterable[Member]) -> list[Member]:
-        """Give those of ``members`` that the pool lacks for want of room, after they were added.
+    def refused(self, changes: Iterable[Member]) -> list[Member]:
+        """Give those of the ``changes``, which were sent, that the pool ignored for want of room.
 
         If it has room for one that it lacks, somebody else has since changed or removed that one.
         """
-        present = self.members.by_name
-        return [m for m in members if present.get(m.name) != m and self.is_too_full_for(m)]
+        refused = []
+        for change in changes:
+            present = self._member(change.name)
+            wanted = member_after(change, present, self._table.ranking.now)
+            if wanted and wanted != present and self.is_too_full_for(wanted):
+                refused.append(change)
+        return refused
+
+    def unknown(self, changes: Iterable[Member]) -> list[str]:
+        """Give the names that ``changes`` would drain or restore, and that are not members."""
+        return [m.name for m in changes if drains_or_restores(m) and not self._member(m.name)]
 
     # What has happened in the table.
 
@@ -77,7 +114,7 @@ class PoolPolicy(GrantPolicy):
                 # A waiter has repeated its request, so the pool repeats its own to the mutexes.
                 self.loans.repeat_requests(now)
             case Member():
-                self._change_member(message)
+                self._change_member(message, now)
             case Notice():
                 self._on_mutex_notice(message, now)
             case Recall():
@@ -91,18 +128,33 @@ class PoolPolicy(GrantPolicy):
             self._return_if_due(loan)
 
     def enqueued(self, ticket: Ticket) -> None:
-        self._queues.append(ticket)
+        (self._groups if is_grouped(ticket) else self._queues).append(ticket)
+        self._demand_may_be_more_urgent = True
 
     def admitted(self, ticket: Ticket, now: int) -> None:
-        if name := next(self.members.suiting(wants_of(ticket), self._free), None):
+        if is_grouped(ticket) or self._groups.by_shape:
+            return
+        if self._candidates:
+            # Recovery is admitting several waiters before it grants any.
+            self._candidates = dict(self._free)
+        elif name := next(self.members.suiting(wants_of(ticket), self._free), None):
             self._candidates[name] = None
 
     def dequeued(self, ticket: Ticket) -> None:
-        self._queues.remove(ticket)
-        self._demand_may_have_dropped |= wants_of(ticket) not in self._queues.by_wants
+        if is_grouped(ticket):
+            self._groups.remove(ticket)
+            self._demand_may_have_dropped = True
+            if not self._groups.by_shape:
+                self._candidates = dict(self._free)
+        else:
+            self._queues.remove(ticket)
+            self._demand_may_have_dropped |= wants_of(ticket) not in self._queues.by_wants
 
     def granted(self, ticket: Ticket) -> None:
         name = ticket.member
+        if self._planned:
+            self._planned.popleft()
+        self._stop_keeping(name)
         # The member goes to the back, so that the members are used in turn.
         self.members.put(self.members.by_name[name])
         self._held.add(name)
@@ -112,6 +164,8 @@ class PoolPolicy(GrantPolicy):
         self._member_bytes -= self._bytes_of(ticket.member)
         self._held.remove(ticket.member)
         self._member_bytes += self._bytes_of(ticket.member)
+        if loan := self.loans.by_member.get(ticket.member):
+            loan.outcome = ticket.outcome
         self._return_or_free(ticket.member)
 
     def annotate_grant(self, notice: Notice) -> None:
@@ -122,28 +176,59 @@ class PoolPolicy(GrantPolicy):
 
     def end_batch(self, new_id: Callable[[], str]) -> None:
         """Ask for the mutexes that the waiters need, and withdraw the requests that none needs."""
+        table = self._table
+        for ticket in self._groups.stranded(table.ranking.now - table.config.group_arrival_ms):
+            table.refuse(ticket, Notice.REVOKED, "the rest of its group has not arrived")
+        if self._demand_may_be_more_urgent:
+            self._demand_may_be_more_urgent = False
+            self._withdraw_requests_of_lower_priority()
+        # A plan that returns a loan or refuses a try leaves members for another plan to claim.
+        while (self._groups.by_shape or self._reservations or self._kept) and self._plan(new_id):
+            pass
+        if not self._groups.by_shape:
+            self._borrow_for_singles(new_id)
+        if self._demand_may_have_dropped:
+            self._demand_may_have_dropped = False
+            for loan in self.loans.unanswered:
+                if not self._heads_suited_by(loan.member):
+                    self.loans.give_back(loan)
+
+    def _borrow_for_singles(self, new_id: Callable[[], str]) -> None:
         queues = self._queues.by_wants
         servable = self.loans.borrow(queues, new_id)
         for key, ticket in list(self._table.try_waiters.items()):
             wants = wants_of(ticket)
-            if wants in servable and key not in islice(queues[wants], servable[wants]):
+            if is_grouped(ticket) or wants not in servable:
+                continue
+            if key not in map(key_of, islice(queues[wants], servable[wants])):
                 self._table.refuse(ticket, Notice.BUSY)
-        if self._demand_may_have_dropped:
-            self._demand_may_have_dropped = False
-            for loan in self.loans.unanswered:
-                if not any(self._queues.suited_by(loan.member)):
-                    self.loans.give_back(loan)
 
     def take_mutex_message(self, *, rolling_over: bool) -> MutexMessage | None:
         return self.loans.take_message(self._table.next_token, only_returns=rolling_over)
 
     def next_due(self) -> int | None:
-        loan = self.loans.first_to_end()
-        return loan.ends_ms if loan else None
+        loan, incomplete_since = self.loans.first_to_end(), self._groups.incomplete_since()
+        times = [loan.ends_ms if loan else None, *(x.kept_until_ms for x in self._kept.values())]
+        if incomplete_since is not None:
+            times.append(incomplete_since + self._table.config.group_arrival_ms)
+        if self._reservations and self._table.ranking.has_priorities:
+            # A waiter that rises past a group may take what that has reserved.
+            queues = (*self._queues.by_wants.values(), *self._groups.by_shape.values())
+            times.append(self._table.ranking.next_rise(t for each in queues for t in each.heads()))
+        return min(filter(None, times), default=None)
+
+    def obstructing_waiters(self) -> list[Ticket]:
+        leaders = {key_of(each.leader): each.leader for each in self._reservations.values()}
+        waiting = (each for key, each in leaders.items() if key in self._table.waiters)
+        return list(filter(self._groups.is_complete, waiting))
 
     @property
     def idle(self) -> bool:
-        return self.loans.idle and not self.members.by_name
+        return self.loans.idle and not self.members.by_name and not self.drained
+
+    @property
+    def has_settings(self) -> bool:
+        return bool(self.drained)
 
     @property
     def needs_probes(self) -> bool:
@@ -153,7 +238,7 @@ class PoolPolicy(GrantPolicy):
 
     def save(self, state: State) -> None:
         state.pool = True
-        state.members.extend(self.members.by_name.values())
+        state.members.extend([*self.members.by_name.values(), *self.drained.values()])
         state.loans.extend(self.loans.by_member.values())
         state.returned.extend(
             sizes.returns_that_fit(self.loans.unsent_returns(), self._table.config)
@@ -163,23 +248,77 @@ class PoolPolicy(GrantPolicy):
         assert len(self._held) == len(self._table.holders), "a member has two holders"
 
     def other_occupants(self) -> str:
-        holders, members = len(self._table.holders), len(self.members.by_name)
+        holders, members = len(self._table.holders), len(self.members.by_name) + len(self.drained)
         return f"{holders:,} holders and {members:,} members" if members else ""
 
     def counts(self) -> dict[str, int]:
-        return {"Members": len(self.members.by_name)}
+        drained = {"Drained": len(self.drained)} if self.drained else {}
+        return {"Members": len(self.members.by_name) + len(self.drained), **drained}
+
+    # Groups.
+
+    def _plan(self, new_id: Callable[[], str] | None) -> bool:
+        """Make a plan and carry it out. Say whether that has left anything to plan again.
+
+        Only with ``new_id`` does it try mutexes, and refuse the requests that will not wait.
+        """
+        plan = self._make_plan()
+        self._reservations = plan.reservations
+        self._planned.extend(plan.grants)
+        self._table.grant_waiters(self._table.ranking.now)
+        loans, waiters = len(self.loans.by_id), len(self._table.waiters)
+        for loan in list(self._kept.values()):
+            self._return_if_due(loan)
+        has_returned = len(self.loans.by_id) < loans
+        if new_id is not None:
+            for name in plan.tries[: self.loans.room_for_tries]:
+                self.loans.try_member(name, new_id())
+            self._refuse_hopeless_tries(plan)
+        return has_returned or len(self._table.waiters) < waiters
+
+    def _make_plan(self) -> Plan:
+        if not self._groups.by_shape:
+            return Plan()
+        readiness = dict.fromkeys(self.loans.spare, Readiness.SPARE)
+        readiness |= dict.fromkeys(self.loans.being_tried, Readiness.TRYING)
+        for name in self._free:
+            is_kept = self.loans.by_member[name].kept_until_ms
+            readiness[name] = Readiness.KEPT if is_kept else Readiness.FREE
+        for name in self._held:
+            # A recovered holder may lack its loan.
+            readiness.pop(name, None)
+        unclaimed = Unclaimed(self.members, readiness)
+        planner = Planner(self.members, self._queues, self._groups, unclaimed)
+        return planner.plan(self._table.ranking, self.loans.room_for_tries)
+
+    def _refuse_hopeless_tries(self, plan: Plan) -> None:
+        if plan.hopeful is not None:
+            tries = (t for key, t in self._table.try_waiters.items() if key not in plan.hopeful)
+            for ticket in [t for t in tries if not is_grouped(t) or self._groups.is_complete(t)]:
+                self._table.refuse(ticket, Notice.BUSY)
+
+    def _stop_keeping(self, name: str) -> None:
+        if loan := self._kept.pop(name, None):
+            loan.kept_until_ms = 0
 
     # Members.
 
-    def _change_member(self, member: Member) -> None:
-        if not member.remove and self.is_too_full_for(member):
+    def _member(self, name: str) -> Member | None:
+        return self.members.by_name.get(name) or self.drained.get(name)
+
+    def _change_member(self, change: Member, now: int) -> None:
+        name = change.name
+        member = member_after(change, self._member(name), now)
+        if member and self.is_too_full_for(member):
             return
-        name = member.name
         self._member_bytes -= self._bytes_of(name)
         self.members.discard(name)
+        self.drained.pop(name, None)
         self._mark_not_free(name)
         self._demand_may_have_dropped = True
-        if not member.remove:
+        if member and member.HasField("drain"):
+            self.drained[name] = member
+        elif member:
             self.members.put(member)
         self.loans.member_changed(name)
         self._member_bytes += self._bytes_of(name)
@@ -187,7 +326,7 @@ class PoolPolicy(GrantPolicy):
 
     def _bytes_of(self, name: str) -> int:
         """Give the room that a member takes. A removed one takes some for as long as it is held."""
-        if member := self.members.by_name.get(name):
+        if member := self._member(name):
             return sizes.of_member(member)
         if name in self._held:
             return sizes.of_member(sizes.removed_member(name, self.loans.by_member.get(name)))
@@ -212,13 +351,39 @@ class PoolPolicy(GrantPolicy):
             self._return_if_due(loan)
         self._mark_if_free(name)
 
-    def _return_if_due(self, loan: Loan) -> None:
-        """Return a granted loan with no holder, if it was recalled or its member was removed."""
+    def _return_if_due(self, loan: Loan, *, is_asked_for: bool = False) -> None:
+        """Return a granted loan with no holder, if it was recalled or its member is not granted."""
         name = loan.member
-        unwanted = loan.recalled or name not in self.members.by_name
-        if loan.ends_ms and name not in self._held and unwanted:
+        may_grant = name in self.members.by_name
+        if not loan.ends_ms or name in self._held or (may_grant and not loan.recalled):
+            return
+        reservation, now = self._reservations.get(name), self._table.ranking.now
+        is_wanted = is_asked_for or loan.contended
+        if may_grant and reservations.keeps(reservation, loan, now, is_wanted=is_wanted):
+            self._kept[name] = loan
+        else:
+            self._stop_keeping(name)
             self._mark_not_free(name)
             self.loans.give_back(loan)
+
+    def _heads_suited_by(self, name: str) -> list[Ticket]:
+        queues = (*self._queues.suited_by(name), *self._groups.parts.suited_by(name))
+        return [ticket for queue in queues for ticket in queue.heads()]
+
+    def _priority_for(self, name: str) -> int:
+        """Give the priority of the most urgent waiter that a member could serve."""
+        if not self._table.ranking.has_priorities or name not in self.members.by_name:
+            return DEFAULT_PRIORITY
+        priorities = (priority_of(ticket.request) for ticket in self._heads_suited_by(name))
+        return min(priorities, default=DEFAULT_PRIORITY)
+
+    def _withdraw_requests_of_lower_priority(self) -> None:
+        """Make spare the members that a more urgent waiter needs, so that they are asked anew."""
+        for loan in self.loans.unanswered:
+            if loan.queued and self._priority_for(loan.member) < (
+                loan.priority or DEFAULT_PRIORITY
+            ):
+                self.loans.give_back(loan)
 
     def _on_mutex_notice(self, notice: Notice, now: int) -> None:
         loan = self.loans.by_id.get(notice.id)
@@ -231,14 +396,17 @@ class PoolPolicy(GrantPolicy):
                 if ticket.member == loan.member:
                     self._table.revoke(ticket, now, notice.reason, force=notice.force)
         elif notice.kind != Notice.GRANTED:
-            self.loans.refused(loan)
+            self.loans.refused(loan, stated_priority(self._priority_for(loan.member)))
         elif not loan.ends_ms:
             self._table.raise_counters(next_token=notice.token + 1)
             self.loans.granted(loan, now)
+            loan.outcome = notice.previous
             # Even a recalled loan serves one holder, or two pools could starve each other.
             self._mark_if_free(loan.member)
             self._table.grant_waiters(now)
             if notice.contended or loan.recalled:
+                if self._groups.by_shape:
+                    self._plan(None)
                 self.loans.recall(loan, contended=notice.contended)
                 self._return_if_due(loan)
 
@@ -252,7 +420,7 @@ class PoolPolicy(GrantPolicy):
             self._table.request_probe()
         if recall.contended or (loan.ends_ms and not held):
             self.loans.recall(loan, contended=recall.contended)
-            self._return_if_due(loan)
+            self._return_if_due(loan, is_asked_for=True)
         if recall.place and recall.id in self.loans.by_id:
             self.loans.say_in_use(loan, recall.place)
 
@@ -260,8 +428,9 @@ class PoolPolicy(GrantPolicy):
         """Give up every unanswered loan, because the grant does not say which mutex sent it."""
         for loan in self.loans.unanswered:
             self.loans.give_back(loan, go_release=GoHostRelease(grant.release_name))
-            while ticket := self._queues.earliest_for(loan.member):
-                self._table.refuse(ticket, Notice.GO_HOSTED)
+            for queues in (self._queues, self._groups.parts):
+                while ticket := queues.first_for(loan.member):
+                    self._table.refuse(ticket, Notice.GO_HOSTED)
 
 
 def refused_by(pool: State, members: Iterable[Member], config: TableConfig) -> list[Member]:
