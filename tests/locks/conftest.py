@@ -3,6 +3,7 @@
 import pytest
 
 from tests.locks.calls import calls  # noqa: F401
+from tests.locks.lab import lab  # noqa: F401
 from tests.locks.support import KINDS, Lock
 
 
