@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import islice
 
@@ -13,14 +12,13 @@ from temporal_threads.locks.protocol.terms import (
     priority_of,
     stated_priority,
 )
-from temporal_threads.locks.table import reservations, sizes
-from temporal_threads.locks.table.assignment import Readiness, Unclaimed
+from temporal_threads.locks.table import sizes
 from temporal_threads.locks.table.config import TableConfig
 from temporal_threads.locks.table.effects import MutexMessage
-from temporal_threads.locks.table.groups import Groups, is_grouped
+from temporal_threads.locks.table.group_service import GroupService
+from temporal_threads.locks.table.groups import is_grouped
 from temporal_threads.locks.table.loans import Loans
 from temporal_threads.locks.table.matching import Members, Queues, member_after, wants_of
-from temporal_threads.locks.table.planning import Plan, Planner, Reservation
 from temporal_threads.locks.table.policies.permits import permits_conflict
 from temporal_threads.locks.table.policy import GrantPolicy, NextGrant
 from temporal_threads.locks.table.table import Table
@@ -33,7 +31,7 @@ class PoolPolicy(GrantPolicy):
 
     A member is free if it has no holder and the pool has borrowed its mutex; loans.py has the rules
     for borrowing. A member that is removed or drained keeps its holder, and is granted to nobody
-    else. While a group waits, grants are made by planning.py instead, once for each batch.
+    else. While a group waits, grants are made by ``GroupService`` instead, once for each batch.
     """
 
     def __init__(self, table: Table, state: State) -> None:
@@ -42,11 +40,10 @@ class PoolPolicy(GrantPolicy):
         self.drained = {each.name: each for each in state.members if each.HasField("drain")}
         self.loans = Loans(state, self.members, table.config)
         self._queues = Queues(self.members, table.ranking)
-        self._groups = Groups(self.members, table.ranking)
-        self._planned: deque[NextGrant] = deque()
-        self._reservations: dict[str, Reservation] = {}
-        self._kept = {loan.member: loan for loan in self.loans.by_id.values() if loan.kept_until_ms}
-        """The loans that stay although they are due to go back. Each plan reviews them."""
+        self._service = GroupService(
+            table, self.members, self._queues, self.loans, self._return_if_due
+        )
+        self._groups = self._service.groups
         self._member_bytes = sizes.of_members(state)
         self._held = {ticket.member for ticket in state.holders}
         self._free = dict.fromkeys(filter(self._is_free, self.members.by_name))
@@ -55,7 +52,7 @@ class PoolPolicy(GrantPolicy):
         self._demand_may_have_dropped = self._demand_may_be_more_urgent = True
         # A recovered state can have loans that should have been returned already.
         for loan in list(self.loans.by_id.values()):
-            if loan.member not in self._kept:
+            if loan.member not in self._service.kept:
                 self._return_if_due(loan)
 
     # Decisions.
@@ -67,8 +64,8 @@ class PoolPolicy(GrantPolicy):
         return in_group or permits_conflict(self._table, ticket)
 
     def next_grant(self) -> NextGrant | None:
-        if self._planned or self._groups.by_shape:
-            return self._planned[0] if self._planned else None
+        if self._service.planned or self._service.is_in_charge:
+            return next(iter(self._service.planned), None)
         while name := next(iter(self._candidates), None):
             if ticket := self._queues.first_for(name):
                 return NextGrant(ticket, name)
@@ -132,7 +129,7 @@ class PoolPolicy(GrantPolicy):
         self._demand_may_be_more_urgent = True
 
     def admitted(self, ticket: Ticket, now: int) -> None:
-        if is_grouped(ticket) or self._groups.by_shape:
+        if is_grouped(ticket) or self._service.is_in_charge:
             return
         if self._candidates:
             # Recovery is admitting several waiters before it grants any.
@@ -144,7 +141,7 @@ class PoolPolicy(GrantPolicy):
         if is_grouped(ticket):
             self._groups.remove(ticket)
             self._demand_may_have_dropped = True
-            if not self._groups.by_shape:
+            if not self._service.is_in_charge:
                 self._candidates = dict(self._free)
         else:
             self._queues.remove(ticket)
@@ -152,9 +149,7 @@ class PoolPolicy(GrantPolicy):
 
     def granted(self, ticket: Ticket) -> None:
         name = ticket.member
-        if self._planned:
-            self._planned.popleft()
-        self._stop_keeping(name)
+        self._service.granted(name)
         # The member goes to the back, so that the members are used in turn.
         self.members.put(self.members.by_name[name])
         self._held.add(name)
@@ -176,16 +171,11 @@ class PoolPolicy(GrantPolicy):
 
     def end_batch(self, new_id: Callable[[], str]) -> None:
         """Ask for the mutexes that the waiters need, and withdraw the requests that none needs."""
-        table = self._table
-        for ticket in self._groups.stranded(table.ranking.now - table.config.group_arrival_ms):
-            table.refuse(ticket, Notice.REVOKED, "the rest of its group has not arrived")
         if self._demand_may_be_more_urgent:
             self._demand_may_be_more_urgent = False
             self._withdraw_requests_of_lower_priority()
-        # A plan that returns a loan or refuses a try leaves members for another plan to claim.
-        while (self._groups.by_shape or self._reservations or self._kept) and self._plan(new_id):
-            pass
-        if not self._groups.by_shape:
+        self._service.end_batch(self._free, new_id)
+        if not self._service.is_in_charge:
             self._borrow_for_singles(new_id)
         if self._demand_may_have_dropped:
             self._demand_may_have_dropped = False
@@ -207,20 +197,13 @@ class PoolPolicy(GrantPolicy):
         return self.loans.take_message(self._table.next_token, only_returns=rolling_over)
 
     def next_due(self) -> int | None:
-        loan, incomplete_since = self.loans.first_to_end(), self._groups.incomplete_since()
-        times = [loan.ends_ms if loan else None, *(x.kept_until_ms for x in self._kept.values())]
-        if incomplete_since is not None:
-            times.append(incomplete_since + self._table.config.group_arrival_ms)
-        if self._reservations and self._table.ranking.has_priorities:
-            # A waiter that rises past a group may take what that has reserved.
-            queues = (*self._queues.by_wants.values(), *self._groups.by_shape.values())
-            times.append(self._table.ranking.next_rise(t for each in queues for t in each.heads()))
-        return min(filter(None, times), default=None)
+        loan = self.loans.first_to_end()
+        return min(
+            filter(None, [loan.ends_ms if loan else None, self._service.next_due()]), default=None
+        )
 
     def obstructing_waiters(self) -> list[Ticket]:
-        leaders = {key_of(each.leader): each.leader for each in self._reservations.values()}
-        waiting = (each for key, each in leaders.items() if key in self._table.waiters)
-        return list(filter(self._groups.is_complete, waiting))
+        return self._service.reserving_leaders()
 
     @property
     def idle(self) -> bool:
@@ -254,52 +237,6 @@ class PoolPolicy(GrantPolicy):
     def counts(self) -> dict[str, int]:
         drained = {"Drained": len(self.drained)} if self.drained else {}
         return {"Members": len(self.members.by_name) + len(self.drained), **drained}
-
-    # Groups.
-
-    def _plan(self, new_id: Callable[[], str] | None) -> bool:
-        """Make a plan and carry it out. Say whether that has left anything to plan again.
-
-        Only with ``new_id`` does it try mutexes, and refuse the requests that will not wait.
-        """
-        plan = self._make_plan()
-        self._reservations = plan.reservations
-        self._planned.extend(plan.grants)
-        self._table.grant_waiters(self._table.ranking.now)
-        loans, waiters = len(self.loans.by_id), len(self._table.waiters)
-        for loan in list(self._kept.values()):
-            self._return_if_due(loan)
-        has_returned = len(self.loans.by_id) < loans
-        if new_id is not None:
-            for name in plan.tries[: self.loans.room_for_tries]:
-                self.loans.try_member(name, new_id())
-            self._refuse_hopeless_tries(plan)
-        return has_returned or len(self._table.waiters) < waiters
-
-    def _make_plan(self) -> Plan:
-        if not self._groups.by_shape:
-            return Plan()
-        readiness = dict.fromkeys(self.loans.spare, Readiness.SPARE)
-        readiness |= dict.fromkeys(self.loans.being_tried, Readiness.TRYING)
-        for name in self._free:
-            is_kept = self.loans.by_member[name].kept_until_ms
-            readiness[name] = Readiness.KEPT if is_kept else Readiness.FREE
-        for name in self._held:
-            # A recovered holder may lack its loan.
-            readiness.pop(name, None)
-        unclaimed = Unclaimed(self.members, readiness)
-        planner = Planner(self.members, self._queues, self._groups, unclaimed)
-        return planner.plan(self._table.ranking, self.loans.room_for_tries)
-
-    def _refuse_hopeless_tries(self, plan: Plan) -> None:
-        if plan.hopeful is not None:
-            tries = (t for key, t in self._table.try_waiters.items() if key not in plan.hopeful)
-            for ticket in [t for t in tries if not is_grouped(t) or self._groups.is_complete(t)]:
-                self._table.refuse(ticket, Notice.BUSY)
-
-    def _stop_keeping(self, name: str) -> None:
-        if loan := self._kept.pop(name, None):
-            loan.kept_until_ms = 0
 
     # Members.
 
@@ -357,12 +294,8 @@ class PoolPolicy(GrantPolicy):
         may_grant = name in self.members.by_name
         if not loan.ends_ms or name in self._held or (may_grant and not loan.recalled):
             return
-        reservation, now = self._reservations.get(name), self._table.ranking.now
-        is_wanted = is_asked_for or loan.contended
-        if may_grant and reservations.keeps(reservation, loan, now, is_wanted=is_wanted):
-            self._kept[name] = loan
-        else:
-            self._stop_keeping(name)
+        if not (may_grant and self._service.keeps(loan, is_wanted=is_asked_for or loan.contended)):
+            self._service.stop_keeping(name)
             self._mark_not_free(name)
             self.loans.give_back(loan)
 
@@ -405,8 +338,8 @@ class PoolPolicy(GrantPolicy):
             self._mark_if_free(loan.member)
             self._table.grant_waiters(now)
             if notice.contended or loan.recalled:
-                if self._groups.by_shape:
-                    self._plan(None)
+                if self._service.is_in_charge:
+                    self._service.grant_by_plan(self._free)
                 self.loans.recall(loan, contended=notice.contended)
                 self._return_if_due(loan)
 
