@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from urllib.parse import parse_qsl, urlencode
 
@@ -27,9 +28,10 @@ _VARIABLE = "TEMPORAL_THREADS_LOCKS_HELD"
 """The lock IDs and tokens of every ``lock run`` round this process, as in a URL's query."""
 
 
-def environment_under(locked: Address, token: int) -> dict[str, str]:
-    """Return the variable that tells a command of this lease, and of those round this process."""
-    return {_VARIABLE: urlencode([*_from_environment(), (locked.lock_id, str(token))])}
+def environment_under(leases: Iterable[tuple[Address, int]]) -> dict[str, str]:
+    """Return the variable that tells a command of these tokens, and of those round this process."""
+    own = ((locked.lock_id, str(token)) for locked, token in leases)
+    return {_VARIABLE: urlencode([*_from_environment(), *own])}
 
 
 async def check_not_held_by_callers(client: Client, address: Address, terms: Request) -> None:

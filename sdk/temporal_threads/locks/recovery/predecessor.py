@@ -41,11 +41,11 @@ async def inherited_state(
         continued = history[-1].workflow_execution_continued_as_new_event_attributes
         # Our own code writes this memo once a run has a table. A starter cannot know the host.
         has_memo = protocol.VALIDITY_MEMO in previous.raw_info.memo.fields
-        had_table = has_memo and not any(map(_is_go_hosts_grant, history))
+        had_table = has_memo and not any(map(is_go_hosts_grant, history))
         if had_table and continued.new_execution_run_id:
             previous = await describe(client, lock_id, continued.new_execution_run_id)
             continue
-        copied = _copied_by_reset(history)
+        copied = copied_by_reset(history)
         if had_table and not copied:
             events = history
             break
@@ -53,7 +53,7 @@ async def inherited_state(
         # worker hosted it. Its signals still count, unless it sent any and so had acted on them.
         if not any(event.HasField(_SENT) for event in history[copied:]):
             unread[:0] = [event for event in history[copied:] if event.HasField(_RECEIVED)]
-        previous = await earlier.before(Start() if copied else _start_of(history))
+        previous = await earlier.before(Start() if copied else start_of(history))
     state = await asyncio.to_thread(rebuild_state, events, config, unread=unread, pool=start.pool)
     if is_idle_exit and previous is not None and not start.pool:
         state.free.CopyFrom(await _free_permits(client, lock_id, previous.run_id))
@@ -63,7 +63,7 @@ async def inherited_state(
 async def copied_signals(client: Client, lock_id: str, run_id: str) -> int:
     """Count the signals in a reset run's history that the reset copied from earlier runs."""
     history = await _history(client, lock_id, run_id)
-    return sum(event.HasField(_RECEIVED) for event in history[: _copied_by_reset(history)])
+    return sum(event.HasField(_RECEIVED) for event in history[: copied_by_reset(history)])
 
 
 async def _history(client: Client, lock_id: str, run_id: str) -> Sequence[HistoryEvent]:
@@ -82,7 +82,7 @@ async def _free_permits(client: Client, lock_id: str, run_id: str) -> FreePermit
         return FreePermits()
 
 
-def _copied_by_reset(history: Sequence[HistoryEvent]) -> int:
+def copied_by_reset(history: Sequence[HistoryEvent]) -> int:
     """Count the events at the start of ``history`` that a reset put there.
 
     A reset fails a workflow task, adds the signals that came later, and schedules another task.
@@ -96,7 +96,7 @@ def _copied_by_reset(history: Sequence[HistoryEvent]) -> int:
     return copied
 
 
-def _is_go_hosts_grant(event: HistoryEvent) -> bool:
+def is_go_hosts_grant(event: HistoryEvent) -> bool:
     """Our grants name a release signal that has the token in it, and a Go host's do not."""
     sent = event.signal_external_workflow_execution_initiated_event_attributes
     if sent.signal_name != protocol.ACQUIRE_LOCK_SIGNAL_NAME:
@@ -104,7 +104,7 @@ def _is_go_hosts_grant(event: HistoryEvent) -> bool:
     return not protocol.released_token(go.read_release_name(sent.input.payloads[0]))
 
 
-def _start_of(history: Sequence[HistoryEvent]) -> Start:
+def start_of(history: Sequence[HistoryEvent]) -> Start:
     """Give what the starter of that run knew of earlier ones. A Go caller knows nothing."""
     try:
         started = history[0].workflow_execution_started_event_attributes

@@ -13,7 +13,7 @@ the run did. So the table is driven by its own operations, under a policy that d
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from temporalio.api.common.v1 import Payload
@@ -56,11 +56,13 @@ def rebuild_state(
     *,
     unread: Sequence[HistoryEvent] = (),
     pool: bool = False,
+    follower: Callable[[State, TableConfig], TableRebuilder] | None = None,
 ) -> State:
     """Give the state that a successor of the run with these ``events`` has to inherit.
 
     ``unread`` has the signals that later runs received and never acted on. If there are no
-    ``events``, those signals are applied to an empty lock.
+    ``events``, those signals are applied to an empty lock. ``follower`` makes a subclass of
+    ``TableRebuilder``, for a caller that wants to see each step.
     """
     started = (events or [HistoryEvent()])[0].workflow_execution_started_event_attributes
     start, go_timeout_ms = protocol.read_start(started.input.payloads)
@@ -70,7 +72,7 @@ def rebuild_state(
         start = protocol.decode(recovered, Start)
     start.state.pool |= pool
     config = config.within_payload(start.limits.payload_bytes)
-    rebuilder, at = TableRebuilder(start.state, config), 0
+    rebuilder, at = (follower or TableRebuilder)(start.state, config), 0
     for event in (*events, *unread):
         at = event.event_time.ToMilliseconds()
         if event.HasField("workflow_execution_signaled_event_attributes"):

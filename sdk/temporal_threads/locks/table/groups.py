@@ -22,7 +22,7 @@ def is_grouped(ticket: Ticket) -> bool:
     return ticket.request.HasField("group")
 
 
-def _key_of_group(ticket: Ticket) -> _GroupKey:
+def key_of_group(ticket: Ticket) -> _GroupKey:
     group = ticket.request.group
     return group.id, "" if group.across_runs else ticket.request.run_id
 
@@ -54,7 +54,7 @@ class Groups:
 
     def conflict(self, ticket: Ticket) -> str | None:
         """Say why a new request cannot join its group, if it cannot."""
-        key, group = _key_of_group(ticket), ticket.request.group
+        key, group = key_of_group(ticket), ticket.request.group
         parts = self._complete.get(key) or self._incomplete.get(key)
         if parts and (group.index in parts or group.size != _leader_of(parts).request.group.size):
             return "its group has another size, or already has a request with that index"
@@ -62,7 +62,7 @@ class Groups:
 
     def append(self, ticket: Ticket) -> None:
         self.parts.append(ticket)
-        key = _key_of_group(ticket)
+        key = key_of_group(ticket)
         parts = self._incomplete.setdefault(key, {})
         parts[ticket.request.group.index] = ticket
         if len(parts) == ticket.request.group.size:
@@ -71,7 +71,7 @@ class Groups:
 
     def remove(self, ticket: Ticket) -> None:
         self.parts.remove(ticket)
-        key = _key_of_group(ticket)
+        key = key_of_group(ticket)
         if key in self._complete:
             parts = self._incomplete[key] = self._complete.pop(key)
             shape = _shape_of(parts)
@@ -84,11 +84,11 @@ class Groups:
 
     def parts_with(self, leader: Ticket) -> list[Ticket]:
         """Give the requests of a complete group, in the order of its shape's slots."""
-        parts = self._complete[_key_of_group(leader)]
+        parts = self._complete[key_of_group(leader)]
         return [parts[index] for index in sorted(parts)]
 
     def is_complete(self, part: Ticket) -> bool:
-        return _key_of_group(part) in self._complete
+        return key_of_group(part) in self._complete
 
     def incomplete_since(self) -> int | None:
         """Give the earliest time since which an incomplete group has had no new request."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from temporal_threads.locks.protocol import LockMessage
@@ -125,6 +125,10 @@ class GrantPolicy:
     def other_occupants(self) -> str:
         """Say what fills the table besides its waiters, for a caller who finds no room."""
         return ""
+
+    def in_rank(self) -> Iterable[list[Ticket]] | None:
+        """Give the waiters lazily in rank, with a group's together. None means in arrival order."""
+        return None
 
     def counts(self) -> dict[str, int]:
         """Give figures for people to read beside the holders and waiters, by their captions."""

@@ -10,12 +10,13 @@ from itertools import islice
 from temporalio import workflow
 
 from temporal_threads.locks.server.observer import TableObserver
+from temporal_threads.locks.table.policies.pool import PoolPolicy
 from temporal_threads.locks.table.reports import descriptions
 from temporal_threads.locks.table.table import Table
 from temporal_threads.locks.table.tickets import has_ended
 from temporal_threads.observe.labels import LAST_SECOND, literal
 from temporal_threads.observe.record.metrics import instruments, lock_attributes
-from temporal_threads.proto.locks_pb2 import Ticket
+from temporal_threads.proto.locks_pb2 import Member, Request, Ticket
 from temporal_threads.runtime.run import Run
 
 _MAX_LISTED = 10
@@ -41,18 +42,24 @@ class TableRecorder(TableObserver):
 def lock_details(table: Table) -> str:
     """Describe the holders and the head of the queue in Markdown, at a cost that is bounded."""
     lines = ["**Held by**" if table.holders else "**Free**", ""]
-    lines += _listed((f"- {_holder(t)}" for t in table.holders.values()), len(table.holders))
+    lines += _listed(
+        (f"- {_holder(t)}" for t in table.holders.values()), len(table.holders) - _MAX_LISTED
+    )
     if table.waiters:
         lines += [f"**Queue of {len(table.waiters):,}**", ""]
-        queue = enumerate(table.waiters.values(), 1)
-        entries = (f"{n}. {_who(t)}, since {_time(t.asked_ms)}" for n, t in queue)
-        lines += _listed(entries, len(table.waiters))
+        in_rank = table.policy.in_rank() or ([ticket] for ticket in table.waiters.values())
+        head = list(islice(in_rank, _MAX_LISTED))
+        entries = (f"{n}. {_waiter(parts)}" for n, parts in enumerate(head, 1))
+        lines += _listed(entries, len(table.waiters) - sum(map(len, head)))
+    if isinstance(table.policy, PoolPolicy) and (drained := table.policy.drained):
+        lines += ["**Drained**", ""]
+        lines += _listed(map(_drained, drained.values()), len(drained) - _MAX_LISTED)
     lines += [f"{caption}: {count:,}" for caption, count in table.policy.counts().items()]
     return "\n".join(lines).strip()
 
 
-def _listed(entries: Iterable[str], count: int) -> list[str]:
-    more = [f"and {count - _MAX_LISTED:,} more", ""] if count > _MAX_LISTED else []
+def _listed(entries: Iterable[str], left_out: int) -> list[str]:
+    more = [f"and {left_out:,} more", ""] if left_out > 0 else []
     return [*islice(entries, _MAX_LISTED), "", *more]
 
 
@@ -65,9 +72,29 @@ def _who(ticket: Ticket) -> str:
     return f"workflow {_literal(ticket.workflow_id, 255)}"
 
 
+def _terms(request: Request) -> str:
+    return ", shared" if request.shared else f", {request.count} permits" if request.count else ""
+
+
+def _waiter(parts: list[Ticket]) -> str:
+    """Describe one request, or the requests of one group."""
+    first, request = parts[0], parts[0].request
+    members = f", {len(parts)} members together" if len(parts) > 1 else ""
+    priority = f", priority {request.priority}" if request.priority else ""
+    return f"{_who(first)}{_terms(request)}{members}{priority}, since {_time(first.asked_ms)}"
+
+
+def _drained(member: Member) -> str:
+    drain = member.drain
+    reason = f": {_literal(drain.reason, 255)}" if drain.reason else ""
+    by = f"by {_literal(drain.by, 255)}, since {_time(drain.at_ms)}"
+    return f"- {_literal(member.name, 100)}, {by}{reason}"
+
+
 def _holder(ticket: Ticket) -> str:
     member = f" has {literal(ticket.member, 100)}" if ticket.member else ""
-    text = f"{_who(ticket)}{member}, token {ticket.token}, since {_time(ticket.granted_ms)}"
+    holds = f"{_who(ticket)}{member}{_terms(ticket.request)}"
+    text = f"{holds}, token {ticket.token}, since {_time(ticket.granted_ms)}"
     if has_ended(ticket) and ticket.running:
         running = literal(", ".join(descriptions(ticket, now=0)), 255)
         return f"{text}; the lease has ended, and the lock waits for {running}"

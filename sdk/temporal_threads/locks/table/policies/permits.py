@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from temporal_threads.locks.protocol import LockMessage
 from temporal_threads.locks.protocol.terms import MAX_PERMITS, MAX_READERS
@@ -147,6 +147,9 @@ class PermitPolicy(GrantPolicy):
             state.permits = self._size
         if self._free.lost or self._free.released:
             state.free.CopyFrom(self._free)
+
+    def in_rank(self) -> Iterable[list[Ticket]]:
+        return ([ticket] for ticket in self._queue)
 
     def counts(self) -> dict[str, int]:
         return {"Permits": self._size} if self._size else {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Callable, Iterable
 from itertools import islice
 
@@ -233,6 +234,13 @@ class PoolPolicy(GrantPolicy):
     def other_occupants(self) -> str:
         holders, members = len(self._table.holders), len(self.members.by_name) + len(self.drained)
         return f"{holders:,} holders and {members:,} members" if members else ""
+
+    def in_rank(self) -> Iterable[list[Ticket]] | None:
+        if not self._table.ranking.has_priorities and not self._groups.parts.by_wants:
+            return None
+        queues = (*self._queues.by_wants.values(), *self._groups.by_shape.values())
+        ranked = heapq.merge(*queues, key=self._table.ranking.key)
+        return (self._groups.parts_with(t) if is_grouped(t) else [t] for t in ranked)
 
     def counts(self) -> dict[str, int]:
         drained = {"Drained": len(self.drained)} if self.drained else {}
