@@ -108,7 +108,9 @@ async def test_status_reads_a_lock_that_no_worker_ever_ran(runner, ask, space):
     )
     await deliver(plain_client(runner.client), runner.temporal.plugin.lock_task_queue, delivery)
     report = (await ask("pool", "status", "bots", "--json")).json
-    assert report["members"] == [{"name": "a", "labels": {}, "state": "free"}]
+    assert report["members"] == [
+        {"name": "a", "labels": {}, "state": "free", "holder": None, "drain": None}
+    ]
     assert not report["served"]
     assert (await ask("lock", "status", "unused")).out.startswith(f"mutex {space}/unused: free")
 

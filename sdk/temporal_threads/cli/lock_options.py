@@ -17,6 +17,7 @@ Resource = Annotated[
 PoolName = Annotated[str, Argument(metavar="POOL", help="The pool's name.")]
 IsPool = Annotated[bool, Option("--pool", help="RESOURCE names a pool.")]
 IsSemaphore = Annotated[bool, Option("--semaphore", help="RESOURCE names a semaphore.")]
+Watch = Annotated[bool, Option("--watch", help="Go on showing changes, until Ctrl-C.")]
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
 _NUMBER = r"[0-9]+\.?[0-9]*|\.[0-9]+"
@@ -35,13 +36,13 @@ def parse_duration(text: str, option: str, *, positive: bool = False) -> float:
         raise UsageError(str(error)) from None
 
 
-def parse_labels(texts: list[str] | None) -> dict[str, str]:
-    """Parse the values of ``--label``, each of which is NAME=VALUE."""
+def parse_labels(texts: list[str] | None, option: str = "--label") -> dict[str, str]:
+    """Parse labels, each of which is NAME=VALUE."""
     labels: dict[str, str] = {}
     for text in texts or ():
         name, equals, value = text.partition("=")
         if not name or not equals:
-            raise UsageError(f"--label takes NAME=VALUE, not {text!r}")
+            raise UsageError(f"{option} takes NAME=VALUE, not {text!r}")
         if labels.setdefault(name, value) != value:
-            raise UsageError(f"--label gives {name!r} two values, and a member has only one")
+            raise UsageError(f"{option} gives {name!r} two values, and a member has only one")
     return labels

@@ -3,20 +3,18 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import asdict
 
 from temporalio.client import Client
 
 from temporal_threads.cli import output
 from temporal_threads.cli.connection import Connection, Session
 from temporal_threads.cli.errors import CommandError, UsageError
-from temporal_threads.cli.lock_report import report_of
-from temporal_threads.cli.lock_text import report_text, title
+from temporal_threads.cli.lock_text import title
 from temporal_threads.cli.logs import show_logs
 from temporal_threads.errors import ThreadsError
 from temporal_threads.locks.in_process.hosting import serving_locks
 from temporal_threads.locks.protocol import Address
-from temporal_threads.locks.status.reader import LockReader, LockStatus
+from temporal_threads.locks.status.reader import LockReader, LockReading
 
 
 @asynccontextmanager
@@ -49,24 +47,14 @@ def reader_for(session: Session, *, serving: bool = False) -> LockReader:
     )
 
 
-async def choose_lock(reader: LockReader, candidates: list[Address]) -> LockStatus:
+async def choose_lock(
+    reader: LockReader, candidates: list[Address], *, quiet: bool = False
+) -> LockReading:
     """Of locks of different kinds that share a name, return the one in use, or else the first."""
-    statuses = await asyncio.gather(*map(reader.read, candidates))
-    in_use = [status for status in statuses if status.in_use]
+    readings = await asyncio.gather(*map(reader.read, candidates))
+    in_use = [reading for reading in readings if reading.in_use]
     if len(in_use) > 1 and in_use[0].address.kind != "mutex":
         raise UsageError("a semaphore and a pool have this name: add --semaphore or --pool")
-    for other in in_use[1:]:
+    for other in () if quiet else in_use[1:]:
         output.note(f"There is also {title(other.address)}: add --{other.address.kind} for that")
-    return (in_use or statuses)[0]
-
-
-async def show_status(connection: Connection, candidates: list[Address], as_json: bool) -> None:
-    """Carry out ``lock status`` or ``pool status``."""
-    async with connected(connection) as session:
-        reader = reader_for(session)
-        lock = await choose_lock(reader, candidates)
-        report = report_of(await reader.without_closed_waiters(lock))
-    if as_json:
-        output.answer_json(asdict(report))
-    else:
-        output.answer(report_text(report))
+    return (in_use or readings)[0]

@@ -52,7 +52,7 @@ _CONNECTION = {
 # These name files, programs or locks. The server takes every other argument only as UTF-8.
 _MAY_BE_ANY_BYTES = {
     *("client", "command", "files", "replay", "source", "sources", "target"),
-    *("lock_namespace", "name", "reason", "resource"),
+    *("lock_namespace", "name", "reason", "resource", "shared_for"),
 }
 
 

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import sys
+from datetime import datetime
 
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
@@ -55,6 +56,8 @@ def error(text: str) -> None:
 def _jsonable(value: object) -> object:
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
+    if isinstance(value, datetime):
+        return value.isoformat()
     if isinstance(value, Message):
         return MessageToDict(value)
     return str(value)

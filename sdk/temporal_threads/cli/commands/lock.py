@@ -1,38 +1,37 @@
-"""``temporal-threads lock``: look at locks, and release them as an operator."""
+"""``temporal-threads lock``: look at locks, and release or resize them as an operator."""
 
 import asyncio
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
+from temporal_threads import Semaphore
 from temporal_threads.cli import lock_options, options, output
 from temporal_threads.cli.commands import lock_run
 from temporal_threads.cli.connection import Connection
 from temporal_threads.cli.errors import CommandError, UsageError
-from temporal_threads.cli.lock_report import HolderReport, report_of
+from temporal_threads.cli.lock_json import holder_json
 from temporal_threads.cli.lock_session import (
     choose_lock,
-    connected,
     connected_and_serving,
-    reader_for,
-    show_status,
 )
 from temporal_threads.cli.lock_text import (
     STILL_RUNNING_HINT,
     one_line,
-    table,
     title,
     unserved_warning,
 )
+from temporal_threads.cli.lock_views import show_list, show_status
 from temporal_threads.locks.admin import revoke
-from temporal_threads.locks.listing import running_locks
 from temporal_threads.locks.protocol import Address
+from temporal_threads.locks.protocol.terms import MAX_PERMITS
+from temporal_threads.locks.status.summary import status_of
 
 # The reason travels in a message, and a lock ignores any message of over 4,096 bytes.
 _MAX_REASON_BYTES = 1_000
 
-app = typer.Typer(help="Hold, inspect and release locks.", rich_markup_mode=None)
+app = typer.Typer(help="Hold, inspect, release and resize locks.", rich_markup_mode=None)
 app.command(cls=lock_run.RunCommand)(lock_run.run)
 
 
@@ -45,10 +44,11 @@ def status(
     semaphore: lock_options.IsSemaphore = False,
     pool: lock_options.IsPool = False,
     as_json: options.Json = False,
+    watch: lock_options.Watch = False,
 ) -> None:
     """Show who holds a lock, what is still stopping, and who waits. It needs no worker."""
     locks = _candidates(lock_namespace, resource, semaphore, pool)
-    asyncio.run(show_status(connection, locks, as_json))
+    show_status(connection, locks, as_json, watch)
 
 
 @app.command("list")
@@ -59,9 +59,10 @@ def list_locks(
         str | None, typer.Argument(metavar="NAMESPACE", help="Only this lock namespace.")
     ] = None,
     as_json: options.Json = False,
+    watch: lock_options.Watch = False,
 ) -> None:
     """List the mutexes, semaphores and pools that are in use."""
-    asyncio.run(_list(connection, lock_namespace, as_json))
+    show_list(connection, lock_namespace, as_json, watch)
 
 
 @app.command()
@@ -97,6 +98,27 @@ def release(
     asyncio.run(_release(connection, locks, token, every, why, force, as_json))
 
 
+@app.command()
+@options.connects()
+def resize(
+    connection: Connection,
+    lock_namespace: lock_options.LockNamespace,
+    name: Annotated[str, typer.Argument(metavar="SEMAPHORE", help="The semaphore's name.")],
+    permits: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=MAX_PERMITS, help="Its size from now on.")
+    ] = None,
+    reset: Annotated[
+        bool, typer.Option("--reset", help="Go by the size that its callers state again.")
+    ] = False,
+) -> None:
+    """Set a semaphore's size, whatever size its callers state. Shrinking evicts nobody."""
+    if reset == (permits is not None):
+        raise UsageError("give either --permits N or --reset")
+    if not name.strip():
+        raise UsageError("SEMAPHORE is empty: if it comes from a variable, set that variable")
+    asyncio.run(_resize(connection, Address("semaphore", lock_namespace, name), permits))
+
+
 def _candidates(namespace: str, name: str, semaphore: bool, pool: bool) -> list[Address]:
     """Return the locks that the command line may mean. With no option, it may be any kind."""
     if semaphore and pool:
@@ -106,38 +128,23 @@ def _candidates(namespace: str, name: str, semaphore: bool, pool: bool) -> list[
     return [Address(kind, namespace, name) for kind in ("mutex", "semaphore", "pool")]
 
 
-async def _list(connection: Connection, namespace: str | None, as_json: bool) -> None:
-    async with connected(connection) as session:
-        addresses = await running_locks(session.client, namespace)
-        reader = reader_for(session)
-        locks = await asyncio.gather(
-            *map(reader.without_closed_waiters, await reader.read_many(addresses))
-        )
-    reports = [report_of(lock) for lock in locks if lock.in_use]
-    reports.sort(key=lambda report: (report.namespace, report.name))
-    if as_json:
-        output.answer_json([asdict(report) for report in reports])
-        return
-    rows = [
-        [
-            report.kind,
-            report.namespace,
-            report.name,
-            f"{len(report.holders)}/{report.capacity}",
-            len(report.waiters),
-            _holder_names(report.holders),
-        ]
-        for report in reports
-    ]
-    header = ["KIND", "NAMESPACE", "NAME", "HELD", "WAITING", "HOLDERS"]
-    output.answer(table(header, rows) if rows else "No lock is in use.")
-    for task_queue in sorted({report.task_queue for report in reports if not report.served}):
-        output.answer(f"\n{unserved_warning(task_queue)}")
-
-
-def _holder_names(holders: list[HolderReport]) -> str:
-    names = list(dict.fromkeys(holder.who for holder in holders))
-    return ", ".join(names[:3]) + (", ..." if names[3:] else "")
+async def _resize(connection: Connection, address: Address, permits: int | None) -> None:
+    async with connected_and_serving(connection) as (client, reader):
+        kinds = _candidates(address.namespace, address.resource, semaphore=False, pool=False)
+        in_use = [each.address for each in await reader.read_many(kinds) if each.in_use]
+        if in_use and address not in in_use:
+            raise UsageError(f"only a semaphore has a size, and that is {title(in_use[0])}")
+        try:
+            semaphore = Semaphore(address.namespace, client=client)
+            await semaphore.resize(address.resource, permits=permits)
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+        held = sum(holder.count for holder in status_of(await reader.read(address)).holders)
+    if permits is None:
+        output.answer(f"The size of {title(address)} is what its callers state")
+    else:
+        note = f"; {held} are held, and their holders may finish" if held > permits else ""
+        output.answer(f"Resized {title(address)} to {permits}{note}")
 
 
 async def _release(
@@ -153,7 +160,8 @@ async def _release(
         lock = await choose_lock(reader, locks)
         chosen = [each for each in lock.holders if token in (None, each.ticket.token)]
         name = title(lock.address)
-        holders = report_of(replace(lock, holders=chosen)).holders
+        ended = status_of(replace(lock, holders=chosen))
+        holders = ended.holders
         if not holders:
             raise CommandError(f"{name} is not held" + (f" with token {token}" if token else ""))
         if len(holders) > 1 and not every:
@@ -164,7 +172,8 @@ async def _release(
             *(revoke(client, reader, each, reason, force=force) for each in chosen)
         )
     if as_json:
-        output.answer_json({"released": [asdict(h) for h in holders], "served": lock.served})
+        released = [holder_json(holder, ended.read_at) for holder in holders]
+        output.answer_json({"released": released, "served": lock.served})
         return
     for holder in holders:
         output.answer(

@@ -3,21 +3,19 @@
 import asyncio
 import os
 import signal
-import warnings
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from temporalio.client import Client
 from typer.core import TyperCommand
 
-from temporal_threads import Mutex, ResourcePool, Semaphore
 from temporal_threads.cli import lock_options, options
 from temporal_threads.cli.connection import Connection
 from temporal_threads.cli.errors import CommandError, UsageError
-from temporal_threads.cli.lock_options import parse_duration, parse_labels
+from temporal_threads.cli.lock_options import parse_duration
 from temporal_threads.cli.logs import show_logs
-from temporal_threads.locks.lease import Acquisition, Lease
-from temporal_threads.locks.protocol import DEFAULT_GRACE_SECONDS, Address
+from temporal_threads.cli.run_request import RunRequest
+from temporal_threads.locks.protocol import DEFAULT_GRACE_SECONDS
+from temporal_threads.locks.protocol.terms import DEFAULT_PRIORITY, FIRST_PRIORITY, LAST_PRIORITY
 
 if TYPE_CHECKING:
     from temporal_threads.cli.process.job import JobExit
@@ -32,13 +30,19 @@ class RunCommand(TyperCommand):
     """The parser of ``lock run``, which insists on ``--`` before the command.
 
     Without that, a user who left out the resource would lock the program's name in its place.
+    Click gives ``command`` every word after the first resource, so those before the ``--`` are
+    moved to ``resource``.
     """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         typed = list(args)
         rest = super().parse_args(ctx, args)
-        if typed[-len(ctx.params["command"]) - 1] != "--":
-            raise UsageError("the form is: lock run NAMESPACE RESOURCE -- COMMAND [ARGUMENT]...")
+        words = ctx.params["command"]
+        length = len(typed) - typed.index("--") - 1 if "--" in typed else 0
+        if not 0 < length <= len(words):
+            raise UsageError("the form is: lock run NAMESPACE RESOURCE... -- COMMAND [ARGUMENT]...")
+        ctx.params["resource"] = [ctx.params["resource"], *words[:-length]]
+        ctx.params["command"] = words[-length:]
         return rest
 
 
@@ -52,7 +56,14 @@ _Namespace = Annotated[
 def run(
     connection: Connection,
     lock_namespace: lock_options.LockNamespace,
-    resource: lock_options.Resource,
+    resource: Annotated[
+        Any,
+        typer.Argument(
+            metavar="RESOURCE...",
+            parser=str,
+            help="The resources, or the names of semaphores or of one pool.",
+        ),
+    ],
     command: Annotated[
         list[str], typer.Argument(metavar="-- COMMAND", help="Run as it is, with no shell.")
     ],
@@ -74,10 +85,36 @@ def run(
         list[str] | None,
         typer.Option(metavar="NAME=VALUE", help="With --pool: what the member must have."),
     ] = None,
-    permits: Annotated[
-        int | None,
-        typer.Option(metavar="N", help="RESOURCE names a semaphore that N may hold."),
+    member: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=VALUE,...", help="With --pool: one of several members to take together."
+        ),
     ] = None,
+    same: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="With --pool: a label in which the members must agree."),
+    ] = None,
+    permits: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[RESOURCE=]N", help="RESOURCE names a semaphore of N permits."),
+    ] = None,
+    count: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[RESOURCE=]N", help="How many permits, or members, to take."),
+    ] = None,
+    shared: Annotated[
+        bool, typer.Option("--shared", "-s", help="Only read: hold beside other readers.")
+    ] = False,
+    shared_for: Annotated[
+        list[str] | None, typer.Option(metavar="RESOURCE", help="Only read this one of several.")
+    ] = None,
+    priority: Annotated[
+        int,
+        typer.Option(
+            metavar="N", min=FIRST_PRIORITY, max=LAST_PRIORITY, help="1 goes first, and 5 last."
+        ),
+    ] = DEFAULT_PRIORITY,
     unlock_timeout: Annotated[
         str | None, typer.Option(metavar="TIME", help="Stop the command after this long.")
     ] = None,
@@ -94,57 +131,47 @@ def run(
         bool, typer.Option("--quiet", "-q", help="Say nothing of waiting or giving up.")
     ] = False,
 ) -> None:
-    """Run a command while holding a lock, and exit with its status.
+    """Run a command while holding one lock or several, and exit with its status.
 
     TIME is seconds, or a duration such as 1h30m. The command finds its lease in
-    TEMPORAL_THREADS_LOCK_RESOURCE and TEMPORAL_THREADS_LOCK_TOKEN. If the lock is lost, the
-    command and its descendants are stopped before the lock moves on, and the status is 75.
+    TEMPORAL_THREADS_LOCK_RESOURCE and TEMPORAL_THREADS_LOCK_TOKEN, and each of several in the same
+    names with _1, _2 and so on. If a lock is lost, the command and its descendants are stopped
+    before the lock moves on, and the status is 75.
     """
     _require_posix()
     # These two cannot be imported on Windows, where the other commands have to work.
     from temporal_threads.cli.process.job import SupervisedJob
     from temporal_threads.cli.process.locked_command import LockedCommand
 
-    for what, name in (("NAMESPACE", lock_namespace), ("RESOURCE", resource)):
-        if not name.strip():
-            raise UsageError(f"{what} is empty: if it comes from a variable, set that variable")
     if nonblock and wait is not None:
         raise UsageError("give --nonblock or --wait, not both")
-    if pool and permits is not None:
-        raise UsageError("give --pool or --permits, not both")
-    if label and not pool:
-        raise UsageError("--label chooses among a pool's members: add --pool")
-    labels, stop_within = parse_labels(label), parse_duration(grace, "--grace")
+    stop_within = parse_duration(grace, "--grace")
     lease_seconds = None
     if unlock_timeout is not None:
         lease_seconds = parse_duration(unlock_timeout, "--unlock-timeout", positive=True)
-    terms: dict[str, Any] = {"grace": stop_within + _KILL_SECONDS}
+    terms: dict[str, Any] = {"grace": stop_within + _KILL_SECONDS, "priority": priority}
     if patience is not None:
         terms["patience"] = parse_duration(patience, "--patience", positive=True)
     if nonblock or wait is not None:
         terms["wait_timeout"] = 0 if wait is None else parse_duration(wait, "--wait")
-
-    def request(client: Client | None) -> Acquisition[Lease]:
-        if pool:
-            members = ResourcePool(lock_namespace, resource, client=client)
-            return members.acquire(lease_seconds, labels=labels, **terms)
-        if permits is not None:
-            semaphore = Semaphore(lock_namespace, client=client)
-            return semaphore.acquire(resource, lease_seconds, permits=permits, **terms)
-        return Mutex(lock_namespace, client=client).lock(resource, lease_seconds, **terms)
-
-    try:
-        # This only checks the terms, because a request is not sent until it is awaited.
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            request(None)
-    except ValueError as error:
-        raise UsageError(str(error)) from None
-    address = Address(
-        "pool" if pool else "mutex" if permits is None else "semaphore", lock_namespace, resource
+    request = RunRequest(
+        namespace=lock_namespace,
+        resources=resource,
+        pool=pool,
+        labels=label or (),
+        members=member or (),
+        same=same or (),
+        permits=permits or (),
+        counts=count or (),
+        shared=shared,
+        shared_for=shared_for or (),
+        lease_seconds=lease_seconds,
+        terms=terms,
     )
+    request.check()
     show_logs(brief=True)
     with SupervisedJob(stop_within) as job:
-        locked = LockedCommand(address, labels, request, command, job, quiet)
+        locked = LockedCommand(request, command, job, quiet)
         outcome = asyncio.run(locked.run(connection))
     if outcome is None:
         raise typer.Exit(conflict_exit_code)

@@ -1,18 +1,23 @@
 """``temporal-threads pool``: change a resource pool's members, and show its requests."""
 
 import asyncio
+import getpass
+import socket
 from typing import Annotated
 
 import typer
 
-from temporal_threads import ResourcePool
+from temporal_threads import MemberStatus, ResourcePool
 from temporal_threads.cli import lock_options, options, output
 from temporal_threads.cli.connection import Connection
 from temporal_threads.cli.errors import CommandError, UsageError
 from temporal_threads.cli.lock_options import parse_labels
-from temporal_threads.cli.lock_session import connected_and_serving, show_status
+from temporal_threads.cli.lock_session import connected_and_serving
 from temporal_threads.cli.lock_text import one_line, title
+from temporal_threads.cli.lock_views import show_status
 from temporal_threads.locks.protocol import Address
+from temporal_threads.locks.status.reader import LockReader
+from temporal_threads.locks.status.summary import status_of
 
 app = typer.Typer(help="Manage resource pools.", rich_markup_mode=None)
 
@@ -52,14 +57,44 @@ def remove(
 
 @app.command()
 @options.connects()
+def drain(
+    connection: Connection,
+    lock_namespace: lock_options.LockNamespace,
+    name: lock_options.PoolName,
+    members: _MemberNames,
+    reason: Annotated[str, typer.Option(metavar="TEXT", help="Shown by `pool status`.")] = "",
+    by: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Who drains them. Default: USER@HOST.")
+    ] = None,
+) -> None:
+    """Grant members to nobody until they are restored. Their holders may finish."""
+    address, who = Address("pool", lock_namespace, name), _user() if by is None else by
+    asyncio.run(_drain(connection, address, members, output.printable(reason), who))
+
+
+@app.command()
+@options.connects()
+def restore(
+    connection: Connection,
+    lock_namespace: lock_options.LockNamespace,
+    name: lock_options.PoolName,
+    members: _MemberNames,
+) -> None:
+    """Grant drained members again."""
+    asyncio.run(_restore(connection, Address("pool", lock_namespace, name), members))
+
+
+@app.command()
+@options.connects()
 def status(
     connection: Connection,
     lock_namespace: lock_options.LockNamespace,
     name: lock_options.PoolName,
     as_json: options.Json = False,
+    watch: lock_options.Watch = False,
 ) -> None:
     """Show a pool's members, their holders, and why each request waits."""
-    asyncio.run(show_status(connection, [Address("pool", lock_namespace, name)], as_json))
+    show_status(connection, [Address("pool", lock_namespace, name)], as_json, watch)
 
 
 async def _add(
@@ -93,3 +128,48 @@ async def _remove(connection: Connection, address: Address, members: list[str]) 
                 continue
             note = "; its holder may finish" if member in held else ""
             output.answer(one_line(f"Removed {member} from {title(address)}{note}"))
+
+
+async def _drain(
+    connection: Connection, address: Address, names: list[str], reason: str, by: str | None
+) -> None:
+    async with connected_and_serving(connection) as (client, reader):
+        pool = ResourcePool(address.namespace, address.resource, client=client)
+        for member in await _find_members(reader, address, names):
+            try:
+                await pool.drain(member.name, reason=reason, by=by)
+            except ValueError as error:
+                raise UsageError(str(error)) from None
+            note = f"; {member.holder.who} holds it, and may finish" if member.holder else ""
+            output.answer(one_line(f"Drained {member.name} in {title(address)}{note}"))
+
+
+async def _restore(connection: Connection, address: Address, names: list[str]) -> None:
+    async with connected_and_serving(connection) as (client, reader):
+        pool = ResourcePool(address.namespace, address.resource, client=client)
+        for member in await _find_members(reader, address, names):
+            if member.drain is None:
+                output.answer(one_line(f"{member.name} is not drained in {title(address)}"))
+                continue
+            await pool.restore(member.name)
+            output.answer(one_line(f"Restored {member.name} in {title(address)}"))
+
+
+async def _find_members(
+    reader: LockReader, address: Address, names: list[str]
+) -> list[MemberStatus]:
+    """Give the members with these names. A misspelt one is refused before anything is changed."""
+    members = status_of(await reader.read(address)).members
+    known = {member.name: member for member in members if member.state != "removed"}
+    if unknown := [name for name in names if name not in known]:
+        raise CommandError(f"{title(address)} has no member {', '.join(map(repr, unknown))}")
+    return [known[name] for name in dict.fromkeys(names)]
+
+
+def _user() -> str | None:
+    """Name the person at this terminal, which the client's identity does not."""
+    try:
+        return output.printable(f"{getpass.getuser()}@{socket.gethostname()}")
+    except (KeyError, OSError):
+        # A container may run as a user that has no name.
+        return None

@@ -3,30 +3,34 @@
 import asyncio
 import errno
 import os
+import re
 import signal
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
-from temporalio.client import Client
 from temporalio.service import RPCError
 
 from temporal_threads.cli import output
 from temporal_threads.cli.connection import Connection, Session
 from temporal_threads.cli.errors import CommandError, UsageError
-from temporal_threads.cli.lock_report import LockReport, report_of
 from temporal_threads.cli.lock_session import reader_for
 from temporal_threads.cli.lock_text import title, why_waiting
 from temporal_threads.cli.process.job import FATAL_SIGNALS, JobExit, SupervisedJob
+from temporal_threads.cli.run_request import RunRequest
 from temporal_threads.errors import LockLostError, LockTimeoutError, ThreadsError
 from temporal_threads.locks.in_process.callers import environment_under
 from temporal_threads.locks.in_process.hosting import serving_locks
 from temporal_threads.locks.in_process.lease import ProcessLease
-from temporal_threads.locks.lease import Acquisition, Lease
+from temporal_threads.locks.lease_group import LeaseGroup
 from temporal_threads.locks.protocol import Address, fit
 from temporal_threads.locks.protocol.address import AddressKind
+from temporal_threads.locks.status.results import LockStatus
+from temporal_threads.locks.status.summary import status_of
 
 _ENV_PREFIX = "TEMPORAL_THREADS_LOCK_"
+_NUMBERED = re.compile(rf"{_ENV_PREFIX}(RESOURCE|TOKEN|PREVIOUS_OUTCOME)_[0-9]+")
 _KINDS: tuple[AddressKind, ...] = ("pool", "semaphore", "mutex")
 
 # While it waits, this process reads the lock at intervals that double from the first to the second.
@@ -36,15 +40,13 @@ _MAX_POLL_SECONDS = 60
 
 @dataclass
 class LockedCommand:
-    """One run of ``command`` under a lock, which ``request`` asks for.
+    """One run of ``command`` under the locks that ``request`` asks for.
 
     A fatal signal withdraws the request while this process waits, and goes to the command while
-    that runs. The lock is released only after all the command's processes have ended.
+    that runs. The locks are released only after all the command's processes have ended.
     """
 
-    address: Address
-    labels: dict[str, str]
-    request: Callable[[Client], Acquisition[Lease]]
+    request: RunRequest
     command: list[str]
     job: SupervisedJob
     quiet: bool
@@ -84,34 +86,48 @@ class LockedCommand:
 
     async def _lock_and_run(self, connection: Connection) -> JobExit | None:
         async with connection.open() as session, serving_locks(session.client):
-            if self.address.kind != "pool":
-                await self._check_kind(session)
+            addresses = self.request.addresses
+            await asyncio.gather(
+                *(self._check_kind(session, each) for each in addresses if each.kind != "pool")
+            )
+            leases: list[ProcessLease] = []
             try:
-                lease = await self._acquire(session)
-            except LockTimeoutError:
+                async with AsyncExitStack() as block:
+                    leases = await self._acquire(session, block)
+                    await self._run_under(leases)
+            except LockTimeoutError as error:
                 if not self.quiet:
-                    report = await self._read_lock(session)
-                    why = f": {why_waiting(report, self.labels)}" if report else ""
-                    output.note(f"Gave up on {title(self.address)}{why}")
+                    address = next(
+                        (each for each in addresses if each.resource == error.resource),
+                        addresses[0],
+                    )
+                    status = await self._read_lock(session, address)
+                    why = f": {why_waiting(status, self.request.wants)}" if status else ""
+                    output.note(f"Gave up on {title(address)}{why}")
                 return None
-            return await self._run_under(lease)
+            except LockLostError as error:
+                if not leases:
+                    raise CommandError(error.message, status=os.EX_TEMPFAIL) from None
+                return self._outcome([each for each in leases if each.resource == error.resource])
+            return self._outcome(leases)
 
-    async def _check_kind(self, session: Session) -> None:
+    async def _check_kind(self, session: Session, address: Address) -> None:
         """Refuse a name that is in use for another kind of lock, which this would not exclude."""
-        kind, name = self.address.kind, self.address.resource
-        others = [replace(self.address, kind=other) for other in _KINDS if other != kind]
+        kind, name = address.kind, address.resource
+        others = [replace(address, kind=other) for other in _KINDS if other != kind]
         reader = reader_for(session, serving=True)
         tables = await asyncio.gather(*(reader.read_table(other.lock_id) for other in others))
         for other, table in zip(others, tables, strict=True):
             members = [member.name for member in table.state.members]
             callers = [*table.state.holders, *table.state.waiters]
+            size = table.state.permits
             # The mutex of a member does exclude the pool's callers.
-            if not (members or callers) or (kind == "mutex" and name in members):
+            if not (members or callers or size) or (kind == "mutex" and name in members):
                 continue
             if other.kind == "pool":
                 fix = "use --pool to take any member, or name one member"
             elif other.kind == "semaphore":
-                fix = f"use --permits {callers[0].request.permits}, or another name"
+                fix = f"use --permits {size or callers[0].request.permits}, or another name"
             else:
                 fix = "leave out --permits, or use another name"
             raise UsageError(
@@ -119,73 +135,93 @@ class LockedCommand:
                 f"out: {fix}"
             )
 
-    async def _acquire(self, session: Session) -> ProcessLease:
-        """Wait for the lease. If watching the queue fails, withdraw and raise that error."""
+    async def _acquire(self, session: Session, block: AsyncExitStack) -> list[ProcessLease]:
+        """Wait for the leases, and hold them until ``block`` ends.
+
+        If watching the queue fails, withdraw and raise that error.
+        """
         task = asyncio.current_task()
         assert task is not None
-        watch = asyncio.create_task(self._watch_queue(session))
+        watch = asyncio.create_task(self._watch_queues(session))
         watch.add_done_callback(lambda _: watch.cancelled() or task.cancel())
         try:
-            lease = await self.request(session.client)
+            held: object = await block.enter_async_context(self.request.make(session.client))
         except asyncio.CancelledError:
             if watch.done():
                 watch.result()
             raise
         finally:
             watch.cancel()
-        assert isinstance(lease, ProcessLease)
-        return lease
+        leases = held if isinstance(held, LeaseGroup) else [held]
+        return [lease for lease in leases if isinstance(lease, ProcessLease)]
 
-    async def _watch_queue(self, session: Session) -> None:
+    async def _watch_queues(self, session: Session) -> None:
         """Say whom this process waits for, and say it again whenever the holders have changed."""
         me, pause, announced = fit(session.client.identity), _MIN_POLL_SECONDS, None
         while True:
             await asyncio.sleep(pause)
             pause = min(pause * 2, _MAX_POLL_SECONDS)
-            report = await self._read_lock(session)
-            waiter = next((w for w in report.waiters if w.who == me), None) if report else None
-            if report is None or waiter is None:
-                continue
-            tokens = [str(holder.token) for holder in report.holders]
-            if tokens != announced and not self.quiet:
-                announced = tokens
-                why = why_waiting(report, self.labels, ahead=report.waiters.index(waiter))
-                output.note(f"Waiting for {title(self.address)}: {why}")
+            for address in self.request.addresses:
+                status = await self._read_lock(session, address)
+                queue = [waiter.who for waiter in status.waiters] if status else []
+                if status is None or me not in queue:
+                    continue
+                holding = address, [holder.token for holder in status.holders]
+                if holding != announced and not self.quiet:
+                    announced = holding
+                    why = why_waiting(status, self.request.wants, ahead=queue.index(me))
+                    output.note(f"Waiting for {title(address)}: {why}")
 
-    async def _read_lock(self, session: Session) -> LockReport | None:
-        """Return the lock's report, or None if it cannot be read just now."""
+    async def _read_lock(self, session: Session, address: Address) -> LockStatus | None:
+        """Return the lock's status, or None if it cannot be read just now."""
         plugin = session.plugin
         with suppress(RPCError, ThreadsError):
-            report = report_of(await reader_for(session, serving=True).read(self.address))
+            status = status_of(await reader_for(session, serving=True).read(address))
             # If this process serves the task queue, an unanswered query only means that it is slow.
-            served_here = plugin.host_locks and report.task_queue == plugin.lock_task_queue
-            return replace(report, served=report.served or served_here)
+            served_here = plugin.host_locks and status.task_queue == plugin.lock_task_queue
+            return replace(status, served=status.served or served_here)
         return None
 
-    async def _run_under(self, lease: ProcessLease) -> JobExit:
-        locked = (
-            self.address.member(lease.resource) if self.address.kind == "pool" else self.address
-        )
-        environment = {
-            **os.environ,
-            **environment_under(locked, lease.token),
-            f"{_ENV_PREFIX}NAMESPACE": self.address.namespace,
-            f"{_ENV_PREFIX}RESOURCE": lease.resource,
-            f"{_ENV_PREFIX}TOKEN": str(lease.token),
-        }
-        why = "it could not be confirmed in time"
+    async def _run_under(self, leases: Sequence[ProcessLease]) -> None:
+        """Run the command for as long as every lease is valid."""
+        valid_until: dict[ProcessLease, float] = {}
+
+        def note_validity(lease: ProcessLease, until: float) -> None:
+            valid_until[lease] = until
+            self.job.allow_until(min(valid_until.values()))
+
+        for lease in leases:
+            await lease.watch_validity(partial(note_validity, lease))
+        self._running = asyncio.create_task(self.job.run(self.command, self._environment(leases)))
         try:
-            async with lease:
-                await lease.watch_validity(self.job.allow_until)
-                self._running = asyncio.create_task(self.job.run(self.command, environment))
-                try:
+            await asyncio.wait([self._running])
+        finally:
+            # Each loss cancels this task. The watchdog is then already stopping the command, and
+            # the releases have to wait until all its processes have ended.
+            while not self._running.done():
+                with suppress(asyncio.CancelledError):
                     await asyncio.wait([self._running])
-                finally:
-                    # A loss cancels the wait above. The watchdog is then already stopping the
-                    # command, and the release has to wait until all its processes have ended.
-                    await asyncio.wait([self._running])
-        except LockLostError:
-            why = lease.loss_reason or why
+
+    def _environment(self, leases: Sequence[ProcessLease]) -> dict[str, str]:
+        """Give the command's variables. The numbered ones of an outer ``lock run`` are dropped."""
+        addresses = self.request.addresses
+        if self.request.pool:
+            addresses = [addresses[0].member(lease.resource) for lease in leases]
+        environment = {
+            **{name: text for name, text in os.environ.items() if not _NUMBERED.fullmatch(name)},
+            **environment_under(zip(addresses, (lease.token for lease in leases), strict=True)),
+            f"{_ENV_PREFIX}NAMESPACE": self.request.namespace,
+            f"{_ENV_PREFIX}LEASES": str(len(leases)),
+        }
+        numbered = ((f"_{number}", lease) for number, lease in enumerate(leases, 1))
+        for suffix, lease in (("", leases[0]), *numbered):
+            environment[f"{_ENV_PREFIX}RESOURCE{suffix}"] = lease.resource
+            environment[f"{_ENV_PREFIX}TOKEN{suffix}"] = str(lease.token)
+            environment[f"{_ENV_PREFIX}PREVIOUS_OUTCOME{suffix}"] = lease.previous_outcome or ""
+        return environment
+
+    def _outcome(self, suspects: Sequence[ProcessLease]) -> JobExit:
+        """Give how the command ended. If it was stopped, one of ``suspects`` was lost."""
         try:
             outcome = self._running.result() if self._running else None
         except OSError as error:
@@ -194,8 +230,10 @@ class LockedCommand:
             message = f"cannot run {self.command[0]}: {error.strerror}"
             raise CommandError(message, status=status) from None
         if outcome is None or outcome.overran:
+            lost = next((lease for lease in suspects if lease.loss_reason), suspects[0])
+            why = lost.loss_reason or "it could not be confirmed in time"
             raise CommandError(
-                f"the lock on {lease.resource} was lost, and the command stopped: {why}",
+                f"the lock on {lost.resource} was lost, and the command stopped: {why}",
                 status=os.EX_TEMPFAIL,
             )
         return outcome

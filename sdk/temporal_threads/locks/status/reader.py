@@ -46,7 +46,7 @@ class TableReading:
 
 
 @dataclass(frozen=True)
-class LockStatus:
+class LockReading:
     """A lock at one moment, with every caller that holds it."""
 
     address: Address
@@ -57,11 +57,13 @@ class LockStatus:
     """The lock's own task queue, or that of a pool which has borrowed it and is not served."""
     served: bool
     """Whether a worker serves ``task_queue``. If none does, nothing changes until one comes."""
+    ageing_ms: int
+    """How long a waiter takes to rise by one level of priority."""
 
     @property
     def in_use(self) -> bool:
-        """Whether the lock has a holder, a waiter or a member."""
-        return bool(self.holders or self.state.waiters or self.state.members)
+        """Whether the lock has a holder, a waiter, a member or a size."""
+        return bool(self.holders or self.state.waiters or self.state.members or self.state.permits)
 
 
 _Readings = dict[str, "asyncio.Task[TableReading]"]
@@ -91,27 +93,27 @@ class LockReader:
         self._slots = asyncio.Semaphore(_CONCURRENT_READS)
         self._silent_queues: set[str] = set()
 
-    async def read(self, address: Address) -> LockStatus:
+    async def read(self, address: Address) -> LockReading:
         """Read one lock. Raises ``LockError`` if it is hosted by a worker that cannot tell."""
         return await self._read_status(address, {})
 
-    async def read_many(self, addresses: Iterable[Address]) -> list[LockStatus]:
+    async def read_many(self, addresses: Iterable[Address]) -> list[LockReading]:
         """Read several locks at once, reading each lock workflow only once."""
         readings: _Readings = {}
         return await asyncio.gather(*(self._read_status(each, readings) for each in addresses))
 
-    async def without_closed_waiters(self, status: LockStatus) -> LockStatus:
+    async def without_closed_waiters(self, reading: LockReading) -> LockReading:
         """Leave out the waiters whose runs have closed, at the cost of one call for each waiter.
 
         The lock itself finds that out only when their turn comes.
         """
-        waiters = status.state.waiters
+        waiters = reading.state.waiters
         are_open = await asyncio.gather(*map(self._still_waits, waiters))
         state = State()
-        state.CopyFrom(status.state)
+        state.CopyFrom(reading.state)
         del state.waiters[:]
         state.waiters.extend(compress(waiters, are_open))
-        return replace(status, state=state)
+        return replace(reading, state=state)
 
     async def read_table(self, lock_id: str) -> TableReading:
         """Read the table of one lock workflow, without following loans."""
@@ -130,7 +132,7 @@ class LockReader:
 
     async def _read_status(
         self, address: Address, readings: _Readings, member: str = ""
-    ) -> LockStatus:
+    ) -> LockReading:
         async def read_state(lock_id: str) -> State:
             if lock_id not in readings:
                 readings[lock_id] = asyncio.create_task(self.read_table(lock_id))
@@ -151,7 +153,8 @@ class LockReader:
         # A borrowed mutex moves on only while both its own workflow and the pool's are served.
         own, granter = readings[address.lock_id].result(), readings[occupancy.granted_by].result()
         deciding = granter if own.served and not granter.served else own
-        return LockStatus(address, state, holders, deciding.task_queue, deciding.served)
+        ageing_ms = TableConfig.of(self._tuning).ageing_ms
+        return LockReading(address, state, holders, deciding.task_queue, deciding.served, ageing_ms)
 
     async def _still_waits(self, waiter: Ticket) -> bool:
         async with self._slots:
