@@ -33,6 +33,13 @@ from temporal_threads.locks.api.semaphore import Semaphore
 from temporal_threads.locks.lease import Lease
 from temporal_threads.locks.lease_group import LeaseGroup
 from temporal_threads.locks.protocol import ACQUIRE_LOCK_SIGNAL_NAME, REQUEST_LOCK_SIGNAL_NAME
+from temporal_threads.locks.status.results import (
+    DrainStatus,
+    HolderStatus,
+    LockStatus,
+    MemberStatus,
+    WaiterStatus,
+)
 from temporal_threads.runtime.settings import Limits
 from temporal_threads.threads.block import scope
 from temporal_threads.threads.child.placement import ChildWorkflow, thread
@@ -53,7 +60,9 @@ __all__ = [
     "ChannelClosedError",
     "ChildWorkflow",
     "CommandOutcome",
+    "DrainStatus",
     "FailedThread",
+    "HolderStatus",
     "ItemFailedError",
     "ItemFailure",
     "Lease",
@@ -62,7 +71,9 @@ __all__ = [
     "Limits",
     "LockError",
     "LockLostError",
+    "LockStatus",
     "LockTimeoutError",
+    "MemberStatus",
     "Mutex",
     "Page",
     "Paged",
@@ -83,6 +94,7 @@ __all__ = [
     "Variable",
     "VariableScopeError",
     "WaitGroup",
+    "WaiterStatus",
     "WouldBlockError",
     "all_settled",
     "continue_as_new",

@@ -26,8 +26,7 @@ from temporal_threads import (
     spawn,
     thread,
 )
-from temporal_threads.cli.lock_report import report_of
-from temporal_threads.cli.lock_text import UNCLAIMED_HINT, report_text
+from temporal_threads.cli.lock_text import UNCLAIMED_HINT, status_text
 from temporal_threads.locks.protocol import (
     CARRY_VERSION,
     CUSTODY_SIGNAL,
@@ -36,6 +35,7 @@ from temporal_threads.locks.protocol import (
     decode,
 )
 from temporal_threads.locks.status.reader import LockReader
+from temporal_threads.locks.status.summary import status_of
 from temporal_threads.observe.collect.queries import RunQuerier
 from temporal_threads.observe.collect.timeline import gather_timeline
 from temporal_threads.proto.locks_pb2 import Custody, Release, Start
@@ -433,9 +433,9 @@ async def test_a_lease_that_is_never_asked_for_is_unclaimed_and_ends_with_that_r
     async with runner.running(Script, "carry", "never_ask", lock.kind) as handle:
         await custody_is(lock, Custody.UNCLAIMED)
         reader = LockReader(runner.client, runner.temporal.task_queue, tuning=Tuning())
-        report = report_of(await reader.read(Address(lock.kind, lock.namespace, "r")))
+        report = status_of(await reader.read(Address(lock.kind, lock.namespace, "r")))
         assert [each.state for each in report.holders] == ["unclaimed"]
-        assert UNCLAIMED_HINT in report_text(report)
+        assert UNCLAIMED_HINT in status_text(report)
         runner.open("second run")
         assert int(await runner.result(handle)) > int(runner.trace[0])
 

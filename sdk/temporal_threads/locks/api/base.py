@@ -27,6 +27,9 @@ from temporal_threads.locks.protocol.terms import (
     LAST_PRIORITY,
     stated_priority,
 )
+from temporal_threads.locks.status.reader import LockReader
+from temporal_threads.locks.status.results import LockStatus
+from temporal_threads.locks.status.summary import status_of
 from temporal_threads.proto.locks_pb2 import Request
 from temporal_threads.runtime.durations import Duration, seconds
 from temporal_threads.runtime.gates import ReplayGate
@@ -125,6 +128,19 @@ class BaseLock:
                 refusal = await refusal_of_setting(plain, setting, tuning.try_answer_seconds)
         if refusal:
             raise LockError(f"cannot {action}: {refusal}", resource=resource, non_retryable=True)
+
+    async def _status(self, address: Address) -> LockStatus:
+        """Read a lock. This only looks, so it neither starts the lock nor serves it."""
+        if workflow.in_workflow():
+            raise RuntimeError(
+                f"{type(self).__name__}.status() asks the server, which workflow code cannot do: "
+                "call it in an activity, with client=activity.client()"
+            )
+        client = self._checked_client()
+        assert client is not None
+        plugin = plugin_of(client)
+        reader = LockReader(client, plugin.lock_task_queue, tuning=plugin.tuning)
+        return status_of(await reader.without_closed_waiters(await reader.read(address)))
 
     def _check_namespace(self) -> None:
         """Refuse a colon, which would give different locks the same workflow ID.

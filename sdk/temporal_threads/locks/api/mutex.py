@@ -9,6 +9,7 @@ from temporal_threads.locks.api.base import BaseLock, terms_of
 from temporal_threads.locks.lease import Acquisition, Lease
 from temporal_threads.locks.protocol import DEFAULT_GRACE_SECONDS, Address
 from temporal_threads.locks.protocol.terms import DEFAULT_PRIORITY
+from temporal_threads.locks.status.results import LockStatus
 from temporal_threads.proto.locks_pb2 import Request
 from temporal_threads.runtime.durations import Duration
 
@@ -81,6 +82,13 @@ class Mutex(BaseLock):
         address = Address("mutex", self.namespace, resource)
         terms = _with_mode(terms_of(unlock_timeout, grace, carry), shared)
         return self._try(address, terms, patience)
+
+    async def status(self, resource: str) -> LockStatus:
+        """Return who holds ``resource`` and who waits. It is not for workflow code.
+
+        It needs no worker: if none answers, it reads the lock's history.
+        """
+        return await self._status(Address("mutex", self.namespace, resource))
 
 
 def _with_mode(terms: Request, shared: bool) -> Request:

@@ -25,6 +25,7 @@ from temporal_threads.locks.protocol import (
     fit,
 )
 from temporal_threads.locks.protocol.terms import DEFAULT_PRIORITY, MAX_GROUP_SIZE
+from temporal_threads.locks.status.results import LockStatus
 from temporal_threads.proto.locks_pb2 import Drain, Group, Member, Request
 from temporal_threads.runtime.durations import Duration
 from temporal_threads.runtime.run import current_run
@@ -166,6 +167,10 @@ class ResourcePool(BaseLock):
     ) -> Coroutine[Any, Any, Lease | None]:
         """Return a lease as ``await acquire(...)`` does, or None if no matching member is free."""
         return self._try(self._address, _terms(unlock_timeout, grace, carry, labels), patience)
+
+    async def status(self) -> LockStatus:
+        """Return the members, their holders and the waiters, as ``Mutex.status`` does."""
+        return await self._status(self._address)
 
     async def _change_drain(self, change: Member, verb: str) -> None:
         change.version = LAB_VERSION

@@ -10,6 +10,7 @@ from temporal_threads.locks.delivery.messages import delivery_of
 from temporal_threads.locks.lease import Acquisition, Lease
 from temporal_threads.locks.protocol import DEFAULT_GRACE_SECONDS, LAB_VERSION, Address
 from temporal_threads.locks.protocol.terms import DEFAULT_PRIORITY, MAX_PERMITS
+from temporal_threads.locks.status.results import LockStatus
 from temporal_threads.proto.locks_pb2 import Request, Resize
 from temporal_threads.runtime.durations import Duration
 
@@ -69,6 +70,10 @@ class Semaphore(BaseLock):
         request = Request(version=LAB_VERSION, resize=Resize(permits=size))
         setting = delivery_of(Address("semaphore", self.namespace, name), request)
         await self._change_setting(setting, f"resize {name!r}", name)
+
+    async def status(self, name: str) -> LockStatus:
+        """Return the size, holders and waiters of ``name``, as ``Mutex.status`` does."""
+        return await self._status(Address("semaphore", self.namespace, name))
 
 
 def _with_permits(terms: Request, permits: int, count: int) -> Request:
