@@ -25,7 +25,7 @@ from tests.locks.table_machine import pick, rarely, some
 
 MEMBERS = {"a": {"os": "linux"}, "b": {"os": "mac"}}
 POOLS = ["pool:n:p", "pool:n:q"]
-MUTEXES = {"mutex:n:a": "a", "mutex:n:b": "b"}
+MUTEXES = ["mutex:n:a", "mutex:n:b"]
 
 any_lock = st.sampled_from([*POOLS, *MUTEXES])
 hops = st.sampled_from([0, 1, 2, 3, 50])
@@ -47,12 +47,16 @@ class Caller:
 class LoanMachine(RuleBasedStateMachine):
     """Plays the callers and the network. Each assertion begins with the promise that it checks."""
 
+    members = MEMBERS
+
     @initialize()
     def start(self):
-        self.locks = {i: SimulatedLock(pool=i in POOLS, lock_id=i) for i in [*POOLS, *MUTEXES]}
+        self.mutexes = {f"mutex:n:{name}": name for name in self.members}
+        lock_ids = [*POOLS, *self.mutexes]
+        self.locks = {i: SimulatedLock(pool=i in POOLS, lock_id=i) for i in lock_ids}
         self.callers = {}
         self.in_flight, self.delivered = [], []
-        self.last_token = dict.fromkeys(MEMBERS, 0)
+        self.last_token = dict.fromkeys(self.members, 0)
         self.add_members()
 
     @rule(
@@ -90,7 +94,7 @@ class LoanMachine(RuleBasedStateMachine):
 
     @rule(pool=st.sampled_from(POOLS), name=st.sampled_from("ab"), remove=st.booleans(), hops=hops)
     def change_member(self, pool, name, remove, hops):
-        self.tell(pool, member(name, labels=MEMBERS[name], remove=remove))
+        self.tell(pool, member(name, labels=self.members[name], remove=remove))
         self.carry(hops)
 
     @rule(index=some, then_terminated=rarely)
@@ -153,7 +157,7 @@ class LoanMachine(RuleBasedStateMachine):
             return
         self.add_members()
         self.drain()
-        for mutex_id in MUTEXES:
+        for mutex_id in self.mutexes:
             self.ask(mutex_id, True, {}, 0)
             tried = self.active()
             self.drain()
@@ -164,7 +168,7 @@ class LoanMachine(RuleBasedStateMachine):
         assert all(caller.resource for caller in tried), "progress: a free member was refused"
         self.pass_time(CONFIG.loan_term_ms)
         self.carry(1_000)
-        busy = [i for i in MUTEXES if not self.locks[i].table.idle]
+        busy = [i for i in self.mutexes if not self.locks[i].table.idle]
         assert not busy, f"progress: {busy} would never end"
 
     def drain(self):
@@ -183,7 +187,7 @@ class LoanMachine(RuleBasedStateMachine):
 
     def add_members(self):
         for pool in POOLS:
-            for name, labels in MEMBERS.items():
+            for name, labels in self.members.items():
                 self.tell(pool, member(name, labels=labels))
 
     def active(self):
@@ -240,6 +244,8 @@ class LoanMachine(RuleBasedStateMachine):
                 self.in_flight.append((notice.workflow_id, signal_of(notice), lock_id))
             else:
                 self.hear(self.callers[notice.id], notice)
+        if lock.continue_if_asked(effects):
+            self.task(lock_id)
 
     def hear(self, caller, notice):
         if caller.done:
@@ -248,8 +254,9 @@ class LoanMachine(RuleBasedStateMachine):
             assert notice.kind == Notice.REVOKED or caller.request.only_if_free
             self.let_go(caller)
         elif not caller.resource:
-            resource = notice.member or MUTEXES[caller.lock_id]
-            rivals = [c.request.id for c in self.active() if c.resource == resource]
+            resource = notice.member or self.mutexes[caller.lock_id]
+            holding = [c.request for c in self.active() if c.resource == resource]
+            rivals = [each.id for each in holding if not (each.shared and caller.request.shared)]
             assert not rivals, f"exclusion: {notice.id} got {resource} from under {rivals}"
             assert notice.token > self.last_token[resource], "tokens: one did not rise"
             caller.resource, self.last_token[resource] = resource, notice.token

@@ -57,6 +57,14 @@ def mutex_messages_in(effects):
     return [message for e in effects if isinstance(e, SignalMutexes) for message in e.messages]
 
 
+def _news_of_closed(ticket):
+    if not ticket.token:
+        return HolderClosed(places=[ticket.place])
+    if ticket.request.carry:
+        return custody.closed_message(ticket.token, ticket.custody.number)
+    return HolderClosed(tokens=[ticket.token])
+
+
 class SimulatedLock:
     """One lock through all its runs. A test moves ``now`` and says when each step is taken.
 
@@ -129,21 +137,17 @@ class SimulatedLock:
             self.grant_loans(effects)
             self.acknowledge(notices_in(effects))
             sent += notices_in(effects)
+            if self.continue_if_asked(effects):
+                continue
             if self.host_watches and (closed := self.news_of_closed(self.machine.watched)):
                 for message in closed:
                     self.receive(*signal_of(message))
             elif not notices_in(effects) and not mutex_messages_in(effects):
                 return sent
 
-    def news_of_closed(self, holders):
-        """Give what a host sends the lock when it looks at the runs of ``holders``."""
-        return [
-            custody.closed_message(t.token, t.custody.number)
-            if t.request.carry
-            else HolderClosed(tokens=[t.token])
-            for t in holders
-            if self._has_closed(t)
-        ]
+    def news_of_closed(self, tickets):
+        """Give what a host sends the lock when it looks at the runs of ``tickets``."""
+        return [_news_of_closed(ticket) for ticket in tickets if self._has_closed(ticket)]
 
     def acknowledge(self, notices):
         for notice in notices:
@@ -154,6 +158,13 @@ class SimulatedLock:
         assert not self.inbox
         while not isinstance(last := self._step_towards_rollover(), RollOver):
             pass
+        return self.continue_if_asked([last])
+
+    def continue_if_asked(self, effects):
+        """Continue as new if a step's ``effects`` say so. Give the bytes carried over, or 0."""
+        if not effects or not isinstance(last := effects[-1], RollOver):
+            return 0
+        self.first_version = last.state.version
         args = self._start_history(Start(version=last.state.version, state=last.state))
         self._start_machine(Table.resume(protocol.read_start(args)[0].state, CONFIG, policy_for))
         return sum(arg.payload.ByteSize() for arg in args)
@@ -166,7 +177,8 @@ class SimulatedLock:
 
     def reset(self):
         """Give the machine a table that is recovered from the history, as a reset does."""
-        state = rebuild_state(self._history, CONFIG)
+        state, self.inbox = rebuild_state(self._history, CONFIG), []
+        state.next_token = max(state.next_token, self.now * 1000)
         self.machine.replace_after_reset(Table.inherit(state, CONFIG, policy_for, self.now))
 
     def _step_towards_rollover(self):
@@ -186,11 +198,13 @@ class SimulatedLock:
             case SendNotices(notices):
                 for notice in notices:
                     self._record_sending(notice.workflow_id, notice)
-            case ProbeHolders(holders):
+            case ProbeHolders(tickets):
+                holders = [ticket for ticket in tickets if ticket.token]
                 for message in self.news_of_closed(t for t in holders if t.request.carry):
                     self.receive(*signal_of(message))
                 closed = [t.token for t in holders if not t.request.carry and self._has_closed(t)]
-                self.machine.activity_finished(self.now, closed)
+                places = [t.place for t in tickets if not t.token and self._has_closed(t)]
+                self.machine.activity_finished(self.now, closed, places)
             case RecallLoan() | StartMutexes():
                 self.machine.activity_finished(self.now)
             case SetTimer(at_ms):
@@ -209,6 +223,8 @@ class SimulatedLock:
         event.input.payloads.extend(arg.payload for arg in args)
 
     def _start_from_recovery(self, state):
+        self.first_version = state.version
+        """That of the state with which this run began, which an older host would recover from."""
         self._start_history(Start(version=VERSION))
         found = encode(Start(version=state.version, state=state)).payload
         self._event().marker_recorded_event_attributes.details["result"].payloads.append(found)

@@ -80,7 +80,8 @@ class Caller:
     """The time from which its work is sure to have stopped, whatever its deadline."""
     may_be_revoked: bool = False
     rank: int | None = None
-    """Where it belongs in the queue."""
+    """Where it belongs in the order of arrival."""
+    asked_at: int = 0
     asked_once: bool = True
     reported: dict[str, float] = field(default_factory=dict)
     """Until when each reporter counts on the lock. A standing report has no limit."""
@@ -259,7 +260,7 @@ class LockMachine(RuleBasedStateMachine):
         queue = [c for c in self.waiting() if c.asked_once and c.name not in withdrawn]
         for signal in unread:
             self.note_signal(signal)
-        self.lock.terminate()
+        self.stop_lock()
         table = self.lock.table
         tickets = sorted([*table.holders.values(), *table.waiters.values()], key=lambda t: t.place)
         kept = [self.callers[ticket.workflow_id] for ticket in tickets]
@@ -271,7 +272,7 @@ class LockMachine(RuleBasedStateMachine):
         ranks = {ticket.place: next(self.arrivals) for ticket in tickets}
         for caller, ticket in zip(kept, tickets, strict=True):
             caller.rank = ranks[ticket.place]
-        self.note_grants(in_order=False)
+        self.note_successor()
         self.task(hold_notices=hold_notices)
 
     @invariant()
@@ -306,6 +307,12 @@ class LockMachine(RuleBasedStateMachine):
         assert not stuck, f"progress: {stuck} had no answer"
         assert not table.holders and not table.waiters, "progress: a ticket is left behind"
         assert table.idle or self.kind == "pool", "progress: the lock would never end"
+
+    def stop_lock(self):
+        self.lock.terminate()
+
+    def note_successor(self):
+        self.note_grants(in_order=False)
 
     def close_run(self, caller):
         caller.done = caller.closed = True
@@ -364,6 +371,9 @@ class LockMachine(RuleBasedStateMachine):
             self.note_effects(effects)
             lock.grant_loans(effects)
             more = mutex_messages_in(effects) or any(isinstance(e, ProbeHolders) for e in effects)
+            if lock.continue_if_asked(effects):
+                self.note_memo(lock.table.validity())
+                more = True
         self.check_nothing_is_wasted()
 
     def note_effects(self, effects):
@@ -387,7 +397,7 @@ class LockMachine(RuleBasedStateMachine):
                 ticket.workflow_id == caller.name for ticket in table.holders.values()
             )
             if not known:
-                caller.rank = next(self.arrivals)
+                caller.rank, caller.asked_at = next(self.arrivals), self.lock.now
         self.note_signal(signal)
         self.lock.read()
         self.note_grants()
@@ -396,9 +406,12 @@ class LockMachine(RuleBasedStateMachine):
             self.callers[notice.workflow_id].asked_once = False
         present = {t.workflow_id for t in (*table.holders.values(), *table.waiters.values())}
         for caller in waited:
-            withdrew = isinstance(signal, Release) and signal.id == caller.name
+            withdrew = self.ends_wait(signal, caller)
             assert withdrew != (caller.name in present), f"progress: {caller.name} was mislaid"
             caller.asked_once &= not withdrew
+
+    def ends_wait(self, signal, caller):
+        return isinstance(signal, Release) and signal.id == caller.name
 
     def note_signal(self, signal):
         if isinstance(signal, Member) and self.kind == "pool":
@@ -422,21 +435,31 @@ class LockMachine(RuleBasedStateMachine):
             caller.asked_once = False
             labels = self.members.get(ticket.member) if self.kind == "pool" else {}
             assert labels is not None and caller.suits(labels), "a member was granted wrongly"
+            self.note_grant(caller, ticket)
             if caller.rank:
                 later = [self.callers[t.workflow_id] for t in new[position + 1 :]]
                 for other in self.waiting() + later if in_order else ():
-                    passed = other.rank and other.rank < caller.rank and other.suits(labels)
+                    passed = other.rank and self.goes_before(other, caller) and other.suits(labels)
                     assert not passed, f"order: {caller.name} went before {other.name}"
 
-    def check_nothing_is_wasted(self):
+    def note_grant(self, caller, ticket):
+        pass
+
+    def goes_before(self, caller, other):
+        return caller.rank < other.rank
+
+    def could_be_granted(self, caller):
         holders = self.lock.table.holders.values()
-        free = [self.members[m] for m in self.members.keys() - {t.member for t in holders}]
+        if self.kind != "pool":
+            return len(holders) < caller.permits
+        free = self.members.keys() - {ticket.member for ticket in holders}
+        return any(caller.suits(self.members[name]) for name in free)
+
+    def check_nothing_is_wasted(self):
         for caller in self.waiting():
             assert not caller.request.only_if_free, "progress: a try_lock is waiting"
-            fits = any(map(caller.suits, free)) if self.kind == "pool" else False
-            fits |= self.kind != "pool" and len(holders) < caller.permits
-            assert not fits, f"progress: {caller.name} waits for nothing"
-        for ticket in holders:
+            assert not self.could_be_granted(caller), f"progress: {caller.name} waits for nothing"
+        for ticket in self.lock.table.holders.values():
             due = due_at(ticket) or math.inf
             assert due > self.lock.now, "progress: a lease is overdue"
             assert (self.lock.timer_at or math.inf) <= due, "progress: no timer will end a lease"
@@ -466,6 +489,7 @@ class LockMachine(RuleBasedStateMachine):
             caller.stopped_at = self.lock.now
         caller.end_standing_reports(caller.stopped_at)
         release = Release(id=caller.name, run_id=RUN_ID, unquiet=still_working)
+        release.unused = not caller.grant
         self.to_lock.append(signal_of(release if caller.request.id else caller.grant.token))
 
     def hear_all(self):
@@ -484,7 +508,7 @@ class LockMachine(RuleBasedStateMachine):
             self.note_grants()
         elif caller.done:
             if granted and not caller.may_be_working(self.lock.now):
-                self.to_lock.append(signal_of(Release(id=caller.name, run_id=RUN_ID)))
+                self.to_lock.append(signal_of(Release(id=caller.name, run_id=RUN_ID, unused=True)))
         elif notice.kind == Notice.REVOKED:
             # A holder whose report stands goes on waiting for that work.
             if math.inf not in caller.reported.values():
