@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Iterable, Mapping
 from enum import IntEnum
 from itertools import islice
@@ -9,6 +10,8 @@ from typing import NamedTuple
 
 from temporal_threads.locks.table.groups import Shape
 from temporal_threads.locks.table.matching import Members, Wants, suits
+
+_NO_SHORTFALL: tuple[int, ...] = ()
 
 
 class Readiness(IntEnum):
@@ -43,12 +46,22 @@ class Assignment(NamedTuple):
     def has_only_busy_members(self) -> bool:
         return min(self.readiness) is Readiness.BUSY
 
-    def merit(self) -> tuple[bool, int, int, int]:
-        """Give a figure that is highest for the assignment that is nearest to being granted."""
+    def shortfall(self) -> tuple[int, ...]:
+        """Give a figure that is lowest for the assignment that is nearest to being granted."""
+        if self.is_free:
+            return _NO_SHORTFALL
         kept, free, busy = map(
             self.readiness.count, (Readiness.KEPT, Readiness.FREE, Readiness.BUSY)
         )
-        return self.is_free, kept, -busy, free
+        return -kept, busy, -free
+
+
+class _Choice(NamedTuple):
+    """Values for a shape's ``same`` labels, with their best assignment once that is known."""
+
+    shortfall: tuple[int, ...]
+    shared: Wants
+    best: Assignment | None = None
 
 
 class Unclaimed:
@@ -61,8 +74,9 @@ class Unclaimed:
         self._by_readiness: dict[Readiness, dict[str, None]] = {each: {} for each in Readiness}
         for name, each in self._readiness.items():
             self._by_readiness[each][name] = None
-        self._best: dict[Shape, dict[Wants, Assignment | None]] = {}
-        """For each choice of values for a shape's ``same`` labels, its best assignment so far."""
+        self._choices: dict[Shape, list[_Choice]] = {}
+        """Each is a heap, so that a group need not look at every rack."""
+        self._values: dict[tuple[Wants, tuple[str, ...]], set[Wants]] = {}
 
     @property
     def has_free_member(self) -> bool:
@@ -81,31 +95,36 @@ class Unclaimed:
 
     def for_group(self, shape: Shape) -> Assignment | None:
         """Give the best assignment, or None if too few members are left, however long it waits."""
-        if shape not in self._best:
-            self._best[shape] = dict.fromkeys(self._shared_labels(shape))
-        choices, best = self._best[shape], None
-        for shared, known in list(choices.items()):
-            # Claims only take members away, so an assignment stays the best while it is whole.
-            is_whole = known is not None and all(name in self._readiness for name in known.names)
-            found = known if is_whole else self._match([wants + shared for wants in shape.slots])
-            if found is None:
-                del choices[shared]
-                continue
-            choices[shared] = found
-            if found.is_free:
-                return found
-            if best is None or found.merit() > best.merit():
-                best = found
-        return best
+        if shape not in self._choices:
+            self._choices[shape] = [_Choice(_NO_SHORTFALL, x) for x in self._shared_labels(shape)]
+        choices = self._choices[shape]
+        # Claims only take members away. So no choice is better than it was, and an assignment stays
+        # the best of its choice while it is whole.
+        while choices:
+            _, shared, known = choices[0]
+            if known is not None and all(name in self._readiness for name in known.names):
+                return known
+            if found := self._match([wants + shared for wants in shape.slots]):
+                heapq.heapreplace(choices, _Choice(found.shortfall(), shared, found))
+            else:
+                heapq.heappop(choices)
+        return None
 
     def _shared_labels(self, shape: Shape) -> list[Wants]:
-        """Give each choice of values for the ``same`` labels that could serve the first slot."""
+        """Give, in order, the values for the ``same`` labels that each slot has a member with."""
         if not shape.same:
             return [()]
-        names = self._members.suiting(shape.slots[0], self._readiness)
-        labels = (self._members.by_name[name].labels for name in names)
-        having = (each for each in labels if all(name in each for name in shape.same))
-        return sorted({tuple((name, each[name]) for name in shape.same) for each in having})
+        fewest, *others = sorted((self._values_for(w, shape.same) for w in shape.slots), key=len)
+        return sorted(fewest.intersection(*others))
+
+    def _values_for(self, wants: Wants, same: tuple[str, ...]) -> set[Wants]:
+        if (wants, same) not in self._values:
+            names = self._members.suiting(wants, self._readiness)
+            labels = (self._members.by_name[name].labels for name in names)
+            having = (each for each in labels if all(name in each for name in same))
+            values = {tuple((name, each[name]) for name in same) for each in having}
+            self._values[wants, same] = values
+        return self._values[wants, same]
 
     def _match(self, slots: list[Wants]) -> Assignment | None:
         """Fill every slot, with as many of the readier members as any assignment could have.
@@ -125,7 +144,7 @@ class Unclaimed:
                         return True
             return False
 
-        for among in self._by_readiness.values():
+        for among in filter(None, self._by_readiness.values()):
             for wants in dict.fromkeys(slots):
                 for name in islice(self._members.suiting(wants, among), len(slots)):
                     if name not in suitable:
