@@ -48,6 +48,8 @@ class GroupService:
         self._loans = loans
         self._return_if_due = return_if_due
         self._reservations: dict[str, Reservation] = {}
+        self._unplanned: set[str] = set()
+        """The IDs of the loans that were granted after the latest plan."""
 
     @property
     def is_in_charge(self) -> bool:
@@ -59,20 +61,21 @@ class GroupService:
         table = self._table
         for ticket in self.groups.stranded(table.ranking.now - table.config.group_arrival_ms):
             table.refuse(ticket, Notice.REVOKED, "the rest of its group has not arrived")
-        is_settled = not (self.is_in_charge or self._reservations or self.kept)
+        is_settled = not (self.is_in_charge or self._reservations or self.kept or self._unplanned)
         while not is_settled:
-            plan, has_returned = self.grant_by_plan(free)
+            plan, has_returned = self._grant_by_plan(free)
             for name in plan.tries[: self._loans.room_for_tries]:
                 self._loans.try_member(name, new_id())
             # A return or a refusal leaves members for another plan to claim.
             is_settled = not (self._refuse_hopeless_tries(plan) or has_returned)
 
-    def grant_by_plan(self, free: Iterable[str]) -> tuple[Plan, bool]:
+    def _grant_by_plan(self, free: Iterable[str]) -> tuple[Plan, bool]:
         """Make a plan, its grants and its reservations. Also say whether a kept loan went back."""
         plan = self._plan(free) if self.is_in_charge else Plan()
         self._reservations = plan.reservations
         self.planned.extend(plan.grants)
         self._table.grant_waiters(self._table.ranking.now)
+        self._unplanned.clear()
         kept = list(self.kept.values())
         for loan in kept:
             self._return_if_due(loan)
@@ -83,8 +86,16 @@ class GroupService:
             self.planned.popleft()
         self.stop_keeping(name)
 
+    def loan_granted(self, loan: Loan) -> None:
+        """Keep a new loan until a plan has had the chance to grant its member."""
+        if self.is_in_charge:
+            self._unplanned.add(loan.id)
+
     def keeps(self, loan: Loan, *, is_wanted: bool) -> bool:
         """Decide whether a loan that is due to go back stays for a group."""
+        if loan.id in self._unplanned:
+            self.kept[loan.member] = loan
+            return True
         reservation, now = self._reservations.get(loan.member), self._table.ranking.now
         if reservation is None:
             return False

@@ -345,9 +345,8 @@ class PoolPolicy(GrantPolicy):
             # Even a recalled loan serves one holder, or two pools could starve each other.
             self._mark_if_free(loan.member)
             self._table.grant_waiters(now)
+            self._service.loan_granted(loan)
             if notice.contended or loan.recalled:
-                if self._service.is_in_charge:
-                    self._service.grant_by_plan(self._free)
                 self.loans.recall(loan, contended=notice.contended)
                 self._return_if_due(loan)
 
