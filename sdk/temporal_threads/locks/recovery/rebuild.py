@@ -24,7 +24,7 @@ from temporal_threads.locks import protocol
 from temporal_threads.locks.protocol import GoCallerRelease, LockMessage, go
 from temporal_threads.locks.protocol.terms import version_of_state
 from temporal_threads.locks.recovery.recorded_policy import RecordedPolicy
-from temporal_threads.locks.table import sizes
+from temporal_threads.locks.table import outcomes, sizes
 from temporal_threads.locks.table.config import TableConfig
 from temporal_threads.locks.table.policies.permits import agreeing_with_latest
 from temporal_threads.locks.table.policies.pool import latest_for_each_member
@@ -170,6 +170,10 @@ class TableRebuilder:
             holders=self._remaining_holders(closed_at),
             permits=self._policy.permits,
         )
+        self._policy.count_losses(closed_at)
+        if self._policy.free.lost:
+            # Otherwise a semaphore would next say "released" of a permit, and hide this loss.
+            state.free.lost = self._policy.free.lost
         for ticket in state.holders:
             # The grant may have arrived, so the successor must not treat its own copy as the first.
             # A Go caller is sent its grant only once, so for it the count shows whether it was.
@@ -203,6 +207,9 @@ class TableRebuilder:
         if ticket is None:
             return
         if notice.kind == Notice.GRANTED and notice.token != ticket.token:
+            if notice.previous == Notice.LOST:
+                self._policy.count_losses(at)
+                outcomes.take(self._policy.free, ticket.request)
             self._grant_sent(ticket, at, notice.token, notice.member, notice.deadline_ms)
             ticket.outcome = notice.previous
             self._policy.member_granted(notice.member)

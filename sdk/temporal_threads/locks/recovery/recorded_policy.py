@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from temporal_threads.locks.protocol import LockMessage
-from temporal_threads.locks.table import loans
+from temporal_threads.locks.table import loans, outcomes
 from temporal_threads.locks.table.matching import member_after
 from temporal_threads.locks.table.policy import GrantPolicy
 from temporal_threads.locks.table.table import Table
+from temporal_threads.locks.table.tickets import may_leave
 from temporal_threads.proto.locks_pb2 import (
+    FreePermits,
     Loan,
     Member,
     Notice,
@@ -16,6 +18,7 @@ from temporal_threads.proto.locks_pb2 import (
     Request,
     Resize,
     State,
+    Ticket,
 )
 
 
@@ -32,6 +35,10 @@ class RecordedPolicy(GrantPolicy):
         self._is_pool = state.pool
         self.permits = state.permits if state.HasField("permits") else None
         """A semaphore's size, as in ``State``. With one, the holders' ``permits`` may differ."""
+        self.free = FreePermits(lost=state.free.lost)
+        """Only ``lost`` is to be trusted, as some leases end without a trace in the history."""
+        self._counted: set[int] = set()
+        """The tokens of the lost leases that ``free`` has been given."""
         self.members = {member.name: member for member in state.members}
         self.loans = {loan.mutex_id: loan for loan in state.loans}
         """By mutex ID, which is all that a sent signal says of its member."""
@@ -56,6 +63,21 @@ class RecordedPolicy(GrantPolicy):
                     loans.mark_recalled(loan, contended=True)
             case Recall(contended=True) if loan := self._loan(message.lock_id, message.id):
                 loans.mark_recalled(loan, contended=True)
+
+    def holder_removed(self, ticket: Ticket) -> None:
+        if (
+            not self._is_pool
+            and ticket.outcome == Notice.LOST
+            and ticket.token not in self._counted
+        ):
+            self._counted.add(ticket.token)
+            outcomes.give_back(self.free, ticket)
+
+    def count_losses(self, at: int) -> None:
+        """Count the holders that had left the run's own table by that time. They stay in this."""
+        for ticket in self._table.holders.values():
+            if may_leave(ticket, at):
+                self.holder_removed(ticket)
 
     def request_sent(self, mutex_id: str, request: Request) -> None:
         if not self._loan(mutex_id, request.id):
