@@ -5,6 +5,7 @@ import statistics
 import time
 import uuid
 from contextlib import AsyncExitStack
+from itertools import cycle, islice
 
 from temporalio.client import Client
 from temporalio.worker import Worker
@@ -28,9 +29,9 @@ class Side:
     def __init__(self, client, workflow, task_queue):
         self.client, self.workflow, self.task_queue = client, workflow, task_queue
 
-    async def start(self, resource, rounds):
+    async def start(self, resource, *args):
         return await self.client.start_workflow(
-            self.workflow, args=[resource, rounds], id=str(uuid.uuid4()), task_queue=self.task_queue
+            self.workflow, args=[resource, *args], id=str(uuid.uuid4()), task_queue=self.task_queue
         )
 
     async def hand_offs_per_second(self, rounds):
@@ -96,13 +97,21 @@ async def compare(title, unit, all_sides, measure):
         )
 
 
-async def cost_with_queue(side, waiters, timed=400):
-    """Milliseconds a hand-off while that many callers keep asking, over at least one rollover."""
+async def until_waiting(client, resource, waiters, pause=1):
+    while len((await query_state(client, f"mutex:bench:{resource}")).waiters) < waiters:
+        await asyncio.sleep(pause)
+
+
+async def cost_with_queue(side, waiters, timed=400, options=({},)):
+    """Milliseconds a hand-off while that many callers keep asking, over at least one rollover.
+
+    The callers take turns at the entries of ``options``, which are arguments of ``Mutex.lock``.
+    """
     resource = str(uuid.uuid4())
     async with Mutex("bench", client=side.client).lock(resource, None):
-        handles = [await side.start(resource, 10**6) for _ in range(waiters)]
-        while len((await query_state(side.client, f"mutex:bench:{resource}")).waiters) < waiters:
-            await asyncio.sleep(1)
+        each_ones = islice(cycle(options), waiters)
+        handles = [await side.start(resource, 10**6, each) for each in each_ones]
+        await until_waiting(side.client, resource, waiters)
     times = GRANT_TIMES[resource]
     while len(times) <= timed:
         await asyncio.sleep(0.2)
