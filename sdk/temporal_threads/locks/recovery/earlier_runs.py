@@ -11,10 +11,11 @@ import logging
 import math
 import time
 from datetime import timedelta
+from typing import NamedTuple
 
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.api.workflowservice.v1 import ListWorkflowExecutionsRequest
-from temporalio.client import Client, WorkflowExecutionDescription
+from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.service import RPCError, RPCStatusCode
 
 from temporal_threads.client.lookup import describe, quoted
@@ -29,6 +30,20 @@ _LONGEST_PAUSE_SECONDS = 2.0
 _WARN_AFTER_SECONDS = 10.0
 
 
+class EarlierRun(NamedTuple):
+    """What the server says of one run, in a description or in a listing."""
+
+    raw_info: WorkflowExecutionInfo
+
+    @property
+    def run_id(self) -> str:
+        return self.raw_info.execution.run_id
+
+    @property
+    def status(self) -> WorkflowExecutionStatus:
+        return WorkflowExecutionStatus(self.raw_info.status)
+
+
 class EarlierRuns:
     """Gives the runs of one lock that came before ``run_id``, the latest first.
 
@@ -41,11 +56,11 @@ class EarlierRuns:
         self._run_id = run_id
         self._closed_at: dict[str, float | None] = {}
         """When each known run closed. None means that its source was not sure."""
-        self._descriptions: dict[str, WorkflowExecutionDescription | None] = {}
+        self._descriptions: dict[str, EarlierRun | None] = {}
         self._given = {run_id}
         self._has_listed = False
 
-    async def before(self, start: Start) -> WorkflowExecutionDescription | None:
+    async def before(self, start: Start) -> EarlierRun | None:
         """Give the next run. ``start`` is that of the run given last, or at first of ``run_id``."""
         if start.is_first:
             return None
@@ -68,9 +83,10 @@ class EarlierRuns:
                 return run
         return None
 
-    async def _describe(self, run_id: str) -> WorkflowExecutionDescription | None:
+    async def _describe(self, run_id: str) -> EarlierRun | None:
         if run_id not in self._descriptions:
-            self._descriptions[run_id] = await describe(self._client, self._lock_id, run_id)
+            run = await describe(self._client, self._lock_id, run_id)
+            self._descriptions[run_id] = EarlierRun(run.raw_info) if run else None
         return self._descriptions[run_id]
 
     async def _wait_for_visibility(self) -> None:
@@ -112,6 +128,9 @@ class EarlierRuns:
             return error
         for run in answer.executions:
             self._closed_at.setdefault(run.execution.run_id, _close_time(run))
+            if run.status == WorkflowExecutionStatus.COMPLETED.value:
+                # That is final, so a lock that starts after an idle exit need not ask again.
+                self._descriptions.setdefault(run.execution.run_id, EarlierRun(run))
         return None
 
 

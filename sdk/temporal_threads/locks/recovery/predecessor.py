@@ -9,11 +9,12 @@ from typing import Final
 from temporalio.api.enums.v1 import WorkflowTaskFailedCause
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client, WorkflowExecutionStatus, WorkflowHistoryEventFilterType
+from temporalio.service import RPCError
 
-from temporal_threads.client.lookup import describe
+from temporal_threads.client.lookup import describe, is_missing_workflow
 from temporal_threads.locks import protocol
 from temporal_threads.locks.protocol import go
-from temporal_threads.locks.recovery.earlier_runs import EarlierRuns
+from temporal_threads.locks.recovery.earlier_runs import EarlierRun, EarlierRuns
 from temporal_threads.locks.recovery.rebuild import rebuild_state
 from temporal_threads.locks.table.config import TableConfig
 from temporal_threads.proto.locks_pb2 import FreePermits, Start, State
@@ -43,7 +44,8 @@ async def inherited_state(
         has_memo = protocol.VALIDITY_MEMO in previous.raw_info.memo.fields
         had_table = has_memo and not any(map(is_go_hosts_grant, history))
         if had_table and continued.new_execution_run_id:
-            previous = await describe(client, lock_id, continued.new_execution_run_id)
+            following = await describe(client, lock_id, continued.new_execution_run_id)
+            previous = EarlierRun(following.raw_info) if following else None
             continue
         copied = copied_by_reset(history)
         if had_table and not copied:
@@ -72,9 +74,15 @@ async def _history(client: Client, lock_id: str, run_id: str) -> Sequence[Histor
 
 async def _free_permits(client: Client, lock_id: str, run_id: str) -> FreePermits:
     """Give the result of a run that has completed. That of an older host, or of Go's, is empty."""
-    history = await client.get_workflow_handle(lock_id, run_id=run_id).fetch_history(
-        event_filter_type=WorkflowHistoryEventFilterType.CLOSE_EVENT
-    )
+    try:
+        history = await client.get_workflow_handle(lock_id, run_id=run_id).fetch_history(
+            event_filter_type=WorkflowHistoryEventFilterType.CLOSE_EVENT
+        )
+    except RPCError as error:
+        # Visibility can list a run that retention has deleted.
+        if is_missing_workflow(error):
+            return FreePermits()
+        raise
     result = history.events[-1].workflow_execution_completed_event_attributes.result
     try:
         return wire.decode(result.payloads[0], FreePermits)
