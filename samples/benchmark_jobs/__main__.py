@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import json
 import logging
+import shlex
 import signal
 import sys
 from collections.abc import Sequence
@@ -17,20 +18,25 @@ from temporalio.envconfig import ClientConfig
 from temporal_threads_dev_server import DevServer
 
 from .bot import Bot
-from .model import LOCK_NAMESPACE, Job
+from .model import LOCK_NAMESPACE, Bisection, Job
 from .report import table
 from .submit import run_jobs
 
-DEMO = [
+PLANTED = 'if [ "$0" -lt 41 ]; then sleep 0.02; else sleep 0.06; fi'
+DEMO: list[Job | Bisection] = [
     Job("regression", ["sleep", "0.02"], ["sleep", "0.06"], pairs=6),
     Job("speed-up", ["sleep", "0.06"], ["sleep", "0.03"], pairs=6),
-    Job("no-change", ["sleep", "0.03"], ["sleep", "0.03"], pairs=6),
+    Job("no-change", ["sleep", "0.03"], ["sleep", "0.03"], pairs=6, priority=1),
+    Bisection("bisect", ["sh", "-c", PLANTED, "{build}"], [str(n) for n in range(1, 65)]),
 ]
 
 
-def jobs_file(path: str) -> list[Job]:
+def jobs_file(path: str) -> list[Job | Bisection]:
     try:
-        jobs = [Job(**fields) for fields in json.loads(Path(path).read_text())]
+        jobs = [
+            Bisection(**fields) if "builds" in fields or "command" in fields else Job(**fields)
+            for fields in json.loads(Path(path).read_text())
+        ]
     except (OSError, TypeError, ValueError) as error:
         raise argparse.ArgumentTypeError(str(error)) from None
     if len({job.name for job in jobs}) < len(jobs):
@@ -51,9 +57,16 @@ def parse_arguments() -> argparse.Namespace:
     bot.add_argument("--pool", default="bots")
     bot.add_argument("--label", type=label, action="append", default=[], metavar="NAME=VALUE")
     bot.add_argument("--journal", type=Path, metavar="FILE", help="append what ran when")
+    bot.add_argument(
+        "--clean-up",
+        type=shlex.split,
+        default=[],
+        metavar="COMMAND",
+        help="run this before the first pair, and after anything that was cut short",
+    )
     run = commands.add_parser("run", help="run jobs, and report")
     run.add_argument("jobs", type=jobs_file, metavar="JOBS.json")
-    demo = commands.add_parser("demo", help="three jobs and two bots, on a throwaway server")
+    demo = commands.add_parser("demo", help="four jobs and two bots, on a throwaway server")
     for reporting in (run, demo):
         reporting.add_argument("--json", type=Path, metavar="FILE", help="also write it as JSON")
     return parser.parse_args()
@@ -68,15 +81,17 @@ async def connect() -> Client:
         raise ConnectionError(f"cannot connect to {address}: {error}") from None
 
 
-async def report(client: Client, jobs: Sequence[Job], json_file: Path | None) -> int:
-    summaries, failures = await run_jobs(client, jobs)
-    print(table(summaries))
-    for name, why in failures.items():
+async def report(client: Client, jobs: Sequence[Job | Bisection], json_file: Path | None) -> int:
+    results = await run_jobs(client, jobs)
+    if any(isinstance(job, Job) for job in jobs):
+        print(table(results.jobs))
+    for finding in results.bisections:
+        print(f"{finding.job}: {finding.explanation}")
+    for name, why in results.failures.items():
         print(f"{name} failed: {why}", file=sys.stderr)
     if json_file is not None:
-        content = {"jobs": [asdict(summary) for summary in summaries], "failures": failures}
-        json_file.write_text(json.dumps(content, indent=2) + "\n")
-    return 1 if failures else 0
+        json_file.write_text(json.dumps(asdict(results), indent=2) + "\n")
+    return 1 if results.failures else 0
 
 
 async def main(arguments: argparse.Namespace) -> int:
@@ -96,8 +111,14 @@ async def main(arguments: argparse.Namespace) -> int:
                 f"Progress: temporal-threads pool status {LOCK_NAMESPACE} {pool}", file=sys.stderr
             )
         return await report(client, arguments.jobs, arguments.json)
-    labels, journal = dict(arguments.label), arguments.journal
-    bot = Bot(client, arguments.name, pool=arguments.pool, labels=labels, journal=journal)
+    bot = Bot(
+        client,
+        arguments.name,
+        pool=arguments.pool,
+        labels=dict(arguments.label),
+        journal=arguments.journal,
+        clean_up=arguments.clean_up,
+    )
     async with bot.serving():
         print(f"{arguments.name} is in the pool {arguments.pool}", flush=True)
         return await asyncio.Future[int]()

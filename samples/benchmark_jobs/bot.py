@@ -5,8 +5,8 @@ import json
 import subprocess
 import tempfile
 import time
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from datetime import timedelta
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from temporalio.worker import Worker
 
 from temporal_threads import ResourcePool, ThreadsPlugin
 
+from . import membership
 from .job import Rejoin
 from .model import (
     COMMAND_FAILED,
@@ -31,6 +32,7 @@ from .model import (
 
 HEARTBEAT = timedelta(seconds=1)
 QUOTED_BYTES = 2_000
+REASON_CHARACTERS = 120
 
 
 class Bot:
@@ -44,12 +46,16 @@ class Bot:
         pool: str = "bots",
         labels: Mapping[str, str] | None = None,
         journal: Path | None = None,
+        clean_up: Sequence[str] = (),
     ) -> None:
         self._client = client
         self._name = name
         self._pool = ResourcePool(LOCK_NAMESPACE, pool, client=client)
         self._labels = labels
         self._journal = journal
+        self._clean_up_command = list(clean_up)
+        # The process before this one may have been killed in the middle of a pair.
+        self._is_clean = False
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
@@ -67,15 +73,24 @@ class Bot:
             try:
                 yield
             finally:
-                await self._pool.remove(self._name)
+                async with self._serving_locks():
+                    await membership.leave(self._pool, self._name)
 
     @activity.defn(name=REJOIN)
     async def join(self) -> None:
-        await self._pool.add(self._name, labels=self._labels)
+        async with self._serving_locks():
+            await membership.join(self._pool, self._name, self._labels)
+
+    def _serving_locks(self) -> AbstractAsyncContextManager[None]:
+        """If no job runs, nobody else serves the pool, and its status is slow to come."""
+        return ThreadsPlugin().serve_locks(self._client, briefly=True)
 
     @activity.defn(name=TIME_PAIR)
     async def time_pair(self, order: Order) -> Pair:
         """The second run finds warm caches and a warm processor, so the two take turns."""
+        was_clean, self._is_clean = self._is_clean, False
+        if self._clean_up_command and (order.clean_up or not was_clean):
+            await self._clean_up(order.job.timeout)
         runs = {}
         for side in "ab" if order.number % 2 else "ba":
             self._record(order, side, "start")
@@ -83,7 +98,20 @@ class Bot:
                 runs[side] = await time_command(getattr(order.job, side), order.job.timeout)
             finally:
                 self._record(order, side, "end")
+        self._is_clean = True
         return Pair(order.number, self._name, runs["a"], runs["b"])
+
+    async def _clean_up(self, timeout: float) -> None:
+        """A bot that cannot clean up drains itself, until an operator has looked at it."""
+        try:
+            await time_command(self._clean_up_command, timeout)
+        except ApplicationError as error:
+            reason = f"its clean-up failed: {error.message}"
+            await membership.drain(
+                self._pool, self._name, by=self._name, reason=reason[:REASON_CHARACTERS]
+            )
+            # This is no fault of the job's, which tries another bot.
+            raise ApplicationError(f"{self._name} is drained, as {reason}") from None
 
     def _record(self, order: Order, side: str, event: str) -> None:
         if self._journal is not None:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from .model import Pair
+from .model import Bisection, Pair
+from .search import Search, Step, Verdict
 
 CONFIDENCE = 0.95
 
@@ -23,6 +24,36 @@ class Summary:
     confidence: float
     verdict: Literal["B is faster", "B is slower", "no clear difference"]
     pairs: Sequence[Pair]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The end of a bisection. A step names its builds by their indexes."""
+
+    job: str
+    verdict: Verdict
+    culprit: str | None
+    explanation: str
+    steps: Sequence[Step]
+
+
+def conclude(job: Bisection, search: Search) -> Finding:
+    assert search.verdict is not None
+    step = search.steps[-1]
+    a, b = job.builds[step.a], job.builds[step.b]
+    measured = (
+        f"from build {a} to build {b}, the time changes by {step.slowdown:+.0%} on {step.bot}"
+    )
+    explanation = {
+        "regression": f"build {b} is the culprit: {measured}",
+        "no regression": f"no regression of {job.min_slowdown:.0%} or more: {measured}",
+        "inconclusive": (
+            f"inconclusive: no one build is clearly {job.min_slowdown:.0%} slower than the one "
+            "before. The slowdown is gradual, or the noise needs a higher max_pairs"
+        ),
+    }[search.verdict]
+    culprit = b if search.verdict == "regression" else None
+    return Finding(job.name, search.verdict, culprit, explanation, search.steps)
 
 
 def summarize(job: str, pairs: Sequence[Pair]) -> Summary:
