@@ -1,6 +1,8 @@
 """The arguments and options that the ``lock`` and ``pool`` commands share, and their parsers."""
 
 import re
+import time
+from datetime import datetime
 from typing import Annotated
 
 from typer import Argument, Option
@@ -18,6 +20,11 @@ PoolName = Annotated[str, Argument(metavar="POOL", help="The pool's name.")]
 IsPool = Annotated[bool, Option("--pool", help="RESOURCE names a pool.")]
 IsSemaphore = Annotated[bool, Option("--semaphore", help="RESOURCE names a semaphore.")]
 Watch = Annotated[bool, Option("--watch", help="Go on showing changes, until Ctrl-C.")]
+Since = Annotated[
+    str | None,
+    Option(metavar="TIME", help="From this long ago, or from this ISO 8601 time. Default: 24h."),
+]
+Until = Annotated[str | None, Option(metavar="TIME", help="As --since. Default: now.")]
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
 _NUMBER = r"[0-9]+\.?[0-9]*|\.[0-9]+"
@@ -34,6 +41,29 @@ def parse_duration(text: str, option: str, *, positive: bool = False) -> float:
         return seconds(total, option, positive=positive)
     except ValueError as error:
         raise UsageError(str(error)) from None
+
+
+def parse_window(since: str | None, until: str | None) -> tuple[int, int]:
+    """Parse ``--since`` and ``--until`` into milliseconds since 1970."""
+    now = time.time()
+    began = _parse_moment("24h" if since is None else since, "--since", now)
+    ended = now if until is None else min(_parse_moment(until, "--until", now), now)
+    since_ms, until_ms = max(round(began * 1000), 1), round(ended * 1000)
+    if since_ms >= until_ms:
+        raise UsageError("--since must be in the past, and earlier than --until")
+    return since_ms, until_ms
+
+
+def _parse_moment(text: str, option: str, now: float) -> float:
+    if "-" not in text:
+        return now - parse_duration(text, option)
+    try:
+        return datetime.fromisoformat(text).timestamp()
+    except (ValueError, OverflowError):
+        raise UsageError(
+            f"{option} takes a duration such as 24h, or a time such as 2027-01-31T09:00Z, "
+            f"not {text!r}"
+        ) from None
 
 
 def parse_labels(texts: list[str] | None, option: str = "--label") -> dict[str, str]:

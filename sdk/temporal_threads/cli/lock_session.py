@@ -14,6 +14,7 @@ from temporal_threads.cli.logs import show_logs
 from temporal_threads.errors import ThreadsError
 from temporal_threads.locks.in_process.hosting import serving_locks
 from temporal_threads.locks.protocol import Address
+from temporal_threads.locks.status.past.reader import LockPast, read_past
 from temporal_threads.locks.status.reader import LockReader, LockReading
 
 
@@ -58,3 +59,18 @@ async def choose_lock(
     for other in () if quiet else in_use[1:]:
         output.note(f"There is also {title(other.address)}: add --{other.address.kind} for that")
     return (in_use or readings)[0]
+
+
+async def find_past(
+    connection: Connection, candidates: list[Address], window: tuple[int, int]
+) -> LockPast:
+    """Read the past of the first of ``candidates`` that was in use in the window."""
+    async with connected(connection) as session:
+        for address in candidates:
+            past = await read_past(session.client, address, *window, tuning=session.plugin.tuning)
+            if past.is_known:
+                return past
+    names = " or ".join(map(title, candidates))
+    raise CommandError(
+        " ".join([f"the server has no record of {names} in that time.", *past.notes])
+    )

@@ -11,7 +11,7 @@ from temporal_threads.cli.lock_json import seconds_between, seconds_left
 from temporal_threads.cli.output import printable
 from temporal_threads.locks.protocol import Address
 from temporal_threads.locks.protocol.terms import DEFAULT_PRIORITY
-from temporal_threads.locks.status.reasons import labels_text, why_nothing_matches
+from temporal_threads.locks.status.reasons import labels_text, wants_text, why_nothing_matches
 from temporal_threads.locks.status.results import HolderStatus, LockStatus, WaiterStatus
 
 _NAMED_HOLDERS = 3
@@ -93,12 +93,6 @@ def list_text(statuses: Sequence[LockStatus]) -> str:
 
 def time_text(at: datetime) -> str:
     return f"{at:%Y-%m-%d %H:%M:%S} UTC"
-
-
-def wants_text(wants: Sequence[Mapping[str, str]], same: Sequence[str] = ()) -> str:
-    """Say what a request asks of a pool, as in "kind=phone + kind=host; same rack"."""
-    text = " + ".join(labels_text(each) or ("any" if wants[1:] else "") for each in wants)
-    return f"{text}; same {', '.join(same)}" if same else text
 
 
 def _summary(status: LockStatus) -> str:

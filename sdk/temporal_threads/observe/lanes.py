@@ -10,7 +10,21 @@ from typing import Literal
 
 from temporal_threads.errors import ThreadInfo
 
-BarKind = Literal["activity", "timer", "child", "wait", "hold", "operator"]
+BarKind = Literal[
+    "activity",
+    "timer",
+    "child",
+    "wait",
+    "hold",
+    "operator",
+    "direct",
+    "grace",
+    "unserved",
+    "drain",
+    "absent",
+]
+"""The last five are only on the timeline of a lock: a member that is locked directly, the grace
+period after a lease, a wait that got nothing, and a member that is drained or not in the pool."""
 
 
 @dataclass
@@ -28,6 +42,8 @@ class Bar:
     details: list[str] = field(default_factory=list)
     lock_id: str = ""
     token: int = 0
+    filled: float = 1
+    """If it stands for several bars, the share of its length that they fill."""
 
 
 @dataclass
@@ -70,3 +86,5 @@ class Timeline:
     sections: list[Section] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """What is missing from the timeline, and why."""
+    since: float = 0
+    """If this is set, the page shows the time from then until ``now``, by the clock."""

@@ -1,8 +1,9 @@
-"""``temporal-threads pool``: change a resource pool's members, and show its requests."""
+"""``temporal-threads pool``: change a pool's members, and show its requests and its use."""
 
 import asyncio
 import getpass
 import socket
+from dataclasses import asdict
 from typing import Annotated
 
 import typer
@@ -11,11 +12,13 @@ from temporal_threads import MemberStatus, ResourcePool
 from temporal_threads.cli import lock_options, options, output
 from temporal_threads.cli.connection import Connection
 from temporal_threads.cli.errors import CommandError, UsageError
-from temporal_threads.cli.lock_options import parse_labels
-from temporal_threads.cli.lock_session import connected_and_serving
+from temporal_threads.cli.lock_options import parse_labels, parse_window
+from temporal_threads.cli.lock_session import connected_and_serving, find_past
 from temporal_threads.cli.lock_text import one_line, title
 from temporal_threads.cli.lock_views import show_status
+from temporal_threads.cli.usage_text import usage_text
 from temporal_threads.locks.protocol import Address
+from temporal_threads.locks.status.past.usage import usage_of
 from temporal_threads.locks.status.reader import LockReader
 from temporal_threads.locks.status.summary import status_of
 
@@ -95,6 +98,28 @@ def status(
 ) -> None:
     """Show a pool's members, their holders, and why each request waits."""
     show_status(connection, [Address("pool", lock_namespace, name)], as_json, watch)
+
+
+@app.command()
+@options.connects()
+def report(
+    connection: Connection,
+    lock_namespace: lock_options.LockNamespace,
+    name: lock_options.PoolName,
+    since: lock_options.Since = None,
+    until: lock_options.Until = None,
+    longest: Annotated[
+        int, typer.Option(metavar="N", min=0, help="How many of the longest waits to list.")
+    ] = 10,
+    as_json: options.Json = False,
+) -> None:
+    """Show how busy each member was, and who waited longest. It needs no worker."""
+    address, window = Address("pool", lock_namespace, name), parse_window(since, until)
+    usage = usage_of(asyncio.run(find_past(connection, [address], window)), longest=longest)
+    if as_json:
+        output.answer_json(asdict(usage))
+    else:
+        output.answer(usage_text(usage))
 
 
 async def _add(

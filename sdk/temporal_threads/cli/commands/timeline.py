@@ -1,13 +1,14 @@
-"""``temporal-threads timeline``: draw workflows on a time axis, as one HTML page."""
+"""``temporal-threads timeline``: draw workflows or a lock on a time axis, as one HTML page."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from temporal_threads.cli import options, output
+from temporal_threads.cli import lock_options, options, output
 from temporal_threads.cli.connection import Connection
 from temporal_threads.cli.errors import CommandError, UsageError
+from temporal_threads.cli.lock_session import find_past
 from temporal_threads.cli.observe_options import (
     MaxWorkflows,
     ReplaySources,
@@ -17,34 +18,63 @@ from temporal_threads.cli.observe_options import (
     querier_for,
 )
 from temporal_threads.cli.process.signals import run_until_signal
+from temporal_threads.locks.protocol import Address
+from temporal_threads.observe.collect.lock_timeline import timeline_of
 from temporal_threads.observe.collect.timeline import gather_timeline
+from temporal_threads.observe.lanes import Timeline
 from temporal_threads.observe.render.page import render_page
 
 
 @options.connects(lock_task_queue=None, host_locks=None)
 def timeline(
     connection: Connection,
-    workflow_ids: Annotated[list[str], typer.Argument(metavar="WORKFLOW_ID...")],
+    workflow_ids: Annotated[list[str] | None, typer.Argument(metavar="[WORKFLOW_ID]...")] = None,
     file: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE", help="The page to write.")
     ] = Path("timeline.html"),
+    pool: Annotated[
+        tuple[str, str] | None, typer.Option(metavar="NAMESPACE POOL", help="Draw this pool.")
+    ] = None,
+    lock: Annotated[
+        tuple[str, str] | None,
+        typer.Option(metavar="NAMESPACE RESOURCE", help="Draw this mutex, or else this semaphore."),
+    ] = None,
+    semaphore: Annotated[
+        tuple[str, str] | None, typer.Option(metavar="NAMESPACE NAME", help="Draw this semaphore.")
+    ] = None,
+    since: lock_options.Since = None,
+    until: lock_options.Until = None,
     run_id: RunId = None,
     replay: ReplaySources = None,
     max_workflows: MaxWorkflows = 100,
     timeout: Timeout = 10,
 ) -> None:
-    """Draw threads, activities, lock waits and holds on a time axis."""
-    if run_id and len(workflow_ids) > 1:
+    """Draw workflows with their threads, activities and locks, or the use of a pool or lock."""
+    if sum(map(bool, (workflow_ids, pool, lock, semaphore))) != 1:
+        raise UsageError("give workflow IDs, or one of --pool, --lock and --semaphore")
+    if workflow_ids and (since is not None or until is not None):
+        raise UsageError("--since and --until go with --pool, --lock or --semaphore")
+    if run_id and len(workflow_ids or ()) != 1:
         raise UsageError("--run-id goes with one workflow ID")
-    new_querier = querier_for(replay, timeout)
+    if replay and not workflow_ids:
+        raise UsageError("--replay goes with workflow IDs: a lock is drawn from its history alone")
+    new_querier, window = querier_for(replay, timeout), lock_options.parse_window(since, until)
+    locks = [Address("pool", *pool)] if pool else [Address("mutex", *lock)] if lock else []
+    if names := lock or semaphore:
+        locks.append(Address("semaphore", *names))
 
-    async def write_page() -> None:
+    async def gather() -> Timeline:
+        if not workflow_ids:
+            return timeline_of(await find_past(connection, locks, window))
         async with connection.open() as session:
             runs = [
                 await find_run(session.client, id, run_id) for id in dict.fromkeys(workflow_ids)
             ]
             querier = new_querier(session.client)
-            found = await gather_timeline(querier, runs, max_workflows=max_workflows)
+            return await gather_timeline(querier, runs, max_workflows=max_workflows)
+
+    async def write_page() -> None:
+        found = await gather()
         try:
             file.write_text(render_page(found), encoding="utf-8")
         except OSError as error:

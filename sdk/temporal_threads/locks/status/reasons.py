@@ -68,3 +68,9 @@ def why_nothing_matches(has_members: bool, labels: Mapping[str, str]) -> str:
 def labels_text(labels: Mapping[str, str]) -> str:
     """Write labels as they are typed on the command line."""
     return ", ".join(f"{name}={value}" for name, value in sorted(labels.items()))
+
+
+def wants_text(wants: Sequence[Mapping[str, str]], same: Sequence[str] = ()) -> str:
+    """Say what a request asks of a pool, as in "kind=phone + kind=host; same rack"."""
+    text = " + ".join(labels_text(each) or ("any" if wants[1:] else "") for each in wants)
+    return f"{text}; same {', '.join(same)}" if same else text

@@ -6,7 +6,8 @@ const byId = (id) => document.getElementById(id);
 const [view, chart, tip] = ["view", "chart", "tip"].map(byId);
 const KINDS = {
   activity: "Activity", timer: "Timer", child: "Child workflow", wait: "Lock wait", hold: "Lock hold",
-  operator: "Wait for an operator",
+  operator: "Wait for an operator", direct: "Locked directly", grace: "Grace period",
+  unserved: "Lock wait", drain: "Drained", absent: "Absent",
 };
 const BAD = new Set(["failed", "timed_out", "terminated"]);
 // Browsers cannot lay out an element that is wider than a few million pixels.
@@ -18,6 +19,8 @@ let [first, last] = [Infinity, -Infinity];
 for (const item of lanes.flatMap((lane) => (lane.began ? [lane, ...lane.bars] : lane.bars))) {
   [first, last] = [Math.min(first, item.began), Math.max(last, endOf(item))];
 }
+// The timeline of a lock has a fixed window, which cuts the bars that reach outside it.
+if (data.since) [first, last] = [data.since, data.now];
 const length = Math.max(last - first, 0.001);
 const percent = (seconds) => `${(100 * seconds) / length}%`;
 const words = (text) => text.replaceAll("_", " ");
@@ -44,9 +47,12 @@ function duration(seconds, digits = 2) {
   return parts.filter(([n]) => n).map((part) => part.join(" ")).join(" ");
 }
 
+const clock = (seconds) => new Date(Math.round(seconds * 1000)).toISOString().replace("T", " ");
+
 function place(element, item) {
-  element.style.left = percent(item.began - first);
-  element.style.width = percent(endOf(item) - item.began);
+  const began = Math.max(item.began, first);
+  element.style.left = percent(began - first);
+  element.style.width = percent(endOf(item) - began);
   itemOf.set(element, item);
 }
 
@@ -54,7 +60,10 @@ function place(element, item) {
 // work happens during them. On a lock's own lane, the waits go below the holds.
 function rowsOf(lane) {
   const onTop = (bar) => bar.kind === "hold" || (bar.kind === "wait" && lane.path !== "");
-  return [lane.bars.filter(onTop), lane.bars.filter((bar) => !onTop(bar))].flatMap((bars) => {
+  const layers = data.since
+    ? [lane.bars]
+    : [lane.bars.filter(onTop), lane.bars.filter((bar) => !onTop(bar))];
+  return layers.flatMap((bars) => {
     const rows = [];
     for (const bar of bars) {
       const free = rows.find((row) => endOf(row.at(-1)) <= bar.began + slack(row.at(-1), bar));
@@ -67,7 +76,7 @@ function rowsOf(lane) {
 
 // A bar of zero length would be hidden by another of its kind that begins at the same time, so the
 // two must not share a row.
-const slack = (a, b) => (a.ended === a.began && a.kind === b.kind ? -1e-6 : 0);
+const slack = (a, b) => (a.ended === a.began && a.kind === b.kind && !data.since ? -1e-6 : 0);
 
 function drawBar(track, bar, top, height) {
   const element = add(track, "div", `bar ${bar.kind}`);
@@ -79,6 +88,7 @@ function drawBar(track, bar, top, height) {
   place(element, bar);
   element.style.top = `${top}px`;
   element.style.height = `${height}px`;
+  if (bar.filled < 1) element.style.opacity = 0.25 + 0.75 * bar.filled;
   if (bar.started !== null && endOf(bar) > bar.began) {
     const share = ((bar.started || endOf(bar)) - bar.began) / (endOf(bar) - bar.began);
     add(element, "div", "queued").style.width = `${100 * share}%`;
@@ -113,7 +123,7 @@ function drawLane(parent, lane, depth) {
   }
   lane.element = element;
   const texts = [lane, ...lane.bars].flatMap((x) => [x.path, x.name, x.label, x.failure]);
-  lane.text = [...new Set(texts), ...lane.waits].join("\n").toLowerCase();
+  lane.text = [...new Set(texts), ...lane.waits, ...(data.since ? lane.details : [])].join("\n").toLowerCase();
 }
 
 function drawSection(section) {
@@ -139,9 +149,20 @@ function drawTicks() {
   const step = steps.find((each) => each >= least) ?? Math.ceil(least / 86400) * 86400;
   const until = Math.min((view.scrollLeft + view.clientWidth) * perPixel, length - 30 * perPixel);
   ticks.replaceChildren();
-  for (let n = Math.floor((view.scrollLeft * perPixel) / step); n * step <= until; n++) {
-    add(ticks, "div", "tick", duration(n * step, 3)).style.left = percent(n * step);
+  // On the clock, ticks fall on round times, and not at round distances from the start.
+  const offset = data.since ? Math.ceil(first / step) * step - first : 0;
+  const from = Math.max(Math.floor((view.scrollLeft * perPixel - offset) / step), 0);
+  for (let n = from; offset + n * step <= until; n++) {
+    const at = offset + n * step;
+    const text = data.since ? clockTick(first + at, step) : duration(at, 3);
+    add(ticks, "div", "tick", text).style.left = percent(at);
   }
+}
+
+function clockTick(seconds, step) {
+  const text = clock(seconds);
+  if (text.includes("00:00:00.000")) return text.slice(0, 10);
+  return text.slice(11, step >= 60 ? 16 : step >= 1 ? 19 : 23);
 }
 
 // Puts the moment that is `share` of the way along the axis at `x` in the window.
@@ -173,7 +194,8 @@ function showTip(item, x, y) {
   add(tip, "p", "", item.kind ? `${KINDS[item.kind]}: ${item.label}` : thread);
   if (item.began) {
     const took = `${duration(endOf(item) - item.began)}${item.ended ? "" : " so far"}`;
-    const parts = [words(item.outcome ?? item.status), took, `from +${duration(item.began - first)}`];
+    const from = data.since ? `${clock(item.began).slice(0, 19)} UTC` : `+${duration(item.began - first)}`;
+    const parts = [words(item.outcome ?? item.status), took, `from ${from}`];
     add(tip, "p", "", parts.filter(Boolean).join(", "));
   }
   if (item.started) add(tip, "p", "", `Started after ${duration(item.started - item.began)}`);
@@ -198,18 +220,21 @@ function filter() {
 }
 
 function summarize() {
+  const from = clock(first).slice(0, 19);
+  if (data.since) return `${from} to ${clock(last).slice(0, 19)} UTC · ${duration(Math.round(length))}`;
   const threads = lanes.filter((lane) => lane.path);
   const activities = threads.flatMap((lane) => lane.bars).filter((bar) => bar.kind === "activity");
   const count = (n, one, many) => `${n.toLocaleString("en")} ${n === 1 ? one : many}`;
   const failed = threads.filter(isBad).length;
   return [
-    `${new Date(first * 1000).toISOString().slice(0, 19).replace("T", " ")} UTC`,
+    `${from} UTC`,
     duration(length),
     count(threads.length, "thread", "threads") + (failed ? `, ${failed} failed` : ""),
     count(activities.length, "activity", "activities"),
   ].join(" · ");
 }
 
+document.body.classList.toggle("locks", Boolean(data.since));
 document.title = byId("title").textContent = data.title;
 byId("summary").textContent = summarize();
 for (const note of data.notes) add(byId("notes"), "li", "", note);

@@ -65,7 +65,8 @@ def _data(timeline: Timeline) -> dict[str, object]:
         }
         for section in timeline.sections
     ]
-    return {"title": timeline.title, "now": timeline.now, "notes": notes, "sections": sections}
+    window = {"since": timeline.since, "now": timeline.now}
+    return {"title": timeline.title, **window, "notes": notes, "sections": sections}
 
 
 def _lane(lane: Lane, max_bars: int) -> dict[str, object]:
