@@ -1,6 +1,9 @@
 """The timeline of a pool or a lock, in a real browser."""
 
+import asyncio
 import random
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -10,12 +13,12 @@ from temporal_threads.locks.status.past.reader import LockPast, Window
 from temporal_threads.observe.collect.lock_timeline import timeline_of
 from temporal_threads.observe.render.page import render_page
 from temporal_threads.proto.locks_pb2 import Drain, Request, Ticket
-from tests.cli import locking
 from tests.locks import lab as lab_fixtures
 from tests.locks.support import Lock, revoke, sleeper
 from tests.observe.support import HOSTILE
 
-call, place, lab = locking.call, locking.place, lab_fixtures.lab
+lab = lab_fixtures.lab
+PROGRAM = Path(sys.executable).with_name("temporal-threads")
 HOUR = 3_600_000
 DAY = Window(1_798_790_000_000, 1_798_790_000_000 + 24 * HOUR)
 
@@ -51,7 +54,7 @@ def busy_day(members, jobs, kind="pool"):
     return LockPast(address, DAY, False, True, records, known, {HOSTILE: [direct]}, [])
 
 
-async def test_the_command_draws_a_pool_and_a_member(runner, lab, call, place, show, tmp_path):
+async def test_the_command_draws_a_pool_and_a_member(runner, lab, temporal_server, show, tmp_path):
     pool, space, file = Lock(runner, "pool"), runner.temporal.task_queue, tmp_path / "page.html"
     await lab.pool.add_all(["r", HOSTILE])
     await lab.pool.drain(HOSTILE, reason=HOSTILE)
@@ -64,8 +67,9 @@ async def test_the_command_draws_a_pool_and_a_member(runner, lab, call, place, s
         await runner.seen("b")
 
     async def drawn(*words):
-        done = await call(*place, "timeline", *words, space, "r", "-o", str(file))
-        assert done.status == 0, done.err
+        words = ["timeline", "--address", temporal_server.address, *words, space, "r", "-o", file]
+        process = await asyncio.create_subprocess_exec(PROGRAM, *words)
+        assert await process.wait() == 0
         return await show(file.read_text(encoding="utf-8"))
 
     async def labels(kind):
@@ -83,6 +87,8 @@ async def test_the_command_draws_a_pool_and_a_member(runner, lab, call, place, s
     assert await labels("wait") == [f"Lock wait {holder.id}", f"Lock wait {waiter.id}"]
     await page.locator(".bar.failed").focus()
     assert "the operator said so" in await page.locator("#tip").text_content()
+    await page.fill("#filter", waiter.id)
+    assert await labels("hold.dim") == [f"Lock hold {holder.id}"]
 
     page = await drawn("--lock")
     callers = [runner.client.identity, holder.id, waiter.id]
@@ -104,9 +110,8 @@ async def test_bars_are_placed_by_the_clock_and_cut_at_the_windows_edge(show):
 def test_a_crowded_day_keeps_its_whole_length_and_every_loss(kind, members):
     past = busy_day(members, 15_000, kind)
     timeline = timeline_of(past)
-    holds = [
-        b for lane in timeline.sections[0].lanes.values() for b in lane.bars if b.kind == "hold"
-    ]
+    [section] = [each for each in timeline.sections if each.title in ("Members", "The lock")]
+    holds = [bar for lane in section.lanes.values() for bar in lane.bars if bar.kind == "hold"]
     inside = [r for r in past.requests if r.token and DAY.overlaps(r.granted_ms, r.ended_ms)]
     lost = [r for r in inside if r.outcome == "lost" and r.ended_ms <= DAY.until_ms]
     assert sum(bool(bar.failure) for bar in holds) == len(lost) > 0

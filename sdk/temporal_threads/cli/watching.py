@@ -16,6 +16,7 @@ from temporalio.service import RPCError
 
 from temporal_threads.cli import output
 from temporal_threads.client.lookup import refuses_credentials
+from temporal_threads.errors import LockError
 
 Found = TypeVar("Found")
 
@@ -67,6 +68,10 @@ class View(Generic[Found]):
                 if latest is None and refuses_credentials(error):
                     raise
                 trouble = f"Trying again, as the call to the server failed: {error.message}"
+            except LockError as error:
+                if latest is None:
+                    raise
+                trouble = f"Trying again: {error.message}"
             if live is not None:
                 heading = f"{read_at}  {trouble or 'Ctrl-C ends this.'}".strip()
                 _draw(live, heading, "" if latest is None else self.text(latest))

@@ -65,7 +65,7 @@ def timeline(
 
     async def gather() -> Timeline:
         if not workflow_ids:
-            return timeline_of(await find_past(connection, locks, window))
+            return timeline_of(await find_past(connection, locks, window), trim=since is None)
         async with connection.open() as session:
             runs = [
                 await find_run(session.client, id, run_id) for id in dict.fromkeys(workflow_ids)

@@ -16,7 +16,7 @@ def merge_crowded_bars(timeline: Timeline) -> None:
     lanes = [lane for section in timeline.sections for lane in section.lanes.values()]
     if sum(len(lane.bars) for lane in lanes) <= _MAX_BARS:
         return
-    rows = [_rows(lane.bars, timeline.now) for lane in lanes]
+    rows = [rows_of(lane.bars, timeline.now) for lane in lanes]
     length = timeline.now - timeline.since
     span = length * _FINEST_SHARE
     while True:
@@ -27,11 +27,12 @@ def merge_crowded_bars(timeline: Timeline) -> None:
     for lane, each in zip(lanes, runs, strict=True):
         lane.bars = list(map(_merged, each))
     timeline.notes.append(
-        "Short bars that are close together are drawn as one. A shorter window shows each of them."
+        "Short bars that are close together are drawn as one, which is fainter if it has gaps. "
+        "A shorter window shows each of them."
     )
 
 
-def _rows(bars: Sequence[Bar], now: float) -> list[list[Bar]]:
+def rows_of(bars: Sequence[Bar], now: float) -> list[list[Bar]]:
     """Put each bar in the first row that has room for it, as the page will."""
     rows: list[list[Bar]] = []
     free: list[int] = []

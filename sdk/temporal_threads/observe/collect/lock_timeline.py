@@ -1,8 +1,9 @@
-"""The timeline of a pool or a lock: a lane for each member or holder, and the queue below them."""
+"""The timeline of a pool or a lock: a lane for each member or holder, and lanes for the queue."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from temporal_threads.locks.protocol.terms import DEFAULT_PRIORITY
 from temporal_threads.locks.status.past.ledger import Period, RequestRecord
@@ -17,20 +18,30 @@ from temporal_threads.locks.status.past.usage import (
 )
 from temporal_threads.locks.status.reasons import labels_text, wants_text
 from temporal_threads.locks.status.summary import who
-from temporal_threads.observe.collect.crowding import merge_crowded_bars
+from temporal_threads.observe.collect.crowding import merge_crowded_bars, rows_of
 from temporal_threads.observe.lanes import Bar, BarKind, Lane, Section, Timeline
 from temporal_threads.runtime.text import clip
 
 _MAX_CALLER_LANES = 200
 _MAX_DEMAND_LANES = 30
+_MEMBERS_ON_A_SCREEN = 25
 _SILENT_LOSS = "its holder closed, went silent or ran out of time"
 
 
-def timeline_of(past: LockPast) -> Timeline:
+def timeline_of(past: LockPast, *, trim: bool = False) -> Timeline:
+    """With ``trim``, leave out any time before the lock's first request or member."""
+    if trim:
+        joins = (each.memberships[0].began_ms for each in past.members.values())
+        others = (lease for leases in past.other_leases.values() for lease in leases)
+        first_ms = min([*joins, *(r.asked_ms for r in (*past.requests, *others))], default=0)
+        if past.window.since_ms < first_ms < past.window.until_ms:
+            past = replace(past, window=Window(first_ms, past.window.until_ms))
     address, window, notes = past.address, past.window, list(past.notes)
     waits = [wait_of(parts, window) for parts in past.waits()]
     if address.kind == "pool":
         sections = [_members(past), _demands(waits, window)]
+        if len(sections[0].lanes) > _MEMBERS_ON_A_SCREEN:
+            sections.reverse()
     else:
         sections = _holders(past, waits, notes)
     timeline = Timeline(
@@ -46,7 +57,7 @@ def timeline_of(past: LockPast) -> Timeline:
 
 def _members(past: LockPast) -> Section:
     window, leases, usages = past.window, leases_by_member(past), member_usages(past)
-    section = Section("Members", "with the share of its time that each was busy")
+    section = Section("Members", "and how busy each was")
     for usage in usages:
         share = "drained" if usage.utilisation is None else f"{usage.utilisation:.0%}"
         lane = section.lanes[usage.name] = Lane("", clip(usage.name), share)
@@ -71,10 +82,14 @@ def _demands(waits: Sequence[Wait], window: Window) -> Section:
         ranked[_MAX_DEMAND_LANES:] = [(f"{len(rest):,} other sets of labels", others)]
     section = Section("Waits", f"by what was asked for: {_outcomes(waits)}")
     for name, each in ranked:
-        bars = [_wait_bar(wait, window) for wait in each]
-        lane = Lane("", clip(name), f"{len(each):,}", details=[_outcomes(each)], bars=bars)
-        section.lanes[name] = lane
+        section.lanes[name] = _queue(name, each, window)
     return section
+
+
+def _queue(name: str, waits: Sequence[Wait], window: Window) -> Lane:
+    bars = [_wait_bar(wait, window) for wait in waits]
+    deepest = len(rows_of(bars, window.until_ms / 1000))
+    return Lane("", clip(name), f"up to {deepest:,}", details=[_outcomes(waits)], bars=bars)
 
 
 def _holders(past: LockPast, waits: Sequence[Wait], notes: list[str]) -> list[Section]:
@@ -85,10 +100,9 @@ def _holders(past: LockPast, waits: Sequence[Wait], notes: list[str]) -> list[Se
     ]
     leases = [lease for lease in leases if window.overlaps(lease.granted_ms, lease.freed_ms)]
     whole = Section("The lock", _outcomes(waits))
-    whole.lanes["held"] = Lane("", "Held", f"{len(leases):,}")
+    whole.lanes["held"] = Lane("", "Held", f"{len(leases):,} in all")
     whole.lanes["held"].bars = _lease_bars("hold", leases, window)
-    whole.lanes["queue"] = Lane("", "Waiting", f"{len(waits):,}")
-    whole.lanes["queue"].bars = [_wait_bar(wait, window) for wait in waits]
+    whole.lanes["queue"] = _queue("Waiting", waits, window)
 
     callers: dict[str, list[Bar]] = {}
     for wait in waits:

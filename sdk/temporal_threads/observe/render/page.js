@@ -78,6 +78,13 @@ function rowsOf(lane) {
 // two must not share a row.
 const slack = (a, b) => (a.ended === a.began && a.kind === b.kind && !data.since ? -1e-6 : 0);
 
+// A lock's queues share one scale, so that the deepest lane is the one with the longest queue.
+const isQueue = (lane) =>
+  data.since && lane.status && lane.bars.every((bar) => ["wait", "unserved"].includes(bar.kind));
+for (const lane of lanes) lane.rows = rowsOf(lane);
+const deepestQueue = Math.max(0, ...lanes.filter(isQueue).map((lane) => lane.rows.length));
+const pitchOf = (rows) => (rows <= 8 ? 20 : Math.max(Math.min(160 / rows, 10), data.since ? 0 : 0.5));
+
 function drawBar(track, bar, top, height) {
   const element = add(track, "div", `bar ${bar.kind}`);
   element.classList.toggle("failed", isBad(bar));
@@ -86,6 +93,7 @@ function drawBar(track, bar, top, height) {
   element.tabIndex = 0;
   element.setAttribute("aria-label", `${KINDS[bar.kind]} ${bar.label}`);
   place(element, bar);
+  bar.element = element;
   element.style.top = `${top}px`;
   element.style.height = `${height}px`;
   if (bar.filled < 1) element.style.opacity = 0.25 + 0.75 * bar.filled;
@@ -110,8 +118,8 @@ function drawLane(parent, lane, depth) {
     const wait = add(track, "div", "waiting", `waits for ${lane.waits.join("; ")}`);
     wait.style.right = percent(last - endOf(lane));
   }
-  const rows = rowsOf(lane);
-  const pitch = rows.length <= 8 ? 20 : Math.max(Math.min(160 / rows.length, 10), 0.5);
+  const rows = lane.rows;
+  const pitch = pitchOf(isQueue(lane) ? deepestQueue : rows.length);
   const height = pitch === 20 ? 18 : Math.max(pitch - 1, 1);
   rows.forEach((row, n) => row.forEach((bar) => drawBar(track, bar, 4 + n * pitch, height)));
   element.style.height = `${Math.max(rows.length * pitch, 20) + 7}px`;
@@ -143,7 +151,7 @@ function drawTicks() {
   const perPixel = length / ticks.clientWidth;
   const steps = [
     0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600,
-    900, 1800, 3600, 7200, 21600, 43200,
+    900, 1800, 3600, 7200, 10800, 21600, 43200,
   ];
   const least = 100 * perPixel;
   const step = steps.find((each) => each >= least) ?? Math.ceil(least / 86400) * 86400;
@@ -214,8 +222,18 @@ function filter() {
     for (const lane of section.lanes) {
       const fine = !isBad(lane) && !lane.bars.some(isBad);
       lane.element.hidden = !lane.text.includes(text) || (byId("failures").checked && fine);
+      if (data.since && !lane.element.hidden) dimOthers(lane, text);
     }
     section.element.hidden = section.lanes.every((lane) => lane.element.hidden);
+  }
+}
+
+// A member's lane has many callers' bars, so showing the lane does not show which one was sought.
+function dimOthers(lane, text) {
+  const has = (each) => each.toLowerCase().includes(text);
+  const wholeLane = [lane.name, ...lane.details].some(has);
+  for (const bar of lane.bars) {
+    bar.element.classList.toggle("dim", !wholeLane && !has(bar.label) && !has(bar.failure));
   }
 }
 

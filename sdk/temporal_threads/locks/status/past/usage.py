@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -130,7 +131,7 @@ def leases_by_member(past: LockPast) -> dict[str, list[RequestRecord]]:
 def member_usages(past: LockPast) -> list[MemberUsage]:
     """Give the usage of each name that was a member in the window, or was still held as one."""
     window, by_member, found = past.window, leases_by_member(past), []
-    for name in sorted(past.members.keys() | by_member.keys()):
+    for name in sorted(past.members.keys() | by_member.keys(), key=_natural_order):
         member, leases = past.members.get(name), by_member.get(name, [])
         held = _lease_spans(leases, window)
         present = held + _period_spans(member.memberships if member else (), window)
@@ -200,6 +201,11 @@ def figures_of(waits: Sequence[Wait]) -> WaitFigures:
         p95_seconds=granted[math.ceil(len(granted) * 95 / 100) - 1] if granted else None,
         longest_seconds=max((wait.seconds for wait in waits), default=None),
     )
+
+
+def _natural_order(name: str) -> tuple[str, str]:
+    """Give a key by which bot-9 comes before bot-10."""
+    return re.sub("[0-9]+", lambda number: number[0].zfill(20), name), name
 
 
 def _lease_spans(leases: Iterable[RequestRecord], window: Window) -> list[_Span]:
