@@ -72,6 +72,7 @@ async def test_several_resources_are_held_on_their_own_terms(lab, start, monkeyp
         "--priority",
         "2",
     ]
+    options += ["--unlock-timeout", "1h"]
     process = await start("lock", "run", "out", "data", "seats", *options, "--", *PRINTS_VARIABLES)
     found = await variables(process)
     statuses = [await lab.mutex.status("out"), await lab.mutex.status("data")]
@@ -82,6 +83,7 @@ async def test_several_resources_are_held_on_their_own_terms(lab, start, monkeyp
         (False, 2, 2),
     ]
     for number, holder in enumerate(holders, 1):
+        assert holder.deadline is not None
         assert found[f"RESOURCE_{number}"] == holder.resource
         assert found[f"TOKEN_{number}"] == str(holder.token)
     assert (found["RESOURCE"], found["TOKEN"], found["LEASES"]) == ("out", found["TOKEN_1"], "3")

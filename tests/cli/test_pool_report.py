@@ -177,6 +177,31 @@ async def test_a_mutex_has_the_leases_that_a_pool_granted(runner, lab):
     assert [(r.token, r.outcome) for r in past.other_leases["r"]] == [(by_pool.token, "released")]
 
 
+@pytest.mark.parametrize("kind", ["mutex", "semaphore"])
+async def test_readers_and_permits_are_held_side_by_side(runner, lab, kind):
+    lock = Lock(runner, kind)
+
+    def take():
+        if kind == "mutex":
+            return lab.mutex.lock("r", 600, shared=True)
+        return lab.semaphore.acquire("r", 600, permits=4, count=2)
+
+    # Each is taken in a task of its own, since a task cannot read twice.
+    leases = [await asyncio.create_task(_awaited(take)) for _ in range(2)]
+    for holders, lease in zip((1, 0), reversed(leases), strict=True):
+        await lease.unlock()
+        await lock.until(holders, 0)
+    now, address = round(time.time() * 1000), Address(kind, lock.namespace, "r")
+    past = await read_past(runner.client, address, now - 600_000, now, tuning=Tuning())
+    outer, inner = past.requests
+    assert outer.granted_ms < inner.granted_ms < inner.freed_ms < outer.freed_ms
+    assert [each.outcome for each in past.requests] == ["released", "released"]
+
+
+async def _awaited(take):
+    return await take()
+
+
 async def test_a_window_that_is_cut_short_says_so(runner, lab, report, monkeypatch):
     async def nothing_listed(self, lock_ids):
         return {lock_id: [] for lock_id in lock_ids}

@@ -54,7 +54,9 @@ class GroupMachine(LoanMachine):
 
     members = MEMBERS
 
-    @initialize(held=st.lists(any_lock, max_size=3), groups=st.lists(st.tuples(pools, shapes), max_size=2))
+    @initialize(
+        held=st.lists(any_lock, max_size=3), groups=st.lists(st.tuples(pools, shapes), max_size=2)
+    )
     def start(self, held, groups):
         self.parts = {}
         """For each caller, all those of its group, or itself alone."""
@@ -123,7 +125,12 @@ class GroupMachine(LoanMachine):
             self.tell(caller.lock_id, release)
         self.carry(hops)
 
-    @rule(pool=pools, name=names, how=st.sampled_from(["drain", "restore", "remove", "add"]), hops=hops)
+    @rule(
+        pool=pools,
+        name=names,
+        how=st.sampled_from(["drain", "restore", "remove", "add"]),
+        hops=hops,
+    )
     def change_member(self, pool, name, how, hops):
         change = Member(version=LAB_VERSION, name=name, restore=how == "restore")
         if how in ("add", "remove"):

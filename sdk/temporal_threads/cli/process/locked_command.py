@@ -108,7 +108,8 @@ class LockedCommand:
             except LockLostError as error:
                 if not leases:
                     raise CommandError(error.message, status=os.EX_TEMPFAIL) from None
-                return self._outcome([each for each in leases if each.resource == error.resource])
+                lost = [each for each in leases if each.resource == error.resource]
+                return self._outcome(lost or leases)
             return self._outcome(leases)
 
     async def _check_kind(self, session: Session, address: Address) -> None:
