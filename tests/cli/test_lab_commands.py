@@ -45,6 +45,9 @@ async def start(place, space):
 
     yield start
     for process in started:
+        if process.stdin:
+            # A command that reads it would otherwise keep the other pipes open.
+            process.stdin.close()
         if process.returncode is None:
             process.kill()
         await process.wait()
@@ -106,7 +109,7 @@ async def test_members_are_taken_together_and_a_nested_run_knows_each(lab, start
 
 
 async def test_losing_leases_stops_the_command_before_any_is_released(runner, lab, start):
-    script = "trap 'echo stopping' TERM; echo ready; until read line; do :; done"
+    script = "trap 'echo stopping; read line; exit' TERM; echo ready; read line"
     process = await start("lock", "run", *"abc", "--grace", "600", "--", "sh", "-c", script)
     assert await process.stdout.readline() == b"ready\n"
     await revoke(Lock(runner, resource="b"))
