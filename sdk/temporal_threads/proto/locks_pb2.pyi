@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Request(_message.Message):
-    __slots__ = ("version", "id", "run_id", "timeout_ms", "grace_ms", "only_if_free", "permits", "labels", "loan", "holder", "carry", "shared", "priority", "count", "deadline_deferred", "group", "resize")
+    __slots__ = ("version", "id", "run_id", "timeout_ms", "grace_ms", "only_if_free", "permits", "labels", "loan", "holder", "carry", "shared", "priority", "count", "deadline_deferred", "group", "resize", "rate")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -32,6 +32,7 @@ class Request(_message.Message):
     DEADLINE_DEFERRED_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     RESIZE_FIELD_NUMBER: _ClassVar[int]
+    RATE_FIELD_NUMBER: _ClassVar[int]
     version: int
     id: str
     run_id: str
@@ -49,7 +50,74 @@ class Request(_message.Message):
     deadline_deferred: bool
     group: Group
     resize: Resize
-    def __init__(self, version: _Optional[int] = ..., id: _Optional[str] = ..., run_id: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., grace_ms: _Optional[int] = ..., only_if_free: bool = ..., permits: _Optional[int] = ..., labels: _Optional[_Mapping[str, str]] = ..., loan: bool = ..., holder: _Optional[str] = ..., carry: bool = ..., shared: bool = ..., priority: _Optional[int] = ..., count: _Optional[int] = ..., deadline_deferred: bool = ..., group: _Optional[_Union[Group, _Mapping]] = ..., resize: _Optional[_Union[Resize, _Mapping]] = ...) -> None: ...
+    rate: Rate
+    def __init__(self, version: _Optional[int] = ..., id: _Optional[str] = ..., run_id: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., grace_ms: _Optional[int] = ..., only_if_free: bool = ..., permits: _Optional[int] = ..., labels: _Optional[_Mapping[str, str]] = ..., loan: bool = ..., holder: _Optional[str] = ..., carry: bool = ..., shared: bool = ..., priority: _Optional[int] = ..., count: _Optional[int] = ..., deadline_deferred: bool = ..., group: _Optional[_Union[Group, _Mapping]] = ..., resize: _Optional[_Union[Resize, _Mapping]] = ..., rate: _Optional[_Union[Rate, _Mapping]] = ...) -> None: ...
+
+class Rate(_message.Message):
+    __slots__ = ("rate", "per_seconds", "burst")
+    RATE_FIELD_NUMBER: _ClassVar[int]
+    PER_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BURST_FIELD_NUMBER: _ClassVar[int]
+    rate: float
+    per_seconds: float
+    burst: int
+    def __init__(self, rate: _Optional[float] = ..., per_seconds: _Optional[float] = ..., burst: _Optional[int] = ...) -> None: ...
+
+class NamedRate(_message.Message):
+    __slots__ = ("namespace", "name", "terms")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TERMS_FIELD_NUMBER: _ClassVar[int]
+    namespace: bytes
+    name: bytes
+    terms: Rate
+    def __init__(self, namespace: _Optional[bytes] = ..., name: _Optional[bytes] = ..., terms: _Optional[_Union[Rate, _Mapping]] = ...) -> None: ...
+
+class Takes(_message.Message):
+    __slots__ = ("version", "withdrawals", "requests")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    WITHDRAWALS_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    withdrawals: _containers.RepeatedCompositeFieldContainer[Release]
+    requests: _containers.RepeatedCompositeFieldContainer[Request]
+    def __init__(self, version: _Optional[int] = ..., withdrawals: _Optional[_Iterable[_Union[Release, _Mapping]]] = ..., requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ...) -> None: ...
+
+class TakeAnswers(_message.Message):
+    __slots__ = ("notices",)
+    NOTICES_FIELD_NUMBER: _ClassVar[int]
+    notices: _containers.RepeatedCompositeFieldContainer[Notice]
+    def __init__(self, notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ...) -> None: ...
+
+class Bucket(_message.Message):
+    __slots__ = ("terms", "full_at_ns", "last_grant_ms", "starts_empty", "receipts", "seen_ms")
+    TERMS_FIELD_NUMBER: _ClassVar[int]
+    FULL_AT_NS_FIELD_NUMBER: _ClassVar[int]
+    LAST_GRANT_MS_FIELD_NUMBER: _ClassVar[int]
+    STARTS_EMPTY_FIELD_NUMBER: _ClassVar[int]
+    RECEIPTS_FIELD_NUMBER: _ClassVar[int]
+    SEEN_MS_FIELD_NUMBER: _ClassVar[int]
+    terms: Rate
+    full_at_ns: int
+    last_grant_ms: int
+    starts_empty: bool
+    receipts: _containers.RepeatedCompositeFieldContainer[Receipt]
+    seen_ms: int
+    def __init__(self, terms: _Optional[_Union[Rate, _Mapping]] = ..., full_at_ns: _Optional[int] = ..., last_grant_ms: _Optional[int] = ..., starts_empty: bool = ..., receipts: _Optional[_Iterable[_Union[Receipt, _Mapping]]] = ..., seen_ms: _Optional[int] = ...) -> None: ...
+
+class Receipt(_message.Message):
+    __slots__ = ("key", "count", "at_ms", "full_at_ns", "uncollected")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    AT_MS_FIELD_NUMBER: _ClassVar[int]
+    FULL_AT_NS_FIELD_NUMBER: _ClassVar[int]
+    UNCOLLECTED_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    count: int
+    at_ms: int
+    full_at_ns: int
+    uncollected: bool
+    def __init__(self, key: _Optional[str] = ..., count: _Optional[int] = ..., at_ms: _Optional[int] = ..., full_at_ns: _Optional[int] = ..., uncollected: bool = ...) -> None: ...
 
 class Group(_message.Message):
     __slots__ = ("id", "index", "size", "same", "across_runs")
@@ -239,7 +307,7 @@ class InUse(_message.Message):
     def __init__(self, version: _Optional[int] = ..., id: _Optional[str] = ..., place: _Optional[int] = ...) -> None: ...
 
 class Notice(_message.Message):
-    __slots__ = ("version", "kind", "lock_id", "workflow_id", "run_id", "id", "token", "deadline_ms", "member", "place", "contended", "reason", "mutex_id", "force", "carry", "previous")
+    __slots__ = ("version", "kind", "lock_id", "workflow_id", "run_id", "id", "token", "deadline_ms", "member", "place", "contended", "reason", "mutex_id", "force", "carry", "previous", "at_ms", "wait_ms")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_UNSPECIFIED: _ClassVar[Notice.Kind]
@@ -251,6 +319,7 @@ class Notice(_message.Message):
         REVOKED: _ClassVar[Notice.Kind]
         UNQUIET: _ClassVar[Notice.Kind]
         GO_HOSTED: _ClassVar[Notice.Kind]
+        WAITING: _ClassVar[Notice.Kind]
     KIND_UNSPECIFIED: Notice.Kind
     GRANTED: Notice.Kind
     BUSY: Notice.Kind
@@ -260,6 +329,7 @@ class Notice(_message.Message):
     REVOKED: Notice.Kind
     UNQUIET: Notice.Kind
     GO_HOSTED: Notice.Kind
+    WAITING: Notice.Kind
     class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         UNKNOWN: _ClassVar[Notice.Outcome]
@@ -284,6 +354,8 @@ class Notice(_message.Message):
     FORCE_FIELD_NUMBER: _ClassVar[int]
     CARRY_FIELD_NUMBER: _ClassVar[int]
     PREVIOUS_FIELD_NUMBER: _ClassVar[int]
+    AT_MS_FIELD_NUMBER: _ClassVar[int]
+    WAIT_MS_FIELD_NUMBER: _ClassVar[int]
     version: int
     kind: Notice.Kind
     lock_id: str
@@ -300,7 +372,9 @@ class Notice(_message.Message):
     force: bool
     carry: bool
     previous: Notice.Outcome
-    def __init__(self, version: _Optional[int] = ..., kind: _Optional[_Union[Notice.Kind, str]] = ..., lock_id: _Optional[str] = ..., workflow_id: _Optional[str] = ..., run_id: _Optional[str] = ..., id: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., member: _Optional[str] = ..., place: _Optional[int] = ..., contended: bool = ..., reason: _Optional[str] = ..., mutex_id: _Optional[str] = ..., force: bool = ..., carry: bool = ..., previous: _Optional[_Union[Notice.Outcome, str]] = ...) -> None: ...
+    at_ms: int
+    wait_ms: int
+    def __init__(self, version: _Optional[int] = ..., kind: _Optional[_Union[Notice.Kind, str]] = ..., lock_id: _Optional[str] = ..., workflow_id: _Optional[str] = ..., run_id: _Optional[str] = ..., id: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., member: _Optional[str] = ..., place: _Optional[int] = ..., contended: bool = ..., reason: _Optional[str] = ..., mutex_id: _Optional[str] = ..., force: bool = ..., carry: bool = ..., previous: _Optional[_Union[Notice.Outcome, str]] = ..., at_ms: _Optional[int] = ..., wait_ms: _Optional[int] = ...) -> None: ...
 
 class RunningWork(_message.Message):
     __slots__ = ("reporter", "what", "until_ms", "lasts_ms")
@@ -315,7 +389,7 @@ class RunningWork(_message.Message):
     def __init__(self, reporter: _Optional[str] = ..., what: _Optional[str] = ..., until_ms: _Optional[int] = ..., lasts_ms: _Optional[int] = ...) -> None: ...
 
 class Ticket(_message.Message):
-    __slots__ = ("workflow_id", "request", "place", "asked_ms", "token", "granted_ms", "deadline_ms", "member", "free_at_ms", "grants_sent", "running", "released", "forced", "custody", "outcome", "loans_yielded")
+    __slots__ = ("workflow_id", "request", "place", "asked_ms", "token", "granted_ms", "deadline_ms", "member", "free_at_ms", "grants_sent", "running", "released", "forced", "custody", "outcome", "loans_yielded", "back_ms")
     WORKFLOW_ID_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     PLACE_FIELD_NUMBER: _ClassVar[int]
@@ -332,6 +406,7 @@ class Ticket(_message.Message):
     CUSTODY_FIELD_NUMBER: _ClassVar[int]
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
     LOANS_YIELDED_FIELD_NUMBER: _ClassVar[int]
+    BACK_MS_FIELD_NUMBER: _ClassVar[int]
     workflow_id: str
     request: Request
     place: int
@@ -348,7 +423,8 @@ class Ticket(_message.Message):
     custody: Custody
     outcome: Notice.Outcome
     loans_yielded: int
-    def __init__(self, workflow_id: _Optional[str] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., place: _Optional[int] = ..., asked_ms: _Optional[int] = ..., token: _Optional[int] = ..., granted_ms: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., member: _Optional[str] = ..., free_at_ms: _Optional[int] = ..., grants_sent: _Optional[int] = ..., running: _Optional[_Iterable[_Union[RunningWork, _Mapping]]] = ..., released: bool = ..., forced: bool = ..., custody: _Optional[_Union[Custody, _Mapping]] = ..., outcome: _Optional[_Union[Notice.Outcome, str]] = ..., loans_yielded: _Optional[int] = ...) -> None: ...
+    back_ms: int
+    def __init__(self, workflow_id: _Optional[str] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., place: _Optional[int] = ..., asked_ms: _Optional[int] = ..., token: _Optional[int] = ..., granted_ms: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., member: _Optional[str] = ..., free_at_ms: _Optional[int] = ..., grants_sent: _Optional[int] = ..., running: _Optional[_Iterable[_Union[RunningWork, _Mapping]]] = ..., released: bool = ..., forced: bool = ..., custody: _Optional[_Union[Custody, _Mapping]] = ..., outcome: _Optional[_Union[Notice.Outcome, str]] = ..., loans_yielded: _Optional[int] = ..., back_ms: _Optional[int] = ...) -> None: ...
 
 class Loan(_message.Message):
     __slots__ = ("member", "mutex_id", "id", "queued", "ends_ms", "recalled", "contended", "sent", "outcome", "priority", "kept_until_ms")
@@ -385,7 +461,7 @@ class FreePermits(_message.Message):
     def __init__(self, lost: _Optional[int] = ..., released: _Optional[int] = ...) -> None: ...
 
 class State(_message.Message):
-    __slots__ = ("version", "pool", "next_token", "next_place", "holders", "waiters", "members", "unsent", "loans", "returned", "payload_bytes", "free", "permits", "aged_ms")
+    __slots__ = ("version", "pool", "next_token", "next_place", "holders", "waiters", "members", "unsent", "loans", "returned", "payload_bytes", "free", "permits", "aged_ms", "bucket")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     POOL_FIELD_NUMBER: _ClassVar[int]
     NEXT_TOKEN_FIELD_NUMBER: _ClassVar[int]
@@ -400,6 +476,7 @@ class State(_message.Message):
     FREE_FIELD_NUMBER: _ClassVar[int]
     PERMITS_FIELD_NUMBER: _ClassVar[int]
     AGED_MS_FIELD_NUMBER: _ClassVar[int]
+    BUCKET_FIELD_NUMBER: _ClassVar[int]
     version: int
     pool: bool
     next_token: int
@@ -414,7 +491,8 @@ class State(_message.Message):
     free: FreePermits
     permits: int
     aged_ms: int
-    def __init__(self, version: _Optional[int] = ..., pool: bool = ..., next_token: _Optional[int] = ..., next_place: _Optional[int] = ..., holders: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., waiters: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., unsent: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., loans: _Optional[_Iterable[_Union[Loan, _Mapping]]] = ..., returned: _Optional[_Iterable[_Union[Loan, _Mapping]]] = ..., payload_bytes: _Optional[int] = ..., free: _Optional[_Union[FreePermits, _Mapping]] = ..., permits: _Optional[int] = ..., aged_ms: _Optional[int] = ...) -> None: ...
+    bucket: Bucket
+    def __init__(self, version: _Optional[int] = ..., pool: bool = ..., next_token: _Optional[int] = ..., next_place: _Optional[int] = ..., holders: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., waiters: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., unsent: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., loans: _Optional[_Iterable[_Union[Loan, _Mapping]]] = ..., returned: _Optional[_Iterable[_Union[Loan, _Mapping]]] = ..., payload_bytes: _Optional[int] = ..., free: _Optional[_Union[FreePermits, _Mapping]] = ..., permits: _Optional[int] = ..., aged_ms: _Optional[int] = ..., bucket: _Optional[_Union[Bucket, _Mapping]] = ...) -> None: ...
 
 class HostLimits(_message.Message):
     __slots__ = ("history_events", "history_bytes", "signals", "payload_bytes")

@@ -73,5 +73,10 @@ class Tuning:
     """How long a process goes on trying to reach the server, where giving up costs only time."""
     reconnect_seconds: float = 8.0
     """How long after an outage a process that has lost its lease has to say that it still runs."""
+    rate_linger_seconds: float = 3.0
+    """How long a process goes on serving locks after it has called a rate limit.
+
+    Without this, a script that takes tokens in a loop would start a worker for each take.
+    """
     max_extensions: int = 1_000
     """How often a process may extend a lease. Each is an update, and the server limits those."""

@@ -8,8 +8,9 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from temporal_threads.locks import protocol
 from temporal_threads.locks.delivery.messages import Delivery
-from temporal_threads.locks.protocol import VERSION
-from temporal_threads.proto.locks_pb2 import Deliveries, Start, State, Validity
+from temporal_threads.locks.protocol import LAB_VERSION, VERSION
+from temporal_threads.locks.protocol.address import is_rate_limit
+from temporal_threads.proto.locks_pb2 import Bucket, Deliveries, Start, State, Validity
 
 
 async def deliver(
@@ -26,9 +27,13 @@ async def deliver(
     """
     message = getattr(delivery, delivery.WhichOneof("message") or "")
     signal, args = protocol.signal_for(message, sender)
+    # An older host must stop at a rate limit's start, whatever message comes with it.
+    version, bucket = (
+        (LAB_VERSION, Bucket()) if is_rate_limit(delivery.lock_id) else (VERSION, None)
+    )
 
     async def signal_with_start(start: Start, reuse: WorkflowIDReusePolicy) -> None:
-        start.version, start.pool, start.looked = VERSION, delivery.pool, True
+        start.version, start.pool, start.looked = version, delivery.pool, True
         memo = None
         if start.HasField("state"):
             validity = Validity(version=VERSION, through=start.state.next_token - 1)
@@ -50,7 +55,9 @@ async def deliver(
     if origin is not None:
         first.limits.CopyFrom(origin.limits)
         first.state.CopyFrom(
-            State(version=VERSION, pool=delivery.pool, next_token=origin.now_ms * 1000)
+            State(
+                version=version, pool=delivery.pool, bucket=bucket, next_token=origin.now_ms * 1000
+            )
         )
     try:
         # This reaches a lock that is running, and starts one only if its ID has never been used.

@@ -8,7 +8,12 @@ from temporal_threads.locks.protocol.go import (
     GoHostRelease,
     released_token,
 )
-from temporal_threads.locks.protocol.messages import LockMessage, read_signal, signal_for
+from temporal_threads.locks.protocol.messages import (
+    LockMessage,
+    read_signal,
+    read_takes,
+    signal_for,
+)
 from temporal_threads.locks.protocol.names import (
     ACQUIRE_LOCK_SIGNAL_NAME,
     CARRY_VERSION,
@@ -28,6 +33,7 @@ from temporal_threads.locks.protocol.names import (
     REQUEST_LOCK_SIGNAL_NAME,
     REVOKE_SIGNAL,
     STATUS_QUERY,
+    TAKE_UPDATE,
     VALIDITY_MEMO,
     VERSION,
     WORKFLOW_TYPE,
@@ -55,6 +61,7 @@ __all__ = [
     "REQUEST_LOCK_SIGNAL_NAME",
     "REVOKE_SIGNAL",
     "STATUS_QUERY",
+    "TAKE_UPDATE",
     "VALIDITY_MEMO",
     "VERSION",
     "WORKFLOW_TYPE",
@@ -70,6 +77,7 @@ __all__ = [
     "has_go_callers_timeout",
     "read_signal",
     "read_start",
+    "read_takes",
     "released_token",
     "signal_for",
     "start_args",

@@ -6,7 +6,7 @@ import hashlib
 from dataclasses import dataclass
 from typing import Literal, cast
 
-AddressKind = Literal["mutex", "semaphore", "pool"]
+AddressKind = Literal["mutex", "semaphore", "pool", "rate"]
 
 # Some SQL set-ups of the server cannot store a longer workflow ID.
 _MAX_ID_BYTES = 255
@@ -47,6 +47,10 @@ class Address:
     def member(self, name: str) -> Address:
         """Give the address of the mutex that guards this pool's member ``name``."""
         return Address("mutex", self.namespace, name)
+
+
+def is_rate_limit(lock_id: str) -> bool:
+    return lock_id.startswith("rate:")
 
 
 def fit(text: str) -> str:

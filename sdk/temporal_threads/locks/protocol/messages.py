@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from google.protobuf.message import Message
 
-from temporal_threads.locks.protocol import go, names, terms
+from temporal_threads.locks.protocol import go, names, rates, terms
 from temporal_threads.locks.protocol.address import fit
 from temporal_threads.locks.protocol.go import GoCallerRelease, GoHostGrant, GoHostRelease
 from temporal_threads.locks.protocol.payloads import MAX_DURATION_MS, decode, decode_name, encode
@@ -24,6 +24,7 @@ from temporal_threads.proto.locks_pb2 import (
     Request,
     Resize,
     Revoke,
+    Takes,
     Ticket,
 )
 from temporal_threads.runtime.signals import Envelope
@@ -103,6 +104,20 @@ def read_signal(name: str, args: Sequence[object], go_timeout_ms: int) -> LockMe
         message = decode(args[0], _MESSAGE_TYPES[name])
     _check(message)
     return message
+
+
+def read_takes(argument: object) -> tuple[Sequence[Release], list[Ticket]]:
+    """Give the withdrawals and the requests in a process's update, or raise ``ValueError``."""
+    takes = decode(argument, Takes)
+    if len(takes.withdrawals) + len(takes.requests) > rates.MAX_TAKES_PER_UPDATE:
+        raise ValueError(f"it has more than {rates.MAX_TAKES_PER_UPDATE} messages")
+    tickets = [Ticket(request=request) for request in takes.requests]
+    for ticket in tickets:
+        if not ticket.request.id or not rates.is_from_process(ticket):
+            raise ValueError("each request needs an id and a rate, and has no run_id")
+        terms.check_lab_terms(ticket.request)
+        _check(ticket)
+    return takes.withdrawals, tickets
 
 
 def _read_request(args: Sequence[object], go_timeout_ms: int) -> Ticket | Resize:

@@ -5,7 +5,7 @@ VERSION = 1
 CARRY_VERSION = 2
 """The version that knows of leases which are carried over continue-as-new."""
 LAB_VERSION = 3
-"""The version that knows of readers, priorities, counts, groups, sizes and drained members."""
+"""The version that knows of readers, priorities, counts, groups, sizes, drains and rate limits."""
 NEWEST_VERSION = LAB_VERSION
 """The highest protocol version that this code can read."""
 
@@ -23,6 +23,7 @@ CLOSED_SIGNAL = "holder-closed-event"
 CUSTODY_SIGNAL = "custody-event"
 STATUS_QUERY = "status"
 REFUSED_MEMBERS_QUERY = "refused-members"
+TAKE_UPDATE = "take-tokens"
 VALIDITY_MEMO = "temporal-threads.leases"
 
 WORKFLOW_TYPE = "MutexWorkflow"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from temporal_threads.locks.protocol.names import CARRY_VERSION, LAB_VERSION, VERSION
+from temporal_threads.locks.protocol.rates import check_take
 from temporal_threads.proto.locks_pb2 import Group, Member, Request, State
 
 FIRST_PRIORITY = 1
@@ -43,6 +44,7 @@ def version_of_request(request: Request) -> int:
         or request.deadline_deferred
         or request.HasField("group")
         or request.HasField("resize")
+        or request.HasField("rate")
     )
     return LAB_VERSION if has_lab_terms else CARRY_VERSION if request.carry else VERSION
 
@@ -51,7 +53,7 @@ def version_of_state(state: State) -> int:
     """Give the protocol version that the reader of ``state`` needs."""
     if state.HasField("permits") or any(member.HasField("drain") for member in state.members):
         return LAB_VERSION
-    if any(loan.priority for loan in state.loans):
+    if state.HasField("bucket") or any(loan.priority for loan in state.loans):
         return LAB_VERSION
     versions = [version_of_request(ticket.request) for ticket in (*state.holders, *state.waiters)]
     versions += [CARRY_VERSION for notice in state.unsent if notice.carry]
@@ -70,6 +72,8 @@ def check_lab_terms(request: Request) -> None:
         raise ValueError(f"its size is over {MAX_PERMITS}")
     if request.shared and (request.permits or request.count or request.loan):
         raise ValueError("a shared request has no permits or count, and is no loan")
+    if request.HasField("rate"):
+        check_take(request)
     group = request.group
     if request.HasField("group") and not (group.id and group.index < group.size <= MAX_GROUP_SIZE):
         raise ValueError(f"its group needs an id, a size up to {MAX_GROUP_SIZE} and a lower index")

@@ -14,10 +14,11 @@ from temporalio.service import RPCError
 from temporal_threads.client.lookup import describe, is_missing_workflow
 from temporal_threads.locks import protocol
 from temporal_threads.locks.protocol import go
+from temporal_threads.locks.protocol.address import is_rate_limit
 from temporal_threads.locks.recovery.earlier_runs import EarlierRun, EarlierRuns
 from temporal_threads.locks.recovery.rebuild import rebuild_state
 from temporal_threads.locks.table.config import TableConfig
-from temporal_threads.proto.locks_pb2 import FreePermits, Start, State
+from temporal_threads.proto.locks_pb2 import Bucket, FreePermits, Start, State
 from temporal_threads.runtime import wire
 
 _RECEIVED: Final = "workflow_execution_signaled_event_attributes"
@@ -37,6 +38,7 @@ async def inherited_state(
     previous = await earlier.before(start)
     # A run that completed was idle, so it left no holder or waiter.
     is_idle_exit = previous is not None and previous.status == WorkflowExecutionStatus.COMPLETED
+    was_stopped = previous is not None and not is_idle_exit
     while previous is not None and previous.status != WorkflowExecutionStatus.COMPLETED:
         history = await _history(client, lock_id, previous.run_id)
         continued = history[-1].workflow_execution_continued_as_new_event_attributes
@@ -57,7 +59,11 @@ async def inherited_state(
             unread[:0] = [event for event in history[copied:] if event.HasField(_RECEIVED)]
         previous = await earlier.before(Start() if copied else start_of(history))
     state = await asyncio.to_thread(rebuild_state, events, config, unread=unread, pool=start.pool)
-    if is_idle_exit and previous is not None and not start.pool:
+    if is_rate_limit(lock_id):
+        # A rate limit ends by itself only once its bucket is full.
+        state.bucket.CopyFrom(Bucket(starts_empty=was_stopped or start.was_reset))
+        state.version = protocol.LAB_VERSION
+    elif is_idle_exit and previous is not None and not start.pool:
         state.free.CopyFrom(await _free_permits(client, lock_id, previous.run_id))
     return state
 
@@ -109,7 +115,7 @@ def is_go_hosts_grant(event: HistoryEvent) -> bool:
     sent = event.signal_external_workflow_execution_initiated_event_attributes
     if sent.signal_name != protocol.ACQUIRE_LOCK_SIGNAL_NAME:
         return False
-    return not protocol.released_token(go.read_release_name(sent.input.payloads[0]))
+    return protocol.released_token(go.read_release_name(sent.input.payloads[0])) is None
 
 
 def start_of(history: Sequence[HistoryEvent]) -> Start:

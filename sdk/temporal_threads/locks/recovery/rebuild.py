@@ -9,6 +9,9 @@ the run did. So the table is driven by its own operations, under a policy that d
 - A grant that was sent counts, because it may have arrived.
 - Time alone ends no lease. A grace period starts only at a release, or at a memo that told the
   holder's activities to stop.
+
+A rate limit's grant leaves no holder that could be told again, so its request waits until the
+history shows that the grant was delivered. Its bucket is not rebuilt: the successor's starts empty.
 """
 
 from __future__ import annotations
@@ -22,6 +25,7 @@ from temporalio.api.history.v1 import HistoryEvent
 from temporal_threads import compat
 from temporal_threads.locks import protocol
 from temporal_threads.locks.protocol import GoCallerRelease, LockMessage, go
+from temporal_threads.locks.protocol.rates import is_from_process
 from temporal_threads.locks.protocol.terms import version_of_state
 from temporal_threads.locks.recovery.recorded_policy import RecordedPolicy
 from temporal_threads.locks.table import outcomes, sizes
@@ -31,6 +35,7 @@ from temporal_threads.locks.table.policies.pool import latest_for_each_member
 from temporal_threads.locks.table.table import Table
 from temporal_threads.locks.table.tickets import TicketKey, key_answered_by, key_of, may_leave
 from temporal_threads.proto.locks_pb2 import (
+    Bucket,
     Custody,
     Member,
     Notice,
@@ -73,6 +78,7 @@ def rebuild_state(
     start.state.pool |= pool
     config = config.within_payload(start.limits.payload_bytes)
     rebuilder, at = (follower or TableRebuilder)(start.state, config), 0
+    sent_signals: dict[int, tuple[str, Sequence[Payload]]] = {}
     for event in (*events, *unread):
         at = event.event_time.ToMilliseconds()
         if event.HasField("workflow_execution_signaled_event_attributes"):
@@ -88,10 +94,22 @@ def rebuild_state(
             sent = event.signal_external_workflow_execution_initiated_event_attributes
             target = sent.workflow_execution.workflow_id
             rebuilder.sent(target, sent.signal_name, sent.input.payloads, at)
+            sent_signals[event.event_id] = sent.signal_name, sent.input.payloads
+        elif (initiated := _signal_settled_by(event)) in sent_signals:
+            rebuilder.settled(*sent_signals.pop(initiated))
         elif event.HasField("workflow_properties_modified_event_attributes"):
             memo = event.workflow_properties_modified_event_attributes.upserted_memo
             rebuilder.published(wire.decode(memo.fields[protocol.VALIDITY_MEMO], Validity), at)
     return rebuilder.state(at)
+
+
+def _signal_settled_by(event: HistoryEvent) -> int | None:
+    """Give the ID of the event that sent a signal, if ``event`` says how its delivery ended."""
+    if event.HasField("external_workflow_execution_signaled_event_attributes"):
+        return event.external_workflow_execution_signaled_event_attributes.initiated_event_id
+    if event.HasField("signal_external_workflow_execution_failed_event_attributes"):
+        return event.signal_external_workflow_execution_failed_event_attributes.initiated_event_id
+    return None
 
 
 class TableRebuilder:
@@ -103,6 +121,7 @@ class TableRebuilder:
 
     def __init__(self, state: State, config: TableConfig) -> None:
         self._is_pool = state.pool
+        self._is_rate_limit = state.HasField("bucket")
         self._table = Table(state, config, RecordedPolicy)
         assert isinstance(self._table.policy, RecordedPolicy)
         self._policy = self._table.policy
@@ -154,6 +173,11 @@ class TableRebuilder:
             case protocol.ACQUIRE_LOCK_SIGNAL_NAME | protocol.NOTICE_SIGNAL:
                 self._notice_sent(protocol.decode(args[-1], Notice), at)
 
+    def settled(self, signal: str, args: Sequence[Payload]) -> None:
+        """Follow the news that a signal which the run sent has arrived, or never will."""
+        if self._is_rate_limit and signal == protocol.ACQUIRE_LOCK_SIGNAL_NAME:
+            self._table.remove(key_answered_by(protocol.decode(args[-1], Notice)))
+
     def published(self, validity: Validity, at: int) -> None:
         """Follow a memo that the run wrote."""
         for ticket in self._table.holders.values():
@@ -169,6 +193,7 @@ class TableRebuilder:
             next_place=table.next_place,
             holders=self._remaining_holders(closed_at),
             permits=self._policy.permits,
+            bucket=Bucket(starts_empty=True) if self._is_rate_limit else None,
         )
         self._policy.count_losses(closed_at)
         if self._policy.free.lost:
@@ -265,7 +290,9 @@ class TableRebuilder:
                 state.members.append(member)
                 if member.name in loans:
                     state.loans.append(loans[member.name])
-        waiters = sorted(self._table.waiters.values(), key=lambda ticket: ticket.place)
+        # A process may have had its tokens through an update. If it has not, it will ask again.
+        waiters = [t for t in self._table.waiters.values() if not is_from_process(t)]
+        waiters.sort(key=lambda ticket: ticket.place)
         room = max(room, spare)
         for ticket in waiters[: config.max_waiters]:
             if (room := room - sizes.of_ticket(ticket)) >= 0:

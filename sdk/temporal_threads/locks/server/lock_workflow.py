@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
 
 from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
-from temporalio.exceptions import FailureError
+from temporalio.exceptions import ApplicationError, FailureError
 
 from temporal_threads import compat
 from temporal_threads.locks import protocol
@@ -22,6 +22,7 @@ from temporal_threads.locks.delivery.messages import Delivery, delivery_of
 from temporal_threads.locks.delivery.workflow import deliver_from_workflow
 from temporal_threads.locks.in_workflow.task_boundary import NotedAlarm, TaskBoundary
 from temporal_threads.locks.protocol import VERSION, Address, encode
+from temporal_threads.locks.protocol.address import is_rate_limit
 from temporal_threads.locks.server.activities import PROBE_ACTIVITY, RECOVER_ACTIVITY
 from temporal_threads.locks.server.observer import TableObserver
 from temporal_threads.locks.server.services import HostServices
@@ -43,6 +44,7 @@ from temporal_threads.locks.table.effects import (
 )
 from temporal_threads.locks.table.policies import policy_for
 from temporal_threads.locks.table.policies.pool import PoolPolicy
+from temporal_threads.locks.table.policies.rate import RatePolicy
 from temporal_threads.locks.table.step import HistoryUse, LockStateMachine
 from temporal_threads.locks.table.table import Table
 from temporal_threads.proto.locks_pb2 import (
@@ -53,6 +55,7 @@ from temporal_threads.proto.locks_pb2 import (
     Request,
     Start,
     State,
+    TakeAnswers,
     Ticket,
 )
 from temporal_threads.runtime import wire
@@ -65,6 +68,12 @@ from temporal_threads.runtime.skipped_time import time_is_skipped
 _SIGNALS_PER_ACTIVATION = 2_000
 # To overtake a starter, another run has to start, recover, grant and be terminated.
 _FRESH_LOOK_MS = 2_000
+# This is the server's default limit for one run.
+_MAX_UPDATES = 2_000
+# A stock server can hold back a timer that is shorter than this, until this much time has passed.
+_SHORTEST_PUNCTUAL_TIMER_MS = 1_000
+# A timer that is on time gets this long to bring a workflow task, which saves the wake signal.
+_WAKE_MARGIN_MS = 25
 
 
 class _Lock:
@@ -97,7 +106,9 @@ class _Lock:
         self._has_status = False
         """False while the run recovers, and until it has read the signals that came meanwhile."""
         self._step_needed = False
-        self._reset_pending = False
+        self._reset_pending = self._was_reset = False
+        self._updates_accepted = self._updates_waiting = 0
+        self._cancel_wake: Callable[[], object] = lambda: None
         self._alarm = NotedAlarm(self._run, self._request_step)
         compat.on_reset(self._on_reset)
 
@@ -119,6 +130,33 @@ class _Lock:
             return encode(Members(version=VERSION))
         refused, unknown = policy.refused(members), policy.unknown(members)
         return encode(Members(version=VERSION, members=refused, unknown=unknown))
+
+    @workflow.update(name=protocol.TAKE_UPDATE)
+    async def take_tokens(self, sent: RawValue) -> RawValue:
+        """Answer a process's ``Takes`` at once, as the server keeps only ten updates open."""
+        self._updates_accepted += 1
+        self._updates_waiting += 1
+        await workflow.wait_condition(lambda: self._has_status)
+        self._updates_waiting -= 1
+        self._request_step()
+        withdrawals, tickets = protocol.read_takes(sent)
+        if self._was_reset:
+            # A reset repeats old updates that nobody waits for. The next run follows at once.
+            return encode(TakeAnswers(notices=[Notice(kind=Notice.WAITING) for _ in tickets]))
+        policy, answers = self._machine.table.policy, TakeAnswers()
+        assert isinstance(policy, RatePolicy)
+        for withdrawal in withdrawals:
+            self._machine.receive(withdrawal, _now())
+        for ticket in tickets:
+            self._machine.receive(ticket, _now())
+            answers.notices.append(policy.answer(ticket))
+        return encode(answers)
+
+    @take_tokens.validator
+    def check_takes(self, sent: RawValue) -> None:
+        if not is_rate_limit(self._run.info.workflow_id):
+            raise ApplicationError("this lock is not a rate limit")
+        protocol.read_takes(sent)
 
     async def serve(self, args: Sequence[object]) -> RawValue:
         """Serve the lock until it is idle, and give its ``FreePermits`` for the next run."""
@@ -152,6 +190,13 @@ class _Lock:
             if self._reset_pending:
                 continue
             self._has_status = True
+            if self._updates_waiting:
+                # The step could end this run, so the updates are answered first.
+                await workflow.wait_condition(
+                    lambda: not self._updates_waiting or self._reset_pending
+                )
+                continue
+            self._cancel_wake()
             effects = self._machine.step(_now(), self._history_use())
             self._run.part(TableObserver).lock_changed(self._machine.table, self._namespace)
             if self._host is not None:
@@ -210,7 +255,7 @@ class _Lock:
         return 0 < self._start.looked_after_ms < began_ms - _FRESH_LOOK_MS
 
     def _on_reset(self) -> None:
-        self._reset_pending = True
+        self._reset_pending = self._was_reset = True
         self._has_status = False
         self._request_step()
 
@@ -292,6 +337,7 @@ class _Lock:
             info.get_current_history_length() / limits.history_events,
             info.get_current_history_size() / limits.history_bytes,
             self._run.signals_received / limits.signals,
+            self._updates_accepted / _MAX_UPDATES,
         )
         return HistoryUse(share, info.is_continue_as_new_suggested())
 
@@ -315,6 +361,7 @@ class _Lock:
                 self._run.spawn_system_task(self._deliver([delivery]))
             case SetTimer(at_ms):
                 self._alarm.ring_by(at_ms / 1000)
+                self._wake_if_timer_is_late(at_ms - _now())
             case RollOver(state, validity):
                 start = Start(version=state.version, state=state, limits=self._start.limits)
                 names = self._namespace, self._resource
@@ -322,6 +369,13 @@ class _Lock:
                     args=protocol.start_args(*names, start, self._go_timeout_ms),
                     memo={protocol.VALIDITY_MEMO: encode(validity)},
                 )
+
+    def _wake_if_timer_is_late(self, in_ms: int) -> None:
+        """A rate limit whose timers are late would grant only one burst in a second."""
+        is_rate = is_rate_limit(self._run.info.workflow_id)
+        if is_rate and in_ms < _SHORTEST_PUNCTUAL_TIMER_MS and not time_is_skipped():
+            seconds = (in_ms + _WAKE_MARGIN_MS) / 1000
+            self._cancel_wake = self._run.settings.waker.wake_own_run_after(seconds)
 
     def _keep_task_apart(self) -> None:
         self._boundary.keep(partial(self._passes_by_now, ReplayGate.TASK_BOUNDARY))

@@ -1,0 +1,155 @@
+"""The rate limit."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Coroutine
+from datetime import timedelta
+from typing import Any, Self
+
+from temporalio import workflow
+from temporalio.client import Client
+
+from temporal_threads.locks.api.base import BaseLock, checked_integer
+from temporal_threads.locks.in_process import take as in_process
+from temporal_threads.locks.in_process.hosting import plugin_of, serving_locks
+from temporal_threads.locks.in_workflow import take as in_workflow
+from temporal_threads.locks.protocol import Address, rates
+from temporal_threads.locks.protocol.terms import (
+    DEFAULT_PRIORITY,
+    FIRST_PRIORITY,
+    LAST_PRIORITY,
+    stated_priority,
+)
+from temporal_threads.locks.status.rates import RateLimitStatus, rate_status
+from temporal_threads.locks.status.reader import LockReader
+from temporal_threads.locks.tokens import Tokens, take_timed_out
+from temporal_threads.proto.locks_pb2 import NamedRate, Rate, Request
+from temporal_threads.runtime.durations import Duration, seconds
+from temporal_threads.runtime.run import find_run
+
+
+class RateLimit(BaseLock):
+    """One budget of tokens for every workflow, activity and script in a Temporal namespace.
+
+    In any t seconds on its own clock, it grants at most ``burst + rate * t / per`` tokens. All
+    its callers must state the same terms.
+
+    Args:
+        rate: How many tokens it gains in each ``per``. This may be a fraction.
+        burst: How many tokens it can save up. By default those of one second, rounded up.
+        client: Workflow code must not pass this, and all other code must.
+    """
+
+    def __init__(
+        self,
+        namespace: str,
+        name: str,
+        *,
+        rate: float,
+        per: Duration = 1,
+        burst: int | None = None,
+        client: Client | None = None,
+    ) -> None:
+        super().__init__(namespace, client=client)
+        self._address = Address("rate", namespace, name)
+        if isinstance(rate, bool) or not isinstance(rate, int | float):
+            raise TypeError(f"rate must be a number, not {rate!r}")
+        self._terms = Rate(rate=rate, per_seconds=seconds(per, "per", positive=True), burst=1)
+        rates.check_rate(self._terms)
+        if burst is None:
+            burst = math.ceil(1e9 / rates.token_ns(self._terms))
+        self._terms.burst = checked_integer(burst, "burst", 1, rates.MAX_BURST)
+        rates.check_rate(self._terms)
+
+    def __repr__(self) -> str:
+        return f"RateLimit({self.namespace!r}, {self.name!r}, {rates.as_arguments(self._terms)})"
+
+    @property
+    def name(self) -> str:
+        return self._address.resource
+
+    @property
+    def rate(self) -> float:
+        return self._terms.rate
+
+    @property
+    def per(self) -> timedelta:
+        return timedelta(seconds=self._terms.per_seconds)
+
+    @property
+    def burst(self) -> int:
+        return self._terms.burst
+
+    async def take(
+        self,
+        count: int = 1,
+        *,
+        priority: int = DEFAULT_PRIORITY,
+        wait_timeout: Duration | None = None,
+    ) -> Tokens:
+        """Wait for ``count`` tokens. A large take costs no more than a small one.
+
+        Callers are served by ``priority``, from 1 to 5, and then in order of arrival. One that is
+        cancelled withdraws its request.
+
+        Raises:
+            ValueError: ``count`` is more than the burst.
+            LockTimeoutError: ``wait_timeout`` passed first.
+            LockError: The rate limit is in use on other terms.
+        """
+        wait = None if wait_timeout is None else seconds(wait_timeout, "wait_timeout")
+        if taken := await self._take(count, priority, wait):
+            return taken
+        raise take_timed_out(self._address)
+
+    async def try_take(self, count: int = 1, *, priority: int = DEFAULT_PRIORITY) -> Tokens | None:
+        """Take ``count`` tokens if they are there and nobody is ahead, or else give None."""
+        return await self._take(count, priority, 0)
+
+    async def status(self) -> RateLimitStatus:
+        """Give the terms in force, the tokens and the waiters. This is not for workflow code."""
+        if workflow.in_workflow():
+            raise RuntimeError("workflow code cannot read a rate limit's status: use an activity")
+        client = self._checked_client()
+        assert client is not None
+        plugin = plugin_of(client)
+        async with serving_locks(client) as queue:
+            reader = LockReader(client, queue, tuning=plugin.tuning, hosted=plugin.host_locks)
+            reading = await reader.read_table(self._address.lock_id)
+        status = rate_status(self._address, reading.state, plugin.tuning, self._terms)
+        assert status is not None
+        return status
+
+    def _to_message(self) -> NamedRate:
+        """Describe this rate limit, so that ``_from_message`` can make it in another process."""
+        namespace, name = (n.encode(errors="surrogatepass") for n in (self.namespace, self.name))
+        return NamedRate(namespace=namespace, name=name, terms=self._terms)
+
+    @classmethod
+    def _from_message(cls, message: NamedRate, client: Client | None) -> Self:
+        names = (name.decode(errors="surrogatepass") for name in (message.namespace, message.name))
+        terms = message.terms
+        return cls(*names, rate=terms.rate, per=terms.per_seconds, burst=terms.burst, client=client)
+
+    def _take(
+        self, count: int, priority: int, wait: float | None
+    ) -> Coroutine[Any, Any, Tokens | None]:
+        self._check_namespace()
+        request = Request(
+            rate=self._terms,
+            count=checked_integer(count, "count", 1, rates.MAX_BURST),
+            priority=stated_priority(
+                checked_integer(priority, "priority", FIRST_PRIORITY, LAST_PRIORITY)
+            ),
+            only_if_free=wait == 0,
+        )
+        rates.check_take(request)
+        client = self._checked_client()
+        if request.only_if_free:
+            # Even a caller that will not queue needs an answer, and no worker may serve the lock.
+            tuning = find_run().settings.tuning if client is None else plugin_of(client).tuning
+            wait = tuning.try_answer_seconds
+        if client is None:
+            return in_workflow.take(self._address, request, wait)
+        return in_process.take(client, self._address, request, wait)
