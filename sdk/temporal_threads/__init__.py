@@ -29,10 +29,12 @@ from temporal_threads.fanout.shards import Shard, run_sharded
 from temporal_threads.locks.api.lock_all import lock_all
 from temporal_threads.locks.api.mutex import Mutex
 from temporal_threads.locks.api.pool import ResourcePool
+from temporal_threads.locks.api.rate_limit import RateLimit
 from temporal_threads.locks.api.semaphore import Semaphore
 from temporal_threads.locks.lease import Lease
 from temporal_threads.locks.lease_group import LeaseGroup
 from temporal_threads.locks.protocol import ACQUIRE_LOCK_SIGNAL_NAME, REQUEST_LOCK_SIGNAL_NAME
+from temporal_threads.locks.status.rates import RateLimitStatus, RateWaiter
 from temporal_threads.locks.status.results import (
     DrainStatus,
     HolderStatus,
@@ -40,6 +42,7 @@ from temporal_threads.locks.status.results import (
     MemberStatus,
     WaiterStatus,
 )
+from temporal_threads.locks.tokens import Tokens
 from temporal_threads.runtime.settings import Limits
 from temporal_threads.threads.block import scope
 from temporal_threads.threads.child.placement import ChildWorkflow, thread
@@ -78,6 +81,9 @@ __all__ = [
     "Page",
     "Paged",
     "Progress",
+    "RateLimit",
+    "RateLimitStatus",
+    "RateWaiter",
     "Report",
     "ResourcePool",
     "Selected",
@@ -91,6 +97,7 @@ __all__ = [
     "ThreadStatus",
     "ThreadsError",
     "ThreadsPlugin",
+    "Tokens",
     "Variable",
     "VariableScopeError",
     "WaitGroup",

@@ -12,6 +12,7 @@ import threading
 from _queue import SimpleQueue
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache, partial
 from importlib.machinery import BuiltinImporter
 from importlib.util import module_from_spec
@@ -35,6 +36,13 @@ def executor(name: str) -> ThreadPoolExecutor:
         return _OneThreadExecutor(name)
     # This is temporalio's own default. Threads are made only as they are needed.
     return ThreadPoolExecutor(500, name)
+
+
+def before_exit(run: Callable[[], object]) -> None:
+    """Call ``run`` when the process exits, while executors still work, as they do not in atexit."""
+    # This fails if the process is exiting already, as when only other threads are left.
+    with suppress(RuntimeError):
+        threading._register_atexit(run)  # type: ignore[attr-defined]
 
 
 def _is_patched() -> bool:

@@ -13,9 +13,10 @@ from __future__ import annotations
 
 import asyncio
 import math
+import threading
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from contextvars import Context
 from datetime import timedelta
@@ -102,6 +103,20 @@ class Waker:
                 self._note_round_trip, seconds, sender, receiver, context=Context()
             )
         return True
+
+    def wake_own_run_after(self, seconds: float) -> Callable[[], None]:
+        """Have the calling workflow woken after that much real time. The result calls this off."""
+        called_off = threading.Event()
+        if self._serving and not workflow.unsafe.is_replaying():
+            (client, loop), info = self._serving, workflow.info()
+            own_run = WorkflowExecution(workflow_id=info.workflow_id, run_id=info.run_id)
+
+            def wake() -> None:
+                if self._serving and not called_off.is_set():
+                    self._wake(client, own_run)
+
+            loop.call_soon_threadsafe(loop.call_later, seconds, wake, context=Context())
+        return called_off.set
 
     def _would_help(self) -> bool:
         is_slow_now = sum(self._were_slow.copy()) > _RECENT_SIGNALS / 2

@@ -39,6 +39,7 @@ from temporal_threads.runtime.driver import TaskDriver, WaitReason, checkpoint, 
 from temporal_threads.runtime.durations import Duration, seconds
 from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.place import set_place
+from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.text import clip
 from temporal_threads.runtime.timers import deadline_after
 from temporal_threads.runtime.waiting import (
@@ -224,10 +225,8 @@ def _error_for(request: LockRequest, answer: LockAnswer) -> ThreadsError:
     )
 
 
-def _check_can_ask(scope: ThreadScope, address: Address, terms: Request) -> None:
-    """Raise if the run is nearly full, or the caller has lost a lease or would wait for itself."""
-    run = scope.thread.run
-    what = f"locking {address.resource!r}"
+def check_room_to_ask(run: Run, what: str) -> None:
+    """Raise ``LimitError`` if the run is too full for another request and its answer."""
     budget = run.part(Budget)
     budget.check_room(what, shares.LOCK_REQUESTS)
     if not budget.has_room_for_signals(shares.LOCK_REQUESTS):
@@ -236,6 +235,12 @@ def _check_can_ask(scope: ThreadScope, address: Address, terms: Request) -> None
             "and the grant is one: continue as new",
             limit="signals",
         )
+
+
+def _check_can_ask(scope: ThreadScope, address: Address, terms: Request) -> None:
+    """Raise if the run is nearly full, or the caller has lost a lease or would wait for itself."""
+    run = scope.thread.run
+    check_room_to_ask(run, f"locking {address.resource!r}")
     for lease in leases_over(scope):
         lease.raise_if_lost()
     run.part(SelfDeadlockCheck).check(scope, address, terms)

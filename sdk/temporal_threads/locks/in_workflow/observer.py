@@ -6,11 +6,12 @@ from collections.abc import Callable
 
 from temporal_threads.locks.in_workflow.attachment import LeaseAttachment
 from temporal_threads.locks.protocol import Address
+from temporal_threads.locks.tokens import Tokens
 from temporal_threads.runtime.run import Run
 from temporal_threads.threads.tree import AnyThread
 
-WaitResult = LeaseAttachment | BaseException | None
-"""How a wait for a lock ended: with the lease, with an error, or with None if the lock was busy."""
+WaitResult = LeaseAttachment | Tokens | BaseException | None
+"""How a wait for a lock ended: with a lease, tokens or an error, or with None if it was busy."""
 
 
 class LeaseObserver:

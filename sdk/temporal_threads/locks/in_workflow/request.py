@@ -34,6 +34,7 @@ class RequestState(Enum):
     WAITING           The lock grants it.                                              GRANTED
     WAITING           The lock refuses it, or has a Go worker or none as its host.     CLOSED
     GRANTED           The caller takes the grant, with ``hold``.                       HELD
+    GRANTED           The caller takes a rate limit's grant, which is no lease.        CLOSED
     GRANTED           No caller can take the grant, as it is paused or gone.           RELEASING
     WAITING, GRANTED  The lock revokes it, or the workflow is reset.                   RELEASING
     HELD              The lock revokes it, the workflow is reset, or its time is up.   LOST
@@ -302,6 +303,12 @@ class LockRequest:
             self._stop_repeating()
             self._waiters.wake_all(RETRY)
             self._finished = self._run.spawn_system_task(self._send_release(work_may_be_running))
+        return self._finished
+
+    def close_without_release(self) -> asyncio.Future[None]:
+        """Take a rate limit's grant. The future is done once nothing is left in flight."""
+        self.refuse(LockAnswer(AnswerKind.GRANTED))
+        assert self._finished is not None
         return self._finished
 
     # What happens to the request.

@@ -79,6 +79,9 @@ class GrantPolicy:
     def annotate_grant(self, notice: Notice) -> None:
         """Add the policy's own fields to a grant that is to be sent."""
 
+    def grant_undeliverable(self, grant: Notice, now: int) -> None:
+        """The caller could not be signalled. The table itself takes back a lease."""
+
     # What the lock does in each step.
 
     def end_batch(self, new_id: Callable[[], str]) -> None:
@@ -129,6 +132,10 @@ class GrantPolicy:
     def in_rank(self) -> Iterable[list[Ticket]] | None:
         """Give the waiters lazily in rank, with a group's together. None means in arrival order."""
         return None
+
+    def headline(self) -> str:
+        """Say what the lock is, for people to read, if it is of a kind that has no holders."""
+        return ""
 
     def counts(self) -> dict[str, int]:
         """Give figures for people to read beside the holders and waiters, by their captions."""

@@ -106,7 +106,7 @@ def _of_fields(message: Message) -> int:
         size += len(field.name) + 4
         if isinstance(value, str):
             size += _of_text(value)
-        elif isinstance(value, int):
+        elif isinstance(value, int | float):
             # A number may be quoted, and a bool or an enum is a word.
             size += 18 if field.enum_type else max(len(str(value)), 2) + 2
         elif isinstance(value, Message):

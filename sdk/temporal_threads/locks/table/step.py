@@ -100,6 +100,7 @@ class LockStateMachine:
         self._signals_in_flight -= 1
         # After a reset, any notice in flight came from the table that has been replaced.
         if not arrived and notice.kind == Notice.GRANTED and not self._was_reset:
+            self.table.policy.grant_undeliverable(notice, now)
             self.table.grant_undeliverable(notice.token, now)
 
     def mutex_message_sent(self, sent: MutexMessage, *, arrived: bool) -> None:

@@ -13,6 +13,7 @@ from temporal_threads.locks.protocol import (
     LockMessage,
 )
 from temporal_threads.locks.protocol.go import is_go_caller
+from temporal_threads.locks.protocol.rates import is_from_process
 from temporal_threads.locks.protocol.terms import version_of_request, version_of_state
 from temporal_threads.locks.table import custody, reports, sizes
 from temporal_threads.locks.table.config import TableConfig
@@ -319,7 +320,7 @@ class Table:
         """Give the next notice for a caller. A grant whose lease has ended meanwhile is dropped."""
         while self.unsent:
             notice = self.unsent.popleft()
-            if notice.kind != Notice.GRANTED:
+            if notice.kind != Notice.GRANTED or not notice.token:
                 return notice
             ticket = self.holders.get(key_answered_by(notice))
             if ticket is not None and ticket.token == notice.token and not has_ended(ticket):
@@ -445,6 +446,11 @@ class Table:
             # The holder may have closed, and then the caller's next try should succeed.
             self.request_probe()
 
+    def grant_without_lease(self, waiter: Ticket) -> None:
+        """Grant a waiter something that it never gives back. The grant has no token."""
+        self.remove(key_of(waiter))
+        self._notify(waiter, Notice.GRANTED)
+
     def request_probe(self) -> None:
         """Have the holders' runs checked once, even if nobody is waiting."""
         self._probe_requested = True
@@ -564,7 +570,7 @@ class Table:
             self._notify(holder, Notice.GRANTED)
 
     def _notify(self, ticket: Ticket, kind: Notice.Kind, reason: str = "") -> None:
-        if is_go_caller(ticket) and kind != Notice.GRANTED:
+        if (is_go_caller(ticket) and kind != Notice.GRANTED) or is_from_process(ticket):
             return
         notice = Notice(
             version=VERSION,

@@ -41,7 +41,7 @@ class TableRecorder(TableObserver):
 
 def lock_details(table: Table) -> str:
     """Describe the holders and the head of the queue in Markdown, at a cost that is bounded."""
-    lines = ["**Held by**" if table.holders else "**Free**", ""]
+    lines = [f"**{table.policy.headline() or ('Held by' if table.holders else 'Free')}**", ""]
     lines += _listed(
         (f"- {_holder(t)}" for t in table.holders.values()), len(table.holders) - _MAX_LISTED
     )

@@ -10,6 +10,7 @@ from temporal_threads.fanout.workflow.observer import FanOutObserver
 from temporal_threads.locks.in_workflow.attachment import LeaseAttachment
 from temporal_threads.locks.in_workflow.observer import LeaseObserver, WaitResult
 from temporal_threads.locks.protocol import Address, fit
+from temporal_threads.locks.tokens import Tokens
 from temporal_threads.observe.record.journal import Journal
 from temporal_threads.observe.record.metrics import instruments, lock_attributes
 from temporal_threads.observe.record.tracing import Tracing
@@ -127,7 +128,7 @@ class FanOutRecorder(FanOutObserver):
 
 def _outcome_of(result: WaitResult) -> str:
     match result:
-        case LeaseAttachment():
+        case LeaseAttachment() | Tokens():
             return "granted"
         case None:
             return "busy"
