@@ -8,12 +8,13 @@ def worst_excess(grants, *, rate, burst, per=1):
 
     Each grant is a time in milliseconds and a count. With 0 or less, the promise was kept.
     """
-    per_ms = Fraction(str(rate)) / Fraction(str(per)) / 1000
-    worst, total, lowest = -burst, 0, None
+    # To be exact, this counts in parts of a token, of which a whole number come in a millisecond.
+    per_ms, parts = (Fraction(str(rate)) / Fraction(str(per)) / 1000).as_integer_ratio()
+    fullest, total, lowest = 0, 0, None
     for at_ms, count in sorted(grants):
-        # A window's surplus is the difference of this figure at its two ends.
-        before = total - per_ms * at_ms
-        lowest = before if lowest is None else min(lowest, before)
-        total += count
-        worst = max(worst, before + count - lowest - burst)
-    return worst
+        # What a window has beyond its rate is the difference of this figure at its two ends.
+        surplus = total - per_ms * at_ms
+        lowest = surplus if lowest is None else min(lowest, surplus)
+        total += count * parts
+        fullest = max(fullest, surplus + count * parts - lowest)
+    return Fraction(fullest, parts) - burst

@@ -157,7 +157,7 @@ class RatePolicy(GrantPolicy):
         bucket, table = self._bucket, self._table
         if receipt := bucket.receipt(key_of(ticket)):
             if not is_from_process(ticket):
-                # If this copy of the grant cannot be delivered, the first may still have been used.
+                # This copy of the grant may come back unused, although the first was used.
                 receipt.full_at_ns = 0
             table.grant_without_lease(ticket)
             return
