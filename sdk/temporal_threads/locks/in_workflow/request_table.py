@@ -99,7 +99,10 @@ class RequestTable:
         self._spent_ids.add(notice.id)
         if notice.kind == Notice.GRANTED:
             # The request was delivered twice, or by a workflow task that then failed.
-            self._release_unwanted(notice.lock_id, self._holder.release_message(notice.id))
+            release = self._holder.release_message(notice.id)
+            # A rate limit, whose grants have no token, takes back what it has granted twice.
+            release.unused = not notice.token
+            self._release_unwanted(notice.lock_id, release)
 
     def on_go_grant(self, release_name: str) -> bool:
         """Handle a Go host's grant. Give False if no request of this run can have caused it.
