@@ -19,6 +19,7 @@ from temporal_threads import (
     LockTimeoutError,
     Mutex,
     RateLimit,
+    RateStatus,
     spawn,
     thread,
 )
@@ -158,7 +159,7 @@ async def test_a_small_take_does_not_pass_a_large_one_until_that_is_withdrawn(li
     small = [await limit.queue(each, 1) for each in ("workflow", "script")]
     await cancel(large)
     assert [type(await limit.result(each)) for each in small] == [int, int]
-    assert (await limit.of().status()).available == 1
+    assert (await limit.of().status()).rate.available == 1
 
 
 async def test_a_more_urgent_take_goes_first(limit, caller):
@@ -301,7 +302,7 @@ async def test_a_repeated_update_takes_once_and_a_malformed_one_is_rejected(limi
     for fields in ({"count": 6}, {"run_id": "r"}, {"carry": True}):
         with pytest.raises(WorkflowUpdateFailedError):
             await update(limit.handle, "b", **fields)
-    assert (await limit.of().status()).available == 1
+    assert (await limit.of().status()).rate.available == 1
 
 
 async def test_a_mutex_rejects_the_update(mutex):
@@ -335,7 +336,7 @@ async def test_many_callers_in_a_process_share_updates_through_rollovers(limit, 
         return [await plenty.take() for _ in range(3)]
 
     await asyncio.gather(*(take_three() for _ in range(300)))
-    assert (await plenty.status()).available == 100
+    assert (await plenty.status()).rate.available == 100
     assert (await events(limit.handle, "workflow_execution_started"))[0].continued_execution_run_id
 
 
@@ -369,7 +370,7 @@ async def test_a_successor_keeps_the_waiters_that_had_no_grant(limit, how):
 
     await until(has_both)
     waiters = (await limit.of().status()).waiters
-    assert [(each.workflow_id, each.count) for each in waiters] == [(waiting.id, 1), (None, 2)]
+    assert [(each.workflow_id, each.count) for each in waiters] == [(waiting.id, 1), ("", 2)]
     await cancel(script)
 
 
@@ -403,7 +404,7 @@ async def test_a_caller_that_is_reset_into_its_wait_takes_again(runner):
         task = completed_tasks((await handle.fetch_history()).events)[-1]
         again = await reset_to(runner.client, handle.id, task)
         assert await runner.result(again) > first
-        assert (await limit.of().status()).available == 1
+        assert (await limit.of().status()).rate.available == 1
 
 
 # Who serves it, and who sees it.
@@ -433,22 +434,28 @@ async def test_scripts_serve_it_themselves_and_exit_cleanly(temporal):
 
 
 async def test_the_status_and_the_details_show_the_terms_and_the_waiters(limit):
-    unused = await limit.of().status()
-    assert (unused.available, unused.burst, unused.waiters) == (5, 5, ())
+    assert (await limit.of().status()).rate is None
     await limit.call("script", 3)
     waiting, script = await limit.queue("workflow", 4), await limit.queue("script", 3, priority=1)
     status = await limit.of({"rate": 9}).status()
-    assert (status.rate, status.per, status.burst, status.available) == (1, 60 * MINUTE, 5, 2)
-    assert [(w.count, w.priority, w.workflow_id, w.process) for w in status.waiters] == [
-        (3, 1, None, limit.runner.client.identity),
-        (4, 3, waiting.id, None),
+    assert (status.kind, status.rate) == ("rate", RateStatus(**HOURLY, available=2))
+    assert [(w.count, w.priority, w.who) for w in status.waiters] == [
+        (3, 1, limit.runner.client.identity),
+        (4, 3, waiting.id),
     ]
     details = (await limit.handle.query("__temporal_workflow_metadata")).current_details
     assert details.startswith("**Rate limit with rate=1, per=3600, burst=5**")
-    assert "Queue of 2" in details
+    assert "3 tokens, priority 1" in details.partition("**Queue of 2**\n\n1. ")[2].splitlines()[0]
     caller = plain_client(limit.runner.client).get_workflow_handle(waiting.id)
     assert limit.id in str(await caller.query("temporal-threads.tree"))
     await cancel(script)
+
+
+@pytest.mark.tuning(status_answer_seconds=0)
+async def test_the_status_is_read_from_the_history_if_no_worker_answers(limit, caller):
+    await limit.call(caller, 3)
+    status = await limit.of().status()
+    assert (status.served, status.rate) == (False, RateStatus(**HOURLY, available=2))
 
 
 async def test_a_waiting_workflow_costs_one_timer_for_its_whole_wait(limit):

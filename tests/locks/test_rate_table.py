@@ -52,8 +52,8 @@ def successor_starts_full(right):
 def forgets_receipts(right):
     def admitted(policy, ticket, now):
         if ticket.request.run_id:
-            policy._bucket._receipts.clear()
-            policy._bucket._uncollected.clear()
+            policy.bucket._receipts.clear()
+            policy.bucket._uncollected.clear()
         right(policy, ticket, now)
 
     return admitted
@@ -94,7 +94,7 @@ def sets_no_timer(right):
 
 
 def polls(right):
-    return lambda policy: right(policy) and min(right(policy), policy._bucket.now + 100)
+    return lambda policy: right(policy) and min(right(policy), policy.bucket.now + 100)
 
 
 def counts_a_lost_grant(right):
@@ -181,7 +181,7 @@ def lock():
 
 def available(lock):
     lock.step()
-    return lock.table.policy._bucket.available()
+    return lock.table.policy.bucket.available()
 
 
 def grant_to_workflow(lock, count):

@@ -84,10 +84,12 @@ class Takes(_message.Message):
     def __init__(self, version: _Optional[int] = ..., withdrawals: _Optional[_Iterable[_Union[Release, _Mapping]]] = ..., requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ...) -> None: ...
 
 class TakeAnswers(_message.Message):
-    __slots__ = ("notices",)
+    __slots__ = ("notices", "bucket")
     NOTICES_FIELD_NUMBER: _ClassVar[int]
+    BUCKET_FIELD_NUMBER: _ClassVar[int]
     notices: _containers.RepeatedCompositeFieldContainer[Notice]
-    def __init__(self, notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ...) -> None: ...
+    bucket: Bucket
+    def __init__(self, notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., bucket: _Optional[_Union[Bucket, _Mapping]] = ...) -> None: ...
 
 class Bucket(_message.Message):
     __slots__ = ("terms", "full_at_ns", "last_grant_ms", "starts_empty", "receipts", "seen_ms")
@@ -307,7 +309,7 @@ class InUse(_message.Message):
     def __init__(self, version: _Optional[int] = ..., id: _Optional[str] = ..., place: _Optional[int] = ...) -> None: ...
 
 class Notice(_message.Message):
-    __slots__ = ("version", "kind", "lock_id", "workflow_id", "run_id", "id", "token", "deadline_ms", "member", "place", "contended", "reason", "mutex_id", "force", "carry", "previous", "at_ms", "wait_ms")
+    __slots__ = ("version", "kind", "lock_id", "workflow_id", "run_id", "id", "token", "deadline_ms", "member", "place", "contended", "reason", "mutex_id", "force", "carry", "previous", "at_ms", "wait_ms", "bucket")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_UNSPECIFIED: _ClassVar[Notice.Kind]
@@ -356,6 +358,7 @@ class Notice(_message.Message):
     PREVIOUS_FIELD_NUMBER: _ClassVar[int]
     AT_MS_FIELD_NUMBER: _ClassVar[int]
     WAIT_MS_FIELD_NUMBER: _ClassVar[int]
+    BUCKET_FIELD_NUMBER: _ClassVar[int]
     version: int
     kind: Notice.Kind
     lock_id: str
@@ -374,7 +377,8 @@ class Notice(_message.Message):
     previous: Notice.Outcome
     at_ms: int
     wait_ms: int
-    def __init__(self, version: _Optional[int] = ..., kind: _Optional[_Union[Notice.Kind, str]] = ..., lock_id: _Optional[str] = ..., workflow_id: _Optional[str] = ..., run_id: _Optional[str] = ..., id: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., member: _Optional[str] = ..., place: _Optional[int] = ..., contended: bool = ..., reason: _Optional[str] = ..., mutex_id: _Optional[str] = ..., force: bool = ..., carry: bool = ..., previous: _Optional[_Union[Notice.Outcome, str]] = ..., at_ms: _Optional[int] = ..., wait_ms: _Optional[int] = ...) -> None: ...
+    bucket: Bucket
+    def __init__(self, version: _Optional[int] = ..., kind: _Optional[_Union[Notice.Kind, str]] = ..., lock_id: _Optional[str] = ..., workflow_id: _Optional[str] = ..., run_id: _Optional[str] = ..., id: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., member: _Optional[str] = ..., place: _Optional[int] = ..., contended: bool = ..., reason: _Optional[str] = ..., mutex_id: _Optional[str] = ..., force: bool = ..., carry: bool = ..., previous: _Optional[_Union[Notice.Outcome, str]] = ..., at_ms: _Optional[int] = ..., wait_ms: _Optional[int] = ..., bucket: _Optional[_Union[Bucket, _Mapping]] = ...) -> None: ...
 
 class RunningWork(_message.Message):
     __slots__ = ("reporter", "what", "until_ms", "lasts_ms")

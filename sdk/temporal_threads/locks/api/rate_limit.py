@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Coroutine
-from datetime import timedelta
 from typing import Any, Self
 
-from temporalio import workflow
 from temporalio.client import Client
 
 from temporal_threads.locks.api.base import BaseLock, checked_integer
 from temporal_threads.locks.in_process import take as in_process
-from temporal_threads.locks.in_process.hosting import plugin_of, serving_locks
+from temporal_threads.locks.in_process.hosting import plugin_of
 from temporal_threads.locks.in_workflow import take as in_workflow
 from temporal_threads.locks.protocol import Address, rates
 from temporal_threads.locks.protocol.terms import (
@@ -21,8 +19,7 @@ from temporal_threads.locks.protocol.terms import (
     LAST_PRIORITY,
     stated_priority,
 )
-from temporal_threads.locks.status.rates import RateLimitStatus, rate_status
-from temporal_threads.locks.status.reader import LockReader
+from temporal_threads.locks.status.results import LockStatus
 from temporal_threads.locks.tokens import Tokens, take_timed_out
 from temporal_threads.proto.locks_pb2 import NamedRate, Rate, Request
 from temporal_threads.runtime.durations import Duration, seconds
@@ -74,8 +71,9 @@ class RateLimit(BaseLock):
         return self._terms.rate
 
     @property
-    def per(self) -> timedelta:
-        return timedelta(seconds=self._terms.per_seconds)
+    def per(self) -> float:
+        """In seconds."""
+        return self._terms.per_seconds
 
     @property
     def burst(self) -> int:
@@ -107,19 +105,12 @@ class RateLimit(BaseLock):
         """Take ``count`` tokens if they are there and nobody is ahead, or else give None."""
         return await self._take(count, priority, 0)
 
-    async def status(self) -> RateLimitStatus:
-        """Give the terms in force, the tokens and the waiters. This is not for workflow code."""
-        if workflow.in_workflow():
-            raise RuntimeError("workflow code cannot read a rate limit's status: use an activity")
-        client = self._checked_client()
-        assert client is not None
-        plugin = plugin_of(client)
-        async with serving_locks(client) as queue:
-            reader = LockReader(client, queue, tuning=plugin.tuning, hosted=plugin.host_locks)
-            reading = await reader.read_table(self._address.lock_id)
-        status = rate_status(self._address, reading.state, plugin.tuning, self._terms)
-        assert status is not None
-        return status
+    async def status(self) -> LockStatus:
+        """Give the waiters, and in ``rate`` the terms in force and the tokens. Not for workflows.
+
+        ``rate`` is None if no terms are in force, as when the rate limit is not running.
+        """
+        return await self._status(self._address)
 
     def _to_message(self) -> NamedRate:
         """Describe this rate limit, so that ``_from_message`` can make it in another process."""
@@ -132,19 +123,20 @@ class RateLimit(BaseLock):
         terms = message.terms
         return cls(*names, rate=terms.rate, per=terms.per_seconds, burst=terms.burst, client=client)
 
+    def _request_for(self, count: int, priority: int) -> Request:
+        """Check the arguments of a take, and give a request that has them."""
+        self._check_namespace()
+        checked_integer(count, "count", 1, rates.MAX_BURST)
+        checked_integer(priority, "priority", FIRST_PRIORITY, LAST_PRIORITY)
+        request = Request(rate=self._terms, count=count, priority=stated_priority(priority))
+        rates.check_take(request)
+        return request
+
     def _take(
         self, count: int, priority: int, wait: float | None
     ) -> Coroutine[Any, Any, Tokens | None]:
-        self._check_namespace()
-        request = Request(
-            rate=self._terms,
-            count=checked_integer(count, "count", 1, rates.MAX_BURST),
-            priority=stated_priority(
-                checked_integer(priority, "priority", FIRST_PRIORITY, LAST_PRIORITY)
-            ),
-            only_if_free=wait == 0,
-        )
-        rates.check_take(request)
+        request = self._request_for(count, priority)
+        request.only_if_free = wait == 0
         client = self._checked_client()
         if request.only_if_free:
             # Even a caller that will not queue needs an answer, and no worker may serve the lock.

@@ -150,6 +150,7 @@ class _Lock:
         for ticket in tickets:
             self._machine.receive(ticket, _now())
             answers.notices.append(policy.answer(ticket))
+        answers.bucket.CopyFrom(policy.bucket.summary())
         return encode(answers)
 
     @take_tokens.validator

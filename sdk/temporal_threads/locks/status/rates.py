@@ -1,80 +1,41 @@
-"""A rate limit's state, in the form that users get."""
+"""Reading a rate limit's bucket, also when no worker serves it."""
 
 from __future__ import annotations
 
-import time
-from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from collections.abc import Iterator, Sequence
 
-from temporal_threads.locks.protocol import Address
-from temporal_threads.locks.protocol.rates import count_of
-from temporal_threads.locks.protocol.terms import priority_of
+from temporalio.api.history.v1 import HistoryEvent
+
+from temporal_threads.locks import protocol
+from temporal_threads.locks.status.results import RateStatus
 from temporal_threads.locks.table.bucket import TokenBucket
-from temporal_threads.locks.table.config import TableConfig
-from temporal_threads.locks.table.ranking import level_of
-from temporal_threads.proto.locks_pb2 import Rate, State
-from temporal_threads.runtime.tuning import Tuning
+from temporal_threads.proto.locks_pb2 import Bucket, Notice, State, TakeAnswers
 
 
-@dataclass(frozen=True)
-class RateWaiter:
-    """A caller that waits for tokens."""
-
-    count: int
-    priority: int
-    since: datetime
-    workflow_id: str | None
-    process: str | None
-    """A description of the script or the activity's worker, if the caller is not a workflow."""
-
-
-@dataclass(frozen=True)
-class RateLimitStatus:
-    """A rate limit at one moment. The terms are those in force, which may not be the caller's."""
-
-    namespace: str
-    name: str
-    rate: float
-    per: timedelta
-    burst: int
-    available: int
-    """The tokens in the bucket. If anyone waits, they are being saved for the first waiter."""
-    waiters: tuple[RateWaiter, ...]
-    """These are in the order in which they would be served."""
-
-
-def rate_status(
-    address: Address, state: State, tuning: Tuning, default_terms: Rate | None = None
-) -> RateLimitStatus | None:
-    """Give the status now, by this machine's clock, of the rate limit that has ``state``.
-
-    If no caller has stated its terms, it is given with ``default_terms``, or else as None.
-    """
+def rate_status(state: State, now: int) -> RateStatus | None:
+    """Give the terms and the tokens at ``now``, or None if no caller has stated any terms."""
     bucket = TokenBucket(state.bucket, len(state.bucket.receipts))
-    bucket.advance(time.time_ns() // 1_000_000)
-    if bucket.terms is None:
-        if not (terms := state.waiters[0].request.rate if state.waiters else default_terms):
-            return None
-        bucket.adopt(terms)
-    assert bucket.terms is not None
-    ageing_ms = TableConfig.of(tuning).ageing_ms
-    ranked = sorted(state.waiters, key=lambda t: (level_of(t, bucket.now, ageing_ms), t.place))
-    waiters = (
-        RateWaiter(
-            count=count_of(ticket.request),
-            priority=priority_of(ticket.request),
-            since=datetime.fromtimestamp(ticket.asked_ms / 1000, UTC),
-            workflow_id=ticket.workflow_id or None,
-            process=ticket.request.holder or None,
-        )
-        for ticket in ranked
+    bucket.advance(now)
+    if (terms := bucket.terms) is None:
+        return None
+    return RateStatus(
+        rate=terms.rate, per=terms.per_seconds, burst=terms.burst, available=bucket.available()
     )
-    return RateLimitStatus(
-        namespace=address.namespace,
-        name=address.resource,
-        rate=bucket.terms.rate,
-        per=timedelta(seconds=bucket.terms.per_seconds),
-        burst=bucket.terms.burst,
-        available=bucket.available(),
-        waiters=tuple(waiters),
-    )
+
+
+def recorded_bucket(events: Sequence[HistoryEvent]) -> Bucket:
+    """Give the bucket as a run last showed it in its history."""
+    return next((each for each in _buckets_in(events) if each.HasField("terms")), Bucket())
+
+
+def _buckets_in(events: Sequence[HistoryEvent]) -> Iterator[Bucket]:
+    """Give the buckets in a run's answers and in its first state, the latest first."""
+    for event in reversed(events):
+        sent = event.signal_external_workflow_execution_initiated_event_attributes
+        if sent.signal_name == protocol.ACQUIRE_LOCK_SIGNAL_NAME:
+            yield protocol.decode(sent.input.payloads[-1], Notice).bucket
+        update = event.workflow_execution_update_completed_event_attributes
+        for result in update.outcome.success.payloads:
+            yield protocol.decode(result, TakeAnswers).bucket
+    started = events[0].workflow_execution_started_event_attributes
+    yield protocol.read_start(started.input.payloads)[0].state.bucket

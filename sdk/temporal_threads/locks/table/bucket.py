@@ -36,15 +36,17 @@ class TokenBucket:
         self._receipts = OrderedDict((receipt.key, receipt) for receipt in saved.receipts)
         self._uncollected = OrderedDict((r.key, r) for r in saved.receipts if r.uncollected)
 
-    def saved(self) -> Bucket:
+    def summary(self) -> Bucket:
+        """Give what it takes to reckon the tokens at any later time."""
         return Bucket(
-            terms=self.terms,
-            full_at_ns=self._full_at_ns,
-            last_grant_ms=self._last_grant_ms,
-            starts_empty=self._starts_empty,
-            receipts=self._receipts.values(),
-            seen_ms=self.now,
+            terms=self.terms, full_at_ns=self._full_at_ns, last_grant_ms=self._last_grant_ms
         )
+
+    def saved(self) -> Bucket:
+        saved = self.summary()
+        saved.starts_empty, saved.seen_ms = self._starts_empty, self.now
+        saved.receipts.extend(self._receipts.values())
+        return saved
 
     @property
     def full_at_ms(self) -> int | None:

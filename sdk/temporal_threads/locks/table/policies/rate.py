@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 
 from temporal_threads.locks.protocol import LAB_VERSION, LockMessage
 from temporal_threads.locks.protocol.rates import (
@@ -42,7 +43,7 @@ class RatePolicy(GrantPolicy):
         self._table = table
         self._queue = RankedQueue(table.ranking)
         self._max_receipts = max(table.config.max_bytes // 8 // RECEIPT_BYTES, 1)
-        self._bucket = TokenBucket(state.bucket, self._max_receipts)
+        self.bucket = TokenBucket(state.bucket, self._max_receipts)
         self._wanted: Counter[int] = Counter()
         """How many tokens the waiters of each priority want."""
         self._workflows = 0
@@ -55,7 +56,7 @@ class RatePolicy(GrantPolicy):
     def conflict(self, ticket: Ticket) -> str | None:
         if not ticket.request.HasField("rate"):
             return "it is a rate limit"
-        terms = self._bucket.terms
+        terms = self.bucket.terms
         if terms is None or agree(terms, ticket.request.rate):
             return None
         if self.idle and not self._table.waiters:
@@ -68,7 +69,7 @@ class RatePolicy(GrantPolicy):
 
     def answer(self, ticket: Ticket) -> Notice:
         """Give a process the answer to the request that the table has just received."""
-        bucket, notice = self._bucket, Notice(version=LAB_VERSION, id=ticket.request.id)
+        bucket, notice = self.bucket, Notice(version=LAB_VERSION, id=ticket.request.id)
         if receipt := bucket.receipt(key_of(ticket)):
             bucket.note_collected(receipt)
             notice.kind, notice.at_ms = Notice.GRANTED, receipt.at_ms
@@ -88,8 +89,8 @@ class RatePolicy(GrantPolicy):
 
     def _pause_for(self, waiter: Ticket) -> int:
         """Give how long a process may stay away: until its turn, as far as that can be foreseen."""
-        now = self._bucket.now
-        turn_in = self._bucket.ready_at(self._wanted_up_to(waiter)) - now
+        now = self.bucket.now
+        turn_in = self.bucket.ready_at(self._wanted_up_to(waiter)) - now
         if turn_in > RESERVE_AHEAD_MS:
             turn_in -= RESERVE_AHEAD_MS // 2
         # Waiters ahead of it may leave, so it looks again each time that its wait has doubled.
@@ -102,11 +103,11 @@ class RatePolicy(GrantPolicy):
             own = priority_of(waiter.request)
             return sum(count for priority, count in self._wanted.items() if priority <= own)
         # Only the tokens that are due before it would look again anyway have to be counted.
-        now, wanted = self._bucket.now, 0
+        now, wanted = self.bucket.now, 0
         enough_ms = now + max(now - waiter.asked_ms, _FIRST_PAUSE_MS) + RESERVE_AHEAD_MS
         for each in self._queue:
             wanted += 0 if self._is_overdue(each) else count_of(each.request)
-            if each is waiter or self._bucket.ready_at(wanted) > enough_ms:
+            if each is waiter or self.bucket.ready_at(wanted) > enough_ms:
                 break
         return wanted
 
@@ -117,29 +118,29 @@ class RatePolicy(GrantPolicy):
     def _can_take_its_turn(self, waiter: Ticket) -> bool:
         if not is_from_process(waiter):
             return True
-        turn_ms = self._bucket.ready_at(count_of(waiter.request))
+        turn_ms = self.bucket.ready_at(count_of(waiter.request))
         return waiter.back_ms <= turn_ms + _SHORTEST_PAUSE_MS and not self._is_overdue(waiter)
 
     def _is_overdue(self, waiter: Ticket) -> bool:
-        return 0 < waiter.back_ms < self._bucket.now - LATE_MS
+        return 0 < waiter.back_ms < self.bucket.now - LATE_MS
 
     def _grant_due_at(self, waiter: Ticket) -> int:
         can_wait = is_from_process(waiter) and not waiter.request.only_if_free
         ahead_ms = RESERVE_AHEAD_MS if can_wait else 0
-        return self._bucket.ready_at(count_of(waiter.request)) - ahead_ms
+        return self.bucket.ready_at(count_of(waiter.request)) - ahead_ms
 
     # What has happened in the table.
 
     def receive(self, message: LockMessage, now: int) -> None:
-        self._bucket.advance(now)
+        self.bucket.advance(now)
         if isinstance(message, Release) and message.unused:
-            self._bucket.give_back((message.id, message.run_id))
+            self.bucket.give_back((message.id, message.run_id))
         elif isinstance(message, Ticket) and is_from_process(message):
             waiter = self._table.waiters.get(key_of(message), message)
-            waiter.back_ms = self._bucket.now
+            waiter.back_ms = self.bucket.now
 
     def advance(self, now: int) -> None:
-        bucket = self._bucket
+        bucket = self.bucket
         bucket.advance(now)
         if self._sweep_at is not None and bucket.now >= self._sweep_at:
             self._drop_dead_processes()
@@ -154,7 +155,7 @@ class RatePolicy(GrantPolicy):
         self._sweep_by(ticket)
 
     def admitted(self, ticket: Ticket, now: int) -> None:
-        bucket, table = self._bucket, self._table
+        bucket, table = self.bucket, self._table
         if receipt := bucket.receipt(key_of(ticket)):
             if not is_from_process(ticket):
                 # This copy of the grant may come back unused, although the first was used.
@@ -176,13 +177,14 @@ class RatePolicy(GrantPolicy):
             self._sweep_at = None
 
     def annotate_grant(self, notice: Notice) -> None:
-        receipt = self._bucket.receipt(key_answered_by(notice))
+        receipt = self.bucket.receipt(key_answered_by(notice))
         assert receipt is not None
         notice.at_ms = receipt.at_ms
+        notice.bucket.CopyFrom(self.bucket.summary())
 
     def grant_undeliverable(self, grant: Notice, now: int) -> None:
-        self._bucket.advance(now)
-        self._bucket.give_back(key_answered_by(grant))
+        self.bucket.advance(now)
+        self.bucket.give_back(key_answered_by(grant))
 
     def _sweep_by(self, waiter: Ticket) -> None:
         if waiter.back_ms:
@@ -195,7 +197,7 @@ class RatePolicy(GrantPolicy):
     def _drop_dead_processes(self) -> None:
         self._sweep_at = None
         for waiter in list(self._table.waiters.values()):
-            if waiter.back_ms and self._dropped_at(waiter) <= self._bucket.now:
+            if waiter.back_ms and self._dropped_at(waiter) <= self.bucket.now:
                 self._table.remove(key_of(waiter))
             else:
                 self._sweep_by(waiter)
@@ -208,7 +210,7 @@ class RatePolicy(GrantPolicy):
         times = [self._sweep_at]
         # A process asks again by itself, so only a workflow needs a timer for its turn.
         if self._workflows and (first := self._first()):
-            times += [self._grant_due_at(first), self._bucket.next_lapse_ms]
+            times += [self._grant_due_at(first), self.bucket.next_lapse_ms]
             times.append(first.back_ms and first.back_ms + LATE_MS + 1)
             if self._table.ranking.has_priorities:
                 times.append(self._table.ranking.next_rise([first, *self._queue.heads()]))
@@ -223,23 +225,26 @@ class RatePolicy(GrantPolicy):
     def idle(self) -> bool:
         """The next run starts full, and with its first caller's terms."""
         idle_at = self._idle_at()
-        return idle_at is not None and idle_at <= self._bucket.now
+        return idle_at is not None and idle_at <= self.bucket.now
 
     def _idle_at(self) -> int | None:
-        full_at = self._bucket.full_at_ms
+        full_at = self.bucket.full_at_ms
         return None if full_at is None else full_at + self._table.config.idle_ms
 
     # The policy's own state.
 
     def save(self, state: State) -> None:
-        state.bucket.CopyFrom(self._bucket.saved())
+        state.bucket.CopyFrom(self.bucket.saved())
 
     def check(self) -> None:
         assert not self._table.holders, "a rate limit has a holder"
 
+    def in_rank(self) -> Iterable[list[Ticket]]:
+        return ([ticket] for ticket in self._queue)
+
     def headline(self) -> str:
-        terms = self._bucket.terms
+        terms = self.bucket.terms
         return "Rate limit" + ("" if terms is None else f" with {as_arguments(terms)}")
 
     def counts(self) -> dict[str, int]:
-        return {"Tokens left at the latest call": self._bucket.available()}
+        return {"Tokens left at the latest call": self.bucket.available()}
