@@ -34,12 +34,12 @@ from temporal_threads.locks.api.semaphore import Semaphore
 from temporal_threads.locks.lease import Lease
 from temporal_threads.locks.lease_group import LeaseGroup
 from temporal_threads.locks.protocol import ACQUIRE_LOCK_SIGNAL_NAME, REQUEST_LOCK_SIGNAL_NAME
-from temporal_threads.locks.status.rates import RateLimitStatus, RateWaiter
 from temporal_threads.locks.status.results import (
     DrainStatus,
     HolderStatus,
     LockStatus,
     MemberStatus,
+    RateStatus,
     WaiterStatus,
 )
 from temporal_threads.locks.tokens import Tokens
@@ -82,8 +82,7 @@ __all__ = [
     "Paged",
     "Progress",
     "RateLimit",
-    "RateLimitStatus",
-    "RateWaiter",
+    "RateStatus",
     "Report",
     "ResourcePool",
     "Selected",

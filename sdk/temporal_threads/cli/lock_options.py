@@ -19,6 +19,7 @@ Resource = Annotated[
 PoolName = Annotated[str, Argument(metavar="POOL", help="The pool's name.")]
 IsPool = Annotated[bool, Option("--pool", help="RESOURCE names a pool.")]
 IsSemaphore = Annotated[bool, Option("--semaphore", help="RESOURCE names a semaphore.")]
+IsRate = Annotated[bool, Option("--rate", help="RESOURCE names a rate limit.")]
 Watch = Annotated[bool, Option("--watch", help="Go on showing changes, until Ctrl-C.")]
 Since = Annotated[
     str | None,
@@ -64,6 +65,15 @@ def _parse_moment(text: str, option: str, now: float) -> float:
             f"{option} takes a duration such as 24h, or a time such as 2027-01-31T09:00Z, "
             f"not {text!r}"
         ) from None
+
+
+def parse_rate(text: str) -> tuple[float, float]:
+    """Parse N, or N/TIME, into a number of tokens and the seconds in which they are gained."""
+    number, slash, per = text.partition("/")
+    if not re.fullmatch(_NUMBER, number):
+        raise UsageError(f"--rate takes N for each second, or N/TIME such as 50/1m, not {text!r}")
+    per = f"1{per}" if per in _UNITS else per
+    return float(number), parse_duration(per, "--rate", positive=True) if slash else 1
 
 
 def parse_labels(texts: list[str] | None, option: str = "--label") -> dict[str, str]:

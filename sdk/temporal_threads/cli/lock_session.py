@@ -55,7 +55,10 @@ async def choose_lock(
     readings = await asyncio.gather(*map(reader.read, candidates))
     in_use = [reading for reading in readings if reading.in_use]
     if len(in_use) > 1 and in_use[0].address.kind != "mutex":
-        raise UsageError("a semaphore and a pool have this name: add --semaphore or --pool")
+        one, other_kind = (reading.address.kind for reading in in_use[:2])
+        raise UsageError(
+            f"a {one} and a {other_kind} have this name: add --{one} or --{other_kind}"
+        )
     for other in () if quiet else in_use[1:]:
         output.note(f"There is also {title(other.address)}: add --{other.address.kind} for that")
     return (in_use or readings)[0]

@@ -101,6 +101,11 @@ def _summary(status: LockStatus) -> str:
         drained = sum(member.drain is not None for member in status.members)
         note = f" ({drained} drained)" if drained else ""
         return f"{len(status.members)} in the pool{note}, {callers}"
+    if rate := status.rate:
+        terms = f"{rate.rate:.12g} per {rate.per:.12g} s"
+        return (
+            f"{terms}, {rate.available} of {rate.burst} tokens left, {len(status.waiters)} waiting"
+        )
     if status.permits:
         return f"{status.permits} permits{' (resized)' if status.resized else ''}, {callers}"
     return callers if status.holders or status.waiters else "free"
@@ -111,6 +116,8 @@ def _occupancy(status: LockStatus) -> str:
         drained = sum(member.drain is not None for member in status.members)
         held = sum(member.holder is not None for member in status.members)
         return f"{held}/{len(status.members)}" + (f", {drained} drained" if drained else "")
+    if status.rate:
+        return f"{status.rate.burst - status.rate.available}/{status.rate.burst}"
     if any(holder.shared for holder in status.holders):
         return f"{len(status.holders)} shared"
     return f"{sum(holder.count for holder in status.holders)}/{status.permits or 1}"
@@ -162,7 +169,7 @@ def _terms_columns(
     cells: dict[str, Sequence[object]] = {}
     if any(each.shared for each in everybody):
         cells["MODE"] = ["shared" if each.shared else "exclusive" for each in callers]
-    if status.kind == "semaphore" and any(each.count > 1 for each in everybody):
+    if status.kind in ("semaphore", "rate") and any(each.count > 1 for each in everybody):
         cells["COUNT"] = [each.count for each in callers]
     return cells
 
@@ -194,6 +201,8 @@ def why_waiting(status: LockStatus, wants: Sequence[Mapping[str, str]], ahead: i
         f"{h.who} for {duration(seconds_between(h.granted_at, status.read_at))}" for h in holders
     ]
     text = f"held by {_first_few(named)}" if named else "not granted yet"
+    if status.rate:
+        text = f"{status.rate.available} of {status.rate.burst} tokens are left"
     if drained:
         text += f"; drained: {_first_few(drained)}"
     if running := [what for holder in holders for what in holder.still_running]:

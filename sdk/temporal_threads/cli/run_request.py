@@ -7,12 +7,12 @@ from typing import Any
 
 from temporalio.client import Client
 
-from temporal_threads import LeaseGroup, Mutex, ResourcePool, Semaphore, lock_all
+from temporal_threads import LeaseGroup, Mutex, RateLimit, ResourcePool, Semaphore, lock_all
 from temporal_threads.cli.errors import UsageError
-from temporal_threads.cli.lock_options import parse_labels
+from temporal_threads.cli.lock_options import parse_labels, parse_rate
 from temporal_threads.locks.lease import Acquisition, Lease
 from temporal_threads.locks.protocol import Address
-from temporal_threads.locks.protocol.terms import MAX_GROUP_SIZE
+from temporal_threads.locks.protocol.terms import DEFAULT_PRIORITY, MAX_GROUP_SIZE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +26,8 @@ class RunRequest:
     members: Sequence[str]
     same: Sequence[str]
     permits: Sequence[str]
+    rates: Sequence[str]
+    bursts: Sequence[str]
     counts: Sequence[str]
     shared: bool
     shared_for: Sequence[str]
@@ -45,19 +47,37 @@ class RunRequest:
         try:
             # This only checks the terms, because a request is not sent until it is awaited.
             with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-                self.make(None)
+                if self.addresses:
+                    self.make(None)
+            for limit, count in self.takes(None):
+                limit._request_for(count, DEFAULT_PRIORITY)
         except ValueError as error:
             raise UsageError(str(error)) from None
 
     @property
     def addresses(self) -> list[Address]:
+        """The locks that are held while the command runs, which rate limits are not."""
         if self.pool:
             return [Address("pool", self.namespace, name) for name in self.resources]
         permits = self._numbers(self.permits, "--permits")
         return [
             Address("semaphore" if name in permits else "mutex", self.namespace, name)
             for name in self.resources
+            if name not in self._texts(self.rates, "--rate")
         ]
+
+    def takes(self, client: Client | None) -> list[tuple[RateLimit, int]]:
+        """Give each rate limit, with the number of tokens to take from it."""
+        bursts, counts = (
+            self._numbers(self.bursts, "--burst"),
+            self._numbers(self.counts, "--count"),
+        )
+        takes = []
+        for name, text in self._texts(self.rates, "--rate").items():
+            (rate, per), burst = parse_rate(text), bursts.get(name)
+            limit = RateLimit(self.namespace, name, rate=rate, per=per, burst=burst, client=client)
+            takes.append((limit, counts.get(name, 1)))
+        return takes
 
     @property
     def wants(self) -> list[dict[str, str]]:
@@ -93,6 +113,8 @@ class RunRequest:
     def _check_for_pool(self) -> None:
         if self.permits:
             raise UsageError("give --pool or --permits, not both")
+        if self.rates or self.bursts:
+            raise UsageError("--pool takes one pool: for a rate limit too, nest another `lock run`")
         if self.shared or self.shared_for:
             raise UsageError("a pool has no shared mode: name one member, and leave out --pool")
         if len(self.resources) > 1:
@@ -113,24 +135,37 @@ class RunRequest:
             if name in self.resources[:index]:
                 raise UsageError(f"{name!r} is named twice: for more permits, use --count")
         semaphores = self._numbers(self.permits, "--permits").keys()
-        if not self._numbers(self.counts, "--count").keys() <= semaphores:
+        rates = self._texts(self.rates, "--rate").keys()
+        if rates & semaphores:
+            raise UsageError(
+                "no resource has both --rate and --permits: name each, as in RESOURCE=N"
+            )
+        if not self._numbers(self.bursts, "--burst").keys() <= rates:
+            raise UsageError("--burst is for a rate limit: add --rate, or use --burst RESOURCE=N")
+        if not self._numbers(self.counts, "--count").keys() <= semaphores | rates:
             raise UsageError(
                 "--count is for a semaphore or a pool: add --permits or --pool, or name the "
                 "semaphore, as in --count RESOURCE=2"
             )
-        mutexes = set(self.resources) - semaphores
+        mutexes = set(self.resources) - semaphores - rates
         if (self.shared and not mutexes) or not mutexes.issuperset(self.shared_for):
             raise UsageError("only a mutex that is among the resources can be shared")
 
     def _numbers(self, texts: Sequence[str], option: str) -> dict[str, int]:
         """Parse values that are each RESOURCE=N, or a bare N for every other resource."""
-        numbers: dict[str, int] = {}
-        for text in sorted(texts, key=lambda text: "=" in text):
-            name, equals, number = text.rpartition("=")
-            if equals and name not in self.resources:
-                raise UsageError(f"{option} names {name!r}, which is not among the resources")
+        for text in texts:
             try:
-                numbers |= dict.fromkeys([name] if equals else self.resources, int(number))
+                int(text.rpartition("=")[2])
             except ValueError:
                 raise UsageError(f"{option} takes N or RESOURCE=N, not {text!r}") from None
-        return numbers
+        return {name: int(text) for name, text in self._texts(texts, option).items()}
+
+    def _texts(self, texts: Sequence[str], option: str) -> dict[str, str]:
+        """Give each resource's value, from RESOURCE=VALUE or else from a bare VALUE."""
+        values: dict[str, str] = {}
+        for text in sorted(texts, key=lambda text: "=" in text):
+            name, equals, value = text.rpartition("=")
+            if equals and name not in self.resources:
+                raise UsageError(f"{option} names {name!r}, which is not among the resources")
+            values |= dict.fromkeys([name] if equals else self.resources, value)
+        return values

@@ -9,7 +9,7 @@ from temporal_threads.client.lookup import plain_client, quoted
 from temporal_threads.locks.protocol import Address
 from temporal_threads.locks.server.lock_workflow import LOCK_WORKFLOWS
 
-_KINDS = ("mutex", "semaphore", "pool")
+_KINDS = ("mutex", "semaphore", "pool", "rate")
 
 
 async def running_locks(client: Client, namespace: str | None = None) -> list[Address]:

@@ -43,11 +43,16 @@ def status(
     resource: lock_options.Resource,
     semaphore: lock_options.IsSemaphore = False,
     pool: lock_options.IsPool = False,
+    rate: lock_options.IsRate = False,
     as_json: options.Json = False,
     watch: lock_options.Watch = False,
 ) -> None:
     """Show who holds a lock, what is still stopping, and who waits. It needs no worker."""
-    locks = _candidates(lock_namespace, resource, semaphore, pool)
+    if rate and (semaphore or pool):
+        raise UsageError("give only one of --semaphore, --pool and --rate")
+    locks = [] if rate else _candidates(lock_namespace, resource, semaphore, pool)
+    if not (semaphore or pool):
+        locks.append(Address("rate", lock_namespace, resource))
     show_status(connection, locks, as_json, watch)
 
 
@@ -61,7 +66,7 @@ def list_locks(
     as_json: options.Json = False,
     watch: lock_options.Watch = False,
 ) -> None:
-    """List the mutexes, semaphores and pools that are in use."""
+    """List the mutexes, semaphores, pools and rate limits that are in use."""
     show_list(connection, lock_namespace, as_json, watch)
 
 

@@ -61,7 +61,7 @@ def run(
         typer.Argument(
             metavar="RESOURCE...",
             parser=str,
-            help="The resources, or the names of semaphores or of one pool.",
+            help="The resources, or the names of semaphores, rate limits or one pool.",
         ),
     ],
     command: Annotated[
@@ -99,9 +99,19 @@ def run(
         list[str] | None,
         typer.Option(metavar="[RESOURCE=]N", help="RESOURCE names a semaphore of N permits."),
     ] = None,
+    rate: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[RESOURCE=]N[/TIME]", help="RESOURCE names a rate limit, such as 50/1m."
+        ),
+    ] = None,
+    burst: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[RESOURCE=]N", help="With --rate: how many tokens it can save up."),
+    ] = None,
     count: Annotated[
         list[str] | None,
-        typer.Option(metavar="[RESOURCE=]N", help="How many permits, or members, to take."),
+        typer.Option(metavar="[RESOURCE=]N", help="How many permits, members or tokens to take."),
     ] = None,
     shared: Annotated[
         bool, typer.Option("--shared", "-s", help="Only read: hold beside other readers.")
@@ -162,6 +172,8 @@ def run(
         members=member or (),
         same=same or (),
         permits=permits or (),
+        rates=rate or (),
+        bursts=burst or (),
         counts=count or (),
         shared=shared,
         shared_for=shared_for or (),

@@ -1,6 +1,7 @@
 """Running a command under the watchdog, with the job control that a shell's user expects."""
 
 import asyncio
+import math
 import multiprocessing
 import os
 import signal
@@ -212,7 +213,8 @@ class SupervisedJob:
     def _suspend(self, number: int, had_terminal: bool) -> None:
         """Stop this process with the given signal, so that the shell sees a stopped job."""
         left = max(self._allowed_until - time.monotonic(), 0)
-        output.note(f"\nSuspended. Unless it resumes within {left:.0f} s, it loses the lock.")
+        if left < math.inf:
+            output.note(f"\nSuspended. Unless it resumes within {left:.0f} s, it loses the lock.")
         whole_job = had_terminal or number in _WANTS_TERMINAL
         self._forwarded.discard(signal.SIGTSTP)
         handler = signal.signal(number, signal.SIG_DFL)

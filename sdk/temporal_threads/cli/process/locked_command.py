@@ -2,9 +2,11 @@
 
 import asyncio
 import errno
+import math
 import os
 import re
 import signal
+import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, replace
@@ -93,13 +95,15 @@ class LockedCommand:
             leases: list[ProcessLease] = []
             try:
                 async with AsyncExitStack() as block:
-                    leases = await self._acquire(session, block)
+                    began = time.monotonic()
+                    leases = await self._acquire(session, block) if addresses else []
+                    await self._take_tokens(session, began)
                     await self._run_under(leases)
             except LockTimeoutError as error:
                 if not self.quiet:
                     address = next(
-                        (each for each in addresses if each.resource == error.resource),
-                        addresses[0],
+                        (a for a in addresses if self.request.pool or a.resource == error.resource),
+                        Address("rate", self.request.namespace, error.resource),
                     )
                     status = await self._read_lock(session, address)
                     why = f": {why_waiting(status, self.request.wants)}" if status else ""
@@ -156,6 +160,18 @@ class LockedCommand:
         leases = held if isinstance(held, LeaseGroup) else [held]
         return [lease for lease in leases if isinstance(lease, ProcessLease)]
 
+    async def _take_tokens(self, session: Session, began: float) -> None:
+        """Take tokens last, so that they are used at once. ``--wait`` counts from ``began``."""
+        terms = self.request.terms
+        for limit, count in self.request.takes(session.client):
+            if await limit.try_take(count, priority=terms["priority"]):
+                continue
+            wait = terms.get("wait_timeout")
+            left = None if wait is None else max(wait - (time.monotonic() - began), 0)
+            if left != 0 and not self.quiet:
+                output.note(f"Waiting for {title(Address('rate', limit.namespace, limit.name))}")
+            await limit.take(count, priority=terms["priority"], wait_timeout=left)
+
     async def _watch_queues(self, session: Session) -> None:
         """Say whom this process waits for, and say it again whenever the holders have changed."""
         me, pause, announced = fit(session.client.identity), _MIN_POLL_SECONDS, None
@@ -191,6 +207,9 @@ class LockedCommand:
             valid_until[lease] = until
             self.job.allow_until(min(valid_until.values()))
 
+        if not leases:
+            # The command has only taken tokens, which it cannot lose.
+            self.job.allow_until(math.inf)
         for lease in leases:
             await lease.watch_validity(partial(note_validity, lease))
         self._running = asyncio.create_task(self.job.run(self.command, self._environment(leases)))
@@ -215,7 +234,7 @@ class LockedCommand:
             f"{_ENV_PREFIX}LEASES": str(len(leases)),
         }
         numbered = ((f"_{number}", lease) for number, lease in enumerate(leases, 1))
-        for suffix, lease in (("", leases[0]), *numbered):
+        for suffix, lease in (*(("", first) for first in leases[:1]), *numbered):
             environment[f"{_ENV_PREFIX}RESOURCE{suffix}"] = lease.resource
             environment[f"{_ENV_PREFIX}TOKEN{suffix}"] = str(lease.token)
             environment[f"{_ENV_PREFIX}PREVIOUS_OUTCOME{suffix}"] = lease.previous_outcome or ""

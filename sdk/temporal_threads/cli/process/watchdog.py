@@ -130,7 +130,8 @@ class Watchdog:
             return None
         if self._returncode is not None or self._overran:
             return _POLL_SECONDS
-        return max(self._allowed_until - time.monotonic(), 0)
+        left = self._allowed_until - time.monotonic()
+        return None if left == math.inf else max(left, 0)
 
     def _read_orders(self) -> None:
         try:

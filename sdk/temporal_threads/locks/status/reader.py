@@ -19,9 +19,11 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporal_threads.client.lookup import describe, is_running, plain_client
 from temporal_threads.errors import LockError
 from temporal_threads.locks.protocol import Address
+from temporal_threads.locks.protocol.rates import is_from_process
 from temporal_threads.locks.recovery import inherited_state
 from temporal_threads.locks.status.holders import LockHolder, read_occupancy
 from temporal_threads.locks.status.query import has_pollers, query_state
+from temporal_threads.locks.status.rates import recorded_bucket
 from temporal_threads.locks.table.config import TableConfig
 from temporal_threads.locks.table.loans import borrowed_members
 from temporal_threads.proto.locks_pb2 import Start, State, Ticket
@@ -62,8 +64,10 @@ class LockReading:
 
     @property
     def in_use(self) -> bool:
-        """Whether the lock has a holder, a waiter, a member or a size."""
-        return bool(self.holders or self.state.waiters or self.state.members or self.state.permits)
+        """Whether the lock has a holder, a waiter, a member, a size or a rate."""
+        state = self.state
+        has_rate = state.bucket.HasField("terms")
+        return bool(self.holders or state.waiters or state.members or state.permits or has_rate)
 
 
 _Readings = dict[str, "asyncio.Task[TableReading]"]
@@ -157,6 +161,8 @@ class LockReader:
         return LockReading(address, state, holders, deciding.task_queue, deciding.served, ageing_ms)
 
     async def _still_waits(self, waiter: Ticket) -> bool:
+        if is_from_process(waiter):
+            return True
         async with self._slots:
             run = await describe(self._client, waiter.workflow_id, waiter.request.run_id)
         return is_running(run)
@@ -186,4 +192,11 @@ class LockReader:
     async def _state_from_history(self, run: WorkflowExecutionDescription) -> State:
         """Return the table that a successor of ``run`` would recover from its history."""
         start = Start(pool=run.id.startswith("pool:"), looked=True, previous_run_id=run.run_id)
-        return await inherited_state(self._client, run.id, "", start, TableConfig.of(self._tuning))
+        state = await inherited_state(self._client, run.id, "", start, TableConfig.of(self._tuning))
+        if state.HasField("bucket") and is_running(run):
+            # A successor would start empty, but this run still has its tokens.
+            history = await self._client.get_workflow_handle(
+                run.id, run_id=run.run_id
+            ).fetch_history()
+            state.bucket.CopyFrom(recorded_bucket(history.events))
+        return state

@@ -56,7 +56,7 @@ class WaiterStatus:
     """The priority to which it has risen by waiting."""
     shared: bool
     count: int
-    """How many permits of a semaphore, or members of a pool, it waits for."""
+    """How many permits of a semaphore, members of a pool or tokens it waits for."""
     wants: tuple[Mapping[str, str], ...]
     """The labels that each of those members must have. Empty unless the lock is a pool."""
     same: tuple[str, ...]
@@ -89,8 +89,20 @@ class MemberStatus:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RateStatus:
+    """The terms that a rate limit keeps to, and its tokens."""
+
+    rate: float
+    per: float
+    """In seconds."""
+    burst: int
+    available: int
+    """The tokens in the bucket. If anyone waits, they are being saved for the first waiter."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class LockStatus:
-    """A mutex, a semaphore or a pool. Two statuses are equal if nothing changed between them."""
+    """A lock of any kind. Two statuses are equal if nothing changed between them."""
 
     kind: AddressKind
     namespace: str
@@ -110,3 +122,5 @@ class LockStatus:
     """In the order in which they will be served. A pool passes over those that it cannot serve."""
     members: tuple[MemberStatus, ...]
     """In order of name."""
+    rate: RateStatus | None = None
+    """Only a rate limit has this, once a caller has stated its terms."""

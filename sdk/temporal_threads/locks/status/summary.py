@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 from temporal_threads.locks.protocol.terms import priority_of
 from temporal_threads.locks.status.holders import LockHolder
+from temporal_threads.locks.status.rates import rate_status
 from temporal_threads.locks.status.reader import LockReading
 from temporal_threads.locks.status.reasons import PoolReasons
 from temporal_threads.locks.status.results import (
@@ -48,6 +49,7 @@ def status_of(reading: LockReading) -> LockStatus:
         holders=tuple(status for _, status in holders),
         waiters=_waiters(reading, members, now),
         members=members,
+        rate=rate_status(state, now),
     )
 
 

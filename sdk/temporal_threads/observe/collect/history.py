@@ -227,7 +227,8 @@ class HistoryReader:
         name, args, at = signal.signal_name, signal.input.payloads, _time_of(event)
         if name in (protocol.ACQUIRE_LOCK_SIGNAL_NAME, protocol.NOTICE_SIGNAL):
             notice = protocol.decode(args[-1], Notice)
-            if notice.kind == Notice.GRANTED:
+            # A rate limit's grant has no token, and is not held.
+            if notice.kind == Notice.GRANTED and notice.token:
                 lock_id = notice.mutex_id or notice.lock_id
                 bar = Bar("hold", "", at, lock_id=lock_id, token=notice.token)
                 self._holds_by_request.setdefault(notice.id, bar)

@@ -73,6 +73,8 @@ def _who(ticket: Ticket) -> str:
 
 
 def _terms(request: Request) -> str:
+    if request.HasField("rate"):
+        return f", {request.count:,} tokens" if request.count > 1 else ""
     return ", shared" if request.shared else f", {request.count} permits" if request.count else ""
 
 
