@@ -52,8 +52,8 @@ async def use_tokens(caller: str, grant: list[int]) -> None:
 @workflow.defn
 class Taker:
     @workflow.run
-    async def run(self) -> None:
-        for number in range(_TAKES_PER_WORKFLOW):
+    async def run(self, takes: int) -> None:
+        for number in range(takes):
             if grant := await _take(workflow.random()):
                 await workflow.execute_activity(
                     use_tokens,
@@ -88,7 +88,7 @@ class RateRun:
         async def run_takers(lane):
             for number in count():
                 name = f"taker-{lane}-{number}"
-                taker = await start(name, Taker.run)
+                taker = await start(name, Taker.run, _TAKES_PER_WORKFLOW)
                 self._takers.add(name)
                 await self._wait_for(taker)
                 self._takers.remove(name)

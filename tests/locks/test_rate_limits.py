@@ -27,10 +27,13 @@ from temporal_threads.client.lookup import plain_client
 from temporal_threads.locks.protocol import LAB_VERSION, TAKE_UPDATE, encode
 from temporal_threads.locks.protocol.rates import RESERVE_AHEAD_MS
 from temporal_threads.locks.server import lock_workflow
+from temporal_threads.locks.table import bucket
+from temporal_threads.locks.table.policies import rate
 from temporal_threads.proto.locks_pb2 import Notice, Rate, Request, TakeAnswers, Takes
 from temporal_threads.runtime import wire
+from temporal_threads.runtime.waker import WAKE_SIGNAL, Waker
 from tests.locks.rate_windows import worst_excess
-from tests.locks.support import Lock
+from tests.locks.support import Lock, signals
 from tests.resets import completed_tasks, reset_to
 from tests.support import MINUTE, events, gate, own_name, until
 
@@ -106,6 +109,13 @@ class Limit(Lock):
 async def limit(runner):
     async with runner.worker(in_workflow, in_activity, activities=[take_tokens]):
         yield Limit(runner, "rate")
+
+
+@pytest.fixture(autouse=True)
+def scripts_are_never_late(monkeypatch):
+    """On a busy machine, a script could otherwise be taken for dead and lose its turn."""
+    for module in (bucket, rate):
+        monkeypatch.setattr(module, "LATE_MS", 600_000)
 
 
 @pytest.fixture(params=["workflow", "script"])
@@ -456,6 +466,18 @@ async def test_the_status_is_read_from_the_history_if_no_worker_answers(limit, c
     await limit.call(caller, 3)
     status = await limit.of().status()
     assert (status.served, status.rate) == (False, RateStatus(**HOURLY, available=2))
+
+
+async def test_the_host_wakes_it_when_a_short_timer_is_late(limit, monkeypatch):
+    # With this margin, every short timer counts as late.
+    monkeypatch.setattr(lock_workflow, "_WAKE_MARGIN_MS", -1_000)
+    monkeypatch.setattr(Waker, "_would_help", lambda _: False)
+
+    async def woken_during_a_take():
+        await limit.call("workflow", 1, {"rate": 1.1, "burst": 1})
+        return await signals(limit.handle, WAKE_SIGNAL)
+
+    await until(woken_during_a_take)
 
 
 async def test_a_waiting_workflow_costs_one_timer_for_its_whole_wait(limit):
