@@ -73,6 +73,7 @@ def show(report):
     print(f"{report.hand_overs.total():,} carried leases: {listed(report.hand_overs)}")
     print(f"Messages to entities: {listed(report.messages)}")
     print(f"{report.endings.total():,} continued as new: {listed(report.endings)}")
+    print(f"The rate limit: {listed(report.rate_limit)}")
     print(f"Writes: {report.acknowledged:,} acknowledged, {report.refused:,} refused as stale")
     print(f"Sections that outlasted their lease in a stalled process: {report.excused:,}")
     for violation in report.violations[:20]:

@@ -28,6 +28,7 @@ from temporal_threads.runtime.tuning import Tuning
 from tests.faults.entity import Entity
 from tests.faults.job import ACTIVITIES, WORKFLOWS
 from tests.faults.plants import PLANTS
+from tests.faults.rates import Taker, take_in_script, use_tokens
 from tests.faults.section import Visitor
 from tests.faults.ways import (
     BLOCKING,
@@ -55,8 +56,8 @@ async def work(client, stop):
     async with Worker(
         client,
         task_queue=TASK_QUEUE,
-        workflows=[*WORKFLOWS, Entity],
-        activities=ACTIVITIES,
+        workflows=[*WORKFLOWS, Entity, Taker],
+        activities=[*ACTIVITIES, use_tokens],
         activity_executor=ThreadPoolExecutor(100),
         workflow_runner=SandboxedWorkflowRunner(restrictions=restrictions),
         sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
@@ -146,7 +147,10 @@ async def main(options):
         if options.role == "worker":
             await work(client, stop)
         else:
-            await script(client, visitor, stop, Random(options.seed), options.ways)
+            await asyncio.gather(
+                script(client, visitor, stop, Random(options.seed), options.ways),
+                take_in_script(client, stop, options.seed),
+            )
     watch.cancel()
 
 

@@ -121,6 +121,12 @@ def carried_backwards():
     return _misread_backlog(lambda signals: signals[::-1])
 
 
+@_plant
+def full_successor():
+    """A rate limit starts with a full bucket after a terminate or a reset."""
+    return patch.object(predecessor, "Bucket", lambda starts_empty: State().bucket)
+
+
 def _misread_backlog(change):
     right = HandlerHold.load
 

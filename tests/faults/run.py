@@ -19,6 +19,7 @@ from tests.faults.entity import Entity, EntityState
 from tests.faults.job import LOST, REPLACED, Job, Progress
 from tests.faults.messages import Ledger, send_messages
 from tests.faults.nemesis import FAULTS, Nemesis
+from tests.faults.rates import RateRun
 from tests.faults.ways import WAYS
 from tests.faults.workload import LANES, MEMBERS, TARGETS, TASK_QUEUE, Round
 
@@ -43,6 +44,8 @@ class Plan:
     entities: int = 2
     senders: int = 2
     """How many send to each entity."""
+    takers: int = 2
+    """How many workflows take tokens from the rate limit at a time."""
     only: tuple[str, ...] = tuple(FAULTS)
     ways: tuple[str, ...] = WAYS
     plant: str | None = None
@@ -67,6 +70,8 @@ class Report:
     """Those that entities acknowledged by their route, and the others by their outcome."""
     endings: Counter = field(default_factory=Counter)
     """How the entities' runs continued as new."""
+    rate_limit: Counter = field(default_factory=Counter)
+    """Its grants, and the faults that were aimed at it."""
     acknowledged: int = 0
     refused: int = 0
     excused: int = 0
@@ -103,7 +108,8 @@ class _Run:
         self._calm = False
         self._unfinished = set()
         self._ledgers = [Ledger(f"entity-{number}") for number in range(plan.entities)]
-        self._report = Report(faults=self._nemesis.done)
+        self._rate = RateRun(cluster, plan)
+        self._report = Report(faults=self._nemesis.done, rate_limit=self._rate.counts)
 
     async def report(self):
         tasks = [asyncio.create_task(self._play()), asyncio.create_task(self._watch())]
@@ -130,6 +136,7 @@ class _Run:
 
     def _violations(self):
         found = self._report.violations + checker.violations(self._store) + self._cluster.bugs()
+        found += self._rate.violations()
         return found + [each for ledger in self._ledgers for each in ledger.violations]
 
     async def _watch(self):
@@ -148,6 +155,7 @@ class _Run:
                 callers.create_task(self._run_jobs(lane))
             for ledger in self._ledgers:
                 callers.create_task(self._run_entity(ledger))
+            callers.create_task(self._rate.play(self._start, lambda: self._calm, self._unfinished))
             await self._inflict_faults()
             self._calm = True
             for node in self._cluster.scripts:

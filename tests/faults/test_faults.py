@@ -13,14 +13,15 @@ from tests.faults.workload import LANES
 
 LOW_LIMITS = {"workers": 2, "jobs": 6, "rounds": 3, "entities": 1}
 
-ONLY_LOCKS = {"jobs": 3, "lanes": LANES[:1], "entities": 0}
-ONLY_ENTITIES = {"jobs": 0, "entities": 1, "senders": 6}
+ONLY_LOCKS = {"jobs": 3, "lanes": LANES[:1], "entities": 0, "takers": 0}
+ONLY_ENTITIES = {"jobs": 0, "entities": 1, "senders": 6, "takers": 0}
 CARRYING = {**ONLY_LOCKS, "only": ("reset_lock",), "ways": ("carried",), "rounds": 3}
 HUNTS = {
     "not-carried": ("did not get the lease", CARRYING),
     "first-run-holds": ("lost a carried lease", {**CARRYING, "faults": 2_000}),
     "one-too-many": ("overlap", {**ONLY_LOCKS, "only": ("cancel_holder",), "ways": ("local",)}),
     "free-tasks": ("overlap", {**ONLY_LOCKS, "only": ("fail_tasks",), "ways": ("gather",)}),
+    "full-successor": ("tokens too many", {"jobs": 0, "entities": 0, "takers": 4}),
     "no-hold": ("is lost", ONLY_ENTITIES),
     "unread-dropped": ("is lost", ONLY_ENTITIES),
     "carried-twice": ("counts 2 times", ONLY_ENTITIES),
@@ -58,6 +59,7 @@ async def test_a_short_seed(tmp_path):
     assert report.hand_offs.total() >= plan.hand_offs
     assert report.faults.total() >= plan.faults
     assert report.endings.total() > 0
+    assert report.rate_limit["grants"] > 0
 
 
 @pytest.mark.timeout(600)
