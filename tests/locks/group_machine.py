@@ -6,16 +6,17 @@ could be served, and so knows nothing of how a pool plans.
 
 import sys
 from itertools import count, permutations
+from random import Random
 
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, rule
 
 from temporal_threads.locks.protocol import LAB_VERSION
 from temporal_threads.proto.locks_pb2 import Drain, Group, Member, Notice, Release, Request
-from tests.locks.loan_machine import POOLS, Caller, LoanMachine, hops
+from tests.locks.loan_machine import AGES, POOLS, Caller, LoanMachine, hops
 from tests.locks.simulated_lock import RUN_ID, member, signal_of
 from tests.locks.table_machine import pick, rarely, some
-from tests.locks.terms_machine import HOUR, check_version, priorities, standing
+from tests.locks.terms_machine import HOUR, PRIORITIES, check_version, seeds, standing
 
 LINUX, MAC, RACK = {"os": "linux"}, {"os": "mac"}, {"rack": "1"}
 MEMBERS = {
@@ -35,7 +36,7 @@ SHAPES = [
 
 pools, names = st.sampled_from(POOLS), st.sampled_from(list(MEMBERS))
 any_lock = st.sampled_from([*POOLS, *POOLS, *(f"mutex:n:{name}" for name in MEMBERS)])
-shapes = st.sampled_from(SHAPES)
+shapes, priorities = st.sampled_from(SHAPES), st.sampled_from(PRIORITIES)
 
 
 def suits(name, request):
@@ -67,12 +68,35 @@ class GroupMachine(LoanMachine):
         self.drained = {pool: set() for pool in POOLS}
         self.untold = set()
         """The members whose latest leases were lost."""
-        self.newly_granted = []
+        self.newly_granted, self.order_of_grants, self.depth = [], [], 0
         super().start()
         for lock_id in held:
             self.ask(lock_id, False, {}, 50)
         for pool, shape in groups:
             self.ask_as_group(pool, shape, 0, False, False, 50)
+
+    @rule(seed=seeds)
+    def be_busy(self, seed):
+        """Take many ordinary steps, as ``TermsMachine`` does."""
+        random = Random(seed)
+        for _ in range(10):
+            hops, priority = random.choice([0, 2, 50, 50]), random.choice(PRIORITIES)
+            pool, lock_id = random.choice(POOLS), random.choice(list(self.locks))
+            match random.choice([*2 * ["group", "end"], "single", "any", "loss", "close", "time"]):
+                case "group":
+                    self.ask_as_group(pool, random.choice(SHAPES), priority, False, False, hops)
+                case "single":
+                    self.ask(pool, False, random.choice([{}, LINUX, MAC]), hops, priority)
+                case "any":
+                    self.ask(lock_id, random.random() < 0.2, {}, hops, priority)
+                case "end":
+                    self.release_or_withdraw(random.randrange(8), hops)
+                case "loss":
+                    self.abandon(random.randrange(8), hops)
+                case "close":
+                    self.close_while_waiting(random.randrange(8), hops)
+                case "time":
+                    self.wait(random.choice([3_500, 60_000, HOUR]), hops)
 
     @rule(
         lock_id=any_lock,
@@ -166,13 +190,13 @@ class GroupMachine(LoanMachine):
     @rule()
     def leave_alone(self):
         """With no holder leaving, whoever still waits in the end has a reason to."""
-        began = self.now()
-        for _ in range(12):
+        for _ in range(7):
             self.fall_silent()
             if not (idle := [c.request.id for c in self.waiting() if not self.must_wait(c)]):
                 return
             # A group may keep a loan for as long again as it has waited.
-            self.pass_time(max(60_000, 2 * (self.now() - min(began, *self.times_of_arrival()))))
+            earliest = min(self.arrived[caller][0] for caller in self.waiting())
+            self.pass_time(max(60_000, self.now() - earliest))
             self.fall_silent()
             for caller in self.waiting():
                 self.tell(caller.lock_id, caller.request, caller.request.id)
@@ -187,9 +211,6 @@ class GroupMachine(LoanMachine):
 
     def now(self):
         return max(lock.now for lock in self.locks.values())
-
-    def times_of_arrival(self):
-        return [self.now(), *(at for at, _ in self.arrived.values())]
 
     def waiting(self):
         return [caller for caller in self.active() if not caller.resource]
@@ -228,7 +249,7 @@ class GroupMachine(LoanMachine):
 
     def new_caller(self, lock_id, **terms):
         name = f"caller {len(self.callers)}"
-        request = Request(version=LAB_VERSION, id=name, run_id=RUN_ID, grace_ms=10**12, **terms)
+        request = Request(version=LAB_VERSION, id=name, run_id=RUN_ID, grace_ms=AGES, **terms)
         self.callers[name] = Caller(lock_id, request)
         return self.callers[name]
 
@@ -237,9 +258,6 @@ class GroupMachine(LoanMachine):
             for name in MEMBERS:
                 self.change_member(pool, name, "add", 0)
                 self.change_member(pool, name, "restore", 0)
-
-    def report(self, caller, **fields):
-        super().report(caller, **{k: 10**12 if k == "lasts_ms" else v for k, v in fields.items()})
 
     def let_go(self, caller):
         """A group's requests are withdrawn together. Its leases are released one by one."""
@@ -260,7 +278,7 @@ class GroupMachine(LoanMachine):
         for message in lock.inbox:
             if caller := self.callers.get(getattr(message, "workflow_id", "")):
                 self.arrived.setdefault(caller, (lock.now, next(self.arrivals)))
-        self.depth = getattr(self, "depth", 0) + 1
+        self.depth += 1
         super().task(lock_id)
         waiters = [ticket for ticket in lock.machine.watched if not ticket.token]
         for news in lock.news_of_closed(waiters)[:1]:
@@ -278,6 +296,7 @@ class GroupMachine(LoanMachine):
         super().hear(caller, notice)
         if is_new:
             self.newly_granted.append(caller)
+            self.order_of_grants.append(caller)
             is_true = notice.previous != Notice.RELEASED or caller.resource not in self.untold
             assert is_true, f"outcome: {notice.id} was not told of a loss"
             if not caller.request.shared:
@@ -326,21 +345,13 @@ class StarvationMachine(GroupMachine):
                 return
             self.send_rivals(watched)
             if holding := [caller for caller in self.active() if caller.resource]:
-                self.let_go(min(holding, key=self.held_since.get))
+                self.let_go(min(holding, key=self.order_of_grants.index))
             self.fall_silent()
             self.pass_time(HOUR // 4)
             self.fall_silent()
             for caller in watched:
                 self.tell(caller.lock_id, caller.request, caller.request.id)
         raise AssertionError(f"starvation: {[c.request.id for c in watched]} are always passed")
-
-    @property
-    def held_since(self):
-        return {c: self.order_of_grants.index(c) for c in self.active() if c.resource}
-
-    def check_new_grants(self):
-        self.order_of_grants = [*getattr(self, "order_of_grants", []), *self.newly_granted]
-        super().check_new_grants()
 
     def send_rivals(self, watched):
         """Each lock that the rivals use gets another, unless one is waiting there."""

@@ -24,6 +24,8 @@ from tests.locks.simulated_lock import (
 from tests.locks.table_machine import pick, rarely, some
 
 MEMBERS = {"a": {"os": "linux"}, "b": {"os": "mac"}}
+AGES = 3 * 10**12
+"""A grace period or a report lasts for so long, and no schedule does."""
 POOLS = ["pool:n:p", "pool:n:q"]
 MUTEXES = ["mutex:n:a", "mutex:n:b"]
 
@@ -67,7 +69,7 @@ class LoanMachine(RuleBasedStateMachine):
     )
     def ask(self, lock_id, only_if_free, wants, hops):
         name = f"caller {len(self.callers)}"
-        request = Request(id=name, run_id=RUN_ID, only_if_free=only_if_free, grace_ms=10**9)
+        request = Request(id=name, run_id=RUN_ID, only_if_free=only_if_free, grace_ms=AGES)
         request.labels.update(wants if lock_id in POOLS else {})
         self.callers[name] = Caller(lock_id, request)
         self.tell(lock_id, request, name)
@@ -83,7 +85,7 @@ class LoanMachine(RuleBasedStateMachine):
     def release_with_work_running(self, index, hops):
         if caller := pick([c for c in self.active() if c.resource], index):
             caller.is_reported = True
-            self.report(caller, lasts_ms=10**9)
+            self.report(caller, lasts_ms=AGES)
             self.tell(caller.lock_id, Release(id=caller.request.id, run_id=RUN_ID))
         self.carry(hops)
 

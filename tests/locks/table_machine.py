@@ -434,7 +434,7 @@ class LockMachine(RuleBasedStateMachine):
             self.grants[ticket.token] = caller
             caller.asked_once = False
             labels = self.members.get(ticket.member) if self.kind == "pool" else {}
-            assert labels is not None and caller.suits(labels), "a member was granted wrongly"
+            assert labels is not None and caller.suits(labels), "members: one was granted wrongly"
             self.note_grant(caller, ticket)
             if caller.rank:
                 later = [self.callers[t.workflow_id] for t in new[position + 1 :]]

@@ -8,6 +8,7 @@ import json
 import math
 import sys
 from collections import Counter
+from random import Random
 
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, rule
@@ -28,20 +29,22 @@ from tests.locks.table_machine import LABELS, Caller, LockMachine, kinds, paces,
 HOUR = CONFIG.ageing_ms
 NEW_FIELDS = ("shared", "priority", "count", "deadline_deferred", "group", "drain")
 
-priorities = st.sampled_from([0, 0, 1, 2, 4, 5])
-new_terms = st.fixed_dictionaries(
-    {
-        "timeout_ms": st.sampled_from([0, 0, 0, 200]),
-        "grace_ms": st.sampled_from([30, 0]),
-        "only_if_free": st.sampled_from([False] * 7 + [True]),
-        "priority": priorities,
-        "deadline_deferred": rarely,
-        "shared": st.booleans(),
-        "permits": st.sampled_from([3, 3, 3, 3, 4]),
-        "count": st.sampled_from([0, 0, 2, 3]),
-        "labels": st.sampled_from(LABELS[:3]),
-    }
-)
+PRIORITIES = [0, 0, 0, 1, 2, 4, 4, 5]
+TERMS = {
+    "timeout_ms": [0, 0, 0, 200],
+    "grace_ms": [30, 0],
+    "only_if_free": [False] * 7 + [True],
+    "priority": PRIORITIES,
+    "deadline_deferred": [False, False, True],
+    "shared": [False, True, True],
+    "permits": [3] * 7 + [4],
+    "count": [0, 0, 2, 3],
+    "labels": LABELS[:3],
+}
+SIZES = [1, 2, 5, 0]
+
+new_terms = st.fixed_dictionaries({name: st.sampled_from(each) for name, each in TERMS.items()})
+seeds = st.integers(0, 2**32)
 _ONLY_FOR = {"shared": "mutex", "permits": "semaphore", "count": "semaphore", "labels": "pool"}
 
 
@@ -68,8 +71,8 @@ def count_of(caller):
 class TermsMachine(LockMachine):
     """Each assertion begins with the promise that it checks."""
 
-    @initialize(kind=kinds, first=st.lists(new_terms, min_size=4, max_size=4))
-    def start(self, kind, first):
+    @initialize(kind=kinds, seed=seeds)
+    def start(self, kind, seed):
         self.size, self.drained = 0, {}
         self.size_at = {}
         """The semaphore's size when each token was issued."""
@@ -77,8 +80,33 @@ class TermsMachine(LockMachine):
         """Each lease that has yet to leave, and a record of grants and losses, in their order."""
         self.newcomer, self.is_resetting = None, False
         super().start(kind, [])
-        for terms in first:
-            self.ask(terms, "prompt")
+        self.be_busy(seed)
+
+    @rule(seed=seeds)
+    def be_busy(self, seed):
+        """Take many ordinary steps. Hypothesis favours small values, which seldom make a queue."""
+        random = Random(seed)
+
+        def ask():
+            self.ask({name: random.choice(each) for name, each in TERMS.items()}, "prompt")
+
+        def end(how):
+            if holding := [c for c in self.active() if c.grant]:
+                how(self.active().index(random.choice(holding)))
+
+        steps = {
+            ask: 8,
+            lambda: end(lambda index: self.release_or_withdraw(index, False, "prompt")): 4,
+            lambda: end(lambda index: self.close(index, True)): 2,
+            lambda: self.extend(0, 400, "prompt"): 1,
+            lambda: self.wait(random.choice([30, HOUR // 2, HOUR]), False): 2,
+            lambda: self.resize_or_drain(random.choice(SIZES), "a", "prompt"): 2,
+            lambda: self.change_member(random.choice("ab"), LABELS[1], False, "prompt"): 1,
+            lambda: self.terminate(False, False): 1,
+        }
+        for step in random.choices(list(steps), list(steps.values()), k=15):
+            step()
+            self.leases_exclude_each_other()
 
     @rule(terms=new_terms, pace=paces)
     def ask(self, terms, pace):
@@ -98,7 +126,7 @@ class TermsMachine(LockMachine):
                 deadline = caller.grant.deadline_ms = self.lock.now + more
             self.post(signal_of(Extend(id=caller.name, run_id=RUN_ID, deadline_ms=deadline)), pace)
 
-    @rule(size=st.sampled_from([1, 2, 5, 0]), name=st.sampled_from("ab"), pace=paces)
+    @rule(size=st.sampled_from(SIZES), name=st.sampled_from("ab"), pace=paces)
     def resize_or_drain(self, size, name, pace):
         if self.kind == "semaphore":
             self.post(signal_of(Request(version=LAB_VERSION, resize=Resize(permits=size))), pace)
