@@ -5,26 +5,55 @@ from dataclasses import dataclass
 
 from temporalio import workflow
 
-from temporal_threads import LockError, Mutex, ResourcePool, Semaphore, thread
+from temporal_threads import LockError, Mutex, ResourcePool, Semaphore, lock_all, thread
 from temporal_threads.client.lookup import plain_client
 from temporal_threads.locks.protocol import REVOKE_SIGNAL, Address, encode
 from temporal_threads.locks.status.query import query_state
 from temporal_threads.proto.locks_pb2 import Revoke
+from tests.locks.as_one import AsOneRequest
 from tests.resets import reset_after
 from tests.support import events, gate, note, own_name, until
 
 KINDS = ["mutex", "semaphore", "pool"]
+VARIANTS = {
+    "reader": "mutex",
+    "urgent": "pool",
+    "count": "semaphore",
+    "resized": "semaphore",
+    "lock_all": "mutex",
+    "acquire_all": "pool",
+}
+"""Other ways to take a lock of some kind. A test runs those for which it takes another path."""
 
 
 def take(kind, unlock_timeout=60, *, namespace=None, client=None, resource="r", **options):
-    """Ask for a lock of this kind that admits one holder. A pool has the one member "r"."""
+    """Ask for a lock of this kind or variant, which then admits nobody but another reader.
+
+    A pool has the one member "r", and for ``acquire_all`` a second.
+    """
     namespace = namespace or own_name()
-    if kind == "mutex":
-        return Mutex(namespace, client=client).lock(resource, unlock_timeout, **options)
-    if kind == "semaphore":
-        semaphore = Semaphore(namespace, client=client)
-        return semaphore.acquire(resource, unlock_timeout, permits=1, **options)
-    return ResourcePool(namespace, resource, client=client).acquire(unlock_timeout, **options)
+    options |= {
+        "reader": {"shared": True},
+        "urgent": {"priority": 1},
+        "semaphore": {"permits": 1},
+        "count": {"permits": 3, "count": 2},
+        "resized": {"permits": 5},
+    }.get(kind, {})
+    if VARIANTS.get(kind, kind) == "mutex":
+        mutex = Mutex(namespace, client=client)
+        request = mutex.lock(resource, unlock_timeout, **options)
+        if kind != "lock_all":
+            return request
+        # The other lock comes later in the order, so it is the first whose deadline is deferred.
+        return AsOneRequest(
+            lock_all(request, mutex.lock(f"{resource}2", None, shared=True, **options))
+        )
+    if VARIANTS.get(kind, kind) == "semaphore":
+        return Semaphore(namespace, client=client).acquire(resource, unlock_timeout, **options)
+    pool = ResourcePool(namespace, resource, client=client)
+    if kind == "acquire_all":
+        return AsOneRequest(pool.acquire_all([{}, {}], unlock_timeout, **options))
+    return pool.acquire(unlock_timeout, **options)
 
 
 @dataclass
@@ -95,17 +124,26 @@ class Lock:
         self.runner = runner
         self.kind = kind
         self.namespace = runner.temporal.task_queue
-        self.id = Address(kind, self.namespace, resource).lock_id
+        self.id = Address(VARIANTS.get(kind, kind), self.namespace, resource).lock_id
+        self.tickets_each = 2 if kind == "acquire_all" else 1
         self.handle = plain_client(runner.client).get_workflow_handle(self.id)
 
     async def prepare(self):
-        """Give a pool its member. The other kinds need no preparing."""
-        if self.kind == "pool":
-            await ResourcePool(self.namespace, "r", client=self.runner.client).add("r")
+        """Give a pool its members, or a semaphore its size."""
+        client = self.runner.client
+        if VARIANTS.get(self.kind, self.kind) == "pool":
+            members = ["r", "r2"][: self.tickets_each]
+            await ResourcePool(self.namespace, "r", client=client).add_all(members)
+        elif self.kind == "resized":
+            await Semaphore(self.namespace, client=client).resize("r", permits=1)
         return self
 
     def terms(self, **terms):
         return Terms(self.kind, **terms)
+
+    def rivals_terms(self, **terms):
+        """Give terms that exclude those of ``terms``, which for a reader are a writer's."""
+        return Terms("mutex" if self.kind == "reader" else self.kind, **terms)
 
     def take(self, unlock_timeout=60, **options):
         """Ask for the lock from the test's own process."""
@@ -116,7 +154,8 @@ class Lock:
         return await query_state(plain_client(self.runner.client), self.id)
 
     async def until(self, holders, waiters):
-        """Wait until the lock has this many holders and waiters, and give its state."""
+        """Wait until this many callers hold and wait, and give the lock's state."""
+        holders, waiters = holders * self.tickets_each, waiters * self.tickets_each
 
         async def reached():
             state = await self.state()
@@ -134,11 +173,12 @@ class Lock:
 
     async def awaited_by(self, root, name, **terms):
         """Start a caller, and wait until it is in the queue."""
-        handle = await self.runner.start(root, name, self.terms(**terms))
+        handle = await self.runner.start(root, name, self.rivals_terms(**terms))
 
         async def queued():
             state = await self.state()
-            return state and any(w.workflow_id == handle.id for w in state.waiters)
+            own = [w for w in state.waiters if w.workflow_id == handle.id] if state else []
+            return len(own) >= self.tickets_each
 
         await self.runner.temporal.unless_task_fails(until(queued))
         return handle

@@ -41,6 +41,7 @@ from temporal_threads.observe.collect.timeline import gather_timeline
 from temporal_threads.proto.locks_pb2 import Custody, Release, Start
 from temporal_threads.runtime.tuning import Tuning
 from tests.locks.support import Lock, holder, reset, revoke, signals, take
+from tests.locks.variants import also_for
 from tests.resets import completed_tasks, reset_to
 from tests.support import MINUTE, events, forever, gate, note, own_name, stretched, until, where
 
@@ -185,6 +186,7 @@ async def test_the_probe_finds_a_holder_that_was_terminated_between_its_runs(run
         await mutex.until(0, 0)
 
 
+@also_for("lock_all", "acquire_all")
 async def test_a_revoke_between_the_runs_is_raised_by_the_call(runner, lock):
     async with runner.worker(Carrier):
         carrier, queue = await between_runs(runner, lock)
@@ -207,6 +209,7 @@ async def test_a_deadline_that_passes_before_the_call_is_raised_by_it(runner, mu
 
 
 @pytest.mark.parametrize("fault", ["terminate", "reset"])
+@also_for("reader", "count", "lock_all", "acquire_all")
 async def test_a_lock_that_is_stopped_between_the_runs_keeps_the_lease(runner, lock, calls, fault):
     async with runner.worker(Carrier, holder):
         carrier, queue = await between_runs(runner, lock, runs=3, grace=0)

@@ -25,6 +25,7 @@ from temporal_threads import (
     thread,
 )
 from tests.locks.support import Terms, holder, revoke, sleeper
+from tests.locks.variants import also_for
 from tests.support import (
     MINUTE,
     ONCE,
@@ -40,11 +41,12 @@ from tests.support import (
 )
 
 
+@also_for("reader", "count", "lock_all", "acquire_all")
 async def test_at_its_deadline_a_block_is_cancelled_and_the_lock_moves_on(runner, lock):
     async with runner.worker(holder, sleeper):
         expiring = await runner.start(sleeper, "a", lock.terms(unlock_timeout=stretched(1.5)))
         await runner.seen("a")
-        waiter = await runner.start(holder, "b", lock.terms())
+        waiter = await runner.start(holder, "b", lock.rivals_terms())
         runner.open("b")
         error = await runner.error(expiring)
         assert error.type == "LockLostError"
@@ -52,6 +54,7 @@ async def test_at_its_deadline_a_block_is_cancelled_and_the_lock_moves_on(runner
         assert await runner.result(waiter) > error.details[0]["temporal_threads"]["token"]
 
 
+@also_for("reader", "lock_all", "acquire_all")
 async def test_an_operators_release_is_a_loss_with_its_reason(runner, lock):
     async with runner.worker(holder, sleeper):
         revoked = await lock.held_by(sleeper, "a")
@@ -328,6 +331,7 @@ class Signalled:
         self.go.set()
 
 
+@also_for("lock_all", "acquire_all")
 async def test_a_holder_whose_worker_was_down_runs_no_more_of_its_block(runner, lock):
     others = f"{runner.temporal.task_queue}-others"
     async with runner.worker(Signalled):
@@ -367,6 +371,7 @@ async def extends(name: str, terms: Terms) -> float:
         return (lease.deadline - first).total_seconds()
 
 
+@also_for("lock_all", "acquire_all")
 async def test_extend_moves_the_deadline_for_the_holder_its_activities_and_the_lock(runner, lock):
     async with runner.worker(holder, extends):
         first = await lock.held_by(extends, "a", unlock_timeout=stretched(2), grace=0)

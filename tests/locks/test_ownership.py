@@ -19,9 +19,11 @@ from temporal_threads import (
 )
 from tests import support
 from tests.locks.support import Lock, Terms, holder, sleeper
+from tests.locks.variants import also_for
 from tests.support import forever, gate, note, own_name, where
 
 
+@also_for("reader", "urgent", "count", "lock_all", "acquire_all")
 async def test_grants_go_one_at_a_time_in_arrival_order_with_rising_tokens(runner, lock):
     async with runner.worker(holder):
         handles = [await lock.held_by(holder, "a")]
@@ -46,6 +48,7 @@ async def comes_back(name: str, terms: Terms) -> None:
         await note(f"{name} again")
 
 
+@also_for("reader", "lock_all", "acquire_all")
 async def test_whoever_releases_and_asks_again_goes_to_the_back(runner, lock):
     async with runner.worker(holder, comes_back):
         first = await lock.held_by(comes_back, "a")
@@ -164,11 +167,12 @@ async def test_a_lock_block_is_a_scope(runner, mutex):
         await runner.result(waiter)
 
 
+@also_for("reader", "count", "lock_all", "acquire_all")
 async def test_a_waiter_that_times_out_withdraws(runner, lock):
     async with runner.worker(holder):
         await lock.held_by(holder, "a")
         for wait_timeout in (0, 0.1):
-            waiter = await runner.start(holder, "b", lock.terms(wait_timeout=wait_timeout))
+            waiter = await runner.start(holder, "b", lock.rivals_terms(wait_timeout=wait_timeout))
             assert await runner.result(waiter) == LockTimeoutError.__name__
         assert not (await lock.state()).waiters
 
@@ -181,6 +185,7 @@ async def cleans_up_slowly(name: str, terms: Terms) -> None:
         await gate(f"{name} cleans up")
 
 
+@also_for("reader", "count", "lock_all", "acquire_all")
 async def test_a_cancelled_waiter_blocks_nobody_while_it_cleans_up(runner, lock):
     async with runner.worker(holder, cleans_up_slowly):
         await lock.held_by(holder, "a")

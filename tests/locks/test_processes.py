@@ -28,6 +28,7 @@ from temporal_threads.proto.proxy_pb2 import ProxyStart
 from temporal_threads.runtime.tuning import Tuning
 from temporal_threads_dev_server import DevServer
 from tests.locks.support import Lock, holder, signals
+from tests.locks.variants import also_for
 from tests.support import MINUTE, stretched, until
 
 
@@ -49,6 +50,7 @@ async def test_a_process_stays_to_serve_only_if_the_lock_passes_on(
     assert bool(stays) == bool(wanted)
 
 
+@also_for("urgent", "count", "resized", "lock_all", "acquire_all")
 async def test_processes_and_workflows_share_one_queue(runner, lock):
     async def script():
         async with lock.take() as lease:
@@ -68,6 +70,7 @@ async def test_processes_and_workflows_share_one_queue(runner, lock):
     assert runner.trace == ["a", "a leaves", "script", "script leaves", "b", "b leaves"]
 
 
+@also_for("count", "lock_all", "acquire_all")
 async def test_a_waiter_that_times_out_or_is_cancelled_withdraws(runner, lock):
     async with runner.worker(holder):
         await lock.held_by(holder, "a")
@@ -149,13 +152,14 @@ async def test_a_holder_that_ignores_its_loss_keeps_the_lock_until_it_is_forced(
         await lease.unlock()
 
 
+@also_for("reader", "lock_all", "acquire_all")
 async def test_extend_carries_it_past_its_first_deadline(runner, lock):
     async with lock.take(stretched(2), grace=0) as lease:
         first = lease.deadline
         await lease.extend(60)
         assert (lease.deadline - first).total_seconds() == 60
         async with runner.worker(holder):
-            waiter = await runner.start(holder, "b", lock.terms(wait_timeout=stretched(2.5)))
+            waiter = await runner.start(holder, "b", lock.rivals_terms(wait_timeout=stretched(2.5)))
             assert await runner.result(waiter) == "LockTimeoutError"
 
 

@@ -157,7 +157,14 @@ async def test_an_activity_that_blocks_its_workers_event_loop_keeps_the_lock(sce
 
 @pytest.mark.parametrize(
     ("lock", "ending"),
-    [("mutex", "deadline"), ("semaphore", "terminated"), ("pool", "revoked")],
+    [
+        ("mutex", "deadline"),
+        ("semaphore", "terminated"),
+        ("pool", "revoked"),
+        ("reader", "terminated"),
+        ("count", "revoked"),
+        ("lock_all", "deadline"),
+    ],
     indirect=["lock"],
 )
 async def test_any_lock_waits_however_the_lease_ends(scene, lock, ending):

@@ -1,6 +1,6 @@
 """The core tests that cannot run on the time-skipping server, by what that server lacks."""
 
-from tests.locks.support import KINDS
+from tests.locks.support import KINDS, VARIANTS
 
 _LEFT_OUT = {
     "resets": [
@@ -10,7 +10,7 @@ _LEFT_OUT = {
         "test_a_pools_lease_outlasts_a_reset_to_before_the_loan",
         *(
             f"test_a_lock_that_is_stopped_between_the_runs_keeps_the_lease[{kind}-reset]"
-            for kind in KINDS
+            for kind in [*KINDS, *VARIANTS]
         ),
         "test_a_lease_that_is_taken_after_a_reset_is_carried",
         "test_a_lock_that_continues_as_new_between_the_runs_keeps_the_lease",
