@@ -12,14 +12,15 @@ from temporalio.service import RetryConfig, RPCError
 
 from temporal_threads.locks.delivery.client import deliver
 from temporal_threads.locks.delivery.messages import delivery_of
-from temporal_threads.locks.protocol import DEFAULT_TASK_QUEUE, VERSION, Address
-from temporal_threads.proto.locks_pb2 import Member
+from temporal_threads.locks.delivery.settings import UNCONFIRMED, refusal_of_setting
+from temporal_threads.locks.protocol import DEFAULT_TASK_QUEUE, LAB_VERSION, VERSION, Address
+from temporal_threads.proto.locks_pb2 import Drain, Member, Request, Resize
 from temporal_threads_dev_server import DevServer
 from temporal_threads_dev_server.process import child_process
 from tests.cluster.temporal import TemporalCluster
 from tests.faults.node import BUG
 from tests.faults.store import Store
-from tests.faults.workload import MEMBERS, NAMESPACE, POOL
+from tests.faults.workload import MEMBERS, NAMESPACE, POOL, SEATS
 
 _ROOT = Path(__file__).parents[2]
 # The imports take a while, and a signal that comes meanwhile has to wait for its handler.
@@ -30,6 +31,7 @@ _LAUNCH = (
 # A task that a dead worker took is retried after this, and not after 10 s.
 _SERVER_SETTINGS = {"history.defaultWorkflowTaskTimeout": "3s"}
 _NONDETERMINISM = "TMPRL1100"
+_CONFIRMATION_SECONDS = 5
 
 
 class Node:
@@ -123,6 +125,25 @@ class Cluster:
         member.mutex_id = pool.member(name).lock_id
         delivery = delivery_of(pool, member)
         await persist(lambda: deliver(self.client, DEFAULT_TASK_QUEUE, delivery))
+
+    async def resize(self, permits):
+        request = Request(version=LAB_VERSION, resize=Resize(permits=permits))
+        with self.store.sizes[SEATS].changing_to(permits):
+            await self._set(delivery_of(Address("semaphore", NAMESPACE, SEATS), request))
+
+    async def set_drained(self, name, is_drained):
+        change = {"drain": Drain(by="the nemesis")} if is_drained else {"restore": True}
+        member = Member(version=LAB_VERSION, name=name, **change)
+        with self.store.drains[name].changing_to(is_drained):
+            await self._set(delivery_of(Address("pool", NAMESPACE, POOL), member))
+
+    async def _set(self, setting):
+        """Send it until it is confirmed, as only that starts a terminated lock's successor."""
+        refusal = UNCONFIRMED
+        while refusal == UNCONFIRMED:
+            await persist(lambda: deliver(self.client, DEFAULT_TASK_QUEUE, setting, "the nemesis"))
+            refusal = await refusal_of_setting(self.client, setting, _CONFIRMATION_SECONDS)
+        assert not refusal, refusal
 
     def expect_alive(self, node):
         if node.process.returncode is not None:

@@ -3,6 +3,7 @@
 import asyncio
 import signal
 from collections import Counter
+from contextlib import suppress
 from random import Random
 
 from temporalio.api.enums.v1 import ResetReapplyExcludeType
@@ -20,13 +21,17 @@ from tests.faults.workload import (
     LOCK_IDS,
     MEMBERS,
     NAMESPACE,
+    PERMITS,
     POOL,
+    SEATS,
     SHORT_LEASE,
 )
 from tests.resets import completed_tasks, reset_to
 
 # A fault that has found no victim by then is dropped, and not counted.
 _AIM_SECONDS = 10
+# Only after so long does a token show that its grant came after a change.
+_TOKEN_LAG_SECONDS = 1.2
 # A job's updates belong to its later rounds, which send them again.
 _NO_UPDATES = [ResetReapplyExcludeType.RESET_REAPPLY_EXCLUDE_TYPE_UPDATE]
 
@@ -38,6 +43,7 @@ class Nemesis:
         self._cluster, self._log = cluster, log
         self._store, self._client = cluster.store, cluster.client
         self._server_down = asyncio.Lock()
+        self._resizing, self._changing_members = asyncio.Lock(), asyncio.Lock()
         self._ways = ways
         self._to_terminate, self._to_cancel = set(), set()
         self.done = Counter()
@@ -191,10 +197,43 @@ class Nemesis:
 
     async def remove_member(self, random):
         name = (await self._detain(lambda section: section.resource in MEMBERS, 0.5)).resource
-        await self._cluster.change_member(name, remove=True)
-        await asyncio.sleep(random.random())
-        await self._cluster.change_member(name)
+        async with self._changing_members:
+            await self._cluster.change_member(name, remove=True)
+            await asyncio.sleep(random.random())
+            await self._cluster.change_member(name)
         return name
+
+    async def drain_member(self, random):
+        name = (await self._detain(lambda section: section.pooled, 0.5)).resource
+        async with self._changing_members:
+            await self._cluster.set_drained(name, True)
+            try:
+                await self._maybe_stop(Address("pool", NAMESPACE, POOL).lock_id, random)
+                await asyncio.sleep(_TOKEN_LAG_SECONDS + 2)
+            finally:
+                await self._cluster.set_drained(name, False)
+        return name
+
+    async def resize(self, random):
+        """Afterwards as many sections stay inside as can, to show what size the semaphore has."""
+        permits = random.choice([PERMITS - 1, PERMITS - 1, PERMITS + 1, None])
+        async with self._resizing:
+            await self._detain(_in_semaphore, 1)
+            await self._cluster.resize(permits)
+            await self._maybe_stop(Address("semaphore", NAMESPACE, SEATS).lock_id, random)
+            await asyncio.sleep(_TOKEN_LAG_SECONDS)
+            crowd = (self._detain(_in_semaphore, 1.5) for _ in range(PERMITS + 1))
+            await asyncio.gather(*crowd, return_exceptions=True)
+        return f"to {permits}"
+
+    async def _maybe_stop(self, lock_id, random):
+        """A setting has to outlast the run that took it."""
+        with suppress(RPCError, TimeoutError):
+            match random.choice(["terminate", "reset", None]):
+                case "terminate":
+                    await self._client.get_workflow_handle(lock_id).terminate()
+                case "reset":
+                    await self._reset_lock(lock_id, random)
 
     async def _reset_lock(self, lock_id, random):
         history = await self._client.get_workflow_handle(lock_id).fetch_history()
@@ -304,6 +343,10 @@ def _in_workflow(section):
 
 def _in_script(section):
     return section.via == SCRIPT
+
+
+def _in_semaphore(section):
+    return section.resource == SEATS
 
 
 def _lock_of(section):

@@ -13,6 +13,7 @@ from temporal_threads.locks.in_workflow.hooks import WorkLeases
 from temporal_threads.locks.in_workflow.tenure import TaskOrigins
 from temporal_threads.locks.recovery import predecessor
 from temporal_threads.locks.table import custody, reports
+from temporal_threads.locks.table.policies import permits, pool
 from temporal_threads.locks.table.policies.permits import PermitPolicy, agreed_permits
 from temporal_threads.locks.table.policy import NextGrant
 from temporal_threads.proto.locks_pb2 import State
@@ -41,6 +42,41 @@ def one_too_many():
         return right(self)
 
     return patch.object(PermitPolicy, "next_grant", wrong)
+
+
+@_plant
+def writer_joins():
+    """A writer holds a mutex beside its readers."""
+    right = PermitPolicy._fits
+
+    def wrong(self, waiter):
+        return all(t.request.shared for t in self._table.holders.values()) or right(self, waiter)
+
+    return patch.object(PermitPolicy, "_fits", wrong)
+
+
+@_plant
+def counts_as_one():
+    """A request for several permits takes one."""
+    right = permits._shares_of
+    return patch.object(permits, "_shares_of", lambda t: min(right(t), permits.MAX_READERS))
+
+
+@_plant
+def keeps_its_size():
+    """A semaphore ignores a resize."""
+    return patch.object(PermitPolicy, "_resize", lambda self, size: None)
+
+
+@_plant
+def never_drained():
+    """A pool ignores a drain."""
+    right = pool.member_after
+
+    def wrong(change, before, now):
+        return before if change.HasField("drain") else right(change, before, now)
+
+    return patch.object(pool, "member_after", wrong)
 
 
 @_plant

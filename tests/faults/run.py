@@ -130,7 +130,7 @@ class _Run:
         report.ways_hit.update(way for s in hit for way in s.ways)
         report.acknowledged = sum(len(r.acknowledged) for r in store.registers.values())
         report.refused = sum(register.refused for register in store.registers.values())
-        late = {s.id: s for s, _ in checker.overlaps(store.sections)}.values()
+        late = {s.id: s for s, _ in checker.overlaps(store)}.values()
         report.excused = sum(checker.is_excused(section, store) for section in late)
         return report
 

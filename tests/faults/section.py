@@ -15,7 +15,7 @@ from typing import ClassVar
 from temporalio import activity
 
 from temporal_threads import per_item
-from tests.faults.ways import SUBPROCESS
+from tests.faults.ways import READER, SUBPROCESS
 
 _TICK = 0.05
 _CLEAN_UP_SECONDS = 0.3
@@ -69,7 +69,7 @@ class Visitor:
                     await asyncio.sleep(min(left, 0.2))
                     if heartbeat and answer.get("heartbeat"):
                         heartbeat()
-                if fields["permits"] == 1:
+                if _writes(fields):
                     await say(append_after=answer["head"])
             except asyncio.CancelledError:
                 # Real work does not stop at once either.
@@ -99,7 +99,7 @@ class Visitor:
                 subprocess.run(["sleep", str(seconds)], check=True)
             else:
                 time.sleep(seconds)
-            if fields["permits"] == 1:
+            if _writes(fields):
                 say(append_after=answer["head"])
             say(left=time.monotonic(), stall=self._stall_since(fields["entered"]))
         return fields["id"]
@@ -135,6 +135,10 @@ class Visitor:
             yield say
         finally:
             writer.close()
+
+
+def _writes(fields):
+    return fields["permits"] == 1 and fields["terms"] != READER
 
 
 def _line(message):

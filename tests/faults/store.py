@@ -13,7 +13,10 @@ from collections import defaultdict
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
+from tests.faults.settings import Setting
 from tests.faults.ways import SCRIPT
+
+_CLOCK_ERROR_SECONDS = 0.1
 
 
 @dataclass
@@ -30,6 +33,11 @@ class Section:
     stall: float = 0
     """The longest that its process stood still, from just before it entered."""
     permits: int = 1
+    count: int = 1
+    pooled: bool = False
+    granted_after: float = -math.inf
+    """A token is a time in microseconds from shortly before its grant."""
+    terms: str = ""
     hold: str = ""
     task: str = ""
     start: str = ""
@@ -46,8 +54,8 @@ class Section:
     @property
     def ways(self):
         if self.via == SCRIPT:
-            return [f"{SCRIPT} {way}" for way in (self.hold, self.start)]
-        return [self.hold, self.task, self.start, self.via]
+            return [f"{SCRIPT} {way}" for way in (self.hold, self.start, self.terms)]
+        return [self.hold, self.task, self.start, self.via, self.terms]
 
     @property
     def lease(self):
@@ -84,6 +92,7 @@ class Store:
     def __init__(self):
         self.sections = []
         self.registers = defaultdict(Register)
+        self.sizes, self.drains = defaultdict(Setting), defaultdict(Setting)
         self.leases = set()
         self.undisturbed = set()
         """Sections whose holder saw them end, and then released a lease that still stood."""
@@ -123,6 +132,8 @@ class Store:
                 match json.loads(line):
                     case {"enter": fields}:
                         section = Section(**fields)
+                        age = time.time() - section.token / 1e6
+                        section.granted_after = time.monotonic() - age - _CLOCK_ERROR_SECONDS
                         self.sections.append(section)
                         self.leases.add((section.resource, section.token))
                         register = self.registers[section.resource]

@@ -8,6 +8,7 @@ from tests.faults.checker import EXCUSING_STALL, violations
 from tests.faults.messages import Ledger
 from tests.faults.plants import PLANTS
 from tests.faults.run import Plan, run
+from tests.faults.settings import Change
 from tests.faults.store import Section, Store
 from tests.faults.workload import LANES
 
@@ -16,12 +17,18 @@ LOW_LIMITS = {"workers": 2, "jobs": 6, "rounds": 3, "entities": 1}
 ONLY_LOCKS = {"jobs": 3, "lanes": LANES[:1], "entities": 0, "takers": 0}
 ONLY_ENTITIES = {"jobs": 0, "entities": 1, "senders": 6, "takers": 0}
 CARRYING = {**ONLY_LOCKS, "only": ("reset_lock",), "ways": ("carried",), "rounds": 3}
+HELD_UP = {**ONLY_LOCKS, "only": ("cancel_holder",), "faults": 2_000}
+SETTING = {**ONLY_LOCKS, "ways": ("local",), "faults": 500}
 HUNTS = {
     "not-carried": ("did not get the lease", CARRYING),
     "first-run-holds": ("lost a carried lease", {**CARRYING, "faults": 2_000}),
     "one-too-many": ("overlap", {**ONLY_LOCKS, "only": ("cancel_holder",), "ways": ("local",)}),
     "free-tasks": ("overlap", {**ONLY_LOCKS, "only": ("fail_tasks",), "ways": ("gather",)}),
     "full-successor": ("tokens too many", {"jobs": 0, "entities": 0, "takers": 4}),
+    "writer-joins": ("overlap", {**HELD_UP, "ways": ("reader", "single")}),
+    "counts-as-one": ("overlap", {**HELD_UP, "lanes": LANES[1:2], "ways": ("several",)}),
+    "keeps-its-size": ("overlap", {**SETTING, "lanes": LANES[1:2], "only": ("resize",)}),
+    "never-drained": ("was drained", {**SETTING, "lanes": LANES[2:3], "only": ("drain_member",)}),
     "no-hold": ("is lost", ONLY_ENTITIES),
     "unread-dropped": ("is lost", ONLY_ENTITIES),
     "carried-twice": ("counts 2 times", ONLY_ENTITIES),
@@ -52,6 +59,8 @@ async def test_a_short_seed(tmp_path):
         "fail_tasks",
         "terminate_lock",
         "reset_at_hand_over",
+        "resize",
+        "drain_member",
     )
     plan = Plan(seed=1, hand_offs=60, faults=len(only), scripts=1, only=only, **LOW_LIMITS)
     report = await run(plan, tmp_path)
@@ -157,6 +166,29 @@ def record(*stays, permits=1, stall=0):
 )
 def test_the_checker_judges_a_record(store, finding):
     assert [finding in violation for violation in violations(store)] == [True] * bool(finding)
+
+
+@pytest.mark.parametrize(
+    ("terms", "overlap"),
+    [("reader reader", False), ("reader single", True), ("single reader", True)],
+)
+def test_only_readers_may_be_inside_together(terms, overlap):
+    store = record((1, 0, 2), (2, 1, 3))
+    store.sections[0].terms, store.sections[1].terms = terms.split()
+    assert bool(violations(store)) == overlap
+
+
+@pytest.mark.parametrize(
+    ("sent", "confirmed", "is_in_force"), [(0, 1, True), (0, 3, False), (5, 6, False)]
+)
+def test_a_setting_binds_only_the_grants_that_surely_followed_it(sent, confirmed, is_in_force):
+    store = record((1, 0, 9), (2, 4, 5), permits=3)
+    later = store.sections[1]
+    later.count, later.pooled, later.granted_after = 2, True, 2
+    store.sizes["r"].changes.append(Change(2, sent, confirmed))
+    store.drains["r"].changes.append(Change(True, sent, confirmed))
+    found = " ".join(violations(store))
+    assert ("was drained" in found, "overlap" in found) == (is_in_force, is_in_force)
 
 
 def test_a_stall_is_no_excuse_if_the_lease_stood():

@@ -1,4 +1,4 @@
-"""The ways to run work under a lease. A round takes one from each of four groups."""
+"""The ways to run work under a lease. A round takes one from each of five groups."""
 
 from dataclasses import dataclass, replace
 
@@ -9,6 +9,7 @@ DIRECT, THREAD, CHILD = "direct", "thread", "child"
 CHILD_THREAD, FAN_OUT = "child-thread", "fan-out"
 LOCAL, HEARTBEATING, PLAIN = "local", "heartbeating", "plain"
 BLOCKING, SUBPROCESS, TO_THREAD = "blocking", "subprocess", "to-thread"
+SINGLE, READER, PRIORITY, SEVERAL = "single", "reader", "priority", "several"
 
 # The plainest way of each group comes first. The numbers are weights.
 _GROUPS = {
@@ -17,6 +18,7 @@ _GROUPS = {
     "start": {DIRECT: 10, THREAD: 1, CHILD: 1, CHILD_THREAD: 1, FAN_OUT: 1},
     # Only the library's guard can stop a plain activity, and nothing can stop the last three.
     "via": {LOCAL: 6, HEARTBEATING: 2, PLAIN: 2, BLOCKING: 1, SUBPROCESS: 1, TO_THREAD: 1},
+    "terms": {SINGLE: 5, READER: 3, PRIORITY: 2, SEVERAL: 2},
 }
 WAYS = tuple(way for group in _GROUPS.values() for way in group)
 
@@ -39,6 +41,8 @@ class Way:
     """What stands between that task and the activity."""
     via: str = LOCAL
     """The kind of activity."""
+    terms: str = SINGLE
+    """What it asks for. ``SEVERAL`` is two mutexes, two permits or both of the pool's members."""
 
     @classmethod
     def draw(cls, random, allowed):

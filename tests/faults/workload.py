@@ -2,11 +2,20 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
-from temporal_threads import LockLostError, LockTimeoutError, Mutex, ResourcePool, Semaphore
+from temporal_threads import (
+    LockLostError,
+    LockTimeoutError,
+    Mutex,
+    ResourcePool,
+    Semaphore,
+    lock_all,
+)
 from temporal_threads.locks.protocol import Address
-from tests.faults.ways import AWAITED, BLOCK, CARRIED, Way
+from tests.faults.ways import AWAITED, BLOCK, CARRIED, PRIORITY, READER, SEVERAL, SINGLE, Way
+from tests.locks.as_one import AsOneRequest
 
 NAMESPACE = "faults"
 TASK_QUEUE = "jobs"
@@ -17,13 +26,13 @@ SHORT_LEASE, LONG_LEASE = 3, 600
 """The long one outlasts the run's patience, so that a lock which waits one out counts as stuck."""
 HEARTBEAT_TIMEOUT = 2
 
-PERMITS = 2
+SEATS, PERMITS = "seats", 3
 POOL = "bots"
 MEMBERS = {"bot-1": {"os": "linux"}, "bot-2": {"os": "mac"}}
 # "bot-1" is asked for both directly and through the pool.
 TARGETS = [
     ("mutex", "a"),
-    ("semaphore", "seats"),
+    ("semaphore", SEATS),
     ("pool", POOL),
     ("mutex", "b"),
     ("mutex", "bot-1"),
@@ -44,10 +53,16 @@ class Round:
     os: str = ""
     extends: bool = False
     way: Way = field(default_factory=Way)
+    priority: int = 3
+    beside: str = ""
+    """A second mutex. Only ``lock_all`` nests locks here, so no cycle can form."""
 
     @classmethod
     def draw(cls, random, target, ways):
-        way = Way.draw(random, ways)
+        way, (kind, name) = Way.draw(random, ways), target
+        if way.terms == READER and kind != "mutex":
+            way = replace(way, terms=SINGLE)
+        others = [each for kind, each in TARGETS if kind == "mutex" and each != name]
         # Without a block, the loss of a workflow's lease would fail the whole job.
         short = way.hold in (BLOCK, CARRIED) and random.random() < 0.2
         return cls(
@@ -57,20 +72,33 @@ class Round:
             os=random.choice(["", "", "linux", "mac"]),
             extends=random.random() < 0.05,
             way=way,
+            priority=random.choice([1, 2, 4, 5]) if way.terms == PRIORITY else 3,
+            beside=random.choice(others) if (kind, way.terms) == ("mutex", SEVERAL) else "",
         )
 
+    @property
+    def count(self):
+        return 2 if (self.kind, self.way.terms) == ("semaphore", SEVERAL) else 1
+
     def ask(self, client):
+        """Of several leases, the section runs under the first."""
         options = {"wait_timeout": self.wait_timeout, "grace": GRACE}
-        options["carry"] = self.way.hold == CARRIED
+        options |= {"carry": self.way.hold == CARRIED, "priority": self.priority}
         if self.kind == "mutex":
-            return Mutex(NAMESPACE, client=client).lock(self.name, self.unlock_timeout, **options)
+            lock = partial(Mutex(NAMESPACE, client=client).lock, **options)
+            request = lock(self.name, self.unlock_timeout, shared=self.way.terms == READER)
+            if self.beside:
+                return AsOneRequest(lock_all(request, lock(self.beside, self.unlock_timeout)))
+            return request
         if self.kind == "semaphore":
             semaphore = Semaphore(NAMESPACE, client=client)
-            return semaphore.acquire(self.name, self.unlock_timeout, permits=PERMITS, **options)
+            options |= {"permits": PERMITS, "count": self.count}
+            return semaphore.acquire(self.name, self.unlock_timeout, **options)
         pool = ResourcePool(NAMESPACE, self.name, client=client)
-        return pool.acquire(
-            self.unlock_timeout, labels={"os": self.os} if self.os else {}, **options
-        )
+        labels = {"os": self.os} if self.os else {}
+        if self.way.terms == SEVERAL:
+            return AsOneRequest(pool.acquire_all([labels, {}], self.unlock_timeout, **options))
+        return pool.acquire(self.unlock_timeout, labels=labels, **options)
 
     async def play(self, holder, holding, append):
         """Run ``append`` under the lease that the context manager ``holding`` gives.
@@ -87,6 +115,9 @@ class Round:
                         "token": lease.token,
                         "holder": holder,
                         "permits": PERMITS if self.kind == "semaphore" else 1,
+                        "count": self.count,
+                        "terms": self.way.terms,
+                        "pooled": self.kind == "pool",
                         "short_lease": self.unlock_timeout == SHORT_LEASE,
                     }
                 )
