@@ -83,7 +83,8 @@ class Planner:
     def _serve_single(self, ticket: Ticket, wants: Wants) -> bool:
         if (found := self._unclaimed.for_single(wants)) is None:
             return False
-        self._claim([ticket], found)
+        self._unclaimed.claim(found.names)
+        self._grant_or_hope([ticket], found)
         if found.readiness == [Readiness.SPARE]:
             self._plan.tries += found.names
         return True
@@ -93,13 +94,14 @@ class Planner:
         if found is None or found.has_only_busy_members:
             return False
         if found.has_no_busy_member or not leader.request.only_if_free:
-            self._claim(self._groups.parts_with(leader), found)
-            if not found.is_free:
+            self._grant_or_hope(self._groups.parts_with(leader), found)
+            if found.is_free:
+                self._unclaimed.claim(found.names)
+            else:
                 self._reserve(leader, found)
         return True
 
-    def _claim(self, tickets: list[Ticket], found: Assignment) -> None:
-        self._unclaimed.claim(found.names)
+    def _grant_or_hope(self, tickets: list[Ticket], found: Assignment) -> None:
         if found.is_free:
             self._plan.grants += map(NextGrant, tickets, found.names)
         elif found.has_no_busy_member:
@@ -108,16 +110,20 @@ class Planner:
     def _reserve(self, leader: Ticket, found: Assignment) -> None:
         """Reserve a group's members, and try the spare ones.
 
-        Once a group has had to give a loan back, it borrows in the order of the mutexes' IDs.
-        Otherwise the groups of two pools could take a mutex from each other for ever.
+        Once a group has had to give a loan back, it reserves in the order of the mutexes' IDs.
+        Otherwise the groups of two pools could take a mutex from each other for ever. So could a
+        group and a later waiter, whose loans the group would take only to give them back.
         """
         is_in_order = True
         for _, name, readiness in sorted(
             (self._members.by_name[name].mutex_id, name, readiness)
             for name, readiness in zip(found.names, found.readiness, strict=True)
         ):
-            if readiness is not Readiness.BUSY:
+            if readiness is Readiness.BUSY:
+                self._unclaimed.claim([name])
+            elif is_in_order or readiness is Readiness.KEPT or not leader.loans_yielded:
+                self._unclaimed.claim([name])
                 self._plan.reservations[name] = Reservation(leader, is_in_order)
-            if readiness is Readiness.SPARE and (is_in_order or not leader.loans_yielded):
-                self._plan.tries.append(name)
+                if readiness is Readiness.SPARE:
+                    self._plan.tries.append(name)
             is_in_order &= readiness <= Readiness.FREE
