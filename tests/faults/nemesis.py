@@ -4,6 +4,7 @@ import asyncio
 import signal
 from collections import Counter
 from contextlib import suppress
+from itertools import cycle
 from random import Random
 
 from temporalio.api.enums.v1 import ResetReapplyExcludeType
@@ -44,6 +45,7 @@ class Nemesis:
         self._store, self._client = cluster.store, cluster.client
         self._server_down = asyncio.Lock()
         self._resizing, self._changing_members = asyncio.Lock(), asyncio.Lock()
+        self._sizes = cycle([PERMITS - 1, PERMITS + 1, PERMITS - 1, None])
         self._ways = ways
         self._to_terminate, self._to_cancel = set(), set()
         self.done = Counter()
@@ -216,9 +218,9 @@ class Nemesis:
 
     async def resize(self, random):
         """Afterwards as many sections stay inside as can, to show what size the semaphore has."""
-        permits = random.choice([PERMITS - 1, PERMITS - 1, PERMITS + 1, None])
         async with self._resizing:
             await self._detain(_in_semaphore, 1)
+            permits = next(self._sizes)
             await self._cluster.resize(permits)
             await self._maybe_stop(Address("semaphore", NAMESPACE, SEATS).lock_id, random)
             await asyncio.sleep(_TOKEN_LAG_SECONDS)

@@ -27,7 +27,8 @@ from temporal_threads.proto.locks_pb2 import (
     Resize,
     Revoke,
 )
-from tests.locks.group_machine import GroupMachine, StarvationMachine
+from tests.locks.group_machine import LINUX, GroupMachine, StarvationMachine
+from tests.locks.loan_machine import POOLS
 from tests.locks.simulated_lock import (
     SimulatedLock,
     member,
@@ -268,6 +269,18 @@ def test_a_semaphores_successor_tells_each_loss_once(is_told_first):
     lock.terminate()
     lock.task(release("stays"))
     assert [*before, told("a"), told("b")][:2] == [Notice.LOST, Notice.RELEASED]
+
+
+def test_a_group_does_not_take_a_later_waiters_loans_only_to_give_them_back():
+    """Each pool has a group that waits for held members, and a single request behind it."""
+    machine = GroupMachine()
+    machine.start(["mutex:n:a", "mutex:n:d"], [])
+    for pool_id in POOLS:
+        machine.ask_as_group(pool_id, ([{}, LINUX, LINUX], []), 0, False, False, 50)
+    for pool_id in POOLS:
+        machine.ask(pool_id, False, {}, 0)
+    machine.fall_silent()
+    machine.leave_alone()
 
 
 LONG = {"timeout_ms": 3 * 10**12, "grace_ms": 3 * 10**12, "priority": 5}
