@@ -51,7 +51,9 @@ class PoolPolicy(GrantPolicy):
         self._candidates = dict(self._free)
         """The free members that may match a waiter. The other free ones are known to match none."""
         self._demand_may_have_dropped = self._demand_may_be_more_urgent = True
-        # A recovered state can have loans that should have been returned already.
+        # A recovered state can have loans that should have been withdrawn or returned already.
+        for name in self.drained:
+            self.loans.member_changed(name)
         for loan in list(self.loans.by_id.values()):
             if loan.member not in self._service.kept:
                 self._return_if_due(loan)
