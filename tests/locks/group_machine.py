@@ -33,9 +33,11 @@ SHAPES = [
     ([MAC, LINUX], []),
     ([{}] * 4, []),
 ]
+STEPS = ["group", "group", "single", "any", "end", "end", "loss", "close", "member", "time"]
 
 pools, names = st.sampled_from(POOLS), st.sampled_from(list(MEMBERS))
 any_lock = st.sampled_from([*POOLS, *POOLS, *(f"mutex:n:{name}" for name in MEMBERS)])
+changes = st.sampled_from(["drain", "restore", "remove", "add"])
 shapes, priorities = st.sampled_from(SHAPES), st.sampled_from(PRIORITIES)
 
 
@@ -82,7 +84,7 @@ class GroupMachine(LoanMachine):
         for _ in range(10):
             hops, priority = random.choice([0, 2, 50, 50]), random.choice(PRIORITIES)
             pool, lock_id = random.choice(POOLS), random.choice(list(self.locks))
-            match random.choice([*2 * ["group", "end"], "single", "any", "loss", "close", "time"]):
+            match random.choice(STEPS):
                 case "group":
                     self.ask_as_group(pool, random.choice(SHAPES), priority, False, False, hops)
                 case "single":
@@ -95,6 +97,9 @@ class GroupMachine(LoanMachine):
                     self.abandon(random.randrange(8), hops)
                 case "close":
                     self.close_while_waiting(random.randrange(8), hops)
+                case "member":
+                    name, how = random.choice("abcd"), random.choice(["drain", "restore"])
+                    self.change_member(pool, name, how, hops, is_unread=random.random() < 0.5)
                 case "time":
                     self.wait(random.choice([3_500, 60_000, HOUR]), hops)
 
@@ -149,13 +154,8 @@ class GroupMachine(LoanMachine):
             self.tell(caller.lock_id, release)
         self.carry(hops)
 
-    @rule(
-        pool=pools,
-        name=names,
-        how=st.sampled_from(["drain", "restore", "remove", "add"]),
-        hops=hops,
-    )
-    def change_member(self, pool, name, how, hops):
+    @rule(pool=pools, name=names, how=changes, hops=hops, is_unread=st.booleans())
+    def change_member(self, pool, name, how, hops, is_unread=False):
         change = Member(version=LAB_VERSION, name=name, restore=how == "restore")
         if how in ("add", "remove"):
             change = member(name, labels=MEMBERS[name], remove=how == "remove")
@@ -165,7 +165,10 @@ class GroupMachine(LoanMachine):
             self.drained[pool] |= {name} & self.present[pool]
         elif how != "add":
             self.drained[pool].discard(name)
-        self.tell(pool, change)
+        self.locks[pool].receive(*signal_of(change))
+        if is_unread:
+            self.terminate(pool, loses_signals=False)
+        self.task(pool)
         self.carry(hops)
 
     @rule(lock_id=any_lock, how=st.sampled_from(["rolls over", "terminated", "reset"]))

@@ -23,6 +23,7 @@ from temporal_threads.proto.locks_pb2 import (
     Group,
     Member,
     Notice,
+    Release,
     Request,
     Resize,
     Revoke,
@@ -281,6 +282,19 @@ def test_a_group_does_not_take_a_later_waiters_loans_only_to_give_them_back():
         machine.ask(pool_id, False, {}, 0)
     machine.fall_silent()
     machine.leave_alone()
+
+
+@pytest.mark.parametrize("waiter", [ask("single"), *group("g", [{}])], ids=["single", "group"])
+def test_a_successor_withdraws_its_request_for_a_member_that_was_drained_meanwhile(waiter):
+    lock = SimulatedLock(pool=True)
+    lock.task(member("m"))
+    lock.receive(*signal_of(waiter))
+    lock.read()
+    [asked] = mutex_messages_in(lock.step())
+    lock.receive(*signal_of(drain("m")))
+    lock.terminate()
+    [withdrawn] = mutex_messages_in(lock.step())
+    assert isinstance(withdrawn.message, Release) and withdrawn.message.id == asked.message.id
 
 
 LONG = {"timeout_ms": 3 * 10**12, "grace_ms": 3 * 10**12, "priority": 5}
