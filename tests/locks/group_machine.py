@@ -97,6 +97,8 @@ class GroupMachine(LoanMachine):
                     self.abandon(random.randrange(8), hops)
                 case "close":
                     self.close_while_waiting(random.randrange(8), hops)
+                    self.ask(pool, False, {}, hops)
+                    self.leave_alone()
                 case "member":
                     name, how = random.choice("abcd"), random.choice(["drain", "restore"])
                     self.change_member(pool, name, how, hops, is_unread=random.random() < 0.5)

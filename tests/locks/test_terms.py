@@ -216,7 +216,7 @@ def always_yields(right):
         (GroupMachine, assignment.Unclaimed, "_shared_labels", any_rack, "group"),
         (GroupMachine, ranking.Ranking, "key", by_arrival, "(order|idle)"),
         (GroupMachine, pool, "member_after", drains_in_vain, "drain"),
-        (GroupMachine, GroupService, "keeps", keeps_for_ever, "idle"),
+        (GroupMachine, GroupService, "keeps", keeps_for_ever, "(idle|progress)"),
         (GroupMachine, GroupService, "reserving_leaders", nobody, "idle"),
         (GroupMachine, Loans, "refused", never_queues, "progress"),
         (GroupMachine, PoolPolicy, "take_outcome", all_is_well, "outcome"),
