@@ -199,7 +199,9 @@ class LoanMachine(RuleBasedStateMachine):
         caller.done = True
         if caller.is_reported:
             self.report(caller, stopped=True)
-        self.tell(caller.lock_id, Release(id=caller.request.id, run_id=RUN_ID))
+        self.tell(
+            caller.lock_id, Release(id=caller.request.id, run_id=RUN_ID, outcome=Notice.RELEASED)
+        )
 
     def report(self, caller, **fields):
         report = Report(id=caller.request.id, run_id=RUN_ID, reporter="worker", **fields)

@@ -488,7 +488,9 @@ class LockMachine(RuleBasedStateMachine):
         if not still_working:
             caller.stopped_at = self.lock.now
         caller.end_standing_reports(caller.stopped_at)
-        release = Release(id=caller.name, run_id=RUN_ID, unquiet=still_working)
+        release = Release(
+            id=caller.name, run_id=RUN_ID, unquiet=still_working, outcome=Notice.RELEASED
+        )
         release.unused = not caller.grant
         self.to_lock.append(signal_of(release if caller.request.id else caller.grant.token))
 

@@ -1,13 +1,17 @@
 """What a holder is told of how the lease before its own ended."""
 
 import asyncio
+from datetime import timedelta
 
 import pytest
+from temporalio import workflow
+from temporalio.exceptions import ActivityError
 
 from temporal_threads import LockLostError, LockTimeoutError, lock_all, thread
 from tests.locks.lab import asks
 from tests.locks.support import Lock, revoke, take
-from tests.support import forever, note
+from tests.locks.test_failed_tasks import failing_tasks
+from tests.support import ONCE, events, forever, note, until
 
 
 async def told(request):
@@ -96,3 +100,51 @@ async def test_a_lease_that_no_code_had_hides_no_loss(runner, mutex, lab):
         await runner.run(gives_up)
     await mutex.until(0, 0)
     assert await told(mutex.take()) == "lost"
+
+
+@thread
+async def reports_outcome() -> str | None:
+    async with take("mutex", 600) as lease:
+        return lease.previous_outcome
+
+
+async def test_a_declined_grant_hides_no_loss(runner, mutex):
+    await lose(mutex)
+    await mutex.until(0, 0)
+    handle, failed = None, False
+
+    async def should_fail(workflow_id, kinds):
+        nonlocal failed
+        if failed or handle is None or workflow_id != handle.id or "resolve_activity" not in kinds:
+            return False
+        failed = True
+
+        async def delivered():
+            sent = await events(mutex.handle, "external_workflow_execution_signaled")
+            return any(e.workflow_execution.workflow_id == handle.id for e in sent)
+
+        await until(delivered)
+        return True
+
+    with failing_tasks(should_fail):
+        handle = await runner.start(reports_outcome)
+        async with runner.worker(reports_outcome):
+            outcome = await runner.result(handle)
+    assert failed
+    assert outcome == "lost"
+
+
+@thread
+async def loses_track() -> None:
+    async with take("mutex", grace=0):
+        with pytest.raises(ActivityError):
+            await workflow.execute_activity(
+                "gate", "stuck", start_to_close_timeout=timedelta(seconds=1), retry_policy=ONCE
+            )
+
+
+async def test_a_holder_whose_work_timed_out_has_lost_its_lease(runner, mutex):
+    async with runner.running(loses_track) as handle:
+        await runner.result(handle)
+        runner.open("stuck")
+        assert await told(mutex.take()) == "lost"

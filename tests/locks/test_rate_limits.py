@@ -503,3 +503,13 @@ async def test_days_of_waiting_pass_on_the_time_skipping_server(runner):
             await limit.take(wait_timeout=0.5)
         await runner.temporal.skip(timedelta(days=1))
         assert await limit.try_take()
+
+
+async def test_a_closed_waiter_does_not_set_a_successors_terms(runner):
+    async with runner.worker(in_workflow):
+        limit = Limit(runner, "rate")
+        await limit.call("workflow", 5)
+        old_caller = await limit.queue("workflow", 1)
+        await old_caller.terminate()
+        await limit.handle.terminate()
+        assert isinstance(outcome := await limit.call("script", 1, QUICK), int), outcome

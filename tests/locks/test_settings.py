@@ -4,7 +4,7 @@ import pytest
 
 from temporal_threads import LockError, ResourcePool, Semaphore, thread
 from tests.locks.lab import asks, queue
-from tests.locks.support import Lock
+from tests.locks.support import Lock, signals, take
 from tests.support import own_name
 
 
@@ -107,3 +107,29 @@ async def test_only_a_member_can_be_drained_or_restored(runner, lab):
     await lab.pool.remove("r")
     await lab.pool.add("r")
     await (await lab.pool.try_acquire(60)).unlock()
+
+
+async def test_a_caller_may_hold_more_of_a_grown_semaphore_than_it_states(runner, lab):
+    await lab.semaphore.resize("r", permits=2)
+    async with lab.semaphore.acquire("r", 60, permits=1), lab.semaphore.acquire("r", 60, permits=1):
+        await Lock(runner, "semaphore").until(2, 0)
+    assert await runner.run(nests) == 2
+
+
+@thread
+async def nests() -> int:
+    async with take("semaphore") as first, take("semaphore") as second:
+        return first.held + second.held
+
+
+@pytest.mark.tuning(try_answer_seconds=1)
+async def test_a_workflows_setting_is_sent_once_and_outlasts_an_outage_of_hosts(
+    runner, semaphore, monkeypatch, caplog
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(runner.temporal.plugin, "host_locks", False)
+        await runner.run(resizes, 4)
+    assert "has not confirmed it" in caplog.text
+    assert len(await signals(semaphore.handle, "request-lock-event")) == 1
+    async with runner.temporal.plugin.serve_locks(runner.client):
+        assert (await semaphore.until(0, 0)).permits == 4

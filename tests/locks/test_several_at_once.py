@@ -228,3 +228,13 @@ async def test_leases_that_were_taken_together_are_carried_together(runner, pool
     first, *later = await runner.run(carries_all, [])
     assert later == [first, first]
     await pool.until(0, 0)
+
+
+@thread
+async def carries_some() -> None:
+    mutex = Mutex(own_name())
+    await lock_all(mutex.lock("a", 60), mutex.lock("b", 60, carry=True))
+
+
+async def test_lock_all_carries_all_of_its_locks_or_none(runner):
+    assert "to all the locks of a lock_all, or to none" in str(await runner.bug(carries_some))

@@ -153,7 +153,7 @@ def ask(name, **terms):
 
 
 def release(name):
-    return Release(id=str(name).zfill(32), run_id=RUN_ID)
+    return Release(id=str(name).zfill(32), run_id=RUN_ID, outcome=Notice.RELEASED)
 
 
 def holders(lock):

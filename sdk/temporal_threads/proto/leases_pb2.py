@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from temporal_threads.proto import locks_pb2 as temporal__threads_dot_proto_dot_locks__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#temporal_threads/proto/leases.proto\x12\x16temporal_threads.locks\x1a\"temporal_threads/proto/locks.proto\"\xa1\x02\n\x06Leases\x12\x37\n\x06leases\x18\x01 \x03(\x0b\x32\'.temporal_threads.locks.Leases.LeaseRef\x1a\xdd\x01\n\x08LeaseRef\x12\x0f\n\x07lock_id\x18\x01 \x01(\t\x12\x10\n\x08resource\x18\x02 \x01(\t\x12\r\n\x05token\x18\x03 \x01(\x04\x12\x13\n\x0b\x64\x65\x61\x64line_ms\x18\x04 \x01(\x04\x12\x10\n\x08grace_ms\x18\x05 \x01(\x04\x12\x13\n\x0bworkflow_id\x18\x06 \x01(\t\x12\x0e\n\x06run_id\x18\x07 \x01(\t\x12\n\n\x02id\x18\x08 \x01(\t\x12\x10\n\x08mutex_id\x18\t \x01(\t\x12\x16\n\x0erequest_run_id\x18\n \x01(\t\x12\r\n\x05\x63ount\x18\x0b \x01(\r\x12\x0e\n\x06shared\x18\x0c \x01(\x08\"\xb4\x02\n\rCarriedLeases\x12;\n\x06leases\x18\x01 \x03(\x0b\x32+.temporal_threads.locks.CarriedLeases.Lease\x1a\xe5\x01\n\x05Lease\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\x0c\x12\x10\n\x08resource\x18\x03 \x01(\x0c\x12\x30\n\x07request\x18\x04 \x01(\x0b\x32\x1f.temporal_threads.locks.Request\x12-\n\x05grant\x18\x05 \x01(\x0b\x32\x1e.temporal_threads.locks.Notice\x12\x16\n\x0e\x63ustody_number\x18\x06 \x01(\x04\x12\x1b\n\x13work_may_be_running\x18\x07 \x01(\x08\x12\x13\n\x0bloss_reason\x18\x08 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#temporal_threads/proto/leases.proto\x12\x16temporal_threads.locks\x1a\"temporal_threads/proto/locks.proto\"\xb2\x02\n\x06Leases\x12\x37\n\x06leases\x18\x01 \x03(\x0b\x32\'.temporal_threads.locks.Leases.LeaseRef\x1a\xee\x01\n\x08LeaseRef\x12\x0f\n\x07lock_id\x18\x01 \x01(\t\x12\x10\n\x08resource\x18\x02 \x01(\t\x12\r\n\x05token\x18\x03 \x01(\x04\x12\x13\n\x0b\x64\x65\x61\x64line_ms\x18\x04 \x01(\x04\x12\x10\n\x08grace_ms\x18\x05 \x01(\x04\x12\x13\n\x0bworkflow_id\x18\x06 \x01(\t\x12\x0e\n\x06run_id\x18\x07 \x01(\t\x12\n\n\x02id\x18\x08 \x01(\t\x12\x10\n\x08mutex_id\x18\t \x01(\t\x12\x16\n\x0erequest_run_id\x18\n \x01(\t\x12\r\n\x05\x63ount\x18\x0b \x01(\r\x12\x0e\n\x06shared\x18\x0c \x01(\x08\x12\x0f\n\x07resized\x18\r \x01(\x08\"\xb4\x02\n\rCarriedLeases\x12;\n\x06leases\x18\x01 \x03(\x0b\x32+.temporal_threads.locks.CarriedLeases.Lease\x1a\xe5\x01\n\x05Lease\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\x0c\x12\x10\n\x08resource\x18\x03 \x01(\x0c\x12\x30\n\x07request\x18\x04 \x01(\x0b\x32\x1f.temporal_threads.locks.Request\x12-\n\x05grant\x18\x05 \x01(\x0b\x32\x1e.temporal_threads.locks.Notice\x12\x16\n\x0e\x63ustody_number\x18\x06 \x01(\x04\x12\x1b\n\x13work_may_be_running\x18\x07 \x01(\x08\x12\x13\n\x0bloss_reason\x18\x08 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -23,11 +23,11 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'temporal_threads.proto.leas
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_LEASES']._serialized_start=100
-  _globals['_LEASES']._serialized_end=389
+  _globals['_LEASES']._serialized_end=406
   _globals['_LEASES_LEASEREF']._serialized_start=168
-  _globals['_LEASES_LEASEREF']._serialized_end=389
-  _globals['_CARRIEDLEASES']._serialized_start=392
-  _globals['_CARRIEDLEASES']._serialized_end=700
-  _globals['_CARRIEDLEASES_LEASE']._serialized_start=471
-  _globals['_CARRIEDLEASES_LEASE']._serialized_end=700
+  _globals['_LEASES_LEASEREF']._serialized_end=406
+  _globals['_CARRIEDLEASES']._serialized_start=409
+  _globals['_CARRIEDLEASES']._serialized_end=717
+  _globals['_CARRIEDLEASES_LEASE']._serialized_start=488
+  _globals['_CARRIEDLEASES_LEASE']._serialized_end=717
 # @@protoc_insertion_point(module_scope)

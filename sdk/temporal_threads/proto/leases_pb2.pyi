@@ -9,7 +9,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 class Leases(_message.Message):
     __slots__ = ("leases",)
     class LeaseRef(_message.Message):
-        __slots__ = ("lock_id", "resource", "token", "deadline_ms", "grace_ms", "workflow_id", "run_id", "id", "mutex_id", "request_run_id", "count", "shared")
+        __slots__ = ("lock_id", "resource", "token", "deadline_ms", "grace_ms", "workflow_id", "run_id", "id", "mutex_id", "request_run_id", "count", "shared", "resized")
         LOCK_ID_FIELD_NUMBER: _ClassVar[int]
         RESOURCE_FIELD_NUMBER: _ClassVar[int]
         TOKEN_FIELD_NUMBER: _ClassVar[int]
@@ -22,6 +22,7 @@ class Leases(_message.Message):
         REQUEST_RUN_ID_FIELD_NUMBER: _ClassVar[int]
         COUNT_FIELD_NUMBER: _ClassVar[int]
         SHARED_FIELD_NUMBER: _ClassVar[int]
+        RESIZED_FIELD_NUMBER: _ClassVar[int]
         lock_id: str
         resource: str
         token: int
@@ -34,7 +35,8 @@ class Leases(_message.Message):
         request_run_id: str
         count: int
         shared: bool
-        def __init__(self, lock_id: _Optional[str] = ..., resource: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., grace_ms: _Optional[int] = ..., workflow_id: _Optional[str] = ..., run_id: _Optional[str] = ..., id: _Optional[str] = ..., mutex_id: _Optional[str] = ..., request_run_id: _Optional[str] = ..., count: _Optional[int] = ..., shared: bool = ...) -> None: ...
+        resized: bool
+        def __init__(self, lock_id: _Optional[str] = ..., resource: _Optional[str] = ..., token: _Optional[int] = ..., deadline_ms: _Optional[int] = ..., grace_ms: _Optional[int] = ..., workflow_id: _Optional[str] = ..., run_id: _Optional[str] = ..., id: _Optional[str] = ..., mutex_id: _Optional[str] = ..., request_run_id: _Optional[str] = ..., count: _Optional[int] = ..., shared: bool = ..., resized: bool = ...) -> None: ...
     LEASES_FIELD_NUMBER: _ClassVar[int]
     leases: _containers.RepeatedCompositeFieldContainer[Leases.LeaseRef]
     def __init__(self, leases: _Optional[_Iterable[_Union[Leases.LeaseRef, _Mapping]]] = ...) -> None: ...

@@ -15,7 +15,7 @@ from temporal_threads.errors import LockError
 from temporal_threads.locks.api.call import LockAcquisition, LockCall
 from temporal_threads.locks.delivery.client import deliver
 from temporal_threads.locks.delivery.messages import Delivery
-from temporal_threads.locks.delivery.settings import refusal_of_setting
+from temporal_threads.locks.delivery.settings import UNCONFIRMED, refusal_of_setting
 from temporal_threads.locks.in_process.hosting import plugin_of, serving_locks
 from temporal_threads.locks.in_process.work import watch_current_task
 from temporal_threads.locks.in_workflow.outbox import LockOutbox
@@ -121,6 +121,10 @@ class BaseLock:
         if (client := self._checked_client()) is None:
             run = current_run()
             refusal = await wait_deferring_cancel(run, run.part(LockOutbox).deliver(setting))
+            if refusal == UNCONFIRMED:
+                # An outage of the lock's hosts is no reason for a workflow to fail.
+                workflow.logger.warning("Asked to %s: %s", action, refusal)
+                return
         else:
             plain, tuning = plain_client(client), plugin_of(client).tuning
             async with serving_locks(client) as queue:

@@ -56,6 +56,11 @@ def _check_locks(calls: Sequence[LockCall]) -> None:
                 f"lock_all cannot take the pool {address.resource!r}, whose members have no place "
                 "in the order of locks: use the pool's acquire_all for several members"
             )
+    if len({call.parts[0].carry for call in calls}) > 1:
+        raise ValueError(
+            "pass carry=True to all the locks of a lock_all, or to none: a next run that has some "
+            "of them and waits for the others can deadlock"
+        )
     for address, following in pairwise(addresses):
         if address.lock_id == following.lock_id:
             remedy = "pass count= instead" if address.kind == "semaphore" else "leave one out"

@@ -50,6 +50,7 @@ class DeliveryActivity:
 
         Return a ``Deliveries`` with the refusal of each message. One that there was no time for
         has ``again`` set instead, because an attempt that timed out would start from the first.
+        A setting that was sent, and is not confirmed yet, has both.
         """
         # A lock is shared, so nothing of this client's may shape it: not its codec, and not an
         # interceptor, such as the one that gives each workflow a clock of its own.
@@ -69,7 +70,9 @@ class DeliveryActivity:
             return_exceptions=True,
         )
         error = next(filter(None, errors), None)
-        if error is not None and all(result.again for result in outcome.deliveries):
+        if error is not None and all(
+            each.again and not each.refusal for each in outcome.deliveries
+        ):
             raise error
         # A message is sent again when it has had no answer, which suggests that no host is up.
         if any(delivery.again for delivery in deliveries):
@@ -93,14 +96,17 @@ class DeliveryActivity:
                 refusal = error.message or error.status.name
             if refusal is None:
                 return
-            result.again, result.refusal = False, refusal
-            if time.monotonic() >= stop_at:
+            result.again, result.refusal = refusal == UNCONFIRMED, refusal
+            if result.again or time.monotonic() >= stop_at:
                 return
 
     async def _deliver(
         self, client: Client, origin: Deliveries, delivery: Delivery, stop_at: float
     ) -> str | None:
         """Give why the message was refused, "" if it was sent, or None if the time ran out."""
+        if is_setting(delivery) and delivery.again:
+            # A second copy could undo what an operator has set since the first.
+            return await refusal_of_setting(client, delivery, stop_at - time.monotonic())
         is_new_deadline = delivery.request.timeout_ms and not delivery.again
         if is_new_deadline and await self._own_clocks.caller_has_one(client, origin.now_ms):
             return OWN_CLOCK
@@ -110,9 +116,7 @@ class DeliveryActivity:
                 return refusal
         await deliver(client, self._task_queue, delivery, activity.info().workflow_id or "", origin)
         if is_setting(delivery):
-            # The workflow sends it again, which does no harm, until the lock has confirmed it.
-            refusal = await refusal_of_setting(client, delivery, stop_at - time.monotonic())
-            return None if refusal == UNCONFIRMED else refusal
+            return await refusal_of_setting(client, delivery, stop_at - time.monotonic())
         if delivery.HasField("member") and not delivery.member.remove:
             refused = await refused_members(
                 client, delivery.lock_id, [delivery.member], self._tuning

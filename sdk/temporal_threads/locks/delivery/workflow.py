@@ -31,6 +31,7 @@ async def deliver_from_workflow(
     """
     refusals = [""] * len(deliveries)
     unsent = list(range(len(deliveries)))
+    confirm_by = workflow.time() + find_run().settings.tuning.try_answer_seconds
     while True:
         try:
             outcome = await _call(
@@ -47,6 +48,10 @@ async def deliver_from_workflow(
         results = dict(zip(unsent, wire.decode(outcome, Deliveries).deliveries, strict=True))
         for index, result in results.items():
             refusals[index] = result.refusal
+            if result.again and result.refusal:
+                # This setting has been sent, so a later call only waits for its confirmation.
+                deliveries[index].again = True
+                result.again = workflow.time() < confirm_by
         unsent = [index for index, result in results.items() if result.again]
         if not unsent:
             return refusals

@@ -20,7 +20,7 @@ from temporal_threads.errors import LockError
 from temporal_threads.locks.in_activity.running import leases_over_activity
 from temporal_threads.locks.in_process.hosting import plugin_of, serving_locks
 from temporal_threads.locks.protocol import Address
-from temporal_threads.locks.protocol.terms import leaves_no_room
+from temporal_threads.locks.protocol.terms import HeldPermits, leaves_no_room
 from temporal_threads.locks.status.holders import query_occupancy
 from temporal_threads.proto.locks_pb2 import Request
 
@@ -41,18 +41,20 @@ async def check_not_held_by_callers(client: Client, address: Address, terms: Req
         return
     refs = leases_over_activity()
     of_workflow = [(ref.mutex_id or ref.lock_id, str(ref.token)) for ref in refs]
-    counts = {str(ref.token): ref.count for ref in refs}
+    known = {str(ref.token): HeldPermits(ref.count, ref.resized) for ref in refs}
     for holder, leases in (
         ("the workflow that started this activity, or one above it,", of_workflow),
         ("a `lock run` round this process", _from_environment()),
     ):
         tokens = {token for lock_id, token in leases if lock_id == address.lock_id}
-        # A `lock run` does not pass its count on, so only the lock can tell.
-        most = {token: counts.get(token, terms.permits) for token in tokens}
-        if not leaves_no_room(most.values(), terms):
+        # A `lock run` does not pass its count on, so it may have every permit.
+        most = (known.get(token, HeldPermits(terms.permits, False)) for token in tokens)
+        if not leaves_no_room(most, terms):
             continue
         held = await _still_held(client, address, tokens)
-        if leaves_no_room((held.get(t) or counts.get(t, 1) for t in held), terms):
+        if held is None:
+            held = [known.get(token, HeldPermits(1, False)) for token in tokens]
+        if leaves_no_room(held, terms):
             raise LockError(
                 f"locking {address.resource!r} would wait for ever: {holder} already holds it, "
                 "and locks are not reentrant. Leave this lock out, and use that lease",
@@ -65,10 +67,10 @@ def _from_environment() -> list[tuple[str, str]]:
     return parse_qsl(os.environ.get(_VARIABLE, ""))
 
 
-async def _still_held(client: Client, address: Address, tokens: set[str]) -> dict[str, int]:
-    """Return those of ``tokens`` that hold the lock, or all of them if the lock does not answer.
-
-    Each comes with the ``count`` field of its request, or with 0.
+async def _still_held(
+    client: Client, address: Address, tokens: set[str]
+) -> list[HeldPermits] | None:
+    """Describe those of ``tokens`` that hold the lock, or return None if the lock does not answer.
 
     A daemon outlives the lease that it was started under, and ``client`` may be of another server.
     """
@@ -76,6 +78,8 @@ async def _still_held(client: Client, address: Address, tokens: set[str]) -> dic
         limit = plugin_of(client).tuning.status_answer_seconds
         async with serving_locks(client), asyncio.timeout(limit):
             occupancy = await query_occupancy(plain_client(client), address.lock_id)
-        holders = [each.ticket for each in occupancy.holders] if occupancy else []
-        return {str(t.token): t.request.count for t in holders if str(t.token) in tokens}
-    return dict.fromkeys(tokens, 0)
+        if occupancy is None:
+            return []
+        held = (each.ticket for each in occupancy.holders if str(each.ticket.token) in tokens)
+        return [HeldPermits(t.request.count, occupancy.state.permits > 0) for t in held]
+    return None

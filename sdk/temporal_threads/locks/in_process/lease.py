@@ -37,7 +37,7 @@ from temporal_threads.locks.lease import (
     timed_out,
 )
 from temporal_threads.locks.protocol import Address, fit
-from temporal_threads.locks.protocol.terms import in_group, leaves_no_room
+from temporal_threads.locks.protocol.terms import HeldPermits, in_group, leaves_no_room
 from temporal_threads.proto.locks_pb2 import Request
 from temporal_threads.proto.proxy_pb2 import ProxyStatus
 from temporal_threads.runtime.durations import Duration, seconds
@@ -75,7 +75,7 @@ async def acquire(
         owner = asyncio.current_task()
     assert owner is not None
     terms = parts[0]
-    already = _counts_held_by(owner, _LockIdentity.of(client, address))
+    already = _permits_held_by(owner, _LockIdentity.of(client, address))
     if leaves_no_room(already, terms) and not terms.only_if_free:
         raise already_held(address.resource)
     await check_not_held_by_callers(client, address, terms)
@@ -162,11 +162,12 @@ async def _give_back(leases: Sequence[ProcessLease]) -> None:
         await lease._release()
 
 
-def _counts_held_by(task: asyncio.Task[object], lock: _LockIdentity) -> list[int]:
-    """Give the counts of the leases on ``lock`` that ``task`` owns, or that enclose the caller."""
+def _permits_held_by(task: asyncio.Task[object], lock: _LockIdentity) -> list[HeldPermits]:
+    """Describe the leases on ``lock`` that ``task`` owns, or that enclose the caller."""
     owned = (lease for lease in list(_OPEN_LEASES) if lease._owner is task)
     leases = {*_ENCLOSING_BLOCKS.get(), *owned}
-    return [lease._count for lease in leases if lease.held and lease._lock == lock]
+    held = (lease for lease in leases if lease.held and lease._lock == lock)
+    return [HeldPermits(lease._count, lease._proxy.grant.lease.resized) for lease in held]
 
 
 class _LockIdentity(NamedTuple):

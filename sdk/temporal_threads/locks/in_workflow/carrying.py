@@ -20,7 +20,7 @@ from temporal_threads.locks.in_workflow.parked import ParkedLease
 from temporal_threads.locks.in_workflow.request import AnswerKind, LockAnswer, LockRequest
 from temporal_threads.locks.lease import lost
 from temporal_threads.locks.protocol import Address
-from temporal_threads.locks.protocol.terms import leaves_no_room
+from temporal_threads.locks.protocol.terms import HeldPermits, leaves_no_room
 from temporal_threads.proto.leases_pb2 import CarriedLeases
 from temporal_threads.proto.locks_pb2 import Custody, Request
 from temporal_threads.runtime.carry_over import CarryOver, Section
@@ -251,5 +251,5 @@ def _end_waits_for(holder: AnyThread, thread: AnyThread, task: asyncio.Task[obje
 
 def _leave_no_permit(leases: list[ParkedLease], address: Address, terms: Request) -> bool:
     """Say whether a request can never be granted beside ``leases``. A pool can gain members."""
-    counts = (each.request.message.count for each in leases)
-    return address.kind != "pool" and leaves_no_room(counts, terms)
+    held = (HeldPermits(each.request.message.count, each.request.grant.resized) for each in leases)
+    return address.kind != "pool" and leaves_no_room(held, terms)

@@ -382,6 +382,7 @@ class WorkflowLease(Lease):
             request_run_id=grant.run_id if grant.run_id != request.holding_run_id else "",
             count=request.message.count,
             shared=request.message.shared,
+            resized=grant.resized,
         )
 
     def _wait_reason(self) -> WaitReason:

@@ -466,7 +466,10 @@ class LockRequest:
             self.message.id, work_may_be_running=work_may_be_running
         )
         message.unused = not self._is_used
-        message.outcome = Notice.LOST if self._is_abandoned and self._is_used else Notice.UNKNOWN
+        if self._is_used:
+            # Work that was lost track of, as when its worker died, may have stopped half done.
+            is_lost = self._is_abandoned or work_may_be_running
+            message.outcome = Notice.LOST if is_lost else Notice.RELEASED
         others_wait = self._grant is not None and self._grant.contended
         await self._outbox.signal(self.address, message, hurry=others_wait)
         if self._custody_sent is not None and not self._custody_sent.done():

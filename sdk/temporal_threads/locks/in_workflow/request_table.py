@@ -100,8 +100,7 @@ class RequestTable:
         if notice.kind == Notice.GRANTED:
             # The request was delivered twice, or by a workflow task that then failed.
             release = self._holder.release_message(notice.id)
-            # A rate limit, whose grants have no token, takes back what it has granted twice.
-            release.unused = not notice.token
+            release.unused = True
             self._release_unwanted(notice.lock_id, release)
 
     def on_go_grant(self, release_name: str) -> bool:

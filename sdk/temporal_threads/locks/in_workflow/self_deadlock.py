@@ -11,7 +11,7 @@ from temporal_threads.locks.in_workflow.attachment import LeaseAttachment, lease
 from temporal_threads.locks.in_workflow.threads import thread_began_under
 from temporal_threads.locks.lease import already_held
 from temporal_threads.locks.protocol import Address
-from temporal_threads.locks.protocol.terms import leaves_no_room
+from temporal_threads.locks.protocol.terms import HeldPermits, leaves_no_room
 from temporal_threads.proto.locks_pb2 import Request
 from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import Run
@@ -89,7 +89,8 @@ class SelfDeadlockCheck:
 
 
 def _leave_no_room(leases: Iterable[LeaseAttachment], terms: Request) -> bool:
-    return leaves_no_room((each.description.count for each in leases), terms)
+    held = (HeldPermits(each.description.count, each.description.resized) for each in leases)
+    return leaves_no_room(held, terms)
 
 
 def _began_under(lease: LeaseAttachment, scope: ThreadScope) -> bool:

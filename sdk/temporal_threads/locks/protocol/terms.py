@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from temporal_threads.locks.protocol.names import CARRY_VERSION, LAB_VERSION, VERSION
 from temporal_threads.locks.protocol.rates import check_take
@@ -26,9 +27,21 @@ def stated_priority(priority: int) -> int:
     return 0 if priority == DEFAULT_PRIORITY else priority
 
 
-def leaves_no_room(held_counts: Iterable[int], request: Request) -> bool:
-    """Say whether leases with these ``count`` fields leave too few permits for ``request``."""
-    return sum(count or 1 for count in held_counts) + (request.count or 1) > (request.permits or 1)
+class HeldPermits(NamedTuple):
+    """What a caller knows of one lease that stands in the way of its request."""
+
+    request_count: int
+    is_resized: bool
+
+
+def leaves_no_room(held: Iterable[HeldPermits], request: Request) -> bool:
+    """Say whether these leases are sure to leave too few permits for ``request``.
+
+    Only the lock knows the size of a semaphore that was resized, so for that the answer is no.
+    """
+    leases = list(held)
+    needed = sum(each.request_count or 1 for each in leases) + (request.count or 1)
+    return needed > (request.permits or 1) and not any(each.is_resized for each in leases)
 
 
 def drains_or_restores(change: Member) -> bool:

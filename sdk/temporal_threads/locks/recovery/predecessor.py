@@ -11,10 +11,11 @@ from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client, WorkflowExecutionStatus, WorkflowHistoryEventFilterType
 from temporalio.service import RPCError
 
-from temporal_threads.client.lookup import describe, is_missing_workflow
+from temporal_threads.client.lookup import describe, is_missing_workflow, is_running
 from temporal_threads.locks import protocol
 from temporal_threads.locks.protocol import go
 from temporal_threads.locks.protocol.address import is_rate_limit
+from temporal_threads.locks.protocol.rates import is_from_process
 from temporal_threads.locks.recovery.earlier_runs import EarlierRun, EarlierRuns
 from temporal_threads.locks.recovery.rebuild import rebuild_state
 from temporal_threads.locks.table.config import TableConfig
@@ -63,6 +64,7 @@ async def inherited_state(
         # A rate limit ends by itself only once its bucket is full.
         state.bucket.CopyFrom(Bucket(starts_empty=was_stopped or start.was_reset))
         state.version = protocol.LAB_VERSION
+        await _drop_closed_first_waiters(client, state)
     elif is_idle_exit and previous is not None and not start.pool:
         state.free.CopyFrom(await _free_permits(client, lock_id, previous.run_id))
     return state
@@ -76,6 +78,14 @@ async def copied_signals(client: Client, lock_id: str, run_id: str) -> int:
 
 async def _history(client: Client, lock_id: str, run_id: str) -> Sequence[HistoryEvent]:
     return (await client.get_workflow_handle(lock_id, run_id=run_id).fetch_history()).events
+
+
+async def _drop_closed_first_waiters(client: Client, state: State) -> None:
+    """A rate limit's first waiter sets its successor's terms, so it must be one that runs."""
+    while state.waiters and not is_from_process(first := state.waiters[0]):
+        if is_running(await describe(client, first.workflow_id, first.request.run_id)):
+            return
+        del state.waiters[0]
 
 
 async def _free_permits(client: Client, lock_id: str, run_id: str) -> FreePermits:

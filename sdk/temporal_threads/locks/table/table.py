@@ -250,7 +250,7 @@ class Table:
                 self._release(message, now)
             case GoCallerRelease():
                 for ticket in self.leases(message.token):
-                    self._let_go(ticket, Release(), now)
+                    self._let_go(ticket, Release(outcome=Notice.RELEASED), now)
             case Extend():
                 self._extend(message, now)
             case Report():

@@ -51,8 +51,4 @@ def due_at(holder: Ticket) -> int:
 
 def outcome_after(holder: Ticket, release: Release) -> Notice.Outcome:
     """Give what the next holder is to be told, once ``holder`` has sent ``release``."""
-    if has_ended(holder) or release.unused:
-        return holder.outcome
-    if holder.request.loan:
-        return release.outcome
-    return release.outcome or Notice.RELEASED
+    return holder.outcome if has_ended(holder) or release.unused else release.outcome

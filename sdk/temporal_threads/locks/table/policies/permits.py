@@ -119,6 +119,9 @@ class PermitPolicy(GrantPolicy):
         self._readers -= ticket.request.shared
         outcomes.give_back(self._free, ticket)
 
+    def annotate_grant(self, notice: Notice) -> None:
+        notice.resized = bool(self._size)
+
     # What the lock does in each step.
 
     def next_due(self) -> int | None:
