@@ -8,6 +8,7 @@ from temporal_threads.channels.wait_group import WaitGroup
 from temporal_threads.control.client import CommandOutcome, FailedThread, ThreadControl
 from temporal_threads.errors import (
     ChannelClosedError,
+    DeadlockError,
     ItemFailedError,
     LimitError,
     LockError,
@@ -63,6 +64,7 @@ __all__ = [
     "ChannelClosedError",
     "ChildWorkflow",
     "CommandOutcome",
+    "DeadlockError",
     "DrainStatus",
     "FailedThread",
     "HolderStatus",

@@ -55,6 +55,8 @@ class Tuning:
     """How long a request for a lock waits before it rises by one priority level."""
     group_arrival_seconds: float = 30.0
     """How long a pool waits for the rest of a group's requests, before it has them asked anew."""
+    deadlock_search_seconds: float = 5.0
+    """How long a holder waits for another lock before it searches for a deadlock."""
     host_restart_seconds: float = 1.0
     """The first pause before a lock host that has failed is restarted. Each later one doubles."""
     max_waiters: int = 5_000

@@ -29,6 +29,7 @@ _LIBRARY_ERRORS: dict[str, type[ThreadsError]] = {
     cls.__name__: cls
     for cls in (
         errors.ChannelClosedError,
+        errors.DeadlockError,
         errors.ItemFailedError,
         errors.LimitError,
         errors.LockError,
