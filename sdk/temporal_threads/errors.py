@@ -205,6 +205,22 @@ class LockTimeoutError(LockError):
     """``wait_timeout`` passed before the lock was granted. The request has been withdrawn."""
 
 
+class DeadlockError(LockError):
+    """This request and others waited for one another, so it has been withdrawn.
+
+    ``cycle`` has a sentence for each of those requests, beginning with this one. The caller still
+    has its leases, and the others go on once it has released them.
+    """
+
+    fields = ("resource", "cycle")
+
+    def __init__(
+        self, message: str, *, resource: str, cycle: Sequence[str], non_retryable: bool = False
+    ) -> None:
+        super().__init__(message, resource=resource, non_retryable=non_retryable)
+        self.cycle = list(cycle)
+
+
 class LockLostError(LockError):
     """The lease with fencing token ``token`` ended while its holder still counted on it."""
 

@@ -46,6 +46,8 @@ class ReplayGate(Enum):
     """A channel may be passed to a child workflow. The first release raises ``TypeError``."""
     COMMANDS = "temporal-threads.commands"
     """An operator's pause or cancel takes effect. A worker of the first release ignores it."""
+    DEADLOCKS = "temporal-threads.deadlocks"
+    """A request gives up to break a deadlock. A worker of the first release ignores that signal."""
 
     def is_open(self) -> bool:
         """Whether to take the new path. Code that may send no command, as in a query, takes it."""

@@ -37,6 +37,7 @@ from temporal_threads.locks.delivery.activity import DeliveryActivity
 from temporal_threads.locks.in_process.hosting import register_plugin_class
 from temporal_threads.locks.protocol import DEFAULT_TASK_QUEUE
 from temporal_threads.locks.protocol.codec import needs_bypass, with_bypass
+from temporal_threads.locks.server.deadlocks import DeadlockSearcher
 from temporal_threads.locks.server.host import HOSTED_WORKFLOWS, Host
 from temporal_threads.locks.server.services import HostServices
 from temporal_threads.runtime.run import Run
@@ -175,6 +176,7 @@ class ThreadsPlugin(SimplePlugin):
         interceptor.worker = worker
         QuietStop(worker, interceptor.settings.traffic).install()
         serve_locks = self.serve_locks if self.host_locks and config["workflows"] else None
+        searcher = interceptor.start_searcher()
         try:
             if config["workflows"]:
                 interceptor.settings.skips_time = await is_time_skipping_server(worker.client)
@@ -183,6 +185,7 @@ class ThreadsPlugin(SimplePlugin):
         finally:
             for run in list(interceptor.used_runs):
                 run.unwind()
+            await searcher.hand_over(wake=not interceptor.settings.skips_time)
 
 
 register_plugin_class(ThreadsPlugin)
@@ -198,6 +201,11 @@ class _WorkerInterceptor(Interceptor):
         self.used_runs: WeakSet[Run] = WeakSet()
         """The cached runs that have used the library."""
         self._inbound = WorkflowInbound.for_worker(settings, self.used_runs)
+
+    def start_searcher(self) -> DeadlockSearcher:
+        """Have this worker's runs search for deadlocks."""
+        self._inbound.searcher = searcher = DeadlockSearcher(self.client, self.settings.tuning)
+        return searcher
 
     def client(self) -> Client:
         assert self.worker is not None

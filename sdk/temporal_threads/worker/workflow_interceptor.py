@@ -76,6 +76,8 @@ class WorkflowInbound(WorkflowInboundInterceptor):
 
     settings: ClassVar[Settings]
     used_runs: ClassVar[WeakSet[Run]]
+    searcher: ClassVar[locks.Searcher | None] = None
+    """This is set once the worker runs. A replayer has none."""
 
     @classmethod
     def for_worker(cls, settings: Settings, used_runs: WeakSet[Run]) -> type[WorkflowInbound]:
@@ -99,6 +101,7 @@ class WorkflowInbound(WorkflowInboundInterceptor):
         INTERRUPTED.listen(run.part(ChildLinks).receive_interrupt_report)
         CommandReceiver(run).listen()
         locks.listen_for_notices()
+        run.part(locks.RunWaits).listen(self.searcher)
         screen_signals(run.loop, self._admit_signal)
 
         follow_parents_replies(run)

@@ -21,6 +21,7 @@ from temporal_threads.locks.in_activity.running import leases_over_activity
 from temporal_threads.locks.in_process.hosting import plugin_of, serving_locks
 from temporal_threads.locks.protocol import Address
 from temporal_threads.locks.protocol.terms import HeldPermits, leaves_no_room
+from temporal_threads.locks.protocol.waits import LeaseKey
 from temporal_threads.locks.status.holders import query_occupancy
 from temporal_threads.proto.locks_pb2 import Request
 
@@ -32,6 +33,11 @@ def environment_under(leases: Iterable[tuple[Address, int]]) -> dict[str, str]:
     """Return the variable that tells a command of these tokens, and of those round this process."""
     own = ((locked.lock_id, str(token)) for locked, token in leases)
     return {_VARIABLE: urlencode([*_from_environment(), *own])}
+
+
+def leases_of_lock_runs() -> list[LeaseKey]:
+    """Return the leases of every ``lock run`` round this process."""
+    return [LeaseKey(lock, int(token)) for lock, token in _from_environment() if token.isdecimal()]
 
 
 async def check_not_held_by_callers(client: Client, address: Address, terms: Request) -> None:

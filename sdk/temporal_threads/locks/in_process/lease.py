@@ -23,10 +23,12 @@ from temporalio import activity
 from temporalio.client import Client
 
 from temporal_threads.locks.background import in_background, start_in_background
+from temporal_threads.locks.blocking import HeldLease
 from temporal_threads.locks.in_activity.running import activity_task
 from temporal_threads.locks.in_process.callers import check_not_held_by_callers
 from temporal_threads.locks.in_process.hosting import plugin_of, serving_locks
 from temporal_threads.locks.in_process.proxy import ProxyClient, wait_out_dead_holder
+from temporal_threads.locks.in_process.waits import LoopWaits, family_of_caller
 from temporal_threads.locks.in_process.work import LeaseWork, watch_current_task
 from temporal_threads.locks.lease import (
     MAX_STALE_GRANTS,
@@ -38,6 +40,7 @@ from temporal_threads.locks.lease import (
 )
 from temporal_threads.locks.protocol import Address, fit
 from temporal_threads.locks.protocol.terms import HeldPermits, in_group, leaves_no_room
+from temporal_threads.locks.protocol.waits import LeaseKey
 from temporal_threads.proto.locks_pb2 import Request
 from temporal_threads.proto.proxy_pb2 import ProxyStatus
 from temporal_threads.runtime.durations import Duration, seconds
@@ -111,7 +114,11 @@ async def _ask(
         is_group = parts[0].HasField("group")
         named = in_group(parts, uuid.uuid4().hex, across_runs=True) if is_group else parts
         leases = [ProcessLease(client, address, terms, left, patience, owner) for terms in named]
-        answer = await _request_all(leases)
+        endless = LoopWaits.waiting(
+            address.lock_id, leases[0]._proxy, leases[0]._tuning, _held_in_loop
+        )
+        with endless if wait is None else nullcontext():
+            answer = await _request_all(leases)
         if answer.phase == ProxyStatus.HELD and all(lease._accept_grant() for lease in leases):
             return leases
         await _give_back(leases)
@@ -160,6 +167,23 @@ async def _give_back(leases: Sequence[ProcessLease]) -> None:
         lease._begin_release()
     for lease in leases:
         await lease._release()
+
+
+def _held_in_loop() -> tuple[list[HeldLease], set[asyncio.Task[None]]]:
+    """Give the leases that the running loop's tasks own, and the tasks that close their proxies."""
+    loop = asyncio.get_running_loop()
+    leases = [lease for lease in list(_OPEN_LEASES) if lease._loop is loop]
+    held = [
+        HeldLease(
+            LeaseKey(lease._lock.lock_id, lease.token),
+            lease._address.lock_id,
+            lease._owner,
+            lease if lease._outer_blocks is None else None,
+        )
+        for lease in leases
+        if lease.held and lease._owner is not None
+    ]
+    return held, {lease._closer for lease in leases}
 
 
 def _permits_held_by(task: asyncio.Task[object], lock: _LockIdentity) -> list[HeldPermits]:
@@ -237,6 +261,7 @@ class ProcessLease(Lease):
             patience,
             self._tuning,
             holder=f"activity {activity.info().activity_type}" if self._in_activity else "a script",
+            family=family_of_caller(),
             on_loss=self._check_for_loss_soon,
         )
         self._state = _ProcessLeaseState.REQUESTED

@@ -42,6 +42,7 @@ from temporal_threads.locks.in_process.refusals import (
 from temporal_threads.locks.in_process.reporter import ProcessReporter
 from temporal_threads.locks.protocol import Address, encode
 from temporal_threads.locks.protocol.terms import version_of_request
+from temporal_threads.locks.protocol.waits import PROXY_ID_PREFIX, new_proxy_id
 from temporal_threads.locks.server.host import Host
 from temporal_threads.locks.server.proxy_workflow import HEARTBEAT_ACTIVITY_ID, ProxyWorkflow
 from temporal_threads.locks.status.holders import query_occupancy
@@ -50,6 +51,7 @@ from temporal_threads.locks.table.loans import borrowed_members
 from temporal_threads.proto.leases_pb2 import Leases
 from temporal_threads.proto.locks_pb2 import Request, State
 from temporal_threads.proto.proxy_pb2 import ProxyStart, ProxyStatus
+from temporal_threads.proto.waits_pb2 import Waits
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.tuning import Tuning
 from temporal_threads.threads.failures import unpack
@@ -58,7 +60,6 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_ID_PREFIX = "lock-proxy:"
 _HAND_OFF_QUERY_SECONDS = 1
 _REPORT_POLL_SECONDS = 0.05
 # An update that fails with any other status is retried. A script cannot work with a server that has
@@ -86,7 +87,7 @@ async def wait_out_dead_holder(client: Client, address: Address) -> bool:
             if occupancy is None:
                 return False
             for holder in occupancy.holders:
-                if holder.ticket.workflow_id.startswith(_ID_PREFIX):
+                if holder.ticket.workflow_id.startswith(PROXY_ID_PREFIX):
                     proxy = plain.get_workflow_handle(holder.ticket.workflow_id)
                     # A proxy's one activity is pending for as long as its process heartbeats it.
                     if not (await proxy.describe()).raw_description.pending_activities:
@@ -116,6 +117,7 @@ class ProxyClient:
         tuning: Tuning,
         *,
         holder: str,
+        family: str,
         on_loss: Callable[[], object],
     ) -> None:
         self.grant = ProxyStatus()
@@ -125,6 +127,8 @@ class ProxyClient:
 
         self.is_used = False
         """Whether the user's code has had the lease. The holder sets this."""
+        self.waits: Waits | None = None
+        """What the heartbeats tell a search for deadlocks. The caller sets this while it waits."""
         self._may_have_grant = True
 
         # These three times are on this machine's monotonic clock.
@@ -150,9 +154,9 @@ class ProxyClient:
         self._on_loss = on_loss
         self._on_validity: Callable[[float], object] = lambda _: None
         self._users_client = client
-        self._client = present_client(client)
+        self.client = present_client(client)
         self._lock_id = address.lock_id
-        self._proxy_id = f"{_ID_PREFIX}{uuid.uuid4()}"
+        self.id = new_proxy_id(family)
         self._start_argument = ProxyStart(
             # An older host would drop the terms that it does not know, and ask on the others.
             version=version_of_request(terms),
@@ -174,7 +178,7 @@ class ProxyClient:
 
     @property
     def _handle(self) -> WorkflowHandle[Any, Any]:
-        return self._client().get_workflow_handle(self._proxy_id)
+        return self.client().get_workflow_handle(self.id)
 
     @property
     def valid_until(self) -> float:
@@ -210,10 +214,10 @@ class ProxyClient:
             task_queue = await self._cleanup.enter_async_context(serving_locks(self._users_client))
             self._started_at = time.monotonic()
             await despite_refusals(
-                lambda: self._client().start_workflow(
+                lambda: self.client().start_workflow(
                     ProxyWorkflow.run,
                     encode(self._start_argument),
-                    id=self._proxy_id,
+                    id=self.id,
                     task_queue=task_queue,
                 )
             )
@@ -291,7 +295,7 @@ class ProxyClient:
             lease = Leases.LeaseRef()
             lease.CopyFrom(self.grant.lease)
             lease.grace_ms = self._report_term_ms
-            self._reporter = ProcessReporter.join(self._client, lease, self._holder)
+            self._reporter = ProcessReporter.join(self.client, lease, self._holder)
 
     async def _stop_reporting(self) -> None:
         reporter, self._reporter = self._reporter, None
@@ -337,10 +341,10 @@ class ProxyClient:
 
     async def _let_time_skip_again(self) -> None:
         """The time-skipping server skips no more once a workflow has closed on an open activity."""
-        client = self._client()
+        client = self.client()
         if await is_time_skipping_server(client):
             heartbeats = client.get_async_activity_handle(
-                workflow_id=self._proxy_id, run_id=None, activity_id=HEARTBEAT_ACTIVITY_ID
+                workflow_id=self.id, run_id=None, activity_id=HEARTBEAT_ACTIVITY_ID
             )
             with suppress(RPCError):
                 await heartbeats.complete(None)
@@ -349,7 +353,7 @@ class ProxyClient:
         """After the release, return whether the lock may be on its way to another caller."""
         with suppress(RPCError, TimeoutError, WorkflowQueryFailedError):
             async with asyncio.timeout(_HAND_OFF_QUERY_SECONDS):
-                state = await query_state(self._client(), self._lock_id) or State()
+                state = await query_state(self.client(), self._lock_id) or State()
             # A pool returns a member's mutex when somebody waits for that mutex directly.
             mutex_returned = state.pool and self.grant.member not in borrowed_members(state)
             return bool(state.holders or mutex_returned)
@@ -377,7 +381,7 @@ class ProxyClient:
     async def _warn_if_unserved(self, task_queue: str) -> None:
         await asyncio.sleep(self._call_seconds)
         with suppress(RPCError):
-            if not self.grant.token and not await has_pollers(self._client(), task_queue):
+            if not self.grant.token and not await has_pollers(self.client(), task_queue):
                 logger.warning(
                     "No worker serves the lock task queue %r, so no lock can be granted: leave "
                     "ThreadsPlugin's host_locks on, or run `temporal-threads worker`",
@@ -389,27 +393,31 @@ class ProxyClient:
             # A failed heartbeat is retried soon, so the lease survives as long an outage as it can.
             due_in = self._confirmed_at + interval - time.monotonic()
             await asyncio.sleep(max(due_in, self._short_pause))
-            await self._heartbeat()
+            await self.heartbeat()
 
     async def _confirm_grant(self) -> None:
         """Heartbeat now, if the last heartbeat is too old for a holder, as a waiter's may be."""
         now = time.monotonic()
         while self._confirmed_at < now - self._interval:
             give_up_at = min(self._confirmed_at + self._silence, self._expires_at)
-            await self._heartbeat()
+            await self.heartbeat()
             if self.loss_reason or self._closed or time.monotonic() >= give_up_at:
                 return
             if self._confirmed_at < now:
                 await asyncio.sleep(self._short_pause)
 
-    async def _heartbeat(self) -> None:
-        sent, client = time.monotonic(), self._client()
+    async def heartbeat(self) -> bool:
+        """Send one heartbeat, and return whether the server took it."""
+        sent, client, waits = time.monotonic(), self.client(), self.waits
         request = RecordActivityTaskHeartbeatByIdRequest(
             namespace=client.namespace,
-            workflow_id=self._proxy_id,
+            workflow_id=self.id,
             activity_id=HEARTBEAT_ACTIVITY_ID,
             details=await client.data_converter.encode_wrapper(
-                [round((sent - self._started_at) * 1000)]
+                [
+                    round((sent - self._started_at) * 1000),
+                    *([] if waits is None else [encode(waits)]),
+                ]
             ),
             identity=client.identity,
         )
@@ -421,6 +429,8 @@ class ProxyClient:
             if not (answer.cancel_requested or answer.activity_paused or answer.activity_reset):
                 self._confirmed_at = max(self._confirmed_at, sent)
                 self._on_validity(self.valid_until)
+                return True
+        return False
 
     async def _update_and_record(self, update: _Update, argument: float) -> None:
         try:

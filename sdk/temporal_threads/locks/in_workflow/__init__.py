@@ -10,5 +10,6 @@ two halves, which know nothing of each other:
   carries the lease into child workflows.
 
 ``carrying`` keeps a lease over continue-as-new, during which it is ``parked``.
-``self_deadlock`` refuses a request that would wait for its own caller.
+``self_deadlock`` refuses a request that would wait for its own caller, and ``waits`` is the run's
+part in finding every other deadlock.
 """

@@ -18,6 +18,7 @@ from temporalio import workflow
 from temporal_threads import compat
 from temporal_threads.locks.in_workflow.parked import ParkedLease
 from temporal_threads.locks.in_workflow.request import AnswerKind, LockAnswer, LockRequest
+from temporal_threads.locks.in_workflow.waits import Release, RunWaits
 from temporal_threads.locks.lease import lost
 from temporal_threads.locks.protocol import Address
 from temporal_threads.locks.protocol.terms import HeldPermits, leaves_no_room
@@ -26,6 +27,7 @@ from temporal_threads.proto.locks_pb2 import Custody, Request
 from temporal_threads.runtime.carry_over import CarryOver, Section
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import wait_ignoring_cancel
+from temporal_threads.threads.awaits import tasks_of
 from temporal_threads.threads.scope import Ending
 from temporal_threads.threads.tree import AnyThread, LocalTree
 
@@ -153,6 +155,7 @@ class LeaseCarrier:
             self._run.watch_clock(self._review_soon)
         leases = self._parked.setdefault(thread, [])
         leases.append(parked)
+        self._run.part(RunWaits).note_owner(parked.request, partial(_next_use_by, thread))
         # Equal calls get their leases in the order in which they first asked for them.
         leases.sort(key=lambda each: each.request.number)
         thread.scope.on_code_end = partial(self._on_code_end, thread)
@@ -232,6 +235,11 @@ class LeaseCarrier:
             is_hopeless = _leave_no_permit(blocking, request.address, request.message)
             if is_hopeless and _end_waits_for(holder, thread, task):
                 request.turn_away(_HANDED_OVER)
+
+
+def _next_use_by(thread: AnyThread) -> Release | None:
+    """A parked lease is claimed or released only if its thread goes on."""
+    return next(map(Release, tasks_of([thread])), None)
 
 
 def _end_waits_for(holder: AnyThread, thread: AnyThread, task: asyncio.Task[object] | None) -> bool:

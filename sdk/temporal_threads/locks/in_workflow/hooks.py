@@ -29,6 +29,8 @@ from temporal_threads.locks.in_workflow.carrying import LeaseCarrier as LeaseCar
 from temporal_threads.locks.in_workflow.inheritance import inherit_leases as inherit_leases
 from temporal_threads.locks.in_workflow.request_table import RequestTable
 from temporal_threads.locks.in_workflow.tenure import TaskOrigins
+from temporal_threads.locks.in_workflow.waits import RunWaits as RunWaits
+from temporal_threads.locks.in_workflow.waits import Searcher as Searcher
 from temporal_threads.locks.in_workflow.work import Operation
 from temporal_threads.locks.protocol import ACQUIRE_LOCK_SIGNAL_NAME, NOTICE_SIGNAL
 from temporal_threads.proto.locks_pb2 import Notice

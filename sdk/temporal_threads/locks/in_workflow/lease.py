@@ -12,7 +12,13 @@ from typing import Self
 
 from temporalio import workflow
 
-from temporal_threads.errors import LimitError, LockError, LockLostError, ThreadsError
+from temporal_threads.errors import (
+    DeadlockError,
+    LimitError,
+    LockError,
+    LockLostError,
+    ThreadsError,
+)
 from temporal_threads.locks.in_workflow.attachment import LeaseAttachment, RunLeases, leases_over
 from temporal_threads.locks.in_workflow.carrying import LeaseCarrier, check_may_carry
 from temporal_threads.locks.in_workflow.observer import LeaseObserver
@@ -29,6 +35,7 @@ from temporal_threads.locks.in_workflow.request_table import RequestTable
 from temporal_threads.locks.in_workflow.self_deadlock import SelfDeadlockCheck
 from temporal_threads.locks.in_workflow.tenure import TaskOrigins, Tenure, current_task
 from temporal_threads.locks.in_workflow.threads import end_threads_under
+from temporal_threads.locks.in_workflow.waits import Release, RunWaits
 from temporal_threads.locks.lease import MAX_STALE_GRANTS, OUTCOMES, Lease, lost, timed_out
 from temporal_threads.locks.protocol import Address, fit
 from temporal_threads.proto.leases_pb2 import Leases
@@ -92,7 +99,7 @@ async def _acquire(
     deadline = deadline_after(wait_timeout, "wait_timeout")
     if parts[0].carry and (carried := _claim(scope, address, parts)):
         return carried
-    stale_grants = 0
+    stale_grants, waits, task = 0, run.part(RunWaits), current_task()
     while True:
         checkpoint(run)
         _check_can_ask(scope, address, parts[0])
@@ -101,6 +108,7 @@ async def _acquire(
         wait = _Wait(group, scope.thread)
         if deadline is None:
             carrier.note_endless_wait(requests[0], scope.thread)
+            waits.note_endless_wait(requests[0], scope.thread)
         try:
             answer = await group.next_answer(deadline)
         except asyncio.CancelledError:
@@ -110,6 +118,7 @@ async def _acquire(
             raise
         finally:
             carrier.note_wait_ended(requests[0])
+            waits.note_wait_ended(task)
         if wait.withdrawn:
             raise asyncio.CancelledError
         if wait.thread is not scope.thread:
@@ -207,6 +216,14 @@ def _error_for(request: LockRequest, answer: LockAnswer) -> ThreadsError:
             return LockError(
                 f"cannot lock {resource!r}: {answer.reason}", resource=resource, non_retryable=True
             )
+        case AnswerKind.DEADLOCK if answer.deadlock is not None:
+            return DeadlockError(
+                f"locking {resource!r} would wait for ever: {'; '.join(answer.deadlock.cycle)}. "
+                "Take locks in one order everywhere, or together with lock_all or acquire_all",
+                resource=resource,
+                cycle=answer.deadlock.cycle,
+                non_retryable=answer.deadlock.non_retryable,
+            )
         case AnswerKind.GRANT_VOID:
             return lost(request.grant.member or resource, request.grant.token, answer.reason)
         case AnswerKind.EXTENDED if ReplayGate.LEASES.is_open():
@@ -264,6 +281,7 @@ class WorkflowLease(Lease):
         self._thread = thread
         self._owner = thread.scope
         self._block: Block | None = None
+        self._releaser: asyncio.Task[object] | None = None
         self._left_behind_by = ""
         """The event that released the lease, if no code asked for that."""
         self.member = request.grant.member
@@ -281,6 +299,7 @@ class WorkflowLease(Lease):
         deadlock_check = run.part(SelfDeadlockCheck)
         deadlock_check.add(attachment, thread)
         request.when_closed(partial(deadlock_check.remove, attachment))
+        run.part(RunWaits).note_owner(request, self._who_releases)
         callbacks = LeaseCallbacks(
             on_lost=self._on_lost,
             on_extended=attachment.note_extended,
@@ -385,6 +404,18 @@ class WorkflowLease(Lease):
             resized=grant.resized,
         )
 
+    def _who_releases(self) -> Release | None:
+        """Say which task has to go on before this lease is released, if that is known."""
+        work, driver, taker = self.attachment.work, self._owner.driver, self._tenure.taker
+        if self._releaser is not None:
+            return Release(self._releaser, work=work)
+        if self.attachment in self._run.part(RunLeases).leases or self._owner.closed:
+            # A handler has left it to the run, so a later handler may unlock it.
+            return None
+        if self._block is not None:
+            return Release(driver.task, work=work)
+        return Release(driver.task if taker.done() else taker, self, work)
+
     def _wait_reason(self) -> WaitReason:
         return WaitReason("lease", f"its lease on {clip(self.resource)!r}")
 
@@ -477,7 +508,7 @@ class WorkflowLease(Lease):
         )
 
     def _note_releaser(self) -> None:
-        task = caller = current_task()
+        self._releaser = task = caller = current_task()
         if getattr(task.get_coro(), "cr_code", None) is WorkflowLease.unlock.__code__:
             # ``gather``, ``wait_for`` and ``shield`` make the call in a task of their own.
             caller = self._run.part(TaskOrigins).creator_of(task)

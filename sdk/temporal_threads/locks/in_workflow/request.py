@@ -17,6 +17,7 @@ from temporal_threads.locks.in_workflow.holder import Holder
 from temporal_threads.locks.in_workflow.outbox import LockOutbox, next_repeat_seconds
 from temporal_threads.locks.protocol import CARRY_VERSION, Address
 from temporal_threads.proto.locks_pb2 import Custody, Extend, Notice, Request
+from temporal_threads.proto.waits_pb2 import Deadlock
 from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import RETRY, Unserved, WaitQueue, park
@@ -75,6 +76,8 @@ class AnswerKind(Enum):
     """The server refuses to deliver the request, or a Go worker hosts the lock."""
     GRANT_VOID = auto()
     """The grant was made to the run that this one replaced in a reset."""
+    DEADLOCK = auto()
+    """The request has been chosen to give up, so that the others of its cycle can go on."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,7 @@ class LockAnswer:
     kind: AnswerKind
     reason: str = ""
     """The cause of a refusal, as a phrase for an error message."""
+    deadlock: Deadlock | None = None
 
 
 GO_HOSTED = LockAnswer(

@@ -27,6 +27,11 @@ class Operation:
         self._handle: asyncio.Future[Any] | None = None
         self._cancelled = False
 
+    @property
+    def handle(self) -> asyncio.Future[Any] | None:
+        """Its handle, once it has started."""
+        return self._handle
+
     def note_started(self, handle: asyncio.Future[Any]) -> None:
         self._handle = handle
         if self._cancelled and self.thread is None:
@@ -73,6 +78,12 @@ class WorkTracker:
     def child_threads(self) -> list[AnyThread]:
         """The threads whose child workflows run under the lease."""
         return [each.thread for each in self._operations if each.thread is not None]
+
+    @property
+    def handles(self) -> list[asyncio.Future[Any]]:
+        """The handles of the work that has started and not ended."""
+        started = (each.handle for each in self._operations)
+        return [*self._activities, *(handle for handle in started if handle is not None)]
 
     def note_work_may_be_running(self) -> None:
         self._work_may_be_running = True

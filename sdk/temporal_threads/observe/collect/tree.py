@@ -6,6 +6,7 @@ import asyncio
 import json
 from collections import Counter
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from temporalio.api.common.v1 import Payload
@@ -14,6 +15,7 @@ from temporalio.converter import AdvancedJSONEncoder, PayloadConverter
 from temporalio.service import RPCError
 
 from temporal_threads.client.lookup import describe, is_running, plain_client
+from temporal_threads.locks.status.cycles import Cycle, find_cycle
 from temporal_threads.locks.status.holders import LockHolder, query_member_holders, query_occupancy
 from temporal_threads.observe.collect.queries import (
     CONCURRENT_CALLS,
@@ -89,6 +91,7 @@ class _AwaitedLock:
 
     waiters: int
     holders: list[LockHolder]
+    cycle: Cycle | None = None
 
 
 class _TreeCollector:
@@ -214,6 +217,8 @@ class _TreeCollector:
                 )
                 continue
             wait.waiters = lock.waiters
+            if lock.cycle is not None:
+                thread.notes.append(f"a deadlock holds up lock {wait.lock_id}: {lock.cycle}")
             for holder in lock.holders[:_MAX_HOLDERS]:
                 ticket = holder.ticket
                 # A holder's thread can be named only if that thread is in this tree.
@@ -235,9 +240,13 @@ class _TreeCollector:
                 if lock is None:
                     return _AwaitedLock(waiters=0, holders=[])
                 direct = await query_member_holders(client, lock.state, _MAX_HOLDERS)
-                return _AwaitedLock(len(lock.state.waiters), [*lock.holders, *direct])
         except (TimeoutError, RPCError, WorkflowQueryFailedError):
             return None
+        cycle = None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._querier.timeout), self._slots:
+                cycle = await find_cycle(client, lock_id)
+        return _AwaitedLock(len(lock.state.waiters), [*lock.holders, *direct], cycle)
 
 
 def _decode_variable(variable: pb.VariableEntry, converter: PayloadConverter) -> None:
