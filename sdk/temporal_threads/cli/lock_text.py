@@ -16,6 +16,7 @@ from temporal_threads.locks.status.results import HolderStatus, LockStatus, Wait
 
 _NAMED_HOLDERS = 3
 
+DEADLOCK_HEADING = "Deadlock, in which the first request is to get DeadlockError:"
 STILL_RUNNING_HINT = (
     "The lock waits for work that is still running. Stop that work, or override it with "
     "`lock release --force`."
@@ -74,6 +75,9 @@ def status_text(status: LockStatus) -> str:
         parts += [table(["STILL RUNNING", "HOLDER", "TOKEN"], rows), STILL_RUNNING_HINT]
     if status.waiters:
         parts.append(_waiters_table(status))
+    if status.deadlock is not None:
+        lines = (f"  {one_line(line)}" for line in status.deadlock.lines())
+        parts.append("\n".join([DEADLOCK_HEADING, *lines]))
     if not status.served:
         parts.append(unserved_warning(status.task_queue))
     return "\n\n".join(parts)

@@ -30,7 +30,7 @@ def show_status(
             nonlocal has_read
             reader = reader_for(session)
             lock, has_read = await choose_lock(reader, candidates, quiet=has_read), True
-            return status_of(await reader.without_closed_waiters(lock))
+            return status_of(await reader.with_deadlock(await reader.without_closed_waiters(lock)))
 
         return View(read, status_text, status_json)
 

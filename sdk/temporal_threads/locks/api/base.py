@@ -144,7 +144,8 @@ class BaseLock:
         assert client is not None
         plugin = plugin_of(client)
         reader = LockReader(client, plugin.lock_task_queue, tuning=plugin.tuning)
-        return status_of(await reader.without_closed_waiters(await reader.read(address)))
+        reading = await reader.without_closed_waiters(await reader.read(address))
+        return status_of(await reader.with_deadlock(reading))
 
     def _check_namespace(self) -> None:
         """Refuse a colon, which would give different locks the same workflow ID.

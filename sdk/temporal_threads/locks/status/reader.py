@@ -21,6 +21,7 @@ from temporal_threads.errors import LockError
 from temporal_threads.locks.protocol import Address
 from temporal_threads.locks.protocol.rates import is_from_process
 from temporal_threads.locks.recovery import inherited_state
+from temporal_threads.locks.status.cycles import Cycle, find_cycle
 from temporal_threads.locks.status.holders import LockHolder, read_occupancy
 from temporal_threads.locks.status.query import has_pollers, query_state
 from temporal_threads.locks.status.rates import recorded_bucket
@@ -61,6 +62,7 @@ class LockReading:
     """Whether a worker serves ``task_queue``. If none does, nothing changes until one comes."""
     ageing_ms: int
     """How long a waiter takes to rise by one level of priority."""
+    deadlock: Cycle | None = None
 
     @property
     def in_use(self) -> bool:
@@ -118,6 +120,13 @@ class LockReader:
         del state.waiters[:]
         state.waiters.extend(compress(waiters, are_open))
         return replace(reading, state=state)
+
+    async def with_deadlock(self, reading: LockReading) -> LockReading:
+        """Look for a deadlock, at the cost of asking the holders what they wait for."""
+        if not (reading.served and reading.holders and reading.state.waiters):
+            return reading
+        cycle = await find_cycle(self._client, reading.address.lock_id, tuning=self._tuning)
+        return replace(reading, deadlock=cycle)
 
     async def read_table(self, lock_id: str) -> TableReading:
         """Read the table of one lock workflow, without following loans."""

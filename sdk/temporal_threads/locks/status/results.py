@@ -11,6 +11,7 @@ from datetime import datetime
 from typing import Literal
 
 from temporal_threads.locks.protocol.address import AddressKind
+from temporal_threads.locks.status.cycles import Cycle
 
 HolderState = Literal["held", "unclaimed", "ending"]
 MemberState = Literal["free", "drained", "held", "held directly", "removed"]
@@ -124,3 +125,5 @@ class LockStatus:
     """In order of name."""
     rate: RateStatus | None = None
     """Only a rate limit has this, once a caller has stated its terms."""
+    deadlock: Cycle | None = None
+    """A cycle that its waiters are in or behind, until one request gets ``DeadlockError``."""

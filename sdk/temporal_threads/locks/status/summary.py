@@ -50,6 +50,7 @@ def status_of(reading: LockReading) -> LockStatus:
         waiters=_waiters(reading, members, now),
         members=members,
         rate=rate_status(state, now),
+        deadlock=reading.deadlock,
     )
 
 
