@@ -49,11 +49,11 @@ def hold_back_searches(monkeypatch):
     """Keep each search from its second look, and so keep cycles standing, until ``set()``."""
     permission, confirm = threading.Event(), deadlocks._LockWatch._confirm_and_break
 
-    async def when_permitted(watch, cycles):
+    async def when_permitted(*args):
         # Searches run on another thread's loop.
         while not permission.is_set():
             await asyncio.sleep(0.02)
-        await confirm(watch, cycles)
+        await confirm(*args)
 
     monkeypatch.setattr(deadlocks._LockWatch, "_confirm_and_break", when_permitted)
     return permission

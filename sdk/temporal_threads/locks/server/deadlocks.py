@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import ClassVar
 
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.testservice.v1 import LockTimeSkippingRequest, UnlockTimeSkippingRequest
@@ -42,6 +43,8 @@ logger = logging.getLogger(__name__)
 _CONCURRENT_SEARCHES = 8
 _MAX_POLLS = 200
 _FIRST_RETRY_SECONDS = 0.5
+# Overlapping cycles are broken in turn. The first victim gets this long to release what it holds.
+_AFTER_BREAK_SECONDS = 2.0
 _LONGEST_RETRY_SECONDS = 3600.0
 # After this many searches without its ticket, a suspect is taken to have ended on another worker.
 _MOST_ABSENCES = 7
@@ -69,6 +72,9 @@ class _Case:
 class DeadlockSearcher:
     """Searches on behalf of one worker's runs, or of one event loop's requests."""
 
+    clock_holds: ClassVar[set[object]] = set()
+    """The searches of this process that are keeping a time-skipping server's clock still."""
+
     def __init__(self, client: Callable[[], Client], tuning: Tuning) -> None:
         """``client`` gives a plain client."""
         self.client = client
@@ -77,6 +83,8 @@ class DeadlockSearcher:
         self.polls = asyncio.Semaphore(_MAX_POLLS)
         self.breaking = asyncio.Lock()
         """Every lock of a cycle may find it. One at a time looks again, so only one signals."""
+        self.broken_at: dict[frozenset[object], float] = {}
+        """When each of the cycles that were broken last was broken."""
         self._watches: dict[str, _LockWatch] = {}
         self._suspects: dict[Owner, set[Suspect]] = {}
         self._reviews: dict[tuple[str, str], asyncio.Task[object]] = {}
@@ -130,7 +138,9 @@ class DeadlockSearcher:
             self._suspects.pop(owner, None)
         if hold and self._holding_clock is None:
             held = asyncio.Event()
-            self._holding_clock = asyncio.create_task(self._hold_clock(held))
+            self._holding_clock = holding = asyncio.create_task(self._hold_clock(held))
+            self.clock_holds.add(holding)
+            holding.add_done_callback(self.clock_holds.discard)
             await held.wait()
 
     async def _review(self, run: tuple[str, str]) -> None:
@@ -209,7 +219,7 @@ class _LockWatch:
     @property
     def is_busy(self) -> bool:
         """Whether a search is under way, or is about to begin."""
-        return self._is_searching or self._due_at <= time.monotonic() + _FIRST_RETRY_SECONDS
+        return self._is_searching or self._due_at <= time.monotonic() + _AFTER_BREAK_SECONDS
 
     @property
     def _due_at(self) -> float:
@@ -268,7 +278,7 @@ class _LockWatch:
         survey, cycles, is_complete = await self._look([self.lock_id])
         if cycles:
             async with self._searcher.breaking:
-                await self._confirm_and_break(cycles)
+                await self._confirm_and_break(cycles, now)
         view = survey.locks[self.lock_id]
         self._known_requests = {ticket.request.id for ticket in view.state.waiters}
         # Without priorities or groups, no arrival or release changes who is in whose way.
@@ -276,6 +286,8 @@ class _LockWatch:
             ticket.request.priority or ticket.request.group.id for ticket in view.state.waiters
         )
         absent = {key for key in cases if is_complete and not _has_ticket(view, key[1])}
+        if cycles:
+            self._retry_seconds = max(self._retry_seconds, _AFTER_BREAK_SECONDS)
         if cycles or absent or not is_complete:
             self._search_again()
         else:
@@ -292,13 +304,19 @@ class _LockWatch:
             survey = Survey(reader, TableConfig.of(tuning))
             return survey, await survey.cycles(lock_ids), reader.is_complete
 
-    async def _confirm_and_break(self, cycles: list[list[Wait]]) -> None:
+    async def _confirm_and_break(self, cycles: list[list[Wait]], began_at: float) -> None:
         """One look reads its callers at different times. What two looks agree on stood between."""
+        searcher = self._searcher
+        # A search from another lock may have broken a cycle since this one began.
+        broken = {cycle for cycle, at in searcher.broken_at.items() if at >= began_at}
+        if not (seen_before := set(map(_identity_of, cycles)) - broken):
+            return
         survey, again, _ = await self._look([self.lock_id])
-        seen_before = set(map(_identity_of, cycles))
+        searcher.broken_at = {}
         for cycle in again:
             if _identity_of(cycle) in seen_before:
                 await self._break(survey, cycle)
+                searcher.broken_at[_identity_of(cycle)] = time.monotonic()
 
     async def _break(self, survey: Survey, cycle: list[Wait]) -> None:
         victim = victim_of(cycle)
