@@ -24,6 +24,7 @@ from temporalio.client import Client
 from temporalio.service import RPCError
 
 from temporal_threads.client.lookup import describe, is_running
+from temporal_threads.locks.server.deadlocks import DeadlockSearcher
 from temporal_threads.testing.open_work import OpenWork, read_open_work
 
 logger = logging.getLogger(__name__)
@@ -157,12 +158,17 @@ class SkippingClock:
         """
         earlier, earlier_time = None, None
         while not (await asyncio.wait([step], timeout=_STALL_POLL_SECONDS))[0]:
+            if DeadlockSearcher.clock_holds:
+                # A search for deadlocks lifts its own hold.
+                earlier = None
+                continue
             work, asked_at = await self._open_work(), time.monotonic()
             now = (await self.now()).timestamp()
             if work == earlier and earlier_time is not None and not work.is_busy:
                 real_seconds = time.monotonic() - earlier_time[0]
                 stood_still = now - earlier_time[1] <= real_seconds + _STALL_POLL_SECONDS
-                if stood_still and work == await self._open_work() and not step.done():
+                is_idle = stood_still and work == await self._open_work()
+                if is_idle and not step.done() and not DeadlockSearcher.clock_holds:
                     await self._lift_hold()
             earlier, earlier_time = work, (asked_at, now)
 
