@@ -329,6 +329,11 @@ async def unlocks(lease) -> None:
     await lease.unlock()
 
 
+async def keeps(lease) -> None:
+    await lease.extend(60)
+    await forever()
+
+
 async def in_block(how: str) -> None:
     match how:
         case "join":
@@ -391,10 +396,16 @@ async def in_block(how: str) -> None:
 @thread
 async def holds_a(how: str) -> str:
     try:
-        if how in ("unlock", "no block", "passed on", "sibling"):
+        if how in ("unlock", "no block", "passed on", "for a handler", "sibling"):
             lease = await mutex().lock("a", 600) if how != "sibling" else None
             if how == "passed on":
                 spawn(unlocks, lease)
+            elif how == "for a handler":
+
+                async def release() -> None:
+                    await lease.unlock()
+
+                workflow.set_signal_handler("release", release)
             elif how == "sibling":
                 spawn(nests, "work", [A, C])
             await gate("has a")
@@ -406,7 +417,17 @@ async def holds_a(how: str) -> str:
                 await takes_b()
         elif how == "timeout above":
             async with scope(timeout=600):
-                await spawn(holds_a, "join", placement=ChildWorkflow())
+                return await spawn(holds_a, "join", placement=ChildWorkflow())
+        elif how.startswith("race above"):
+            placement = ChildWorkflow() if how.endswith("child") else None
+            job = spawn(holds_a, "join", placement=placement)
+            await wait_any(job, spawn(forever))
+            return await job
+        elif how == "extended by another":
+            async with mutex().lock("a", 600) as lease:
+                go(keeps, lease)
+                await gate("has a")
+                await takes_b()
         else:
             async with mutex().lock("a", 600):
                 await gate("has a")
@@ -433,6 +454,7 @@ async def cross(runner, how, *, holder_last):
 
 BLOCKING = ["join", "end of block", "wait_all", "gather", "task group", "shield", "wait"]
 BLOCKING += ["child thread", "grandchild", "activity", "unlock", "no block"]
+BLOCKING += ["timeout above", "race above", "race above a child", "extended by another"]
 
 
 @pytest.mark.parametrize("how", BLOCKING)
@@ -452,8 +474,8 @@ async def test_a_rival_finds_the_work_that_blocks_a_holder(runner, lab, how):
 
 
 WORKING = ["go", "spawn and work", "bare task", "wait_any", "first completed"]
-WORKING += ["passed on", "sibling"]
-TIMED = ["scope timeout", "timeout", "wait_for", "timed child", "timeout above", "wait_timeout"]
+WORKING += ["passed on", "for a handler", "sibling"]
+TIMED = ["scope timeout", "timeout", "wait_for", "timed child", "wait_timeout"]
 
 
 @pytest.mark.parametrize("how", WORKING + TIMED)
@@ -463,6 +485,8 @@ async def test_a_holder_that_can_go_on_is_not_blocked(runner, lab, how):
         await Lock(runner, resource="b").until(1, 1)
         assert await find_cycle(runner.client, Lock(runner, resource="b").id) is None
         runner.open("work", "work 1")
+        if how == "for a handler":
+            await holder.signal("release")
         if how in TIMED:
             await holder.cancel()
         else:
@@ -579,16 +603,6 @@ async def test_a_wait_for_a_carried_lease_does_not_hold_up_continue_as_new(
 # Scripts.
 
 
-async def outcome(task):
-    """A test has a timeout, which would cover any task that it awaited."""
-
-    async def is_done():
-        return task.done()
-
-    await until(is_done)
-    return task.result()
-
-
 async def script(first, second, holds, may_go_on):
     async with first():
         holds.set()
@@ -609,7 +623,7 @@ async def test_a_script_and_a_workflow(runner, lab):
         rival = await start(runner, "rival", B, A)
         await ask(runner, rival, "rival", "a")
         may_go_on.set()
-        cycle = await outcome(task)
+        cycle = await task
         assert await runner.result(rival) == []
     assert cycle[0].startswith(f"process {runner.client.identity} waits for mutex:")
 
@@ -620,7 +634,7 @@ async def test_a_script_that_holds_a_member_and_asks_for_a_group_with_it(runner,
     may_go_on = asyncio.Event()
     may_go_on.set()
     locks = partial(lab.pool.acquire, 600), partial(lab.pool.acquire_all, [{}, {}], 600)
-    assert len(await outcome(asyncio.create_task(script(*locks, may_go_on, may_go_on)))) == 1
+    assert len(await asyncio.create_task(script(*locks, may_go_on, may_go_on))) == 1
     await Lock(runner, "pool").until(0, 0)
 
 
@@ -664,4 +678,4 @@ async def test_a_script_finds_its_own_deadlock_before_the_server_lists_it(runner
     may_go_on = asyncio.Event()
     may_go_on.set()
     locks = [partial(lab.pool.acquire, 600)] * 2
-    assert len(await outcome(asyncio.create_task(script(*locks, may_go_on, may_go_on)))) == 1
+    assert len(await asyncio.create_task(script(*locks, may_go_on, may_go_on))) == 1

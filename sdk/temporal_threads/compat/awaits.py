@@ -64,8 +64,16 @@ class AwaitGraph:
         self._awaited: dict[Future, Awaited] = {}
 
     def needed_by(self, future: Future) -> set[Future]:
-        """Give ``future``, and all that has to end before it can. See also ``may_be_cancelled``."""
-        return _closure([future], lambda each: self._awaited_by(each).needed)
+        """Give ``future``, and all that has to end before it can.
+
+        A task that has set a timeout needs nothing, and is left out with all that it awaits. A
+        timeout or a race in code that awaits ``future`` makes no difference.
+        """
+
+        def untimed(futures: Iterable[Future]) -> list[Future]:
+            return [each for each in futures if each not in self._timed]
+
+        return _closure(untimed([future]), lambda each: untimed(self._awaited_by(each).needed))
 
     def may_be_cancelled(self, future: Future) -> bool:
         """Say whether a timeout or a race covers ``future``, or anything that awaits it."""
@@ -88,8 +96,11 @@ class AwaitGraph:
         """
         search = _ReferenceSearch(targets)
         found: dict[int, set[Task]] = {id(target): set() for target in targets}
-        # A handler that has yet to start can reach whatever the workflow's object can.
+        # A handler that has yet to start can reach the workflow's object, and its own closure.
         everyones = search.reached_from(getattr(self._loop, "_object", None))
+        for handlers in ("_signals", "_updates"):
+            for definition in getattr(self._loop, handlers, {}).values():
+                everyones |= search.reached_from(definition.fn)
         for task in self.tasks:
             if task not in ignored:
                 for target in search.reached_from(task.get_coro()):
@@ -140,12 +151,15 @@ class AwaitGraph:
         return [task for task in tasks if not task.done()]
 
     @cached_property
+    def _timed(self) -> set[Future]:
+        return {task for owner in self._timer_owners() for task in self._cancelled_by(owner)}
+
+    @cached_property
     def _cancellable(self) -> set[Future]:
-        timed = [task for owner in self._timer_owners() for task in self._cancelled_by(owner)]
-        racers = (self._awaited_by(task).raced for task in self.tasks)
-        raced = [each for futures in racers for each in self._with_dependants(futures)]
+        raced = [each for task in self.tasks for each in self._awaited_by(task).raced]
         return _closure(
-            [*timed, *raced], lambda each: self._with_dependants(self._awaited_by(each).needed)
+            self._with_dependants([*self._timed, *raced]),
+            lambda each: self._with_dependants(self._awaited_by(each).needed),
         )
 
     def _timer_owners(self) -> Iterator[object]:

@@ -59,9 +59,7 @@ class ThreadAwaits(AwaitGraph):
     def _cancelled_by(self, timer_owner: object) -> Iterable[Future]:
         if not isinstance(timer_owner, _TimedBlock) or timer_owner._block is None:
             return super()._cancelled_by(timer_owner)
-        timed = timer_owner._block.scope
-        members = [each for each in timed.thread.descendants() if _is_within(each._owner, timed)]
-        return [timed.driver.task, *tasks_of(_with_descendants(members))]
+        return [timer_owner._block.scope.driver.task]
 
     def _with_dependants(self, cancelled: Collection[Future]) -> Iterable[Future]:
         threads = [self._threads[each] for each in cancelled if each in self._threads]
@@ -70,9 +68,3 @@ class ThreadAwaits(AwaitGraph):
 
 def _with_descendants(threads: Iterable[AnyThread]) -> list[AnyThread]:
     return [each for thread in threads for each in (thread, *thread.descendants())]
-
-
-def _is_within(scope: ThreadScope | None, outer: ThreadScope) -> bool:
-    while scope is not None and scope is not outer:
-        scope = scope._outer
-    return scope is outer

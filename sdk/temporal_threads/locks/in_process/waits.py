@@ -2,7 +2,7 @@
 
 A process takes no query, so it says what each request blocks in the heartbeats of that request's
 proxy. Nothing tells it when one of its tasks begins to await another, so it looks at them every
-second. That makes no call to the server unless the answer has changed.
+second, or less often if that is slow. That calls the server only if the answer has changed.
 """
 
 from __future__ import annotations
@@ -36,6 +36,10 @@ from temporal_threads.proto.waits_pb2 import Waits
 from temporal_threads.runtime.tuning import Tuning
 
 _LOOK_SECONDS = 1.0
+_LONGEST_LOOK_SECONDS = 30.0
+# A look holds up the user's loop, and may take this share of its time.
+_SHARE_FOR_LOOKS = 0.005
+_SHARE_FOR_NEW_REQUESTS = 0.05
 # The server lists a new proxy only after a while, so two processes that search at the same moment
 # may miss each other. Each therefore searches once more.
 _DELAYS_UNTIL_LAST_SEARCH = 6
@@ -83,6 +87,8 @@ class LoopWaits:
         self._waits: dict[Future, _EndlessWait] = {}
         self._searchers: dict[object, DeadlockSearcher] = {}
         self._timer: asyncio.TimerHandle | None = None
+        self._cost = 0.0
+        """The seconds of CPU time that the latest look took."""
 
     @classmethod
     @contextmanager
@@ -109,7 +115,9 @@ class LoopWaits:
         wait = self._waits[task] = _EndlessWait(
             lock_id, proxy, searcher, caller, top, bool(leases_over_activity()), time.monotonic()
         )
-        self._look_by(loop, AT_ONCE_SECONDS)
+        # A caller that holds nothing cannot close a cycle alone.
+        soonest = AT_ONCE_SECONDS if held()[0] else tuning.deadlock_search_seconds
+        self._look_by(loop, max(soonest, self._cost / _SHARE_FOR_NEW_REQUESTS))
         try:
             yield
         finally:
@@ -128,8 +136,15 @@ class LoopWaits:
             self._timer = loop.call_later(seconds, self._look, loop)
 
     def _look(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._timer = None
-        self._look_by(loop, _LOOK_SECONDS)
+        self._timer, began = None, time.thread_time()
+        try:
+            self._tell_of_changes(loop)
+        finally:
+            self._cost = time.thread_time() - began
+            pause = max(self._cost / _SHARE_FOR_LOOKS, _LOOK_SECONDS)
+            self._look_by(loop, min(pause, _LONGEST_LOOK_SECONDS))
+
+    def _tell_of_changes(self, loop: asyncio.AbstractEventLoop) -> None:
         graph, (held, own_tasks) = AwaitGraph(loop), self._held()
         blocked = leases_blocked_by(graph, held, self._waits.__contains__, own_tasks)
         in_waits = {lease.key: lease for leases in blocked.values() for lease in leases}
@@ -142,9 +157,9 @@ class LoopWaits:
                 time.monotonic() - wait.since,
                 wait.searcher.tuning.deadlock_search_seconds,
             )
-            if not graph.may_be_cancelled(task):
-                blocks_end = wait.top is not None and task in blocking_end[wait.top]
-                leases = [lease.key for lease in blocked.get(task, ())]
+            blocks_end = wait.top is not None and task in blocking_end[wait.top]
+            leases = [lease.key for lease in blocked.get(task, ())]
+            if leases or blocks_end or not graph.may_be_cancelled(task):
                 if blocks_end and not said.activity_id:
                     leases += leases_of_lock_runs()
                 entry = said.waits.add(lock_id=wait.lock_id, blocks_end=blocks_end)

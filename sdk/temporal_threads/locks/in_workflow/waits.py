@@ -184,8 +184,11 @@ class RunWaits:
             answer.parent_workflow_id, answer.parent_run_id = parent.workflow_id, parent.run_id
         for future in filter(self._is_wait, graph.tasks):
             said = Waits.Wait(may_be_cancelled=graph.may_be_cancelled(future))
+            said.blocks_end = future in blocking_end
+            for lease in blocked.get(future, ()):
+                said.leases.add(lock_id=lease.key.lock_id, token=lease.key.token)
             if wait := self._waits.get(future):
-                if said.may_be_cancelled:
+                if said.may_be_cancelled and not (said.leases or said.blocks_end):
                     continue
                 said.lock_id, said.request_id = (
                     wait.request.address.lock_id,
@@ -196,10 +199,6 @@ class RunWaits:
                 said.child_workflow_id = future.id
             else:
                 said.activity_id = activity_id_of(future)
-            if not said.may_be_cancelled:
-                said.blocks_end = future in blocking_end
-                for lease in blocked.get(future, ()):
-                    said.leases.add(lock_id=lease.key.lock_id, token=lease.key.token)
             answer.waits.append(said)
         return protocol.encode(answer)
 
@@ -255,7 +254,7 @@ class RunWaits:
         for task, wait in self._waits.items():
             evidence: set[object] = {lease.key for lease in blocked.get(task, ())}
             evidence |= {"the end of its run"} if task in blocking_end else set()
-            if evidence and self._is_wait(task) and not graph.may_be_cancelled(task):
+            if evidence and self._is_wait(task):
                 lock_id, waited = wait.request.address.lock_id, self._run.loop.time() - wait.since
                 suspect = Suspect(lock_id, wait.request.message.id, False, frozenset(evidence))
                 is_local = may_wait_for_itself(lock_id, in_waits.values())

@@ -136,7 +136,11 @@ class Survey:
         await self._view(lock_id)
         wait = self._by_ticket.get((lock_id, asker.said.request_id or asker.caller.workflow_id))
         # A request that has yet to reach its lock has a search of its own when it does.
-        if wait is None or await self._may_be_cancelled_from_above(asker.caller):
+        if wait is None:
+            return False
+        if not blocks and await self._may_be_cancelled_from_above(asker.caller):
+            # It may leave the queue. Nothing would tell if the timeout or the race ended first.
+            self._reader.is_complete = False
             return False
         known = self._waits.get(wait.key, wait)
         self._waits[wait.key] = replace(known, blocks=known.blocks | blocks)
