@@ -157,3 +157,11 @@ def test_the_web_ui_shows_a_group_once_and_each_drain():
     lines = details_of(State(pool=True, next_token=1, members=[drained]), ticket("b"), *parts)
     assert lines[5:8] == ["1. workflow a, 2 members together, priority 2", "2. workflow b", ""]
     assert "- m, by ann: `[x](y)`" in lines
+
+
+@pytest.mark.tuning(status_answer_seconds=3600)
+async def test_a_script_that_has_stopped_serving_locks_does_not_wait_for_its_own_answer(runner):
+    bots = ResourcePool(runner.temporal.task_queue, "r", client=runner.client)
+    await bots.add("bot-1")
+    status = await bots.status()
+    assert ([member.name for member in status.members], status.served) == (["bot-1"], False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+import os
 from collections.abc import Coroutine, Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ from temporal_threads.locks.protocol.terms import (
     LAST_PRIORITY,
     stated_priority,
 )
+from temporal_threads.locks.server.host import Host
 from temporal_threads.locks.status.reader import LockReader
 from temporal_threads.locks.status.results import LockStatus
 from temporal_threads.locks.status.summary import status_of
@@ -143,7 +145,12 @@ class BaseLock:
         client = self._checked_client()
         assert client is not None
         plugin = plugin_of(client)
-        reader = LockReader(client, plugin.lock_task_queue, tuning=plugin.tuning)
+        # This process may have served locks a moment ago. A default identity is its own alone.
+        is_stopped = not Host.any_is_running() and client.identity.startswith(f"{os.getpid()}@")
+        stopped = client.identity if is_stopped else ""
+        reader = LockReader(
+            client, plugin.lock_task_queue, tuning=plugin.tuning, stopped_host=stopped
+        )
         reading = await reader.without_closed_waiters(await reader.read(address))
         return status_of(await reader.with_deadlock(reading))
 

@@ -89,6 +89,10 @@ class Host:
             await asyncio.shield(leave())
 
     @classmethod
+    def any_is_running(cls) -> bool:
+        return bool(cls._running)
+
+    @classmethod
     def stay_for_hand_off(cls) -> None:
         """Keep this process's hosts up for another second, while a lock passes to its next holder.
 

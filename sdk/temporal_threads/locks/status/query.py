@@ -43,12 +43,15 @@ async def query_state(client: Client, lock_id: str) -> State | None:
         await asyncio.sleep(RECOVERY_POLL_SECONDS)
 
 
-async def has_pollers(client: Client, task_queue: str) -> bool:
+async def has_pollers(client: Client, task_queue: str, *, besides: str = "") -> bool:
     """Return whether a worker has polled ``task_queue`` for workflow tasks in the last minutes.
 
-    The time-skipping server cannot tell, so there the answer is always yes.
+    One with the identity ``besides`` does not count. The time-skipping server cannot tell, so there
+    the answer is always yes.
     """
-    return await is_time_skipping_server(client) or bool(await recent_pollers(client, task_queue))
+    if await is_time_skipping_server(client):
+        return True
+    return any(poller.identity != besides for poller in await recent_pollers(client, task_queue))
 
 
 async def recent_pollers(client: Client, task_queue: str) -> Sequence[PollerInfo]:

@@ -87,15 +87,23 @@ class LockReader:
         tuning: Says how long to wait for the answer to a query, among other things.
         hosted: Whether this process serves ``task_queue``. The server may not yet have seen its
             first poll.
+        stopped_host: The identity of a host that has stopped, which the server may still list.
     """
 
     def __init__(
-        self, client: Client, task_queue: str, *, tuning: Tuning, hosted: bool = False
+        self,
+        client: Client,
+        task_queue: str,
+        *,
+        tuning: Tuning,
+        hosted: bool = False,
+        stopped_host: str = "",
     ) -> None:
         self._client = plain_client(client)
         self._task_queue = task_queue
         self._tuning = tuning
         self._hosted_queue = task_queue if hosted else None
+        self._stopped_host = stopped_host
         self._slots = asyncio.Semaphore(_CONCURRENT_READS)
         self._silent_queues: set[str] = set()
 
@@ -179,7 +187,9 @@ class LockReader:
     async def _may_be_served(self, task_queue: str) -> bool:
         if task_queue in self._silent_queues:
             return False
-        return task_queue == self._hosted_queue or await has_pollers(self._client, task_queue)
+        return task_queue == self._hosted_queue or await has_pollers(
+            self._client, task_queue, besides=self._stopped_host
+        )
 
     async def _query(self, run: WorkflowExecutionDescription) -> State | None:
         """Query the lock's table, and return None if there is no answer."""
