@@ -240,3 +240,13 @@ async def test_what_could_never_be_granted_is_refused_before_any_connection(call
     done = await call("lock", *words.split())
     assert done.status == 2
     assert said in done.err
+
+
+async def test_lock_run_says_why_no_group_could_serve_it(start, lab):
+    await lab.pool.add_all(["1", "2"], labels={"rack": "a"})
+    process = await start(
+        "lock", "run", "r", "--pool", "--count", "2", "--same", "rak", "--", "true"
+    )
+    assert b"no 2 different members match and have the same rak" in await process.stderr.readline()
+    process.terminate()
+    await process.communicate()

@@ -72,3 +72,11 @@ async def test_status_and_list_show_a_rate_limit(ask, limit, space):
 async def test_lock_run_refuses_an_impossible_take(ask, words, error):
     done = await ask("lock", "run", "r", *words, "--", "true")
     assert done.status == 2 and error in done.err
+
+
+async def test_lock_run_does_not_take_a_rate_limit_for_a_mutex(start, limit):
+    await limit.take(5)
+    process = await start("lock", "run", "r", "--", "echo", "ran")
+    out, err = await process.communicate()
+    assert (out, process.returncode) == (b"", 2)
+    assert "add --rate" in " ".join(err.decode().split())

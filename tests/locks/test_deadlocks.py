@@ -352,6 +352,11 @@ async def in_block(how: str) -> None:
         case "wait":
             (ended,), _ = await workflow.wait([asyncio.create_task(takes_b())])
             ended.result()
+        case "as completed":
+            for ended in workflow.as_completed([takes_b(), note("other")]):
+                await ended
+        case "first to complete":
+            await next(workflow.as_completed([takes_b(), gate("work")]))
         case "child thread":
             await spawn(child_takes_b, placement=ChildWorkflow())
         case "grandchild":
@@ -455,6 +460,7 @@ async def cross(runner, how, *, holder_last):
 BLOCKING = ["join", "end of block", "wait_all", "gather", "task group", "shield", "wait"]
 BLOCKING += ["child thread", "grandchild", "activity", "unlock", "no block"]
 BLOCKING += ["timeout above", "race above", "race above a child", "extended by another"]
+BLOCKING += ["as completed"]
 
 
 @pytest.mark.parametrize("how", BLOCKING)
@@ -474,7 +480,7 @@ async def test_a_rival_finds_the_work_that_blocks_a_holder(runner, lab, how):
 
 
 WORKING = ["go", "spawn and work", "bare task", "wait_any", "first completed"]
-WORKING += ["passed on", "for a handler", "sibling"]
+WORKING += ["first to complete", "passed on", "for a handler", "sibling"]
 TIMED = ["scope timeout", "timeout", "wait_for", "timed child", "wait_timeout"]
 
 

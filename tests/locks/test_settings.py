@@ -79,6 +79,7 @@ async def test_a_drained_member_is_granted_to_nobody_until_it_is_restored(runner
 
         await pool.handle.terminate()
         await lab.pool.add("r", labels={"os": "mac", "version": "2"})
+        await lab.pool.drain("r", by="somebody else")
         await (await lab.mutex.lock("r", 60)).unlock()
         (added_again,) = (await pool.until(0, 1)).members
         assert added_again.drain == drained.drain and added_again.labels["version"] == "2"

@@ -186,7 +186,9 @@ def unserved_warning(task_queue: str) -> str:
     )
 
 
-def why_waiting(status: LockStatus, wants: Sequence[Mapping[str, str]], ahead: int = 0) -> str:
+def why_waiting(
+    status: LockStatus, wants: Sequence[Mapping[str, str]], ahead: int = 0, *, queued: bool = False
+) -> str:
     """Say in a few words what keeps a request, with ``ahead`` others before it, from the lock.
 
     ``wants`` has the labels of each member that it asks for, if the lock is a pool.
@@ -205,6 +207,8 @@ def why_waiting(status: LockStatus, wants: Sequence[Mapping[str, str]], ahead: i
         f"{h.who} for {duration(seconds_between(h.granted_at, status.read_at))}" for h in holders
     ]
     text = f"held by {_first_few(named)}" if named else "not granted yet"
+    if queued and len(wants) > 1 and (why := status.waiters[ahead].why):
+        text = f"{why}; {text}" if named else why
     if status.rate:
         text = f"{status.rate.available} of {status.rate.burst} tokens are left"
     if drained:

@@ -1,6 +1,5 @@
 """What ``lock run`` asks for: its resources and options, checked and made into one request."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,9 +45,8 @@ class RunRequest:
             self._check_for_others()
         try:
             # This only checks the terms, because a request is not sent until it is awaited.
-            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-                if self.addresses:
-                    self.make(None)
+            if self.addresses:
+                self.make(None).take_over()
             for limit, count in self.takes(None):
                 limit._request_for(count, DEFAULT_PRIORITY)
         except ValueError as error:
@@ -90,7 +88,15 @@ class RunRequest:
 
     def make(self, client: Client | None) -> Acquisition[Lease] | Acquisition[LeaseGroup]:
         if not self.pool:
-            requests = [self._for_one(address, client) for address in self.addresses]
+            requests: list[Acquisition[Lease]] = []
+            try:
+                for address in self.addresses:
+                    requests.append(self._for_one(address, client))
+            except ValueError:
+                # Otherwise each of these would warn that it was never awaited.
+                for request in requests:
+                    request.take_over()
+                raise
             return lock_all(*requests) if len(requests) > 1 else requests[0]
         pool, wants = ResourcePool(self.namespace, self.resources[0], client=client), self.wants
         if len(wants) > 1:

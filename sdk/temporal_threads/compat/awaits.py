@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import gc
+import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
 from types import (
@@ -129,7 +130,29 @@ class AwaitGraph:
                 return Awaited(raced=[names["fut"]])
         elif code is asyncio.TaskGroup.__aexit__.__code__:
             return Awaited(list(frame.f_locals["self"]._tasks))
+        elif code.co_name == "_wait_for_one":
+            return self._wait_in_as_completed(frame.f_locals)
         return None
+
+    def _wait_in_as_completed(self, names: dict[str, Any]) -> Awaited | None:
+        # From Python 3.13, asyncio keeps the state in an object. Otherwise it is in a closure.
+        if hasattr(iterator := names.get("self"), "_todo"):
+            state = {name.lstrip("_"): value for name, value in vars(iterator).items()}
+        else:
+            state = self._as_completed_states.get(id(names.get("done")), {})
+        if "todo" not in state:
+            return None
+        pending = [each for each in state["todo"] if not each.done()]
+        return Awaited(raced=pending) if state.get("timeout_handle") else Awaited.first_of(pending)
+
+    @cached_property
+    def _as_completed_states(self) -> dict[int, dict[str, Any]]:
+        """The variables of each ``as_completed`` that has a task left, by the ID of its queue."""
+        callbacks = {
+            each for task in self.tasks for each in _callbacks_of(task) if _is_completion(each)
+        }
+        states = (dict(inspect.getclosurevars(each).nonlocals) for each in callbacks)
+        return {id(state["done"]): state for state in states if "done" in state}
 
     def _cancelled_by(self, timer_owner: object) -> Iterable[Future]:
         """Give the tasks that a timer will cancel, from the object whose method it calls."""
@@ -207,6 +230,10 @@ def _closure(start: Iterable[Future], next_to: Callable[[Future], Iterable[Futur
 
 def _callbacks_of(future: Any) -> list[Any]:
     return [callback for callback, _ in getattr(future, "_callbacks", None) or ()]
+
+
+def _is_completion(callback: object) -> bool:
+    return getattr(callback, "__qualname__", "") == "as_completed.<locals>._on_completion"
 
 
 def _shielded_by(future: Future) -> list[Future]:

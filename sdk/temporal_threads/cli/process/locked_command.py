@@ -33,7 +33,7 @@ from temporal_threads.locks.status.summary import status_of
 
 _ENV_PREFIX = "TEMPORAL_THREADS_LOCK_"
 _NUMBERED = re.compile(rf"{_ENV_PREFIX}(RESOURCE|TOKEN|PREVIOUS_OUTCOME)_[0-9]+")
-_KINDS: tuple[AddressKind, ...] = ("pool", "semaphore", "mutex")
+_KINDS: tuple[AddressKind, ...] = ("pool", "semaphore", "mutex", "rate")
 
 # While it waits, this process reads the lock at intervals that double from the first to the second.
 _MIN_POLL_SECONDS = 0.5
@@ -125,12 +125,14 @@ class LockedCommand:
         for other, table in zip(others, tables, strict=True):
             members = [member.name for member in table.state.members]
             callers = [*table.state.holders, *table.state.waiters]
-            size = table.state.permits
+            size = table.state.permits or table.state.bucket.terms.burst
             # The mutex of a member does exclude the pool's callers.
             if not (members or callers or size) or (kind == "mutex" and name in members):
                 continue
             if other.kind == "pool":
                 fix = "use --pool to take any member, or name one member"
+            elif other.kind == "rate":
+                fix = "add --rate to take its tokens, or use another name"
             elif other.kind == "semaphore":
                 fix = f"use --permits {size or callers[0].request.permits}, or another name"
             else:
@@ -186,7 +188,9 @@ class LockedCommand:
                 holding = address, [holder.token for holder in status.holders]
                 if holding != announced and not self.quiet:
                     announced = holding
-                    why = why_waiting(status, self.request.wants, ahead=queue.index(me))
+                    why = why_waiting(
+                        status, self.request.wants, ahead=queue.index(me), queued=True
+                    )
                     output.note(f"Waiting for {title(address)}: {why}")
 
     async def _read_lock(self, session: Session, address: Address) -> LockStatus | None:

@@ -26,6 +26,7 @@ def member_after(change: Member, before: Member | None, now: int) -> Member | No
     """Give a member as the message ``change`` leaves it, or None if there is then no such member.
 
     Adding a drained member again leaves it drained, since a bot may add itself at every start.
+    Draining it again with no reason changes nothing.
     """
     if change.remove or (before is None and drains_or_restores(change)):
         return None
@@ -33,7 +34,7 @@ def member_after(change: Member, before: Member | None, now: int) -> Member | No
     after.CopyFrom(before if before and drains_or_restores(change) else change)
     if change.restore:
         after.ClearField("drain")
-    elif change.HasField("drain"):
+    elif change.HasField("drain") and (change.drain.reason or not after.HasField("drain")):
         after.drain.CopyFrom(change.drain)
         is_repeat = before is not None and _drained_as(before, change)
         after.drain.at_ms = before.drain.at_ms if before and is_repeat else now
