@@ -206,7 +206,7 @@ async def test_a_blocked_script_keeps_the_lock_after_an_outage_that_ends_its_lea
         await until(work.has_started)
         await server.kill()
         # A heartbeat that reached the new server before its timers ran would save the lease.
-        leases[0]._proxy._heartbeat = partial(asyncio.sleep, 0)
+        leases[0]._proxy.heartbeat = partial(asyncio.sleep, 0)
         await until(long_lost)
         await server.start()
         proxy = mutex._client.get_workflow_handle(leases[0]._proxy.grant.lease.workflow_id)

@@ -69,7 +69,7 @@ def _failure(type, fields):
 def test_a_failure_restores_each_of_the_librarys_errors_and_no_other_name():
     fields = dict.fromkeys(
         ["variable", "limit", "index", "failed", "resource", "token", "reason"], 1
-    )
+    ) | {"cycle": ["text"]}
     restored = {
         name
         for name in {*dir(builtins), *dir(errors)} - {"TimeoutError"}

@@ -10,7 +10,7 @@ from temporalio.client import Client
 
 from temporal_threads.locks.in_process import lease as process_lease
 from temporal_threads.locks.in_process.hosting import plugin_of
-from temporal_threads.locks.in_workflow import lease as workflow_lease
+from temporal_threads.locks.in_workflow import acquire as in_workflow
 from temporal_threads.locks.lease import Acquisition, Lease, timed_out
 from temporal_threads.locks.protocol import Address
 from temporal_threads.proto.locks_pb2 import Request
@@ -38,7 +38,7 @@ class LockCall:
             tuning = find_run().settings.tuning if client is None else plugin_of(client).tuning
             wait = tuning.try_answer_seconds
         if client is None:
-            return await workflow_lease.acquire(self.address, self.parts, wait)
+            return await in_workflow.acquire(self.address, self.parts, wait)
         return await process_lease.acquire(
             client, self.address, self.parts, wait, self.patience, self.owner
         )

@@ -1,7 +1,7 @@
 """Taking, holding and releasing locks in a user's workflow. All of it must stay deterministic.
 
-``lease`` is the way in for the public API, and ``hooks`` for the workflow interceptor. A lease has
-two halves, which know nothing of each other:
+``acquire`` is the way in for the public API, and ``hooks`` for the workflow interceptor. A
+``lease`` has two halves, which know nothing of each other:
 
 - ``request`` talks to the lock, in the name of a ``holder`` and through the run's ``outbox``.
   ``request_table`` routes the locks' answers to the run's requests, and keeps their timer.

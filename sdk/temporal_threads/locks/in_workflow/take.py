@@ -6,7 +6,7 @@ import asyncio
 
 from temporal_threads.errors import ThreadsError
 from temporal_threads.locks import tokens
-from temporal_threads.locks.in_workflow.lease import check_room_to_ask
+from temporal_threads.locks.in_workflow.acquire import check_room_to_ask
 from temporal_threads.locks.in_workflow.observer import LeaseObserver
 from temporal_threads.locks.in_workflow.request import AnswerKind, LockAnswer, LockRequest
 from temporal_threads.locks.in_workflow.request_table import RequestTable

@@ -17,7 +17,8 @@ from temporalio.common import RawValue, RetryPolicy
 
 from temporal_threads.errors import LockLostError, ThreadsError
 from temporal_threads.locks import protocol
-from temporal_threads.locks.in_workflow.lease import WorkflowLease, acquire
+from temporal_threads.locks.in_workflow.acquire import acquire
+from temporal_threads.locks.in_workflow.lease import WorkflowLease
 from temporal_threads.locks.protocol import Address, encode
 from temporal_threads.locks.protocol.address import AddressKind
 from temporal_threads.proto.proxy_pb2 import ProxyStart, ProxyStatus
