@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import sys
 from dataclasses import dataclass
 
@@ -10,6 +11,10 @@ import pytest
 from temporal_threads.cli import lock_session, main
 from temporal_threads.cli.commands import lock_run
 from tests.cli.conftest import PROGRAMS
+
+# A real command sends these to stderr. Here it shares temporalio's default runtime with the test's
+# workers, which warn on stdout, as when a lock is terminated during its workflow task.
+CORE_LOG_LINE = re.compile(r"\x1b\[2m\d{4}-\S+ .*temporalio_\w+::.*\n")
 
 
 @dataclass
@@ -59,6 +64,8 @@ def call(monkeypatch, capfd):
     async def call(*words):
         monkeypatch.setattr(sys, "argv", ["temporal-threads", *words])
         capfd.readouterr()
-        return Done(await asyncio.to_thread(run), *capfd.readouterr())
+        status = await asyncio.to_thread(run)
+        out, err = capfd.readouterr()
+        return Done(status, CORE_LOG_LINE.sub("", out), err)
 
     return call

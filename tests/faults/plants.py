@@ -118,7 +118,7 @@ def free_children():
 @_plant
 def handler_lets_go():
     """A lease is released when the handler that took it returns."""
-    return patch.object(lease, "_passes_to_run", lambda thread, ending: False)
+    return patch.object(lease, "passes_to_run", lambda thread, ending: False)
 
 
 @_plant
