@@ -21,6 +21,7 @@ UNCONFIRMED = (
     "the change was sent, but the lock has not confirmed it. It takes effect once a host serves "
     "the lock's task queue with this version of temporal-threads or a later one"
 )
+_FIRST_QUERY_SECONDS = 2.0
 
 
 def is_setting(delivery: Delivery) -> bool:
@@ -34,13 +35,19 @@ async def refusal_of_setting(client: Client, sent: Delivery, seconds: float) -> 
     """
     asked = protocol.encode(Members(members=[sent.member] if sent.HasField("member") else []))
     handle = client.get_workflow_handle(sent.lock_id)
+    query_seconds = _FIRST_QUERY_SECONDS
     try:
         async with asyncio.timeout(seconds):
             while True:
                 try:
-                    raw = await handle.query(
-                        protocol.REFUSED_MEMBERS_QUERY, asked, result_type=RawValue
-                    )
+                    async with asyncio.timeout(query_seconds):
+                        raw = await handle.query(
+                            protocol.REFUSED_MEMBERS_QUERY, asked, result_type=RawValue
+                        )
+                except TimeoutError:
+                    # A first setting makes the lock continue as new, which may strand a query.
+                    query_seconds *= 2
+                    continue
                 except (RPCError, WorkflowQueryFailedError):
                     # The run may be continuing as new, or an older host may be failing its task.
                     await asyncio.sleep(seconds / 20)
