@@ -48,6 +48,11 @@ def checked_integer(value: int, name: str, lowest: int, highest: int) -> int:
     return value
 
 
+def checked_priority(priority: int) -> int:
+    """Check a caller's ``priority``, and return it as a request states it."""
+    return stated_priority(checked_integer(priority, "priority", FIRST_PRIORITY, LAST_PRIORITY))
+
+
 def terms_of(
     unlock_timeout: Duration | None, grace: Duration, carry: bool, priority: int = DEFAULT_PRIORITY
 ) -> Request:
@@ -60,9 +65,7 @@ def terms_of(
             "as new, so leave it out"
         )
     terms = Request(grace_ms=math.ceil(seconds(grace, "grace") * 1000), carry=carry)
-    terms.priority = stated_priority(
-        checked_integer(priority, "priority", FIRST_PRIORITY, LAST_PRIORITY)
-    )
+    terms.priority = checked_priority(priority)
     if unlock_timeout is not None:
         terms.timeout_ms = math.ceil(
             seconds(unlock_timeout, "unlock_timeout", positive=True) * 1000

@@ -17,6 +17,12 @@ from temporal_threads.proto.locks_pb2 import Request
 from temporal_threads.runtime.run import find_run
 
 
+def try_answer_seconds(client: Client | None) -> float:
+    """Give how long a caller that will not queue waits, since no worker may serve the lock."""
+    tuning = find_run().settings.tuning if client is None else plugin_of(client).tuning
+    return tuning.try_answer_seconds
+
+
 @dataclass(frozen=True)
 class LockCall:
     """What a caller asks of one lock."""
@@ -34,9 +40,7 @@ class LockCall:
         """Give the leases, or none if the call will not queue and the lock is taken."""
         client, wait = self.client(), self.wait
         if self.parts[0].only_if_free:
-            # Even a caller that will not queue needs an answer, and no worker may serve the lock.
-            tuning = find_run().settings.tuning if client is None else plugin_of(client).tuning
-            wait = tuning.try_answer_seconds
+            wait = try_answer_seconds(client)
         if client is None:
             return await in_workflow.acquire(self.address, self.parts, wait)
         return await process_lease.acquire(

@@ -8,22 +8,18 @@ from typing import Any, Self
 
 from temporalio.client import Client
 
-from temporal_threads.locks.api.base import BaseLock, checked_integer
+from temporal_threads.locks.api.base import BaseLock, checked_integer, checked_priority
+from temporal_threads.locks.api.call import try_answer_seconds
 from temporal_threads.locks.in_process import take as in_process
-from temporal_threads.locks.in_process.hosting import plugin_of
 from temporal_threads.locks.in_workflow import take as in_workflow
 from temporal_threads.locks.protocol import Address, rates
 from temporal_threads.locks.protocol.terms import (
     DEFAULT_PRIORITY,
-    FIRST_PRIORITY,
-    LAST_PRIORITY,
-    stated_priority,
 )
 from temporal_threads.locks.status.results import LockStatus
 from temporal_threads.locks.tokens import Tokens, take_timed_out
 from temporal_threads.proto.locks_pb2 import NamedRate, Rate, Request
 from temporal_threads.runtime.durations import Duration, seconds
-from temporal_threads.runtime.run import find_run
 
 
 class RateLimit(BaseLock):
@@ -127,8 +123,7 @@ class RateLimit(BaseLock):
         """Check the arguments of a take, and give a request that has them."""
         self._check_namespace()
         checked_integer(count, "count", 1, rates.MAX_BURST)
-        checked_integer(priority, "priority", FIRST_PRIORITY, LAST_PRIORITY)
-        request = Request(rate=self._terms, count=count, priority=stated_priority(priority))
+        request = Request(rate=self._terms, count=count, priority=checked_priority(priority))
         rates.check_take(request)
         return request
 
@@ -139,9 +134,7 @@ class RateLimit(BaseLock):
         request.only_if_free = wait == 0
         client = self._checked_client()
         if request.only_if_free:
-            # Even a caller that will not queue needs an answer, and no worker may serve the lock.
-            tuning = find_run().settings.tuning if client is None else plugin_of(client).tuning
-            wait = tuning.try_answer_seconds
+            wait = try_answer_seconds(client)
         if client is None:
             return in_workflow.take(self._address, request, wait)
         return in_process.take(client, self._address, request, wait)
