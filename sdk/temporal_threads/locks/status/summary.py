@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 
 from temporal_threads.locks.protocol.terms import priority_of
@@ -19,7 +19,7 @@ from temporal_threads.locks.status.results import (
     WaiterStatus,
 )
 from temporal_threads.locks.table.custody import is_unclaimed
-from temporal_threads.locks.table.groups import is_grouped, key_of_group
+from temporal_threads.locks.table.groups import by_call
 from temporal_threads.locks.table.ranking import level_of
 from temporal_threads.locks.table.reports import descriptions
 from temporal_threads.proto.locks_pb2 import Ticket
@@ -124,7 +124,7 @@ def _waiters(
     is_pool, found = reading.address.kind == "pool", []
     free = [member.name for member in members if member.state == "free"]
     reasons = PoolReasons(reading.state.members, free, served=reading.served)
-    for arrived in sorted(_by_call(reading.state.waiters), key=rank):
+    for arrived in sorted(by_call(reading.state.waiters), key=rank):
         first, request = arrived[0], arrived[0].request
         parts = sorted(arrived, key=lambda ticket: ticket.request.group.index)
         found.append(
@@ -142,12 +142,3 @@ def _waiters(
             )
         )
     return tuple(found)
-
-
-def _by_call(waiters: Iterable[Ticket]) -> Iterable[list[Ticket]]:
-    """Put the requests of each group together, in order of arrival. Any other stands alone."""
-    calls: dict[object, list[Ticket]] = {}
-    for ticket in waiters:
-        key = key_of_group(ticket) if is_grouped(ticket) else ticket.place
-        calls.setdefault(key, []).append(ticket)
-    return calls.values()

@@ -17,6 +17,8 @@ from itertools import count
 from temporal_threads.locks.protocol.terms import priority_of
 from temporal_threads.locks.protocol.waits import LeaseKey
 from temporal_threads.locks.table.config import TableConfig
+from temporal_threads.locks.table.groups import by_call
+from temporal_threads.locks.table.matching import suits, wants_of
 from temporal_threads.locks.table.policies import policy_for
 from temporal_threads.locks.table.table import Table
 from temporal_threads.locks.table.tickets import TicketKey, key_of
@@ -57,15 +59,10 @@ class Wait:
 
 def waits_in(lock_id: str, state: State) -> list[Wait]:
     """Give the callers' requests that queue at a lock, as waits that block nothing."""
-    parts: dict[object, list[Ticket]] = defaultdict(list)
-    for ticket in state.waiters:
-        request, group = ticket.request, ticket.request.group
-        if not request.loan and not request.only_if_free:
-            in_group = group.id, "" if group.across_runs else request.run_id
-            parts[in_group if group.id else ticket.place].append(ticket)
+    queued = (t for t in state.waiters if not t.request.loan and not t.request.only_if_free)
     return [
         Wait(lock_id, sorted(tickets, key=lambda ticket: ticket.request.group.index))
-        for tickets in parts.values()
+        for tickets in by_call(queued)
     ]
 
 
@@ -179,8 +176,7 @@ class DeadlockFinder:
 
 
 def _suits_any(member: Member, waits: Iterable[Wait]) -> bool:
-    wanted = (ticket.request.labels for wait in waits for ticket in wait.tickets)
-    return any(dict(labels).items() <= dict(member.labels).items() for labels in wanted)
+    return any(suits(member, wants_of(ticket)) for wait in waits for ticket in wait.tickets)
 
 
 def _permits_with(view: LockView, held: Collection[LeaseKey]) -> State:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from temporal_threads.locks.table.matching import Members, Queues, Wants, wants_of
@@ -25,6 +26,15 @@ def is_grouped(ticket: Ticket) -> bool:
 def key_of_group(ticket: Ticket) -> _GroupKey:
     group = ticket.request.group
     return group.id, "" if group.across_runs else ticket.request.run_id
+
+
+def by_call(waiters: Iterable[Ticket]) -> Iterable[list[Ticket]]:
+    """Put the requests of each group together, in order of arrival. Any other stands alone."""
+    calls: dict[object, list[Ticket]] = {}
+    for ticket in waiters:
+        key = key_of_group(ticket) if is_grouped(ticket) else ticket.place
+        calls.setdefault(key, []).append(ticket)
+    return calls.values()
 
 
 def _leader_of(parts: dict[int, Ticket]) -> Ticket:
