@@ -3,8 +3,19 @@
 These names are stored in histories, or sent by workers of other versions, so they cannot change.
 """
 
-from temporal_threads.proto.fanout_pb2 import ItemPage, ResultDelivery, ResultReservation
+from temporal_threads.proto.fanout_pb2 import (
+    FanOutCommand,
+    FanOutState,
+    ItemPage,
+    NewLeader,
+    Remainder,
+    ResultDelivery,
+    ResultReservation,
+)
 from temporal_threads.runtime.signals import Signal
+
+VERSION = 2
+"""The version of the jobs that are started now. Those of the first release have none."""
 
 WORKFLOW_TYPE = "temporal-threads.fan-out"
 """The type of the child workflow that runs a fan-out."""
@@ -23,6 +34,18 @@ RESERVATION_SIGNAL = Signal("temporal-threads.claim", ResultReservation, clear=T
 
 RESERVATION_QUERY = "temporal-threads.granted"
 """An activity sends this after its reservation, to learn whether the reservation was granted."""
+
+HAND_OVER_SIGNAL = Signal("temporal-threads.hand-over", FanOutState)
+"""A leader sends this to its parent, to have it start the next leader from this state."""
+
+NEW_LEADER_SIGNAL = Signal("temporal-threads.new-leader", NewLeader, clear=True)
+"""A new leader sends this to its predecessor and to its parent."""
+
+REMAINDER_SIGNAL = Signal("temporal-threads.remainder", Remainder)
+"""A former leader sends this to the leader, with what has come of the items that it still had."""
+
+COMMAND_SIGNAL = Signal("temporal-threads.steer-fan-out", FanOutCommand, clear=True)
+"""A client sends this to the leader, to pause or resume the fan-out, or to set its concurrency."""
 
 CHECKPOINT_PREFIX = "item "
 """When an item in a batch heartbeats, its details follow a string of this and its index."""

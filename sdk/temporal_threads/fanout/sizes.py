@@ -32,6 +32,8 @@ class PayloadSizes:
         room = max(max_payload * 3 // 4 - _MESSAGE_OVERHEAD, max_payload // 2)
         self.value = room * 7 // 8
         """For one item, one result, one page or one delivery."""
+        self.total = self.value // 2 - VALUE_OVERHEAD
+        """For results that are combined into one. Two such go in the payload that combines them."""
         self.batch = room // 8
         """For the items of a batch, or for all of its results but the last."""
         self.args = room // 32

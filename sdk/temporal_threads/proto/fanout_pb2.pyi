@@ -1,3 +1,4 @@
+from temporal_threads.proto import locks_pb2 as _locks_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
@@ -60,8 +61,36 @@ class ActivitySpec(_message.Message):
     fairness_weight: float
     def __init__(self, activity: _Optional[str] = ..., args: _Optional[bytes] = ..., task_queue: _Optional[str] = ..., start_to_close_seconds: _Optional[float] = ..., schedule_to_close_seconds: _Optional[float] = ..., schedule_to_start_seconds: _Optional[float] = ..., heartbeat_seconds: _Optional[float] = ..., retry: _Optional[_Union[RetrySpec, _Mapping]] = ..., cancellation_type: _Optional[int] = ..., summary: _Optional[str] = ..., priority_key: _Optional[int] = ..., fairness_key: _Optional[str] = ..., fairness_weight: _Optional[float] = ...) -> None: ...
 
+class ThreadSpec(_message.Message):
+    __slots__ = ("name", "id", "task_queue", "execution_seconds", "run_seconds", "task_seconds", "id_reuse_policy", "retry", "memo", "search_attributes", "static_summary", "static_details")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TASK_QUEUE_FIELD_NUMBER: _ClassVar[int]
+    EXECUTION_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RUN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TASK_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ID_REUSE_POLICY_FIELD_NUMBER: _ClassVar[int]
+    RETRY_FIELD_NUMBER: _ClassVar[int]
+    MEMO_FIELD_NUMBER: _ClassVar[int]
+    SEARCH_ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
+    STATIC_SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    STATIC_DETAILS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    id: str
+    task_queue: str
+    execution_seconds: float
+    run_seconds: float
+    task_seconds: float
+    id_reuse_policy: int
+    retry: RetrySpec
+    memo: bytes
+    search_attributes: bytes
+    static_summary: str
+    static_details: str
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[str] = ..., task_queue: _Optional[str] = ..., execution_seconds: _Optional[float] = ..., run_seconds: _Optional[float] = ..., task_seconds: _Optional[float] = ..., id_reuse_policy: _Optional[int] = ..., retry: _Optional[_Union[RetrySpec, _Mapping]] = ..., memo: _Optional[bytes] = ..., search_attributes: _Optional[bytes] = ..., static_summary: _Optional[str] = ..., static_details: _Optional[str] = ...) -> None: ...
+
 class FanOutJob(_message.Message):
-    __slots__ = ("work", "batched", "loader", "page_size", "concurrency", "batch_size", "keep_results", "tolerated_failures", "total", "caller_path", "caller_name", "started_at")
+    __slots__ = ("work", "batched", "loader", "page_size", "concurrency", "batch_size", "keep_results", "tolerated_failures", "total", "caller_path", "caller_name", "started_at", "version", "per_batch", "combines", "streams", "on_failed", "rate", "threads")
     WORK_FIELD_NUMBER: _ClassVar[int]
     BATCHED_FIELD_NUMBER: _ClassVar[int]
     LOADER_FIELD_NUMBER: _ClassVar[int]
@@ -74,6 +103,13 @@ class FanOutJob(_message.Message):
     CALLER_PATH_FIELD_NUMBER: _ClassVar[int]
     CALLER_NAME_FIELD_NUMBER: _ClassVar[int]
     STARTED_AT_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    PER_BATCH_FIELD_NUMBER: _ClassVar[int]
+    COMBINES_FIELD_NUMBER: _ClassVar[int]
+    STREAMS_FIELD_NUMBER: _ClassVar[int]
+    ON_FAILED_FIELD_NUMBER: _ClassVar[int]
+    RATE_FIELD_NUMBER: _ClassVar[int]
+    THREADS_FIELD_NUMBER: _ClassVar[int]
     work: ActivitySpec
     batched: bool
     loader: ActivitySpec
@@ -86,7 +122,14 @@ class FanOutJob(_message.Message):
     caller_path: str
     caller_name: str
     started_at: float
-    def __init__(self, work: _Optional[_Union[ActivitySpec, _Mapping]] = ..., batched: bool = ..., loader: _Optional[_Union[ActivitySpec, _Mapping]] = ..., page_size: _Optional[int] = ..., concurrency: _Optional[int] = ..., batch_size: _Optional[int] = ..., keep_results: bool = ..., tolerated_failures: _Optional[int] = ..., total: _Optional[int] = ..., caller_path: _Optional[str] = ..., caller_name: _Optional[str] = ..., started_at: _Optional[float] = ...) -> None: ...
+    version: int
+    per_batch: bool
+    combines: bool
+    streams: bool
+    on_failed: ActivitySpec
+    rate: _locks_pb2.NamedRate
+    threads: ThreadSpec
+    def __init__(self, work: _Optional[_Union[ActivitySpec, _Mapping]] = ..., batched: bool = ..., loader: _Optional[_Union[ActivitySpec, _Mapping]] = ..., page_size: _Optional[int] = ..., concurrency: _Optional[int] = ..., batch_size: _Optional[int] = ..., keep_results: bool = ..., tolerated_failures: _Optional[int] = ..., total: _Optional[int] = ..., caller_path: _Optional[str] = ..., caller_name: _Optional[str] = ..., started_at: _Optional[float] = ..., version: _Optional[int] = ..., per_batch: bool = ..., combines: bool = ..., streams: bool = ..., on_failed: _Optional[_Union[ActivitySpec, _Mapping]] = ..., rate: _Optional[_Union[_locks_pb2.NamedRate, _Mapping]] = ..., threads: _Optional[_Union[ThreadSpec, _Mapping]] = ...) -> None: ...
 
 class EarlierAttempts(_message.Message):
     __slots__ = ("count", "charged", "seconds", "checkpoint", "crowd")
@@ -127,7 +170,7 @@ class ItemSpeed(_message.Message):
     def __init__(self, items: _Optional[float] = ..., seconds: _Optional[float] = ..., result_bytes: _Optional[float] = ...) -> None: ...
 
 class FanOutState(_message.Message):
-    __slots__ = ("job", "pieces", "loaded", "exhausted", "cursor", "succeeded", "failed", "listed", "speed", "deliveries", "seen")
+    __slots__ = ("job", "pieces", "loaded", "exhausted", "cursor", "succeeded", "failed", "listed", "speed", "deliveries", "seen", "subtotals", "paused", "concurrency", "lineage")
     JOB_FIELD_NUMBER: _ClassVar[int]
     PIECES_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
@@ -139,6 +182,10 @@ class FanOutState(_message.Message):
     SPEED_FIELD_NUMBER: _ClassVar[int]
     DELIVERIES_FIELD_NUMBER: _ClassVar[int]
     SEEN_FIELD_NUMBER: _ClassVar[int]
+    SUBTOTALS_FIELD_NUMBER: _ClassVar[int]
+    PAUSED_FIELD_NUMBER: _ClassVar[int]
+    CONCURRENCY_FIELD_NUMBER: _ClassVar[int]
+    LINEAGE_FIELD_NUMBER: _ClassVar[int]
     job: FanOutJob
     pieces: _containers.RepeatedCompositeFieldContainer[CarriedRange]
     loaded: int
@@ -150,7 +197,81 @@ class FanOutState(_message.Message):
     speed: ItemSpeed
     deliveries: int
     seen: SeenPages
-    def __init__(self, job: _Optional[_Union[FanOutJob, _Mapping]] = ..., pieces: _Optional[_Iterable[_Union[CarriedRange, _Mapping]]] = ..., loaded: _Optional[int] = ..., exhausted: bool = ..., cursor: _Optional[bytes] = ..., succeeded: _Optional[int] = ..., failed: _Optional[int] = ..., listed: _Optional[_Iterable[int]] = ..., speed: _Optional[_Union[ItemSpeed, _Mapping]] = ..., deliveries: _Optional[int] = ..., seen: _Optional[_Union[SeenPages, _Mapping]] = ...) -> None: ...
+    subtotals: bytes
+    paused: bool
+    concurrency: int
+    lineage: Lineage
+    def __init__(self, job: _Optional[_Union[FanOutJob, _Mapping]] = ..., pieces: _Optional[_Iterable[_Union[CarriedRange, _Mapping]]] = ..., loaded: _Optional[int] = ..., exhausted: bool = ..., cursor: _Optional[bytes] = ..., succeeded: _Optional[int] = ..., failed: _Optional[int] = ..., listed: _Optional[_Iterable[int]] = ..., speed: _Optional[_Union[ItemSpeed, _Mapping]] = ..., deliveries: _Optional[int] = ..., seen: _Optional[_Union[SeenPages, _Mapping]] = ..., subtotals: _Optional[bytes] = ..., paused: bool = ..., concurrency: _Optional[int] = ..., lineage: _Optional[_Union[Lineage, _Mapping]] = ...) -> None: ...
+
+class Lineage(_message.Message):
+    __slots__ = ("first_id", "first_run_id", "caller_id", "number", "predecessor_id", "parent_has_room", "former_leaders", "remainders_due", "running_elsewhere", "items_in_transit")
+    FIRST_ID_FIELD_NUMBER: _ClassVar[int]
+    FIRST_RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    CALLER_ID_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    PREDECESSOR_ID_FIELD_NUMBER: _ClassVar[int]
+    PARENT_HAS_ROOM_FIELD_NUMBER: _ClassVar[int]
+    FORMER_LEADERS_FIELD_NUMBER: _ClassVar[int]
+    REMAINDERS_DUE_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_ELSEWHERE_FIELD_NUMBER: _ClassVar[int]
+    ITEMS_IN_TRANSIT_FIELD_NUMBER: _ClassVar[int]
+    first_id: str
+    first_run_id: str
+    caller_id: str
+    number: int
+    predecessor_id: str
+    parent_has_room: bool
+    former_leaders: int
+    remainders_due: int
+    running_elsewhere: int
+    items_in_transit: int
+    def __init__(self, first_id: _Optional[str] = ..., first_run_id: _Optional[str] = ..., caller_id: _Optional[str] = ..., number: _Optional[int] = ..., predecessor_id: _Optional[str] = ..., parent_has_room: bool = ..., former_leaders: _Optional[int] = ..., remainders_due: _Optional[int] = ..., running_elsewhere: _Optional[int] = ..., items_in_transit: _Optional[int] = ...) -> None: ...
+
+class NewLeader(_message.Message):
+    __slots__ = ("workflow_id", "number")
+    WORKFLOW_ID_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    workflow_id: str
+    number: int
+    def __init__(self, workflow_id: _Optional[str] = ..., number: _Optional[int] = ...) -> None: ...
+
+class Remainder(_message.Message):
+    __slots__ = ("succeeded", "failed", "slots_freed", "results", "failures", "subtotals", "pieces", "last_of")
+    SUCCEEDED_FIELD_NUMBER: _ClassVar[int]
+    FAILED_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FREED_FIELD_NUMBER: _ClassVar[int]
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    SUBTOTALS_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    LAST_OF_FIELD_NUMBER: _ClassVar[int]
+    succeeded: int
+    failed: int
+    slots_freed: int
+    results: bytes
+    failures: bytes
+    subtotals: bytes
+    pieces: _containers.RepeatedCompositeFieldContainer[CarriedRange]
+    last_of: int
+    def __init__(self, succeeded: _Optional[int] = ..., failed: _Optional[int] = ..., slots_freed: _Optional[int] = ..., results: _Optional[bytes] = ..., failures: _Optional[bytes] = ..., subtotals: _Optional[bytes] = ..., pieces: _Optional[_Iterable[_Union[CarriedRange, _Mapping]]] = ..., last_of: _Optional[int] = ...) -> None: ...
+
+class FanOutCommand(_message.Message):
+    __slots__ = ("paused", "concurrency")
+    PAUSED_FIELD_NUMBER: _ClassVar[int]
+    CONCURRENCY_FIELD_NUMBER: _ClassVar[int]
+    paused: bool
+    concurrency: int
+    def __init__(self, paused: bool = ..., concurrency: _Optional[int] = ...) -> None: ...
+
+class FailedItems(_message.Message):
+    __slots__ = ("items", "failures", "args")
+    ITEMS_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    ARGS_FIELD_NUMBER: _ClassVar[int]
+    items: bytes
+    failures: bytes
+    args: bytes
+    def __init__(self, items: _Optional[bytes] = ..., failures: _Optional[bytes] = ..., args: _Optional[bytes] = ...) -> None: ...
 
 class SeenPages(_message.Message):
     __slots__ = ("count", "recent", "sampled", "thinned")
@@ -172,10 +293,12 @@ class ActivityRole(_message.Message):
         BATCH: _ClassVar[ActivityRole.RoleKind]
         LOADER: _ClassVar[ActivityRole.RoleKind]
         ITEM: _ClassVar[ActivityRole.RoleKind]
+        ON_FAILED: _ClassVar[ActivityRole.RoleKind]
     KIND_UNSPECIFIED: ActivityRole.RoleKind
     BATCH: ActivityRole.RoleKind
     LOADER: ActivityRole.RoleKind
     ITEM: ActivityRole.RoleKind
+    ON_FAILED: ActivityRole.RoleKind
     KIND_FIELD_NUMBER: _ClassVar[int]
     VALUE_BYTES_FIELD_NUMBER: _ClassVar[int]
     ALLOWANCE_FIELD_NUMBER: _ClassVar[int]
@@ -193,7 +316,7 @@ class ResultReservation(_message.Message):
     def __init__(self, activity_id: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
 
 class BatchRequest(_message.Message):
-    __slots__ = ("first", "items", "args", "alone", "item_seconds", "slice_seconds", "outcome_bytes", "value_bytes", "first_run_id", "item_options", "earlier", "report_death", "rate_limited")
+    __slots__ = ("first", "items", "args", "alone", "item_seconds", "slice_seconds", "outcome_bytes", "value_bytes", "first_run_id", "item_options", "earlier", "report_death", "rate_limited", "version", "newer_items", "combines", "subtotals")
     FIRST_FIELD_NUMBER: _ClassVar[int]
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     ARGS_FIELD_NUMBER: _ClassVar[int]
@@ -207,6 +330,10 @@ class BatchRequest(_message.Message):
     EARLIER_FIELD_NUMBER: _ClassVar[int]
     REPORT_DEATH_FIELD_NUMBER: _ClassVar[int]
     RATE_LIMITED_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    NEWER_ITEMS_FIELD_NUMBER: _ClassVar[int]
+    COMBINES_FIELD_NUMBER: _ClassVar[int]
+    SUBTOTALS_FIELD_NUMBER: _ClassVar[int]
     first: int
     items: bytes
     args: bytes
@@ -220,10 +347,14 @@ class BatchRequest(_message.Message):
     earlier: EarlierAttempts
     report_death: bool
     rate_limited: bool
-    def __init__(self, first: _Optional[int] = ..., items: _Optional[bytes] = ..., args: _Optional[bytes] = ..., alone: bool = ..., item_seconds: _Optional[float] = ..., slice_seconds: _Optional[float] = ..., outcome_bytes: _Optional[int] = ..., value_bytes: _Optional[int] = ..., first_run_id: _Optional[str] = ..., item_options: _Optional[_Union[ActivitySpec, _Mapping]] = ..., earlier: _Optional[_Union[EarlierAttempts, _Mapping]] = ..., report_death: bool = ..., rate_limited: bool = ...) -> None: ...
+    version: int
+    newer_items: bytes
+    combines: bool
+    subtotals: bytes
+    def __init__(self, first: _Optional[int] = ..., items: _Optional[bytes] = ..., args: _Optional[bytes] = ..., alone: bool = ..., item_seconds: _Optional[float] = ..., slice_seconds: _Optional[float] = ..., outcome_bytes: _Optional[int] = ..., value_bytes: _Optional[int] = ..., first_run_id: _Optional[str] = ..., item_options: _Optional[_Union[ActivitySpec, _Mapping]] = ..., earlier: _Optional[_Union[EarlierAttempts, _Mapping]] = ..., report_death: bool = ..., rate_limited: bool = ..., version: _Optional[int] = ..., newer_items: _Optional[bytes] = ..., combines: bool = ..., subtotals: _Optional[bytes] = ...) -> None: ...
 
 class BatchResult(_message.Message):
-    __slots__ = ("ran", "seconds", "results", "failures", "checkpoints", "failure_seconds", "interrupted", "rate_limited", "dead_attempt")
+    __slots__ = ("ran", "seconds", "results", "failures", "checkpoints", "failure_seconds", "interrupted", "rate_limited", "dead_attempt", "version", "retries", "split_to")
     RAN_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
@@ -233,6 +364,9 @@ class BatchResult(_message.Message):
     INTERRUPTED_FIELD_NUMBER: _ClassVar[int]
     RATE_LIMITED_FIELD_NUMBER: _ClassVar[int]
     DEAD_ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    RETRIES_FIELD_NUMBER: _ClassVar[int]
+    SPLIT_TO_FIELD_NUMBER: _ClassVar[int]
     ran: int
     seconds: float
     results: bytes
@@ -242,7 +376,20 @@ class BatchResult(_message.Message):
     interrupted: bool
     rate_limited: bool
     dead_attempt: int
-    def __init__(self, ran: _Optional[int] = ..., seconds: _Optional[float] = ..., results: _Optional[bytes] = ..., failures: _Optional[bytes] = ..., checkpoints: _Optional[bytes] = ..., failure_seconds: _Optional[_Iterable[float]] = ..., interrupted: bool = ..., rate_limited: bool = ..., dead_attempt: _Optional[int] = ...) -> None: ...
+    version: int
+    retries: _containers.RepeatedCompositeFieldContainer[RetriedItems]
+    split_to: int
+    def __init__(self, ran: _Optional[int] = ..., seconds: _Optional[float] = ..., results: _Optional[bytes] = ..., failures: _Optional[bytes] = ..., checkpoints: _Optional[bytes] = ..., failure_seconds: _Optional[_Iterable[float]] = ..., interrupted: bool = ..., rate_limited: bool = ..., dead_attempt: _Optional[int] = ..., version: _Optional[int] = ..., retries: _Optional[_Iterable[_Union[RetriedItems, _Mapping]]] = ..., split_to: _Optional[int] = ...) -> None: ...
+
+class RetriedItems(_message.Message):
+    __slots__ = ("indexes", "delay_seconds", "ran_seconds")
+    INDEXES_FIELD_NUMBER: _ClassVar[int]
+    DELAY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RAN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    indexes: _containers.RepeatedScalarFieldContainer[int]
+    delay_seconds: float
+    ran_seconds: float
+    def __init__(self, indexes: _Optional[_Iterable[int]] = ..., delay_seconds: _Optional[float] = ..., ran_seconds: _Optional[float] = ...) -> None: ...
 
 class ItemPage(_message.Message):
     __slots__ = ("packed", "items", "last", "cursor", "answers")
@@ -259,7 +406,7 @@ class ItemPage(_message.Message):
     def __init__(self, packed: bool = ..., items: _Optional[bytes] = ..., last: bool = ..., cursor: _Optional[bytes] = ..., answers: _Optional[int] = ...) -> None: ...
 
 class ResultDelivery(_message.Message):
-    __slots__ = ("workflow_id", "number", "results", "failures", "wants_from", "succeeded", "failed")
+    __slots__ = ("workflow_id", "number", "results", "failures", "wants_from", "succeeded", "failed", "reply_to", "total")
     WORKFLOW_ID_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
@@ -267,6 +414,8 @@ class ResultDelivery(_message.Message):
     WANTS_FROM_FIELD_NUMBER: _ClassVar[int]
     SUCCEEDED_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
+    REPLY_TO_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
     workflow_id: str
     number: int
     results: bytes
@@ -274,18 +423,40 @@ class ResultDelivery(_message.Message):
     wants_from: int
     succeeded: int
     failed: int
-    def __init__(self, workflow_id: _Optional[str] = ..., number: _Optional[int] = ..., results: _Optional[bytes] = ..., failures: _Optional[bytes] = ..., wants_from: _Optional[int] = ..., succeeded: _Optional[int] = ..., failed: _Optional[int] = ...) -> None: ...
+    reply_to: str
+    total: bytes
+    def __init__(self, workflow_id: _Optional[str] = ..., number: _Optional[int] = ..., results: _Optional[bytes] = ..., failures: _Optional[bytes] = ..., wants_from: _Optional[int] = ..., succeeded: _Optional[int] = ..., failed: _Optional[int] = ..., reply_to: _Optional[str] = ..., total: _Optional[bytes] = ...) -> None: ...
 
 class ProgressReply(_message.Message):
-    __slots__ = ("name", "succeeded", "failed", "total", "rate")
+    __slots__ = ("name", "succeeded", "failed", "total", "rate", "version", "paused", "thread_is_paused", "concurrency", "running", "retrying", "has_threads", "first_id", "handed_over", "leader_id")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SUCCEEDED_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
     TOTAL_FIELD_NUMBER: _ClassVar[int]
     RATE_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    PAUSED_FIELD_NUMBER: _ClassVar[int]
+    THREAD_IS_PAUSED_FIELD_NUMBER: _ClassVar[int]
+    CONCURRENCY_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_FIELD_NUMBER: _ClassVar[int]
+    RETRYING_FIELD_NUMBER: _ClassVar[int]
+    HAS_THREADS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ID_FIELD_NUMBER: _ClassVar[int]
+    HANDED_OVER_FIELD_NUMBER: _ClassVar[int]
+    LEADER_ID_FIELD_NUMBER: _ClassVar[int]
     name: str
     succeeded: int
     failed: int
     total: int
     rate: float
-    def __init__(self, name: _Optional[str] = ..., succeeded: _Optional[int] = ..., failed: _Optional[int] = ..., total: _Optional[int] = ..., rate: _Optional[float] = ...) -> None: ...
+    version: int
+    paused: bool
+    thread_is_paused: bool
+    concurrency: int
+    running: int
+    retrying: int
+    has_threads: bool
+    first_id: str
+    handed_over: bool
+    leader_id: str
+    def __init__(self, name: _Optional[str] = ..., succeeded: _Optional[int] = ..., failed: _Optional[int] = ..., total: _Optional[int] = ..., rate: _Optional[float] = ..., version: _Optional[int] = ..., paused: bool = ..., thread_is_paused: bool = ..., concurrency: _Optional[int] = ..., running: _Optional[int] = ..., retrying: _Optional[int] = ..., has_threads: bool = ..., first_id: _Optional[str] = ..., handed_over: bool = ..., leader_id: _Optional[str] = ...) -> None: ...
