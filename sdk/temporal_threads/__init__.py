@@ -9,6 +9,7 @@ from temporal_threads.control.client import CommandOutcome, FailedThread, Thread
 from temporal_threads.errors import (
     ChannelClosedError,
     DeadlockError,
+    FanOutError,
     ItemFailedError,
     LimitError,
     LockError,
@@ -67,6 +68,7 @@ __all__ = [
     "DeadlockError",
     "DrainStatus",
     "FailedThread",
+    "FanOutError",
     "HolderStatus",
     "ItemFailedError",
     "ItemFailure",

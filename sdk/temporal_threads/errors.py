@@ -183,6 +183,14 @@ class ItemFailedError(ThreadsError):
         self.failed = failed
 
 
+class FanOutError(ThreadsError):
+    """A fan-out cannot go on, for a reason that is not the failure of an item.
+
+    For example, ``combine`` has raised, ``on_failed`` has failed, or a ``@per_batch`` function has
+    returned a list of the wrong length.
+    """
+
+
 class ChannelClosedError(ThreadsError):
     """The code sent on a closed channel, or received from one that is closed and empty."""
 
