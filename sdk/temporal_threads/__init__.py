@@ -22,11 +22,11 @@ from temporal_threads.errors import (
     VariableScopeError,
     WouldBlockError,
 )
-from temporal_threads.fanout.activity.per_item import per_item
+from temporal_threads.fanout.activity.per_item import per_batch, per_item
 from temporal_threads.fanout.api import for_each, parallel_map
 from temporal_threads.fanout.paging import Page, Paged, paged
 from temporal_threads.fanout.progress import Progress, fan_out_progress
-from temporal_threads.fanout.report import ItemFailure, Report
+from temporal_threads.fanout.report import FailedItem, ItemFailure, Report
 from temporal_threads.fanout.shards import Shard, run_sharded
 from temporal_threads.locks.api.lock_all import lock_all
 from temporal_threads.locks.api.mutex import Mutex
@@ -67,6 +67,7 @@ __all__ = [
     "CommandOutcome",
     "DeadlockError",
     "DrainStatus",
+    "FailedItem",
     "FailedThread",
     "FanOutError",
     "HolderStatus",
@@ -116,6 +117,7 @@ __all__ = [
     "on_interrupt",
     "paged",
     "parallel_map",
+    "per_batch",
     "per_item",
     "rescue",
     "run_sharded",

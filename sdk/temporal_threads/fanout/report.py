@@ -1,8 +1,11 @@
-"""The report that ``for_each`` returns."""
+"""The report that ``for_each`` returns, and the failed items that ``on_failed`` gets."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+T_co = TypeVar("T_co", covariant=True)
 
 LISTED_FAILURES = 100
 """The most failures that a report lists."""
@@ -16,6 +19,19 @@ class ItemFailure:
     ``TimeoutError``.
     """
 
+    index: int
+    error: BaseException
+
+
+@dataclass(frozen=True)
+class FailedItem(Generic[T_co]):
+    """An item that failed for good, as a fan-out's ``on_failed`` activity gets it.
+
+    ``index`` and ``error`` are as in ``ItemFailure``. An item that cannot be converted to the type
+    in the activity's hint comes as it would without a hint, or failing that as a ``RawValue``.
+    """
+
+    item: T_co
     index: int
     error: BaseException
 

@@ -6,12 +6,11 @@ import asyncio
 import inspect
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Iterable, Iterator
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, get_type_hints
+from typing import Any
 
 from temporalio import activity, exceptions
 from temporalio.common import RawValue
@@ -19,6 +18,7 @@ from temporalio.common import RawValue
 from temporal_threads import compat
 from temporal_threads.errors import LimitError, LockLostError
 from temporal_threads.fanout import values
+from temporal_threads.fanout.activity.definition import WorkDefinition
 from temporal_threads.fanout.activity.item import BatchContext, Item, SharedArguments, resume_in
 from temporal_threads.fanout.sizes import VALUE_OVERHEAD, too_large
 from temporal_threads.proto.fanout_pb2 import BatchRequest, BatchResult
@@ -32,26 +32,6 @@ _CHECK_INTERVAL_SECONDS = 0.01
 # Items are converted this many at a time, because nearly half the cost of converting one small
 # value is the call itself.
 _ITEMS_PER_CONVERSION = 100
-
-
-@dataclass
-class PerItemDefinition:
-    """A ``@per_item`` function and its activity type.
-
-    The type hints are resolved on first use, as they may name classes that are defined after the
-    function.
-    """
-
-    name: str
-    fn: Callable[..., Any]
-
-    @cached_property
-    def hints(self) -> dict[str, type]:
-        return get_type_hints(self.fn)
-
-    @cached_property
-    def parameter_hints(self) -> list[type | None]:
-        return [self.hints.get(name) for name in inspect.signature(self.fn).parameters]
 
 
 @dataclass
@@ -82,12 +62,12 @@ class BatchRunner:
     activity, so that the server applies the timeouts and the retry policy to it.
     """
 
-    def __init__(self, definition: PerItemDefinition, argument: RawValue) -> None:
+    def __init__(self, definition: WorkDefinition, argument: RawValue) -> None:
         self._fn = definition.fn
         self._name = definition.name
         self._request = request = wire.decode(argument, BatchRequest)
         self._converter = activity.payload_converter()
-        self._item_hint, *hints = definition.parameter_hints
+        self._item_hint, hints = definition.item_type, definition.argument_types
         self._args = SharedArguments(self._converter, request.args, hints)
         self._batch = BatchContext(request)
         self._is_cancelled = self._batch.activity.is_cancelled

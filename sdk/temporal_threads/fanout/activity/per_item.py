@@ -1,38 +1,54 @@
-"""The ``@per_item`` decorator, which gives a function of one item an activity for batches."""
+"""The ``@per_item`` and ``@per_batch`` decorators, which give a function its activity."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from typing import Any, ParamSpec, Protocol, TypeVar, cast, overload
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Literal, ParamSpec, Protocol, TypeAlias, TypeVar, cast, overload
 
 from temporalio import activity
 from temporalio.common import RawValue
 
-from temporal_threads.fanout.activity.batch import BatchRunner, PerItemDefinition
+from temporal_threads.fanout.activity.batch import BatchRunner
+from temporal_threads.fanout.activity.definition import WorkDefinition
 
 P = ParamSpec("P")
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+R = TypeVar("R", bound=Sequence[object] | Awaitable[Sequence[object] | None] | None)
+
+Combine: TypeAlias = Callable[[Any, Any], Any]
 
 
 class PerItemFunction(Protocol[P, T_co]):
     """A function marked with ``@per_item``. Calling it directly runs it on one item."""
 
     __name__: str
+    __per_batch__: Literal[False]
     activity: Callable[..., Any]
     """The activity to register on workers."""
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T_co: ...
 
 
-def definition_of(fn: object) -> PerItemDefinition | None:
-    """Give the definition of ``fn``, or None if it is not a ``@per_item`` function."""
+class PerBatchFunction(Protocol[P, T_co]):
+    """A function marked with ``@per_batch``. Calling it directly runs it on one list of items."""
+
+    __name__: str
+    __per_batch__: Literal[True]
+    activity: Callable[..., Any]
+    """The activity to register on workers."""
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T_co: ...
+
+
+def definition_of(fn: object) -> WorkDefinition | None:
+    """Give the definition of ``fn``, or None unless it is a ``@per_item`` or ``@per_batch`` one."""
     return getattr(fn, "__per_item_definition__", None)
 
 
 def is_batch_activity(fn: object) -> bool:
-    """Whether ``fn`` is the ``.activity`` of a ``@per_item`` function."""
+    """Whether ``fn`` is the ``.activity`` of a ``@per_item`` or ``@per_batch`` function."""
     return bool(getattr(fn, "__per_item_activity__", False))
 
 
@@ -41,20 +57,68 @@ def per_item(fn: Callable[P, T], /) -> PerItemFunction[P, T]: ...
 
 
 @overload
-def per_item(*, name: str | None = None) -> Callable[[Callable[P, T]], PerItemFunction[P, T]]: ...
+def per_item(
+    *, name: str | None = None, combine: Combine | None = None
+) -> Callable[[Callable[P, T]], PerItemFunction[P, T]]: ...
 
 
-def per_item(fn: Callable[..., Any] | None = None, /, *, name: str | None = None) -> Any:
-    """Let ``parallel_map`` and ``for_each`` run ``fn(item, *args)`` on many items in one activity.
+def per_item(
+    fn: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    combine: Combine | None = None,
+) -> Any:
+    """Let a fan-out run ``fn(item, *args)`` on many items in one activity.
 
     ``fn`` stays an ordinary function. Register ``fn.activity`` on the worker; its activity type is
     ``name``, by default the function's name. A sync function runs on the worker's
     ``activity_executor``.
+
+    ``combine(a, b)`` makes one result of two, for ``map_reduce``. It must be associative and
+    commutative, and it may change and return its first argument.
     """
+    mark = _marker(name, combine, per_batch=False)
+    return mark if fn is None else mark(fn)
+
+
+@overload
+def per_batch(fn: Callable[P, R], /) -> PerBatchFunction[P, R]: ...
+
+
+@overload
+def per_batch(
+    *, name: str | None = None, combine: Combine | None = None
+) -> Callable[[Callable[P, R]], PerBatchFunction[P, R]]: ...
+
+
+def per_batch(
+    fn: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    combine: Combine | None = None,
+) -> Any:
+    """Let a fan-out call ``fn(items, *args)`` with a list of items, such as for one bulk insert.
+
+    ``fn`` returns None, or a list with a result or an exception for each item, in their order. If
+    it raises, it is called again with fewer items until the culprits stand alone, so a call that
+    raises should have no effect, or be safe to repeat. Timeouts apply to one call.
+
+    Register ``fn.activity`` on the worker. ``name`` and ``combine`` are as in ``per_item``.
+    """
+    mark = _marker(name, combine, per_batch=True)
+    return mark if fn is None else mark(fn)
+
+
+def _marker(name: str | None, combine: Combine | None, *, per_batch: bool) -> Callable[[Any], Any]:
+    """Give the decorator that adds ``.activity`` and a definition to a function."""
+    if combine is not None and (not callable(combine) or inspect.iscoroutinefunction(combine)):
+        raise TypeError(f"combine must be a plain function of two results, not {combine!r}")
 
     def mark(fn: Any) -> Any:
-        _check_signature(fn)
-        definition = PerItemDefinition(name or fn.__name__, fn)
+        _check_signature(fn, per_batch)
+        definition = WorkDefinition(name or fn.__name__, fn, per_batch, combine)
 
         async def run_async(batch: RawValue) -> RawValue:
             return await BatchRunner(definition, batch).run_async()
@@ -68,26 +132,28 @@ def per_item(fn: Callable[..., Any] | None = None, /, *, name: str | None = None
         run.__per_item_activity__ = True
         fn.activity = activity.defn(name=definition.name)(run)
         fn.__per_item_definition__ = definition
+        fn.__per_batch__ = per_batch
         return fn
 
-    return mark if fn is None else mark(fn)
+    return mark
 
 
-def _check_signature(fn: object) -> None:
-    """Raise ``TypeError`` unless a batch can call ``fn`` with an item and fixed arguments."""
+def _check_signature(fn: object, per_batch: bool) -> None:
+    """Raise ``TypeError`` unless a batch can call ``fn`` with its input and fixed arguments."""
+    mark, first = ("@per_batch", "the list of items") if per_batch else ("@per_item", "the item")
     if (
         not inspect.isfunction(fn)
         or inspect.isgeneratorfunction(fn)
         or inspect.isasyncgenfunction(fn)
     ):
-        raise TypeError(f"@per_item needs a plain or async function, not {fn!r}")
+        raise TypeError(f"{mark} needs a plain or async function, not {fn!r}")
     parameters = list(inspect.signature(fn).parameters.values())
     if not parameters or parameters[0].name == "self":
-        raise TypeError(f"@per_item needs a function whose first parameter is the item: {fn!r}")
+        raise TypeError(f"{mark} needs a function whose first parameter is {first}: {fn!r}")
     for parameter in parameters:
         positional = parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
         if not positional and parameter.default is parameter.empty:
             raise TypeError(
-                f"@per_item {fn.__name__}() cannot take {parameter}: it gets the item and a fixed "
+                f"{mark} {fn.__name__}() cannot take {parameter}: it gets {first} and a fixed "
                 "list of positional arguments"
             )
