@@ -428,7 +428,7 @@ class ResultDelivery(_message.Message):
     def __init__(self, workflow_id: _Optional[str] = ..., number: _Optional[int] = ..., results: _Optional[bytes] = ..., failures: _Optional[bytes] = ..., wants_from: _Optional[int] = ..., succeeded: _Optional[int] = ..., failed: _Optional[int] = ..., reply_to: _Optional[str] = ..., total: _Optional[bytes] = ...) -> None: ...
 
 class ProgressReply(_message.Message):
-    __slots__ = ("name", "succeeded", "failed", "total", "rate", "version", "paused", "thread_is_paused", "concurrency", "running", "retrying", "has_threads", "first_id", "handed_over", "leader_id")
+    __slots__ = ("name", "succeeded", "failed", "total", "rate", "version", "paused", "thread_is_paused", "concurrency", "running", "retrying", "has_threads", "first_id", "handed_over", "leader_id", "max_concurrency")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SUCCEEDED_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
@@ -444,6 +444,7 @@ class ProgressReply(_message.Message):
     FIRST_ID_FIELD_NUMBER: _ClassVar[int]
     HANDED_OVER_FIELD_NUMBER: _ClassVar[int]
     LEADER_ID_FIELD_NUMBER: _ClassVar[int]
+    MAX_CONCURRENCY_FIELD_NUMBER: _ClassVar[int]
     name: str
     succeeded: int
     failed: int
@@ -459,4 +460,5 @@ class ProgressReply(_message.Message):
     first_id: str
     handed_over: bool
     leader_id: str
-    def __init__(self, name: _Optional[str] = ..., succeeded: _Optional[int] = ..., failed: _Optional[int] = ..., total: _Optional[int] = ..., rate: _Optional[float] = ..., version: _Optional[int] = ..., paused: bool = ..., thread_is_paused: bool = ..., concurrency: _Optional[int] = ..., running: _Optional[int] = ..., retrying: _Optional[int] = ..., has_threads: bool = ..., first_id: _Optional[str] = ..., handed_over: bool = ..., leader_id: _Optional[str] = ...) -> None: ...
+    max_concurrency: int
+    def __init__(self, name: _Optional[str] = ..., succeeded: _Optional[int] = ..., failed: _Optional[int] = ..., total: _Optional[int] = ..., rate: _Optional[float] = ..., version: _Optional[int] = ..., paused: bool = ..., thread_is_paused: bool = ..., concurrency: _Optional[int] = ..., running: _Optional[int] = ..., retrying: _Optional[int] = ..., has_threads: bool = ..., first_id: _Optional[str] = ..., handed_over: bool = ..., leader_id: _Optional[str] = ..., max_concurrency: _Optional[int] = ...) -> None: ...
