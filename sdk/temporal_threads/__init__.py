@@ -6,6 +6,7 @@ from temporal_threads.channels.select import select, select_nowait
 from temporal_threads.channels.signal_channel import signal_channel
 from temporal_threads.channels.wait_group import WaitGroup
 from temporal_threads.control.client import CommandOutcome, FailedThread, ThreadControl
+from temporal_threads.control.fan_outs import FanOutControl
 from temporal_threads.errors import (
     ChannelClosedError,
     DeadlockError,
@@ -69,6 +70,7 @@ __all__ = [
     "DrainStatus",
     "FailedItem",
     "FailedThread",
+    "FanOutControl",
     "FanOutError",
     "HolderStatus",
     "ItemFailedError",

@@ -11,6 +11,7 @@ from temporalio.service import RPCError
 from temporal_threads.cli import options, output
 from temporal_threads.cli.commands import (
     dev,
+    fan_out,
     lock,
     pool,
     replay,
@@ -34,6 +35,7 @@ app.command()(replay.replay)
 app.command()(tree.tree)
 app.command()(timeline.timeline)
 app.add_typer(thread.app, name="thread")
+app.add_typer(fan_out.app, name="fan-out")
 app.add_typer(lock.app, name="lock")
 app.add_typer(pool.app, name="pool")
 

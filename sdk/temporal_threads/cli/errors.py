@@ -7,6 +7,9 @@ from pathlib import Path
 from temporalio.exceptions import ApplicationError, FailureError
 
 from temporal_threads.compat import error_texts
+from temporal_threads.errors import ThreadCommandError
+
+_UNCONFIRMED_STATUS = 75
 
 
 class CommandError(Exception):
@@ -35,6 +38,12 @@ def require_utf8(argument: object) -> None:
         raise UsageError(
             f"'{spelled}' is not valid UTF-8: check the encoding of where it came from"
         )
+
+
+def command_error(error: ThreadCommandError) -> CommandError:
+    """Wrap the error of an operator's command. An unconfirmed one has its own exit status."""
+    status = _UNCONFIRMED_STATUS if error.reason == "unconfirmed" else 1
+    return CommandError(str(error), status=status)
 
 
 def local_error(what: str, error: BaseException) -> CommandError:

@@ -13,11 +13,14 @@ from temporalio.client import Client, WorkflowQueryFailedError
 from temporalio.service import RPCError
 
 from temporal_threads.cli import output
+from temporal_threads.cli.fan_out_text import done_text, rate_text
 from temporal_threads.fanout.progress import Progress, fan_out_progress
 
 _MIN_POLL_SECONDS = 0.5
 # A poll asks the server about every descendant, so the pause grows with the time that a poll took.
 _PAUSE_PER_QUERY_SECOND = 4
+# A fan-out may run thousands of @thread items, and a screen has room for the bars of only a few.
+_MAX_ITEMS = 10
 
 
 @contextlib.asynccontextmanager
@@ -51,7 +54,8 @@ async def _poll(client: Client, workflow_id: str, console: Console) -> NoReturn:
         while True:
             began = clock()
             with contextlib.suppress(RPCError, WorkflowQueryFailedError):
-                _show(bars, shown, await fan_out_progress(client, workflow_id))
+                running = await fan_out_progress(client, workflow_id, max_items=_MAX_ITEMS)
+                _show(bars, shown, running)
             pause = (clock() - began) * _PAUSE_PER_QUERY_SECOND
             await asyncio.sleep(max(pause, _MIN_POLL_SECONDS))
     finally:
@@ -78,7 +82,5 @@ def _show(bars: Bars, shown: dict[str, TaskID], running: list[Progress]) -> None
 
 
 def _figures(progress: Progress) -> str:
-    done = f"{progress.done:,}" + ("" if progress.total is None else f"/{progress.total:,}")
     failed = f"  {progress.failed:,} failed" if progress.failed else ""
-    rate = f"{progress.rate:,.0f}" if progress.rate >= 10 else f"{progress.rate:.2g}"
-    return f"{done}{failed}  {rate}/s"
+    return f"{done_text(progress)}{failed}  {'paused' if progress.paused else rate_text(progress)}"

@@ -6,4 +6,6 @@ run, and a last query gives its outcome.
 
 An update would do all three at once, but the server admits only ten at a time. The user's own
 could take every place while they wait for the very thread that is to be resumed.
+
+The commands for fan-outs, which only set values, are in ``fan_outs``.
 """

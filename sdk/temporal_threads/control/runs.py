@@ -80,7 +80,7 @@ class CommandedRuns:
 
         A signal that the worker's codec could not decode would fail its task for ever.
         """
-        metadata = await self._query(run, _METADATA_QUERY, [], WorkflowMetadata)
+        metadata = await self.query(run, _METADATA_QUERY, [], WorkflowMetadata)
         queries = {each.name for each in metadata.definition.query_definitions}
         if CONTROL_QUERY in queries:
             return
@@ -101,11 +101,12 @@ class CommandedRuns:
         kind: type[M],
         value: object = None,
     ) -> M:
-        return await self._query(run, CONTROL_QUERY, [wire.encode(query, clear=True), value], kind)
+        return await self.query(run, CONTROL_QUERY, [wire.encode(query, clear=True), value], kind)
 
-    async def _query(
+    async def query(
         self, run: WorkflowExecutionDescription, name: str, args: Sequence[object], kind: type[M]
     ) -> M:
+        """Send the query called ``name`` to that very run, and read its answer as a ``kind``."""
         handle = self._client.get_workflow_handle(run.id, run_id=run.run_id)
         trouble = (
             f"no worker answered for workflow {run.id} on task queue {run.task_queue} within "

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import asyncio
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 
-from temporalio.client import Client, WorkflowQueryFailedError
+from temporalio.client import Client, WorkflowExecutionDescription, WorkflowQueryFailedError
 from temporalio.common import RawValue
-from temporalio.service import RPCError, RPCStatusCode
 
-from temporal_threads.fanout.names import PROGRESS_QUERY, WORKFLOW_TYPE
+from temporal_threads.fanout.finder import FanOutFinder, FoundFanOut
+from temporal_threads.fanout.names import PROGRESS_QUERY
 from temporal_threads.proto.fanout_pb2 import ProgressReply
 from temporal_threads.runtime import wire
 
-_CONCURRENT_CALLS = 8
 _QUERY_TIMEOUT = timedelta(seconds=30)
 
 
@@ -22,8 +21,11 @@ _QUERY_TIMEOUT = timedelta(seconds=30)
 class Progress:
     """How far one fan-out has come.
 
-    ``name`` is the activity type of its function, and ``workflow_id`` is the ID of the child
-    workflow that runs it.
+    ``name`` is the activity or workflow type of its function. ``workflow_id`` is the ID of the
+    child workflow that its caller started, and stays the same until the fan-out ends.
+
+    ``concurrency``, ``running`` and ``retrying`` are None for a fan-out that the first release of
+    the library started.
     """
 
     workflow_id: str
@@ -34,52 +36,74 @@ class Progress:
     """The number of items. It is None until a paged input ends, unless ``paged`` was given it."""
     rate: float
     """The average number of items that have ended each second, since the fan-out started."""
+    paused_by: tuple[str, ...] = ()
+    """What holds it: ``"operator"`` for a pause of the fan-out, and ``"thread"`` while its thread
+    is paused, by an interrupt or by a pause of that thread or of an ancestor."""
+    concurrency: int | None = None
+    """The most activities, or ``@thread`` items, that may run at once."""
+    running: int | None = None
+    """How many activities, or ``@thread`` items, are running. An activity may hold a batch."""
+    retrying: int | None = None
+    """How many items the fan-out is holding back for another attempt."""
 
     @property
     def done(self) -> int:
         """The number of items that have succeeded or failed."""
         return self.succeeded + self.failed
 
+    @property
+    def paused(self) -> bool:
+        """Whether it starts no items, for any of the reasons in ``paused_by``."""
+        return bool(self.paused_by)
 
-async def fan_out_progress(client: Client, workflow_id: str) -> list[Progress]:
+
+async def fan_out_progress(
+    client: Client, workflow_id: str, *, max_items: int | None = None
+) -> list[Progress]:
     """Give the progress of each fan-out that is running in a workflow or in its descendants.
 
-    The list is ordered by workflow ID. Reading it adds nothing to any history. Like any query it
-    needs a worker, and raises ``RPCError`` if none answers.
+    The list is ordered by workflow ID, with the fan-outs inside ``@thread`` items after the one
+    that runs those items. Finding them takes a call to the server for each running item, so
+    ``max_items`` can limit the search to the oldest items of each fan-out.
+
+    Reading the progress adds nothing to any history. Like any query it needs a worker, and raises
+    ``RPCError`` if none answers, or if there is no such workflow.
     """
-    slots = asyncio.Semaphore(_CONCURRENT_CALLS)
-
-    async def search(workflow_id: str) -> list[Progress]:
-        handle = client.get_workflow_handle(workflow_id)
-        async with slots:
-            run = await handle.describe()
-            if run.close_time is not None:
-                return []
-            if run.workflow_type == WORKFLOW_TYPE:
-                reply = await handle.query(
-                    PROGRESS_QUERY, result_type=RawValue, rpc_timeout=_QUERY_TIMEOUT
-                )
-                return [_from_reply(workflow_id, wire.decode(reply, ProgressReply))]
-        children = sorted(child.workflow_id for child in run.raw_description.pending_children)
-        return [
-            each for found in await asyncio.gather(*map(search_child, children)) for each in found
-        ]
-
-    async def search_child(workflow_id: str) -> list[Progress]:
-        try:
-            return await search(workflow_id)
-        except WorkflowQueryFailedError:
-            # The child was closed before its first workflow task, so it cannot answer a query.
-            return []
-        except RPCError as error:
-            # A child that its parent lists as pending may not have started yet.
-            if error.status != RPCStatusCode.NOT_FOUND:
-                raise
-            return []
-
-    return await search(workflow_id)
+    if max_items is not None and max_items < 0:
+        raise ValueError(f"max_items must not be negative, but is {max_items}")
+    finder = FanOutFinder(client, partial(_ask, client), max_items=max_items)
+    if found := await finder.search(workflow_id):
+        return [progress_of(each) for each in found]
+    # The finder passes over a workflow that does not exist, which is an error only for this one.
+    await client.get_workflow_handle(workflow_id).describe()
+    return []
 
 
-def _from_reply(workflow_id: str, reply: ProgressReply) -> Progress:
-    total = reply.total if reply.HasField("total") else None
-    return Progress(workflow_id, reply.name, reply.succeeded, reply.failed, total, reply.rate)
+def progress_of(found: FoundFanOut) -> Progress:
+    """Make the public form of a fan-out's answer."""
+    reply = found.reply
+    pauses = {"operator": reply.paused, "thread": reply.thread_is_paused}
+    return Progress(
+        workflow_id=found.first.id,
+        name=reply.name,
+        succeeded=reply.succeeded,
+        failed=reply.failed,
+        total=reply.total if reply.HasField("total") else None,
+        rate=reply.rate,
+        paused_by=tuple(cause for cause, holds in pauses.items() if holds),
+        concurrency=reply.concurrency if reply.version else None,
+        running=reply.running if reply.version else None,
+        retrying=reply.retrying if reply.version else None,
+    )
+
+
+async def _ask(client: Client, run: WorkflowExecutionDescription) -> ProgressReply | None:
+    handle = client.get_workflow_handle(run.id, run_id=run.run_id)
+    try:
+        answer = await handle.query(
+            PROGRESS_QUERY, result_type=RawValue, rpc_timeout=_QUERY_TIMEOUT
+        )
+    except WorkflowQueryFailedError:
+        # The workflow was closed before its first task, so it cannot answer a query.
+        return None
+    return wire.decode(answer, ProgressReply)

@@ -10,7 +10,7 @@ import typer
 from temporal_threads import CommandOutcome, ThreadCommandError, ThreadControl
 from temporal_threads.cli import options, output
 from temporal_threads.cli.connection import Connection
-from temporal_threads.cli.errors import CommandError, UsageError
+from temporal_threads.cli.errors import UsageError, command_error
 from temporal_threads.cli.observe_options import Timeout
 from temporal_threads.cli.process.signals import run_until_signal
 from temporal_threads.control.messages import is_path
@@ -24,7 +24,6 @@ _RunId = Annotated[
     str | None,
     typer.Option("--run-id", metavar="ID", help="Refuse the command if this run has closed."),
 ]
-_UNCONFIRMED_STATUS = 75
 
 
 def _add_command(name: str, send: _Send, done: str, help: str) -> None:
@@ -115,8 +114,7 @@ def _run(
             try:
                 outcome = await send(control, path)
             except ThreadCommandError as error:
-                status = _UNCONFIRMED_STATUS if error.reason == "unconfirmed" else 1
-                raise CommandError(str(error), status=status) from None
+                raise command_error(error) from None
         if as_json:
             output.answer_json(
                 {"path": path, "name": outcome.thread.name, "status": outcome.status}
