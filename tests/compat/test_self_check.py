@@ -15,7 +15,7 @@ import pytest
 import temporalio
 from temporalio import activity, workflow
 from temporalio.client import Client
-from temporalio.converter import DefaultPayloadConverter
+from temporalio.converter import AdvancedJSONEncoder, DefaultPayloadConverter
 from temporalio.exceptions import ApplicationError
 from temporalio.worker import (
     Replayer,
@@ -131,6 +131,11 @@ def every_converter_wraps_the_default(patch):
         _inner_payload_converter = DefaultPayloadConverter()
 
     patch.setattr(activity, "payload_converter", Wrapper)
+
+
+@breaks("the default converter's JSON")
+def dataclasses_are_written_as_lists(patch):
+    patch.setattr(AdvancedJSONEncoder, "default", lambda _, value: [str(value)])
 
 
 @breaks("an activity's function")

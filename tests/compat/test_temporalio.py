@@ -251,7 +251,7 @@ def test_an_activity_tells_its_name_and_return_type():
 
 @activity.defn
 async def has_default_converter() -> bool:
-    return compat.is_default_converter(activity.payload_converter())
+    return bool(compat.json_shortcut(activity.payload_converter()))
 
 
 @workflow.defn
@@ -263,7 +263,7 @@ class Converters:
             await workflow.execute_activity("missing", **options)
         assert compat.says_unregistered(missing.value.cause)
         in_activity = await workflow.execute_activity(has_default_converter, **options)
-        return [compat.is_default_converter(workflow.payload_converter()), in_activity]
+        return [bool(compat.json_shortcut(workflow.payload_converter())), in_activity]
 
 
 class OwnConverter(DefaultPayloadConverter):

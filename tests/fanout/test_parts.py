@@ -37,7 +37,7 @@ def test_packed_values_come_back_and_take_no_more_than_their_packed_size(blobs):
 
 @given(st.lists(st.integers() | st.text() | st.booleans() | st.floats(-9, 9), max_size=4))
 def test_the_shortcut_for_keys_cannot_be_told_from_the_default_converter(items):
-    assert compat.is_default_converter(CONVERTER)
+    assert compat.json_shortcut(CONVERTER)
     payloads = CONVERTER.to_payloads(items)
     sent = [values.serialize(CONVERTER, item) for item in items]
     assert sent == [payload.SerializeToString(deterministic=True) for payload in payloads]

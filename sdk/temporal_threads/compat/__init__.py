@@ -17,6 +17,7 @@ from temporal_threads.compat.activity_context import (
     ActivityContext,
     asks_to_complete_async,
 )
+from temporal_threads.compat.converters import json_shortcut
 from temporal_threads.compat.coroutines import is_handling, suspended_at, swallowed_by_wait_for
 from temporal_threads.compat.definitions import (
     ACTIVITY_MARK,
@@ -24,7 +25,6 @@ from temporal_threads.compat.definitions import (
     activity_definition,
     failure_exception_types,
     has_raw_signal_handler,
-    is_default_converter,
     raw_signal_handler,
     workflow_type,
 )
@@ -65,8 +65,8 @@ __all__ = [
     "failure_exception_types",
     "has_raw_signal_handler",
     "intercept_timers",
-    "is_default_converter",
     "is_handling",
+    "json_shortcut",
     "local_activity_result",
     "local_activity_timeout",
     "local_activity_type",

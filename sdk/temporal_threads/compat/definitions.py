@@ -1,4 +1,4 @@
-"""What temporalio's decorators and converters keep, and how it calls signal handlers."""
+"""What temporalio's decorators keep, and how it calls signal handlers."""
 
 from collections.abc import Callable, Sequence
 from inspect import Parameter, Signature
@@ -6,7 +6,6 @@ from typing import Any
 
 from temporalio import workflow
 from temporalio.common import RawValue
-from temporalio.converter import DefaultPayloadConverter, PayloadConverter
 
 # temporalio's decorators keep their definitions in these attributes.
 WORKFLOW_MARK = "__temporal_workflow_definition"
@@ -54,8 +53,3 @@ def activity_definition(fn: object) -> tuple[str | None, Any]:
     """Give an activity's name and return type. A dynamic one, or anything else, has no name."""
     definition = getattr(fn, ACTIVITY_MARK, None)
     return (definition.name, definition.ret_type) if definition else (None, None)
-
-
-def is_default_converter(converter: PayloadConverter) -> bool:
-    """Whether a workflow's or activity's converter, which comes wrapped, is temporalio's own."""
-    return type(getattr(converter, "_inner_payload_converter", None)) is DefaultPayloadConverter

@@ -7,8 +7,8 @@ know.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from temporalio.api.common.v1 import Payload
@@ -22,9 +22,11 @@ from temporal_threads.proto.fanout_pb2 import PackedValues
 JSON_METADATA = Payload(metadata={"encoding": b"json/plain"}).SerializeToString()
 """The bytes that a serialized payload begins with, if the default converter wrote it as JSON."""
 
-# Most items are integers or strings. The default converter takes ten times as long over those as
-# these functions do, and gives the same bytes.
-_FAST_ENCODERS: dict[type, Callable[[Any], str]] = {int: repr, str: json.JSONEncoder().encode}
+_NONE = Payload(metadata={"encoding": b"binary/null"}).SerializeToString()
+# A payload with less than 128 bytes of JSON is one of these, by that length, and then the JSON.
+# Joining and cutting bytes takes a fraction of the time that a Payload object does.
+_SHORT_HEADS = {n: JSON_METADATA + bytes([0x12, n]) for n in range(1, 128)}
+_SHORT_HEAD_BYTES = len(_SHORT_HEADS[1])
 
 _MAX_PREFIX_BYTES = 100
 # Protobuf cannot parse a message that is nested a hundred deep.
@@ -33,9 +35,27 @@ _MAX_CAUSES = 30
 
 def serialize(converter: PayloadConverter, value: object) -> bytes:
     """Convert one of the user's values to a serialized ``Payload``."""
-    if (encode := _FAST_ENCODERS.get(type(value))) and compat.is_default_converter(converter):
-        return JSON_METADATA + Payload(data=encode(value).encode()).SerializeToString()
-    return payload_bytes(converter.to_payloads((value,))[0])
+    return serializer(converter)(value)
+
+
+def serializer(converter: PayloadConverter) -> Callable[[object], bytes]:
+    """Give ``serialize`` for one converter, which is several times as fast over many values."""
+    shortcut = compat.json_shortcut(converter)
+
+    def serialize_one(value: object) -> bytes:
+        if shortcut:
+            try:
+                if value is None:
+                    return _NONE
+                data = shortcut.write(value)
+                if head := _SHORT_HEADS.get(len(data)):
+                    return head + data
+                return JSON_METADATA + Payload(data=data).SerializeToString()
+            except Exception:
+                pass  # The converter decides below what to make of the value, or what to raise.
+        return payload_bytes(converter.to_payloads((value,))[0])
+
+    return serialize_one
 
 
 def payload_bytes(payload: Payload) -> bytes:
@@ -57,18 +77,20 @@ def deserialize(
     converter: PayloadConverter, values: Collection[bytes], hint: type | None
 ) -> list[Any]:
     """Convert serialized payloads back to the user's values, which all have the type ``hint``."""
-    payloads = [*map(Payload.FromString, values)]
-    if (
-        hint in (int, str)
-        and compat.is_default_converter(converter)
-        and all(value.startswith(JSON_METADATA) for value in values)
+    if (shortcut := compat.json_shortcut(converter)) and all(
+        value.startswith(JSON_METADATA) or value == _NONE for value in values
     ):
-        # Parsing them as one array is much faster. If any is of another type, the converter
-        # decides below what to make of it.
-        read: list[Any] = json.loads(b"[%b]" % b",".join([payload.data for payload in payloads]))
-        if len(read) == len(payloads) and all(type(value) is hint for value in read):
-            return read
+        # If this raises, the converter decides below what to make of the values, or what to raise.
+        with suppress(Exception):
+            read = shortcut.reader(hint)
+            return [None if value == _NONE else read(_data_of(value)) for value in values]
+    payloads = [*map(Payload.FromString, values)]
     return converter.from_payloads(payloads, [hint] * len(payloads) if hint else None)
+
+
+def _data_of(value: bytes) -> bytes:
+    head, data = value[:_SHORT_HEAD_BYTES], value[_SHORT_HEAD_BYTES:]
+    return data if head == _SHORT_HEADS.get(len(data)) else Payload.FromString(value).data
 
 
 def raw(value: bytes) -> RawValue:
@@ -89,7 +111,7 @@ def pack(values: Sequence[bytes], indexes: Iterable[int] = ()) -> bytes:
 
 def pack_all(converter: PayloadConverter, values: Iterable[object]) -> bytes:
     """Serialize the user's ``values``, and pack them."""
-    return pack([serialize(converter, value) for value in values])
+    return pack([*map(serializer(converter), values)])
 
 
 def unpack(packed: bytes) -> list[bytes]:

@@ -4,8 +4,11 @@ import asyncio
 import sys
 import threading
 from concurrent.futures import Future
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from http import HTTPStatus
 from typing import Any
+from uuid import UUID
 
 from temporalio import activity
 from temporalio.bridge.proto.activity_result import ActivityExecutionResult
@@ -17,7 +20,13 @@ from temporalio.converter import (
 )
 from temporalio.worker import ActivityInboundInterceptor
 
-from temporal_threads.compat import activities, activity_context, definitions, loop_calls
+from temporal_threads.compat import (
+    activities,
+    activity_context,
+    converters,
+    definitions,
+    loop_calls,
+)
 from temporal_threads.compat.self_check.fact import Fact, expect
 from temporal_threads.compat.self_check.stand_ins import NAME, run_activity
 
@@ -122,10 +131,34 @@ def _own_converter_is_recognised() -> None:
     """To take the default converter for a user's would cost only speed, so that is not tried."""
 
     async def body() -> None:
-        expect(definitions.is_default_converter(activity.payload_converter()), False)
+        expect(converters.json_shortcut(activity.payload_converter()), None)
 
     converter = DataConverter(payload_converter_class=_OwnConverter)
     _expect_outcome(run_activity(body, converter=converter), "completed")
+
+
+@dataclass
+class _Record:
+    """A value with a field of each kind that the default converter's shortcut writes itself."""
+
+    when: datetime
+    key: UUID
+    status: HTTPStatus
+    numbers: dict[str, tuple[float, bool]]
+    parts: list["_Record"]
+    note: str | None = None
+
+
+def _shortcut_agrees_with_the_converter() -> None:
+    converter = DataConverter.default.payload_converter
+    if shortcut := converters.json_shortcut(converter):
+        part = _Record(datetime.fromtimestamp(0, UTC), UUID(int=1), HTTPStatus.OK, {}, [])
+        record = replace(part, numbers={"z": (1, True), "a": (0.5, False)}, parts=[part], note="é")
+        payload = converter.to_payload(record)
+        expect(dict(payload.metadata), {"encoding": b"json/plain"})
+        expect(shortcut.write(record), payload.data)
+        read = shortcut.reader(_Record)(payload.data)
+        expect(repr(read), repr(converter.from_payload(payload, _Record)))
 
 
 def _function_keeps_its_definition() -> None:
@@ -145,4 +178,5 @@ FACTS = (
     Fact("asynchronous completion raises _CompleteAsyncError", _async_completion_is_recognised),
     Fact("an unregistered activity fails with NotFoundError", _missing_activity_is_recognised),
     Fact("a user's converter is not taken for the default one", _own_converter_is_recognised),
+    Fact("the default converter's JSON is as it was", _shortcut_agrees_with_the_converter),
 )

@@ -94,7 +94,7 @@ def _pack_page(page: object, max_size: int) -> RawValue:
             non_retryable=True,
         )
     converter, last = activity.payload_converter(), page.next_cursor is None
-    items = [values.serialize(converter, item) for item in page.items]
+    items = [*map(values.serializer(converter), page.items)]
     cursor = b"" if last else values.serialize(converter, page.next_cursor)
     if (size := packed_size(items) + len(cursor)) > max_size:
         fix = "lower page_size" if len(items) > 1 else ""

@@ -51,7 +51,7 @@ class SequencePages:
         self._room = room
         self._max_size = PayloadSizes(run.part(Budget).max_payload).value
         self._throttle = run.part(ConversionThrottle)
-        self._converter = workflow.payload_converter()
+        self._serialize = values.serializer(workflow.payload_converter())
         self._converted: dict[int, _ConvertedPage] = {}
 
     async def first_page(self) -> tuple[ItemPage, int]:
@@ -91,12 +91,12 @@ class SequencePages:
         return size
 
     def _convert(self, first: int) -> _ConvertedPage:
-        converter, max_size = self._converter, self._max_size
+        serialize, max_size = self._serialize, self._max_size
         max_count = MAX_COST_PER_MESSAGE // MIN_COST_PER_VALUE
         items: list[bytes] = []
         size = cost = 0
         for item in self._items[first : first + max_count]:
-            value = values.serialize(converter, item)
+            value = serialize(item)
             if len(value) > max_size:
                 raise too_large(f"item {first + len(items)}", len(value), max_size)
             size += len(value) + VALUE_OVERHEAD
