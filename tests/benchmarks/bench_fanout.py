@@ -1,55 +1,56 @@
 """10,000 trivial items: ``parallel_map`` against what one would write by hand."""
 
-from statistics import median
-
 from temporal_threads_dev_server import DevServer
-from tests.benchmarks.fanout_rig import BASELINES, OURS, fleet
+from tests.benchmarks.fanout_rig import (
+    BASELINES,
+    BASELINES_PYDANTIC,
+    OURS,
+    OURS_PYDANTIC,
+    fleet,
+    median_seconds,
+)
 
 COUNT = 10_000
 # An activity per item runs at a steady rate, so fewer items give the same figure sooner.
-SINGLY = 2_500
-WAYS = {
-    # way: worker, label, items, rounds, what it is compared with
-    "semaphore": (BASELINES, "an activity per item, under a semaphore", SINGLY, 2, ()),
-    "ordinary": (OURS, "parallel_map, ordinary activity", SINGLY, 2, ("semaphore",)),
-    "batches 100": (BASELINES, "hand-written batches of 100", COUNT, 7, ()),
-    "batches 1000": (BASELINES, "hand-written batches of 1,000", COUNT, 7, ()),
-    "per_item": (
-        OURS,
-        "parallel_map, @per_item",
-        COUNT,
-        7,
-        ("semaphore", "batches 100", "batches 1000"),
-    ),
-    "row_batches 100": (BASELINES, "dataclasses: hand-written batches of 100", COUNT, 3, ()),
-    "row_batches 1000": (BASELINES, "dataclasses: hand-written batches of 1,000", COUNT, 3, ()),
-    "rows": (
-        OURS,
-        "dataclasses: parallel_map, @per_item",
-        COUNT,
-        3,
-        ("row_batches 100", "row_batches 1000"),
-    ),
+SINGLY = 1_500
+BATCH_SIZES = (100, 1000)
+KINDS = {
+    "dataclasses": (OURS, BASELINES),
+    "models": (OURS_PYDANTIC, BASELINES_PYDANTIC),
+    "integers": (OURS, BASELINES),
 }
 
 
+def show(label, count, seconds, ratios=""):
+    print(f"  {label:44}{count / seconds:8,.0f} items/s  {ratios}", flush=True)
+
+
+async def against_batches(address, kind, rounds=7):
+    program, baseline = KINDS[kind]
+    async with fleet(address, program=program) as ours, fleet(address, program=baseline) as theirs:
+        ways = [(ours, kind), *((theirs, f"{kind} {size}") for size in BATCH_SIZES)]
+        seconds, *others = await median_seconds(ways, COUNT, rounds)
+    ratios = []
+    for size, other in zip(BATCH_SIZES, others, strict=True):
+        show(f"{kind}: hand-written batches of {size:,}", COUNT, other)
+        ratios.append(f"{other / seconds:.2f}x batches of {size:,}")
+    show(f"{kind}: parallel_map, @per_item", COUNT, seconds, ", ".join(ratios))
+
+
+async def against_semaphore(address):
+    async with fleet(address) as ours, fleet(address, program=BASELINES) as theirs:
+        ways = [(ours, "ordinary"), (theirs, "semaphore")]
+        seconds, other = await median_seconds(ways, SINGLY, rounds=2)
+    show("an activity per item, under a semaphore", SINGLY, other)
+    show("parallel_map, ordinary activity", SINGLY, seconds, f"{other / seconds:.2f}x")
+
+
 async def compare(*, tuned):
-    rates = {way: [] for way in WAYS}
-    async with (
-        DevServer(tuned=tuned) as server,
-        fleet(server.address, program=OURS) as ours,
-        fleet(server.address, program=BASELINES) as baselines,
-    ):
-        for turn in range(7):
-            for way, (program, _, count, rounds, _) in WAYS.items():
-                workers = ours if program is OURS else baselines
-                if turn < rounds:
-                    rates[way].append(count / await workers.seconds(way, count))
     print(f"{'Tuned' if tuned else 'Stock'} server, one worker process, medians")
-    for way, (_, label, _, _, others) in WAYS.items():
-        rate = median(rates[way])
-        ratios = ", ".join(f"{rate / median(rates[other]):.2f}x {other}" for other in others)
-        print(f"  {label:44}{rate:8,.0f} items/s  {ratios}")
+    async with DevServer(tuned=tuned) as server:
+        for kind in KINDS:
+            await against_batches(server.address, kind)
+        await against_semaphore(server.address)
 
 
 async def main():

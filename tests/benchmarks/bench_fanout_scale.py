@@ -6,26 +6,25 @@ from contextlib import suppress
 import psutil
 
 from temporal_threads_dev_server import DevServer
-from tests.benchmarks.fanout_rig import fleet
+from tests.benchmarks.fanout_rig import OURS, fleet
 
 GRIND_COUNT = 5000
 
 
-async def paged_job(address, count):
-    async with fleet(address) as workers:
+async def paged_job(address, count, way="paged", program=OURS):
+    async with fleet(address, program=program) as workers:
         process, peak = psutil.Process(workers.pids[0]), 0
-        job = asyncio.create_task(workers.seconds("paged", count))
+        job = asyncio.create_task(workers.seconds(way, count))
         while not job.done():
             peak = max(peak, process.memory_info().rss)
             with suppress(TimeoutError):
                 await asyncio.wait_for(asyncio.shield(job), 0.05)
-    listing = workers.client.list_workflows(f"TaskQueue = '{workers.task_queue}'")
     runs = [
         await workers.client.get_workflow_handle(run.id, run_id=run.run_id).describe()
-        async for run in listing
+        for run in await workers.fan_out_runs()
     ]
     print(
-        f"{count:9,} paged items  {job.result():5.1f} s  {count / job.result():7,.0f} items/s  "
+        f"{count:10,} paged items  {job.result():5.1f} s  {count / job.result():7,.0f} items/s  "
         f"worker's peak {peak / 1e6:3.0f} MB  longest history "
         f"{max(run.history_length for run in runs):,} events, "
         f"{max(run.raw_info.history_size_bytes for run in runs) / 1e6:.1f} MB"

@@ -1,25 +1,23 @@
 """What one would write by hand instead of a fan-out. It neither imports nor runs the library.
 
-``python -m tests.benchmarks.fanout_baselines ADDRESS QUEUE`` is a worker for it.
+``python -m tests.benchmarks.fanout_baselines ADDRESS QUEUE [pydantic]`` is a worker for it.
 """
 
 import asyncio
 import sys
-from dataclasses import dataclass
 from datetime import timedelta
 
 from temporalio import activity, workflow
 from temporalio.client import Client
+from temporalio.contrib.pydantic import pydantic_data_converter
+from temporalio.converter import DataConverter
 from temporalio.worker import Worker
 
+with workflow.unsafe.imports_passed_through():
+    from tests.benchmarks.fanout_rows import Model, Row, make_rows
+
 MINUTE = timedelta(minutes=1)
-
-
-@dataclass
-class Row:
-    id: int
-    name: str
-    price: float
+CONVERTERS = {"default": DataConverter.default, "pydantic": pydantic_data_converter}
 
 
 @activity.defn
@@ -34,7 +32,12 @@ async def double_many(numbers: list[int]) -> list[int]:
 
 @activity.defn
 async def raise_prices(rows: list[Row]) -> list[Row]:
-    return [Row(row.id, row.name, row.price + 1) for row in rows]
+    return [Row(id=row.id, name=row.name, price=row.price + 1) for row in rows]
+
+
+@activity.defn
+async def raise_model_prices(rows: list[Model]) -> list[Model]:
+    return [Model(id=row.id, name=row.name, price=row.price + 1) for row in rows]
 
 
 async def under_semaphore(fn, inputs, in_flight):
@@ -47,9 +50,9 @@ async def under_semaphore(fn, inputs, in_flight):
     return await asyncio.gather(*map(one, inputs))
 
 
-async def in_batches(fn, items, size, in_flight):
+async def in_batches(fn, items, size):
     batches = [items[first : first + size] for first in range(0, len(items), size)]
-    return [item for batch in await under_semaphore(fn, batches, in_flight) for item in batch]
+    return [item for batch in await under_semaphore(fn, batches, 100) for item in batch]
 
 
 @workflow.defn
@@ -60,26 +63,30 @@ class Bench:
         match way.split():
             case ["semaphore"]:
                 doubled = await under_semaphore(double_one, numbers, 100)
-            case ["batches", size]:
-                doubled = await in_batches(double_many, numbers, int(size), 100)
-            case ["row_batches", size]:
-                rows = [Row(n, f"row {n}", n) for n in numbers]
-                # Converting many more rows at once would pass the two seconds of one task.
-                raised = await in_batches(raise_prices, rows, int(size), 3_000 // int(size))
-                doubled = [row.id * 2 for row in raised]
+            case ["integers", size]:
+                doubled = await in_batches(double_many, numbers, int(size))
+            case ["dataclasses", size]:
+                raised = await in_batches(raise_prices, make_rows(Row, numbers), int(size))
+                doubled = [row.id + row.price - 1 for row in raised]
+            case ["models", size]:
+                raised = await in_batches(raise_model_prices, make_rows(Model, numbers), int(size))
+                doubled = [row.id + row.price - 1 for row in raised]
         assert doubled == [n * 2 for n in numbers]
 
 
-async def serve_until_stdin_closes(client, task_queue, workflows, activities):
+async def serve_until_stdin_closes(client, task_queue, workflows, activities, **options):
     """A worker that ends with its standard input cannot outlive the benchmark."""
-    async with Worker(client, task_queue=task_queue, workflows=workflows, activities=activities):
+    async with Worker(
+        client, task_queue=task_queue, workflows=workflows, activities=activities, **options
+    ):
         print("ready", flush=True)
         await asyncio.to_thread(sys.stdin.read)
 
 
-async def serve(address, task_queue):
-    activities = [double_one, double_many, raise_prices]
-    await serve_until_stdin_closes(await Client.connect(address), task_queue, [Bench], activities)
+async def serve(address, task_queue, converter="default"):
+    client = await Client.connect(address, data_converter=CONVERTERS[converter])
+    activities = [double_one, double_many, raise_prices, raise_model_prices]
+    await serve_until_stdin_closes(client, task_queue, [Bench], activities)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,13 @@ from temporalio.client import Client
 from temporal_threads import Page, ThreadsPlugin, for_each, paged, parallel_map, per_item
 
 with workflow.unsafe.imports_passed_through():
-    from tests.benchmarks.fanout_baselines import MINUTE, Row, double_one, serve_until_stdin_closes
+    from tests.benchmarks.fanout_baselines import (
+        CONVERTERS,
+        MINUTE,
+        double_one,
+        serve_until_stdin_closes,
+    )
+    from tests.benchmarks.fanout_rows import Model, Row, make_rows
 
 
 @per_item
@@ -20,7 +26,12 @@ async def double(n: int) -> int:
 
 @per_item
 async def raise_price(row: Row) -> Row:
-    return Row(row.id, row.name, row.price + 1)
+    return Row(id=row.id, name=row.name, price=row.price + 1)
+
+
+@per_item
+async def raise_model_price(row: Model) -> Model:
+    return Model(id=row.id, name=row.name, price=row.price + 1)
 
 
 @per_item
@@ -43,14 +54,15 @@ class Bench:
     async def run(self, way: str, count: int) -> None:
         numbers = list(range(count)) if way != "paged" else []
         match way:
-            case "per_item":
+            case "integers":
                 doubled = await parallel_map(double, numbers, start_to_close_timeout=MINUTE)
             case "ordinary":
                 doubled = await parallel_map(double_one, numbers, start_to_close_timeout=MINUTE)
-            case "rows":
-                rows = [Row(n, f"row {n}", n) for n in numbers]
-                raised = await parallel_map(raise_price, rows, start_to_close_timeout=MINUTE)
-                doubled = [row.id * 2 for row in raised]
+            case "dataclasses" | "models":
+                fn, kind = (raise_model_price, Model) if way == "models" else (raise_price, Row)
+                rows = make_rows(kind, numbers)
+                raised = await parallel_map(fn, rows, start_to_close_timeout=MINUTE)
+                doubled = [row.id + row.price - 1 for row in raised]
             case "paged":
                 report = await for_each(double, paged(load, count), start_to_close_timeout=MINUTE)
                 assert report.succeeded == count
@@ -61,9 +73,12 @@ class Bench:
         assert doubled == [n * 2 for n in numbers]
 
 
-async def serve(address: str, task_queue: str) -> None:
-    client = await Client.connect(address, plugins=[ThreadsPlugin(host_locks=False)])
-    activities = [double_one, load, double.activity, raise_price.activity, grind.activity]
+async def serve(address: str, task_queue: str, converter: str = "default") -> None:
+    client = await Client.connect(
+        address, data_converter=CONVERTERS[converter], plugins=[ThreadsPlugin(host_locks=False)]
+    )
+    work = (double, raise_price, raise_model_price, grind)
+    activities = [double_one, load, *(fn.activity for fn in work)]
     await serve_until_stdin_closes(client, task_queue, [Bench], activities)
 
 

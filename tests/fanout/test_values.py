@@ -26,7 +26,7 @@ from typing_extensions import TypedDict
 from temporal_threads.fanout import values
 
 # The default converter warns of every pydantic model that it is given.
-pytestmark = pytest.mark.filterwarnings("ignore:.*Pydantic")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
 T = TypeVar("T")
 Key = NewType("Key", int)
