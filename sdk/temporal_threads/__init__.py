@@ -24,7 +24,11 @@ from temporal_threads.errors import (
     WouldBlockError,
 )
 from temporal_threads.fanout.activity.per_item import per_batch, per_item
-from temporal_threads.fanout.api import for_each, parallel_map
+from temporal_threads.fanout.api.for_each import for_each
+from temporal_threads.fanout.api.map_reduce import map_reduce
+from temporal_threads.fanout.api.parallel_map import parallel_map
+from temporal_threads.fanout.api.parallel_stream import parallel_stream
+from temporal_threads.fanout.caller.stream import ItemResult, ResultStream
 from temporal_threads.fanout.paging import Page, Paged, paged
 from temporal_threads.fanout.progress import Progress, fan_out_progress
 from temporal_threads.fanout.report import FailedItem, ItemFailure, Report
@@ -75,6 +79,7 @@ __all__ = [
     "HolderStatus",
     "ItemFailedError",
     "ItemFailure",
+    "ItemResult",
     "Lease",
     "LeaseGroup",
     "LimitError",
@@ -92,6 +97,7 @@ __all__ = [
     "RateStatus",
     "Report",
     "ResourcePool",
+    "ResultStream",
     "Selected",
     "Semaphore",
     "Shard",
@@ -116,9 +122,11 @@ __all__ = [
     "for_each",
     "go",
     "lock_all",
+    "map_reduce",
     "on_interrupt",
     "paged",
     "parallel_map",
+    "parallel_stream",
     "per_batch",
     "per_item",
     "rescue",

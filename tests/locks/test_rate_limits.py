@@ -24,6 +24,7 @@ from temporal_threads import (
     thread,
 )
 from temporal_threads.client.lookup import plain_client
+from temporal_threads.locks.api.rate_limit import describe_rate_limit, rate_limit_from
 from temporal_threads.locks.protocol import LAB_VERSION, TAKE_UPDATE, encode
 from temporal_threads.locks.protocol.rates import RESERVE_AHEAD_MS
 from temporal_threads.locks.server import lock_workflow
@@ -291,10 +292,13 @@ async def test_more_than_the_burst_is_refused_before_anything_is_sent():
         await RateLimit("api", "r", **HOURLY).take(5)
 
 
-def test_a_rate_limit_is_made_again_from_its_message():
-    limit = RateLimit("api", "caf\udce9", rate=0.25, per=timedelta(milliseconds=1500), burst=7)
-    message = wire.decode(wire.encode(limit._to_message()), type(limit._to_message()))
-    assert repr(RateLimit._from_message(message, None)) == repr(limit)
+async def test_a_rate_limit_is_made_again_from_its_message(runner):
+    terms = {"rate": 0.25, "per": timedelta(milliseconds=1500), "burst": 7}
+    limit = RateLimit("api", "caf\udce9", **terms, client=runner.client)
+    message = describe_rate_limit(limit)
+    assert repr(rate_limit_from(wire.decode(wire.encode(message), type(message)), None)) == repr(
+        limit
+    )
 
 
 async def update(handle, *ids, **fields):

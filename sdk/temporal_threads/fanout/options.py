@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TypedDict
+from enum import Enum
+from typing import Final, TypedDict
 
 from temporalio import workflow
 from temporalio.common import Priority, RetryPolicy
@@ -10,6 +11,22 @@ from temporalio.common import Priority, RetryPolicy
 from temporal_threads.runtime.durations import Duration
 
 _MAX_COUNT = 2**63
+
+# This fills the activity slots of one worker that has temporalio's default settings.
+DEFAULT_CONCURRENCY: Final = 100
+WAIT_FOR_CANCEL: Final = workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED
+
+
+class Omitted(Enum):
+    """The default of an option for which None has a meaning of its own."""
+
+    OMITTED = "omitted"
+
+    def __repr__(self) -> str:
+        return "<omitted>"
+
+
+OMITTED: Final = Omitted.OMITTED
 
 
 class ActivityOptions(TypedDict, total=False):

@@ -27,6 +27,10 @@ class Block:
     def enter(self) -> None:
         set_place(self.scope)
 
+    def step_out(self) -> None:
+        """Undo ``enter``, and leave the scope open: it keeps its threads until ``exit``."""
+        set_place(self._outside)
+
     async def exit(self, error: BaseException | None) -> None:
         """Close the scope, which ``error`` is leaving. Raises if another exception replaces it."""
         thread = self.scope.thread

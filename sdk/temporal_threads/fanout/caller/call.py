@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 from temporalio import workflow
 from temporalio.common import RawValue
@@ -18,10 +18,12 @@ from temporal_threads.fanout.caller.pages import SequencePages
 from temporal_threads.fanout.caller.throttle import ConversionThrottle
 from temporal_threads.fanout.names import ACKNOWLEDGEMENT_SIGNAL, DELIVERY_SIGNAL
 from temporal_threads.fanout.report import LISTED_FAILURES, ItemFailure, Report
-from temporal_threads.fanout.sizes import conversion_cost
+from temporal_threads.fanout.sizes import PayloadSizes, conversion_cost
+from temporal_threads.fanout.state import encode_state
 from temporal_threads.fanout.workflow.coordinator import fan_out
 from temporal_threads.proto.fanout_pb2 import CarriedRange, FanOutState, ItemPage, ResultDelivery
 from temporal_threads.runtime import signals, wire
+from temporal_threads.runtime.budget import Budget
 from temporal_threads.runtime.driver import WaitForWork, WaitReason, checkpoint, waiting_for
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import Notifier, WaitQueue, park
@@ -58,16 +60,27 @@ class _DeliveryRouter:
             receive(delivery)
 
 
+class ResultConsumer(Protocol):
+    """What takes the results of a fan-out as they come."""
+
+    async def put(self, results: dict[int, Any]) -> None:
+        """Take some results, by the indexes of their items. The fan-out waits for this to end."""
+
+
 class FanOutCall:
-    """One call of ``parallel_map`` or ``for_each``, in the workflow that made it.
+    """One call of a fan-out, in the workflow that made it.
 
     It runs the fan-out's workflow as a child thread, and acknowledges each delivery from it. If the
     items are a sequence, they go a page at a time: the first page in the workflow's argument, and
     the others in acknowledgements.
     """
 
-    def __init__(self, run: Run, prepared: PreparedJob) -> None:
+    def __init__(
+        self, run: Run, prepared: PreparedJob, consumer: ResultConsumer | None = None
+    ) -> None:
         self._run = run
+        self._consumer = consumer
+        self._initial = prepared.initial
         self._job = prepared.job
         self._items = prepared.items
         self._result_type = prepared.result_type
@@ -79,8 +92,10 @@ class FanOutCall:
         self._deliveries: list[ResultDelivery] = []
         self._delivered_or_ended: Notifier = WaitQueue()
         self._failures: dict[int, bytes] = {}
+        self._consumed = 0
+        self._total = prepared.initial
         self.results: dict[int, Any] = {}
-        """The results that have been collected, by the indexes of their items."""
+        """The results, by the indexes of their items, unless a consumer takes them."""
 
     async def run(self) -> Report:
         """Run the fan-out to its end. If it keeps results, they are then all in ``results``."""
@@ -90,24 +105,32 @@ class FanOutCall:
         ):
             return await self._run_to_end()
 
+    def total(self) -> Any:
+        """Give the combined results of a fan-out that has run, or raise if there are none."""
+        if not self._total:
+            raise ThreadsError(
+                f"map_reduce() has no result of {self._job.work.activity}() to give, as no item "
+                "has succeeded: pass initial=, which is then the total",
+                non_retryable=True,
+            )
+        return values.deserialize(self._converter, [self._total], self._result_type)[0]
+
     async def _run_to_end(self) -> Report:
         checkpoint(self._run)
         if self._items is not None and not self._items:
             return Report(0, 0, ())
-        state = FanOutState(job=self._job)
-        if self._items is not None:
-            page, count = await self._pages.first_page()
-            state.pieces.append(CarriedRange(items=page.items))
-            state.loaded, state.exhausted = count, page.last
+        state = await self._first_state()
         try:
             last = await self._run_workflow(state)
         finally:
             self._room.release()
         await self._collect(last)
-        if self._job.keep_results and len(self.results) != last.succeeded:
+        self._total = last.total
+        if self._job.keep_results and len(self.results) + self._consumed != last.succeeded:
+            call = "parallel_stream" if self._job.streams else "parallel_map"
             raise ThreadsError(
                 f"some results of {self._job.work.activity}() went to an earlier run of this "
-                "workflow: reset it to a point before parallel_map()",
+                f"workflow: reset it to a point before {call}()",
                 non_retryable=True,
             )
         failures = (
@@ -116,9 +139,22 @@ class FanOutCall:
         )
         return Report(last.succeeded, last.failed, tuple(failures))
 
+    async def _first_state(self) -> FanOutState:
+        state = FanOutState(job=self._job)
+        if self._initial is not None:
+            state.subtotals = values.pack([self._initial])
+        if self._items is not None:
+            page, count = await self._pages.first_page()
+            room = PayloadSizes(self._run.part(Budget).max_payload).value - len(state.subtotals)
+            # If the page does not fit beside the initial value, the workflow asks for it.
+            if self._initial is None or len(page.items) <= room:
+                state.pieces.append(CarriedRange(items=page.items))
+                state.loaded, state.exhausted = count, page.last
+        return state
+
     async def _run_workflow(self, state: FanOutState) -> ResultDelivery:
         """Start the fan-out's workflow, serve it until it ends, and give its last delivery."""
-        name, argument = self._job.work.activity, wire.encode(state)
+        name, argument = self._job.work.activity, encode_state(state)
         await self._room.make_room(argument.payload.ByteSize())
         placement = ChildWorkflow(static_summary=name, task_timeout=self._run.info.task_timeout)
         async with scope():
@@ -143,20 +179,31 @@ class FanOutCall:
             if not self._deliveries:
                 await park(self._run, [(self._delivered_or_ended, None)])
                 continue
-            delivery, page = self._deliveries.pop(0), ItemPage()
-            if delivery.HasField("wants_from"):
-                page, _ = await self._pages.page_from(delivery.wants_from)
-            page.answers = delivery.number
-            envelope = ACKNOWLEDGEMENT_SIGNAL.of(page)
-            await self._room.make_room(envelope.size)
-            try:
-                await signals.send(child.workflow_id, envelope)
-            except LimitError:
-                raise
-            except ApplicationError:
-                # The fan-out's workflow has closed. Awaiting the child thread will tell why.
-                pass
-            await self._collect(delivery)
+            delivery = self._deliveries.pop(0)
+            if self._consumer is None:
+                await self._acknowledge(delivery)
+                await self._collect(delivery)
+            else:
+                # The consumer may itself be waiting for room, for a fan-out of its own.
+                self._room.expect_no_delivery()
+                await self._collect(delivery)
+                await self._acknowledge(delivery)
+
+    async def _acknowledge(self, delivery: ResultDelivery) -> None:
+        """Let the fan-out's workflow send another delivery, and give it the items it asked for."""
+        page = ItemPage()
+        if delivery.HasField("wants_from"):
+            page, _ = await self._pages.page_from(delivery.wants_from)
+        page.answers = delivery.number
+        envelope = ACKNOWLEDGEMENT_SIGNAL.of(page)
+        await self._room.make_room(envelope.size)
+        try:
+            await signals.send(delivery.reply_to or delivery.workflow_id, envelope)
+        except LimitError:
+            raise
+        except ApplicationError:
+            # The fan-out's workflow has closed. Awaiting the child thread will tell why.
+            pass
 
     async def _collect(self, delivery: ResultDelivery) -> None:
         """Keep the results of ``delivery``, and those of its failures that the report lists."""
@@ -166,7 +213,12 @@ class FanOutCall:
             await self._throttle.wait_for_turn()
             self._throttle.spend(sum(map(conversion_cost, results.values())))
             converted = values.deserialize(self._converter, results.values(), self._result_type)
-            self.results.update(zip(results, converted, strict=True))
+            by_index = dict(zip(results, converted, strict=True))
+            if self._consumer is None:
+                self.results.update(by_index)
+            else:
+                self._consumed += len(by_index)
+                await self._consumer.put(by_index)
 
     def _error_for_user(self, wrapper: ThreadFailedError) -> BaseException:
         """Give the error to raise when the fan-out's workflow has failed.

@@ -15,7 +15,7 @@ _EVENT_BYTES_PER_PAGE = 2000
 
 
 class _RoomQueue:
-    """The ``parallel_map`` calls of one run that are waiting for another to free its room."""
+    """The fan-outs of one run that are waiting for another to free its room."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -43,7 +43,8 @@ class HistoryRoom:
     """One fan-out's room in its caller's history.
 
     A delivery enters the history before the caller's code sees it. So before each message to the
-    fan-out's workflow, a ``parallel_map`` reserves room for the largest delivery that could follow.
+    fan-out's workflow, a call that gets results reserves room for the largest delivery that could
+    follow.
     """
 
     def __init__(self, run: Run, job: FanOutJob) -> None:
@@ -53,6 +54,7 @@ class HistoryRoom:
         self._queue = run.part(_RoomQueue)
         self._reservation = self._budget.reserve()
         self._unsent = 0
+        self._delivery_bytes = self._budget.max_payload if job.keep_results or job.combines else 0
 
     def can_send(self, size: int, pages: int) -> bool:
         """Whether ``pages`` of ``size`` bytes in all fit, beside those of other fan-outs."""
@@ -75,7 +77,7 @@ class HistoryRoom:
         """
         queue = self._queue
         queue.resize(self._reservation, 0)
-        delivery = self._budget.max_payload if self._job.keep_results else 0
+        delivery = self._delivery_bytes
         # This cannot deadlock: a fan-out that has a reservation is not waiting here, and it wakes
         # the next one in the queue when it ends.
         while delivery and queue.reserved and not self._fits_beside_others(sending + delivery):
@@ -93,6 +95,10 @@ class HistoryRoom:
     def release(self) -> None:
         """Free the room, once the fan-out's workflow has ended."""
         self._set_unsent(0)
+        self.expect_no_delivery()
+
+    def expect_no_delivery(self) -> None:
+        """Free the room for a delivery, as none can come before the next ``make_room``."""
         self._queue.resize(self._reservation, 0)
         self._queue.wake_next()
 
@@ -106,8 +112,8 @@ class HistoryRoom:
             return "history_events"
         # The room that other calls keep for a delivery is not counted, as this one can wait for it.
         size = _as_base64(size) + pages * _EVENT_BYTES_PER_PAGE + queue.unsent - queue.reserved
-        delivery = budget.max_payload if self._job.keep_results else 0
-        return None if budget.has_room(shares.NEW_WORK, size=size + delivery) else "history_bytes"
+        fits = budget.has_room(shares.NEW_WORK, size=size + self._delivery_bytes)
+        return None if fits else "history_bytes"
 
     def _no_room(self, limit: str) -> LimitError:
         what, fix = "items", "read them with paged()"

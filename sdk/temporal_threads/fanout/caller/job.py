@@ -1,38 +1,47 @@
-"""Checking the arguments of ``parallel_map`` and ``for_each``, and making a job of them.
+"""Checking the arguments of a fan-out, and making a job of them.
 
 Everything is checked here, before a command is sent, so that an error has the user's traceback.
 """
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from enum import Enum, auto
 
 from temporalio import workflow
-from temporalio.api.common import v1 as common
-from temporalio.common import Priority, RetryPolicy
 from temporalio.converter import ActivitySerializationContext
 
-from temporal_threads import compat
 from temporal_threads.fanout import values
-from temporal_threads.fanout.activity.per_item import definition_of, is_batch_activity
-from temporal_threads.fanout.names import WORKFLOW_TYPE
-from temporal_threads.fanout.options import ActivityOptions, check_count
+from temporal_threads.fanout.activity.per_item import definition_of
+from temporal_threads.fanout.caller.activity_specs import (
+    describe_loader,
+    describe_on_failed,
+    describe_work,
+)
+from temporal_threads.fanout.caller.arguments import Arguments
+from temporal_threads.fanout.caller.thread_specs import describe_threads
+from temporal_threads.fanout.names import VERSION, WORKFLOW_TYPE
+from temporal_threads.fanout.options import OMITTED, check_count
 from temporal_threads.fanout.paging import Paged
-from temporal_threads.fanout.sizes import PayloadSizes, packed_size, too_large
-from temporal_threads.proto.fanout_pb2 import ActivitySpec, FanOutJob, RetrySpec
+from temporal_threads.fanout.sizes import PayloadSizes, too_large
+from temporal_threads.locks.api.rate_limit import RateLimit, describe_rate_limit
+from temporal_threads.proto.fanout_pb2 import FanOutJob
+from temporal_threads.proto.locks_pb2 import NamedRate
 from temporal_threads.runtime.budget import Budget
-from temporal_threads.runtime.durations import seconds
 from temporal_threads.runtime.run import Run, current_run
 from temporal_threads.threads.current import current_thread
 
-# The default heartbeat timeout of batches and loaders, and so how soon a dead worker is noticed.
-_HEARTBEAT_SECONDS = 10.0
-_THREE_ATTEMPTS = RetryPolicy(maximum_attempts=3)
-_TIMEOUTS = ("start_to_close", "schedule_to_close", "schedule_to_start", "heartbeat")
 _MAX_UINT32 = 2**32 - 1
+
+
+class Results(Enum):
+    """What a fan-out does with the results of its items."""
+
+    DROPPED = auto()
+    KEPT = auto()
+    STREAMED = auto()
+    COMBINED = auto()
 
 
 @dataclass(frozen=True)
@@ -43,63 +52,60 @@ class PreparedJob:
     items: Sequence[object] | None
     """The items, or None if a loader reads them."""
     result_type: type | None
+    initial: bytes | None
+    """The serialized value with which the results are combined, if there is one."""
 
 
-def prepare_job(
-    fn: Callable[..., object] | str,
-    items: Sequence[object] | Paged[object],
-    args: Sequence[object],
-    options: ActivityOptions,
-    *,
-    concurrency: int,
-    batch_size: int | None,
-    tolerated_failures: int | None,
-    keep_results: bool,
-    result_type: type | None = None,
-) -> PreparedJob:
+def prepare_job(call: Arguments, results: Results) -> PreparedJob:
     """Describe a call of a fan-out, or raise ``TypeError``, ``ValueError`` or ``LimitError``."""
+    tolerated_failures = _tolerated_failures(call)
     run, thread = current_run(), current_thread()
     sizes = PayloadSizes(run.part(Budget).max_payload)
-    check_count("concurrency", concurrency)
+    check_count("concurrency", call.concurrency)
+    if call.batch_size is not None:
+        check_count("batch_size", call.batch_size)
     _check_converter(run)
-    definition = definition_of(fn)
-    if definition is None:
-        name, returns = _activity_signature(fn, "mark it with @per_item or @activity.defn")
+    definition = definition_of(call.fn)
+    if results is Results.COMBINED and not (definition and definition.combine):
+        raise TypeError(
+            f"map_reduce() does not know how to combine the results of "
+            f"{getattr(call.fn, '__name__', call.fn)}(): mark that function with "
+            "@per_item(combine=...) or @per_batch(combine=...)"
+        )
+    if call.placement is None:
+        threads, (work, returns) = None, describe_work(call, sizes)
     else:
-        name, returns = definition.name, definition.hints.get("return")
-    if batch_size is not None:
-        check_count("batch_size", batch_size)
-        if definition is None and batch_size > 1:
-            raise ValueError(
-                f"{name}() is an ordinary activity, which takes one item at a time: mark it with "
-                "@per_item in place of @activity.defn, or leave batch_size out"
-            )
+        threads, work, returns = describe_threads(run, call, sizes)
     job = FanOutJob(
-        work=_describe_activity(name, _with_defaults(fn, ["item"], args), options, sizes),
+        version=VERSION,
+        work=work,
+        threads=threads,
         batched=definition is not None,
-        concurrency=min(concurrency, _MAX_UINT32),
-        batch_size=min(batch_size or 0, _MAX_UINT32),
-        keep_results=keep_results,
+        per_batch=definition is not None and definition.per_batch,
+        concurrency=min(call.concurrency, _MAX_UINT32),
+        batch_size=min(call.batch_size or 0, _MAX_UINT32),
+        keep_results=results in (Results.KEPT, Results.STREAMED),
+        streams=results is Results.STREAMED,
+        combines=results is Results.COMBINED,
         tolerated_failures=tolerated_failures,
+        rate=_describe_rate(call),
         caller_path=thread.path,
         caller_name=thread.name,
         started_at=workflow.time(),
     )
-    if job.batched and not job.work.heartbeat_seconds:
-        job.work.heartbeat_seconds = _HEARTBEAT_SECONDS
-    if isinstance(items, Paged):
-        job.loader.CopyFrom(_describe_loader(items, job.work, options, sizes))
-        job.page_size = min(items.page_size, _MAX_UINT32)
-        if items.total is not None:
-            job.total = items.total
-        return PreparedJob(job, None, result_type or returns)
-    if not isinstance(items, Sequence) or isinstance(items, str | bytes):
-        fix = "sorted(items)" if isinstance(items, set | frozenset) else "a list or paged(...)"
-        raise TypeError(f"items must be a sequence, not a {type(items).__name__}: pass {fix}")
-    job.total = len(items)
-    # The user may change their list while the fan-out runs. A range cannot change, and may be huge.
-    snapshot = items if isinstance(items, range) else tuple(items)
-    return PreparedJob(job, snapshot, result_type or returns)
+    items = _add_input(job, call.items, sizes)
+    if call.on_failed is not None:
+        job.on_failed.CopyFrom(describe_on_failed(call, job, sizes))
+    _check_shared_size(job, sizes)
+    return PreparedJob(job, items, call.result_type or returns, _serialize_initial(call, sizes))
+
+
+def _tolerated_failures(call: Arguments) -> int | None:
+    if call.tolerated_failures is OMITTED:
+        return 0 if call.on_failed is None else None
+    if call.tolerated_failures is not None:
+        check_count("tolerated_failures", call.tolerated_failures, least=0)
+    return call.tolerated_failures
 
 
 def _check_converter(run: Run) -> None:
@@ -119,105 +125,54 @@ def _check_converter(run: Run) -> None:
         )
 
 
-def _activity_signature(fn: Callable[..., object] | str, fix: str) -> tuple[str, type | None]:
-    """Give the activity type of an ordinary activity, and its return type if that is known."""
-    if isinstance(fn, str) and fn:
-        return fn, None
-    if is_batch_activity(fn):
-        raise TypeError("a fan-out takes the @per_item function itself: leave out .activity")
-    name, returns = compat.activity_definition(fn)
-    if name is None:
-        raise TypeError(f"{getattr(fn, '__name__', fn)!r} is not an activity: {fix}")
-    return name, returns
-
-
-def _with_defaults(
-    fn: Callable[..., object] | str, leading: Sequence[str], args: Sequence[object]
-) -> Sequence[object]:
-    """Give ``args``, followed by the default values of the parameters of ``fn`` that they omit.
-
-    temporalio ignores all of an activity's type hints if an argument is missing, even one with a
-    default. ``leading`` names the arguments that the fan-out passes before ``args``.
-    """
-    if isinstance(fn, str):
-        return args
-    signature = inspect.signature(fn)
-    skipped = len(leading) + (next(iter(signature.parameters), None) == "self")
-    try:
-        bound = signature.bind(*[None] * skipped, *args)
-    except TypeError as error:
-        shape = ", ".join([*leading, *["..."] * len(args)])
-        name = getattr(fn, "__name__", fn)
-        raise TypeError(f"{name}() cannot be called as {name}({shape}): {error}") from None
-    bound.apply_defaults()
-    return bound.args[skipped:]
-
-
-def _describe_loader(
-    source: Paged[object], work: ActivitySpec, work_options: ActivityOptions, sizes: PayloadSizes
-) -> ActivitySpec:
-    name, _ = _activity_signature(source.loader, "mark a loader with @activity.defn")
-    if name == work.activity:
-        raise ValueError(f"{name}() cannot be both the loader and the work")
-    options = ActivityOptions(
-        start_to_close_timeout=source.start_to_close_timeout,
-        heartbeat_timeout=work.heartbeat_seconds or _HEARTBEAT_SECONDS,
-        retry_policy=source.retry_policy,
-        task_queue=source.task_queue or work.task_queue,
-    )
-    if "priority" in work_options:
-        options["priority"] = work_options["priority"]
-    args = _with_defaults(source.loader, ["cursor", "limit"], source.args)
-    return _describe_activity(name, args, options, sizes)
-
-
-def _describe_activity(
-    name: str, args: Sequence[object], options: ActivityOptions, sizes: PayloadSizes
-) -> ActivitySpec:
-    if unknown := sorted(options.keys() - ActivityOptions.__annotations__.keys()):
-        known = ", ".join(ActivityOptions.__annotations__)
-        raise TypeError(f"a fan-out has no option {unknown[0]!r}: its activity options are {known}")
-    converted = [values.serialize(workflow.payload_converter(), arg) for arg in args]
-    if (size := packed_size(converted)) > sizes.args:
-        raise too_large(f"what every call of {name}() shares", size, sizes.args)
-    priority = options.get("priority") or Priority.default
-    spec = ActivitySpec(
-        activity=name,
-        args=values.pack(converted),
-        task_queue=options.get("task_queue"),
-        retry=_describe_retry(options.get("retry_policy") or _THREE_ATTEMPTS),
-        cancellation_type=options.get(
-            "cancellation_type", workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED
-        ),
-        summary=options.get("summary"),
-        priority_key=priority.priority_key,
-        fairness_key=priority.fairness_key,
-        fairness_weight=priority.fairness_weight,
-    )
-    for kind in _TIMEOUTS:
-        timeout: Any = options.get(f"{kind}_timeout")
-        if timeout is not None:
-            setattr(spec, f"{kind}_seconds", seconds(timeout, f"{kind}_timeout", positive=True))
-    if not (spec.start_to_close_seconds or spec.schedule_to_close_seconds):
-        raise ValueError(
-            f"a fan-out of {name}() needs a timeout: pass start_to_close_timeout, the longest "
-            "that one item may take"
+def _describe_rate(call: Arguments) -> NamedRate | None:
+    rate = call.rate
+    if rate is None:
+        return None
+    if not isinstance(rate, RateLimit):
+        raise TypeError(
+            f'rate must be a RateLimit, as in RateLimit("api", "crm", rate=50), not {rate!r}'
         )
-    return spec
+    if (call.batch_size or 1) > rate.burst:
+        raise ValueError(
+            f"each item of a batch takes a token, and {rate!r} never has {call.batch_size:,} at "
+            "once: lower batch_size, or raise the burst"
+        )
+    return describe_rate_limit(rate)
 
 
-def _describe_retry(policy: RetryPolicy) -> RetrySpec:
-    if not isinstance(policy, RetryPolicy):
-        raise TypeError(f"retry_policy must be a RetryPolicy, not {policy!r}")
-    # temporalio validates a policy when it converts one. Make it do so now, in the user's call.
-    policy.apply_to_proto(common.RetryPolicy())
-    # The workflow schedules some retries itself, so it needs the server's defaults filled in.
-    initial = policy.initial_interval.total_seconds() or 1.0
-    maximum = policy.maximum_interval.total_seconds() if policy.maximum_interval else 100 * initial
-    return RetrySpec(
-        initial_seconds=initial,
-        coefficient=policy.backoff_coefficient,
-        maximum_seconds=maximum,
-        attempts=policy.maximum_attempts,
-        non_retryable_types=policy.non_retryable_error_types,
-    )
+def _add_input(
+    job: FanOutJob, items: Sequence[object] | Paged[object], sizes: PayloadSizes
+) -> Sequence[object] | None:
+    """Describe the input in ``job``, and give the items if the caller holds them."""
+    if isinstance(items, Paged):
+        job.loader.CopyFrom(describe_loader(items, job, sizes))
+        job.page_size = min(items.page_size, _MAX_UINT32)
+        if items.total is not None:
+            job.total = items.total
+        return None
+    if not isinstance(items, Sequence) or isinstance(items, str | bytes):
+        fix = "sorted(items)" if isinstance(items, set | frozenset) else "a list or paged(...)"
+        raise TypeError(f"items must be a sequence, not a {type(items).__name__}: pass {fix}")
+    job.total = len(items)
+    # The user may change their list while the fan-out runs. A range cannot change, and may be huge.
+    return items if isinstance(items, range) else tuple(items)
+
+
+def _check_shared_size(job: FanOutJob, sizes: PayloadSizes) -> None:
+    """Refuse a job whose other parts do not fit in the room for the items' shared arguments."""
+    others = len(job.on_failed.args) + job.threads.ByteSize()
+    if others and (size := len(job.work.args) + others) > sizes.args:
+        parts = {"on_failed's arguments": job.on_failed.args, "the placement": job.threads.name}
+        named = " and ".join(name for name, present in parts.items() if present)
+        what = f"what every call of {job.work.activity}() shares, with {named},"
+        raise too_large(what, size, sizes.args)
+
+
+def _serialize_initial(call: Arguments, sizes: PayloadSizes) -> bytes | None:
+    if call.initial is OMITTED:
+        return None
+    initial = values.serialize(workflow.payload_converter(), call.initial)
+    if len(initial) > sizes.total:
+        raise too_large("initial", len(initial), sizes.total)
+    return initial

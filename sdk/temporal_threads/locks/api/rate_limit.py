@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Coroutine
-from typing import Any, Self
+from typing import Any
 
 from temporalio.client import Client
 
@@ -108,17 +108,6 @@ class RateLimit(BaseLock):
         """
         return await self._status(self._address)
 
-    def _to_message(self) -> NamedRate:
-        """Describe this rate limit, so that ``_from_message`` can make it in another process."""
-        namespace, name = (n.encode(errors="surrogatepass") for n in (self.namespace, self.name))
-        return NamedRate(namespace=namespace, name=name, terms=self._terms)
-
-    @classmethod
-    def _from_message(cls, message: NamedRate, client: Client | None) -> Self:
-        names = (name.decode(errors="surrogatepass") for name in (message.namespace, message.name))
-        terms = message.terms
-        return cls(*names, rate=terms.rate, per=terms.per_seconds, burst=terms.burst, client=client)
-
     def _request_for(self, count: int, priority: int) -> Request:
         """Check the arguments of a take, and give a request that has them."""
         self._check_namespace()
@@ -138,3 +127,20 @@ class RateLimit(BaseLock):
         if client is None:
             return in_workflow.take(self._address, request, wait)
         return in_process.take(client, self._address, request, wait)
+
+
+def describe_rate_limit(limit: RateLimit) -> NamedRate:
+    """Check that the calling code may use ``limit``, and describe it for ``rate_limit_from``."""
+    limit._check_namespace()
+    limit._checked_client()
+    namespace, name = (n.encode(errors="surrogatepass") for n in (limit.namespace, limit.name))
+    return NamedRate(namespace=namespace, name=name, terms=limit._terms)
+
+
+def rate_limit_from(message: NamedRate, client: Client | None) -> RateLimit:
+    """Make the rate limit that another process has described."""
+    namespace, name = (n.decode(errors="surrogatepass") for n in (message.namespace, message.name))
+    terms = message.terms
+    return RateLimit(
+        namespace, name, rate=terms.rate, per=terms.per_seconds, burst=terms.burst, client=client
+    )

@@ -17,7 +17,6 @@ from temporalio.common import RawValue, WorkflowIDReusePolicy
 from temporalio.exceptions import ChildWorkflowError, FailureError
 from temporalio.worker import StartChildWorkflowInput
 
-from temporal_threads import compat
 from temporal_threads.errors import LimitError
 from temporal_threads.proto.threads_pb2 import FailedThreadState, Pause, ThreadStart
 from temporal_threads.runtime import signals, wire
@@ -74,7 +73,7 @@ class ChildLink:
         self.argument_bytes = sum(arg.payload.ByteSize() for arg in self._args)
         what = f"the arguments of {self._definition.name}()"
         run.part(Budget).check_payload(self.argument_bytes, what)
-        self._check_registered()
+        self._definition.check_served(run, placement.task_queue)
 
     def _pass(self, parameter: str, value: object) -> RawValue:
         hint = shared_type(self._definition.hints.get(parameter))
@@ -106,23 +105,6 @@ class ChildLink:
             ) from None
         self._definition.check_untyped(parameter, value, sent)
         return RawValue(sent)
-
-    def _check_registered(self) -> None:
-        known = self._run.settings.workflow_types
-        if (
-            known is not None
-            and self._definition.workflow_type not in known
-            and self._placement.task_queue in (None, self._run.info.task_queue)
-            and not workflow.unsafe.is_replaying()
-        ):
-            # This is not raised, as code that caught it would depend on which worker runs it.
-            name = self._definition.name
-            compat.fail_workflow_task(
-                ValueError(
-                    f"{name}() is to run as a child workflow, but this worker does not serve it: "
-                    f"add {name}.workflow to the worker's workflows"
-                )
-            )
 
     def bind(self, thread: AnyThread, *, has_failure_handler: bool) -> None:
         """Serve ``thread``, and reserve room for the child's events until that thread ends."""

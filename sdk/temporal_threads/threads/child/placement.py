@@ -18,9 +18,10 @@ from temporalio.common import (
     WorkflowIDReusePolicy,
 )
 
+from temporal_threads import compat
 from temporal_threads.runtime.budget import Budget
 from temporal_threads.runtime.durations import Duration, seconds
-from temporal_threads.runtime.run import current_run
+from temporal_threads.runtime.run import Run, current_run
 from temporal_threads.threads.child.sharing import shared_type
 
 P = ParamSpec("P")
@@ -36,7 +37,8 @@ class ChildWorkflow:
     """Run a thread as a child workflow. The options are those of ``start_child_workflow``.
 
     Without an ``id`` one is made from the parent's ID and the thread's name. ``spawn_each`` and
-    ``run_sharded`` add ``-1``, ``-2``, ... to one that is given.
+    ``run_sharded`` add ``-1``, ``-2``, ... to one that is given. A fan-out reads it as a
+    template, such as ``"doc-{item}"``, ``"doc-{item.key}"`` or ``"row-{index}"``.
     """
 
     id: str | None = None
@@ -56,6 +58,11 @@ class ChildWorkflow:
         for name in ("execution_timeout", "run_timeout", "task_timeout"):
             if getattr(self, name) is not None:
                 seconds(getattr(self, name), name, positive=True)
+        if callable(self.id):
+            raise TypeError(
+                "a child workflow's id must be a string. In a fan-out it is a template that can "
+                'name the item, as in id="doc-{item}" or id="doc-{item.key}"'
+            )
         if self.id is not None and not 0 < len(self.id.encode()) <= 990:
             raise ValueError("a child workflow's id must have 1 to 990 bytes")
 
@@ -98,6 +105,23 @@ class ThreadDefinition:
             raise TypeError(
                 f"{self.name}() runs as a child workflow, where a {type(value).__name__} would "
                 f"lose its type: annotate {what}"
+            )
+
+    def check_served(self, run: Run, task_queue: str | None) -> None:
+        """Fail the workflow task if this worker is to run the function, and does not serve it."""
+        known = run.settings.workflow_types
+        if (
+            known is not None
+            and self.workflow_type not in known
+            and task_queue in (None, run.info.task_queue)
+            and not workflow.unsafe.is_replaying()
+        ):
+            # This is not raised, as code that caught it would depend on which worker runs it.
+            compat.fail_workflow_task(
+                ValueError(
+                    f"{self.name}() is to run as a child workflow, but this worker does not serve "
+                    f"it: add {self.name}.workflow to the worker's workflows"
+                )
             )
 
 
