@@ -21,6 +21,7 @@ from temporalio.common import RawValue, VersioningBehavior
 from temporalio.exceptions import FailureError
 
 from temporal_threads.fanout.names import PROGRESS_QUERY, WORKFLOW_TYPE
+from temporal_threads.fanout.state import decode_state, encode_state
 from temporal_threads.fanout.workflow.activities import RunningActivities
 from temporal_threads.fanout.workflow.backlog import Backlog
 from temporal_threads.fanout.workflow.bounds import RunBounds
@@ -45,7 +46,7 @@ from temporal_threads.threads.continuing import ContinuationRule
 @thread(name=WORKFLOW_TYPE)
 async def fan_out(state: RawValue) -> RawValue:
     """Run a fan-out from a ``FanOutState``, and return its last ``ResultDelivery``."""
-    return await _FanOutCoordinator(wire.decode(state, FanOutState)).run()
+    return await _FanOutCoordinator(decode_state(state)).run()
 
 
 @thread(name=WORKFLOW_TYPE, versioning_behavior=VersioningBehavior.PINNED)
@@ -116,7 +117,7 @@ class _FanOutCoordinator:
         if self._all_items_ended():
             return wire.encode(self._caller.next_delivery())
         self._state.pieces.extend(self._backlog.carry())
-        workflow.continue_as_new(wire.encode(self._state))
+        workflow.continue_as_new(encode_state(self._state))
 
     def _step(self) -> bool:
         """Handle what has happened, start what can start, and say whether this run is over."""
