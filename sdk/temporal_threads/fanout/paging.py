@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, TypeVarTuple
 
 from temporalio.common import RetryPolicy
 
@@ -12,6 +12,7 @@ from temporal_threads.fanout.options import check_count
 from temporal_threads.runtime.durations import Duration
 
 Item = TypeVar("Item")
+Args = TypeVarTuple("Args")
 Item_co = TypeVar("Item_co", covariant=True)
 Cursor_co = TypeVar("Cursor_co", covariant=True)
 
@@ -42,8 +43,8 @@ class Paged(Generic[Item_co]):
 
 
 def paged(
-    loader: Callable[..., Awaitable[Page[Item, Any]]] | Callable[..., Page[Item, Any]] | str,
-    *args: Any,
+    loader: Callable[[Any, int, *Args], Awaitable[Page[Item, Any]] | Page[Item, Any]] | str,
+    *args: *Args,
     page_size: int = 1000,
     total: int | None = None,
     task_queue: str | None = None,

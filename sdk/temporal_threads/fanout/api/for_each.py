@@ -10,11 +10,11 @@ from temporalio.workflow import ActivityCancellationType
 
 from temporal_threads.fanout.api.signatures import (
     Args,
-    BatchWork,
     EachOptions,
     Item,
     Items,
     OnFailed,
+    PerBatch,
 )
 from temporal_threads.fanout.caller.arguments import Arguments
 from temporal_threads.fanout.caller.call import FanOutCall
@@ -30,7 +30,7 @@ from temporal_threads.threads.child.placement import ChildWorkflow
 
 @overload
 async def for_each(
-    fn: BatchWork[Item, *Args, object],
+    fn: PerBatch[Callable[[list[Item], *Args], object]],
     items: Items[Item],
     *args: *Args,
     on_failed: OnFailed[Item, *Args] | None = None,
@@ -48,7 +48,7 @@ async def for_each(
 ) -> Report: ...
 
 
-async def for_each(
+async def for_each(  # type: ignore[misc]
     fn: Callable[..., Any] | str,
     items: Sequence[Any] | Paged[Any],
     *args: Any,

@@ -10,10 +10,10 @@ from temporalio.workflow import ActivityCancellationType
 
 from temporal_threads.fanout.api.signatures import (
     Args,
-    BatchWork,
     Item,
     Items,
     OnFailed,
+    PerBatch,
     ReduceOptions,
     Rows,
     T,
@@ -30,7 +30,7 @@ from temporal_threads.runtime.run import current_run
 
 @overload
 async def map_reduce(
-    fn: BatchWork[Item, *Args, Awaitable[Rows[T]] | Rows[T]],
+    fn: PerBatch[Callable[[list[Item], *Args], Awaitable[Rows[T]] | Rows[T]]],
     items: Items[Item],
     *args: *Args,
     initial: T = ...,
@@ -61,7 +61,7 @@ async def map_reduce(
 ) -> T: ...
 
 
-async def map_reduce(
+async def map_reduce(  # type: ignore[misc]
     fn: Callable[..., Any],
     items: Sequence[Any] | Paged[Any],
     *args: Any,

@@ -10,11 +10,11 @@ from temporalio.workflow import ActivityCancellationType
 
 from temporal_threads.fanout.api.signatures import (
     Args,
-    BatchWork,
     Item,
     Items,
     MapOptions,
     OnFailed,
+    PerBatch,
     Rows,
     T,
 )
@@ -31,7 +31,7 @@ from temporal_threads.threads.child.placement import ChildWorkflow
 
 @overload
 async def parallel_map(
-    fn: BatchWork[Item, *Args, Awaitable[None] | None],
+    fn: PerBatch[Callable[[list[Item], *Args], Awaitable[None] | None]],
     items: Items[Item],
     *args: *Args,
     on_failed: OnFailed[Item, *Args] | None = None,
@@ -41,7 +41,7 @@ async def parallel_map(
 
 @overload
 async def parallel_map(
-    fn: BatchWork[Item, *Args, Awaitable[Rows[T]] | Rows[T]],
+    fn: PerBatch[Callable[[list[Item], *Args], Awaitable[Rows[T]] | Rows[T]]],
     items: Items[Item],
     *args: *Args,
     on_failed: OnFailed[Item, *Args] | None = None,
@@ -80,7 +80,7 @@ async def parallel_map(
 ) -> list[Any]: ...
 
 
-async def parallel_map(
+async def parallel_map(  # type: ignore[misc]
     fn: Callable[..., Any] | str,
     items: Sequence[Any] | Paged[Any],
     *args: Any,

@@ -11,11 +11,11 @@ from temporalio.workflow import ActivityCancellationType
 
 from temporal_threads.fanout.api.signatures import (
     Args,
-    BatchWork,
     EachOptions,
     Item,
     Items,
     OnFailed,
+    PerBatch,
     Rows,
     T,
 )
@@ -32,7 +32,7 @@ from temporal_threads.threads.child.placement import ChildWorkflow
 
 @overload
 def parallel_stream(
-    fn: BatchWork[Item, *Args, Awaitable[None] | None],
+    fn: PerBatch[Callable[[list[Item], *Args], Awaitable[None] | None]],
     items: Items[Item],
     *args: *Args,
     on_failed: OnFailed[Item, *Args] | None = None,
@@ -42,7 +42,7 @@ def parallel_stream(
 
 @overload
 def parallel_stream(
-    fn: BatchWork[Item, *Args, Awaitable[Rows[T]] | Rows[T]],
+    fn: PerBatch[Callable[[list[Item], *Args], Awaitable[Rows[T]] | Rows[T]]],
     items: Items[Item],
     *args: *Args,
     on_failed: OnFailed[Item, *Args] | None = None,
@@ -81,7 +81,7 @@ def parallel_stream(
 ) -> AbstractAsyncContextManager[ResultStream[Any], None]: ...
 
 
-def parallel_stream(
+def parallel_stream(  # type: ignore[misc]
     fn: Callable[..., Any] | str,
     items: Sequence[Any] | Paged[Any],
     *args: Any,

@@ -18,7 +18,7 @@ Args = TypeVarTuple("Args")
 
 Items: TypeAlias = Sequence[Item] | Paged[Item]
 
-Rows: TypeAlias = Sequence[T | BaseException]
+Rows: TypeAlias = Sequence[T | Exception | BaseException]
 """What a ``@per_batch`` function returns, if it has a result for each item."""
 
 OnFailed: TypeAlias = (
@@ -28,12 +28,13 @@ OnFailed: TypeAlias = (
 )
 
 
-class BatchWork(Protocol[Item, *Args, T_co]):
-    """A ``@per_batch`` function, as a fan-out calls it."""
+class PerBatch(Protocol[T_co]):
+    """A ``@per_batch`` function, whose signature is that of the ``Callable`` in brackets."""
 
     __per_batch__: Literal[True]
 
-    def __call__(self, items: list[Item], /, *args: *Args) -> T_co: ...
+    @property
+    def __call__(self) -> T_co: ...
 
 
 class _CommonOptions(ActivityOptions, total=False):
