@@ -49,6 +49,11 @@ def failure_exception_types(cls: type) -> Sequence[type]:
     return types
 
 
+def activity_parameter_types(fn: object) -> Sequence[type]:
+    """Give the types by which temporalio reads an activity's arguments, or none if it has none."""
+    return getattr(fn, ACTIVITY_MARK).arg_types or ()
+
+
 def activity_definition(fn: object) -> tuple[str | None, Any]:
     """Give an activity's name and return type. A dynamic one, or anything else, has no name."""
     definition = getattr(fn, ACTIVITY_MARK, None)

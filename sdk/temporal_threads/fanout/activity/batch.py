@@ -1,12 +1,12 @@
-"""Running the items of one batch, inside the activity of a ``@per_item`` function."""
+"""Calling the user's function again and again, inside the activity that runs one batch."""
 
 from __future__ import annotations
 
 import asyncio
 import inspect
-import logging
 import time
-from collections.abc import Awaitable, Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass
@@ -16,18 +16,16 @@ from temporalio import activity, exceptions
 from temporalio.common import RawValue
 
 from temporal_threads import compat
-from temporal_threads.errors import LimitError, LockLostError
+from temporal_threads.errors import FanOutError, LimitError
 from temporal_threads.fanout import values
+from temporal_threads.fanout.activity.combining import Combiner
 from temporal_threads.fanout.activity.definition import WorkDefinition
-from temporal_threads.fanout.activity.item import BatchContext, Item, SharedArguments, resume_in
-from temporal_threads.fanout.sizes import VALUE_OVERHEAD, too_large
-from temporal_threads.proto.fanout_pb2 import BatchRequest, BatchResult
-from temporal_threads.runtime import wire
+from temporal_threads.fanout.activity.failures import looks_fatal, portable, timeout_error
+from temporal_threads.fanout.activity.item import BatchContext, Call, SharedArguments, resume_in
+from temporal_threads.fanout.activity.outcomes import BatchOutcomes
+from temporal_threads.proto.fanout_pb2 import BatchRequest, BatchResult, PackedValues
 
-# A batch stops at this many failures. Each may need an activity of its own for its retry, and the
-# history of the fan-out's workflow could not take thousands of those at once.
-_MAX_FAILURES = 32
-# Between quick items, a batch checks whether it should stop no more often than this.
+# Between quick calls, a batch checks whether it should stop no more often than this.
 _CHECK_INTERVAL_SECONDS = 0.01
 # Items are converted this many at a time, because nearly half the cost of converting one small
 # value is the call itself.
@@ -35,112 +33,138 @@ _ITEMS_PER_CONVERSION = 100
 
 
 @dataclass
-class _UnreadableItem:
-    """The stand-in for an item that the converter refused. Running it raises ``error``."""
+class UnreadableItem:
+    """The stand-in for an item that the converter refused, and which fails with ``error``."""
 
     error: Exception
 
 
-@dataclass
-class _FailedItem:
-    """An item's serialized failure, the packed details of its last heartbeat, and its duration."""
+class BatchRunner(ABC):
+    """One execution of a batch, which makes one call of the user's function after another.
 
-    failure: bytes
-    checkpoint: bytes
-    seconds: float
+    A subclass decides which items each call gets, and what its end means for them.
 
+    The batch stops early when its time or its room for results is used up, on a cancel, and when
+    the worker shuts down. Nothing is lost by that: it reports the items that are settled, and the
+    workflow sends the rest again.
 
-class BatchRunner:
-    """One execution of a batch, which runs its items one after another.
-
-    It stops early when its time or its room for results is used up, after many failures, on a
-    cancel, and when the worker shuts down. Nothing is lost by that: it reports the items that ran,
-    and the workflow sends the rest again.
-
-    Each item has its own arguments, context variables and ``activity.info()``. Whatever it raises
-    is its own failure, which is reported in the result. Only an item that runs alone fails the
-    activity, so that the server applies the timeouts and the retry policy to it.
+    Each call has its own arguments, context variables and ``activity.info()``. The failure of an
+    item is reported in the result. Only an item that runs alone fails the activity, so that the
+    server applies the timeouts and the retry policy to it.
     """
 
-    def __init__(self, definition: WorkDefinition, argument: RawValue) -> None:
+    def __init__(self, definition: WorkDefinition, request: BatchRequest) -> None:
+        self._definition = definition
         self._fn = definition.fn
-        self._name = definition.name
-        self._request = request = wire.decode(argument, BatchRequest)
+        self._request = request
         self._converter = activity.payload_converter()
-        self._item_hint, hints = definition.item_type, definition.argument_types
-        self._args = SharedArguments(self._converter, request.args, hints)
+        self._serialize = values.serializer(self._converter)
+        self._args = SharedArguments(self._converter, request.args, definition.argument_types)
         self._batch = BatchContext(request)
         self._is_cancelled = self._batch.activity.is_cancelled
-        self._value_bytes, self._item_seconds = request.value_bytes, request.item_seconds
-        self._first = request.first
-        # Each entry is an item's result or failure. One append records it, because temporalio can
-        # raise a cancel in a sync activity's thread between any two statements.
-        self._outcomes: list[bytes | _FailedItem] = []
-        self._failure_count = 0
-        self._bytes_left = request.outcome_bytes
-        self._item: Item | None = None
-        """The item that began last."""
-        self._item_began = self._last_check = time.monotonic()
+        self._indexes, self._items = items_of(request)
+        self._outcomes = BatchOutcomes(definition, request, self._indexes)
+        self._combiner = Combiner(definition, request) if request.combines else None
+        self._wants_results = bool(request.value_bytes)
+        self._call_seconds = request.item_seconds
+        if request.version and (total := request.item_options.schedule_to_close_seconds):
+            self._call_seconds = min(request.item_seconds, total - request.earlier.seconds)
+        self._current: Call | None = None
+        """The call that began last."""
+        self._call_began = self._last_check = time.monotonic()
         self._done = self._timed_out = False
-        self._busy_seconds = 0.0
-        """The time spent in items. With the batch's own costs, a single item would look slow."""
+
+    @abstractmethod
+    def _calls(self) -> Iterator[tuple[Sequence[int], object]]:
+        """Yield the items' indexes and the first argument of each call, until it should stop."""
+
+    @abstractmethod
+    def _call(self, argument: object) -> Any:
+        """Call the user's function."""
+
+    @abstractmethod
+    def _record_return(self, result: object, seconds: float) -> None:
+        """Record what the call returned in time."""
+
+    @abstractmethod
+    def _record_raise(self, error: BaseException, seconds: float) -> None:
+        """Record what the call raised."""
+
+    @abstractmethod
+    def _describe_rest(self, result: BatchResult) -> None:
+        """Add to ``result`` what the workflow should know about the items that are not settled."""
 
     def run_sync(self) -> RawValue:
         """Run the batch of a sync function, and give its ``BatchResult``.
 
-        A sync item cannot be interrupted at its timeout, so it is failed when it returns late.
+        A sync call cannot be interrupted at its timeout, so it is failed when it returns late.
         """
-        in_thread = self._batch.activity.in_thread
         try:
-            for value in self._items():
-                context = self._begin_item()
-                try:
-                    result = self._serialize_result(context.run(self._call, value))
-                except BaseException as error:
-                    context.run(self._record_failure, error)
-                else:
-                    self._record_result(result, context)
-                if in_thread and self._is_cancelled():
-                    # The item swallowed the cancel, which nothing would raise in the next one.
-                    break
-        except exceptions.CancelledError:
-            if not self._outcomes:
+            self._make_sync_calls()
+            for _ in self._combine():
+                pass
+            return self._batch_result()
+        except (FanOutError, LimitError) as error:
+            if self._batch.activity.in_thread:
                 raise
-        return self._batch_result()
+            raise portable(self._converter, error, self._request.outcome_bytes) from None
 
     async def run_async(self) -> RawValue:
         """Run the batch of an async function, and give its ``BatchResult``.
 
-        An item that passes its timeout is cancelled.
+        A call that passes its timeout is cancelled.
         """
-        this_task, items = asyncio.current_task(), self._items()
+        this_task, calls = asyncio.current_task(), self._calls()
         assert this_task is not None
         # An interceptor, or an event loop that is closing, may cancel just the task.
         self._is_cancelled = lambda: activity.is_cancelled() or this_task.cancelling() > 0
         while not self._done:
             try:
-                await asyncio.create_task(self._run_in_one_task(items))
+                await asyncio.create_task(self._run_in_one_task(calls))
             except asyncio.CancelledError:
-                # This may also come from an item that has cancelled its own task and then returned.
-                if not self._outcomes or (this_task.cancelling() and not activity.is_cancelled()):
+                # This may also come from a call that has cancelled its own task and then returned.
+                only_task = this_task.cancelling() and not activity.is_cancelled()
+                if not self._outcomes.settled or only_task:
                     raise
             if self._is_cancelled():
                 break
+        for _ in self._combine():
+            if self._is_time_to_check():
+                # A slow combine must not block heartbeats.
+                await asyncio.sleep(0)
         return self._batch_result()
 
-    async def _run_in_one_task(self, items: Iterator[object]) -> None:
-        """Run items until one has waited or has cancelled the task, or until the next check.
+    def _make_sync_calls(self) -> None:
+        in_thread = self._batch.activity.in_thread
+        try:
+            for indexes, argument in self._calls():
+                if in_thread and self._is_cancelled():
+                    # Something has swallowed the cancel, which nothing would raise in this call.
+                    raise exceptions.CancelledError
+                context = self._begin_call(indexes)
+                try:
+                    returned = context.run(self._call, argument)
+                except BaseException as error:
+                    context.run(self._call_raised, error)
+                else:
+                    context.run(self._call_returned, returned)
+        except exceptions.CancelledError:
+            if not self._outcomes.settled:
+                raise
 
-        So no two items that wait share a task. A task for every item would take longer than a
+    async def _run_in_one_task(self, calls: Iterator[tuple[Sequence[int], object]]) -> None:
+        """Make calls until one has waited or has cancelled the task, or until the next check.
+
+        So no two calls that wait share a task. A task for every call would take longer than a
         quick item does. Ending at each check keeps quick items from blocking heartbeats.
         """
         task, check = asyncio.current_task(), None
         assert task is not None
-        for value in items:
+        for indexes, argument in calls:
             check = check or self._last_check
-            context, waited = self._begin_item(), False
+            context, waited = self._begin_call(indexes), False
             try:
-                coroutine = self._call(value)
+                coroutine = self._call(argument)
                 try:
                     awaited = context.run(coroutine.send, None)
                 except StopIteration as stop:
@@ -149,17 +173,16 @@ class BatchRunner:
                     waited = True
                 if waited:
                     returned = await self._in_time(task, resume_in(context, coroutine, awaited))
-                result = self._serialize_result(returned)
             except BaseException as error:
-                context.run(self._record_failure, error)
+                context.run(self._call_raised, error)
             else:
-                self._record_result(result, context)
+                context.run(self._call_returned, returned)
             if waited or check != self._last_check or task.cancelling():
                 return
         self._done = True
 
     async def _in_time(self, task: asyncio.Task[None], rest: Awaitable[object]) -> object:
-        """Await the rest of the item, and cancel its task if it passes its timeout."""
+        """Await the rest of the call, and cancel its task if it passes its timeout."""
         if self._batch.alone:
             return await rest
 
@@ -167,112 +190,109 @@ class BatchRunner:
             self._timed_out = True
             task.cancel()
 
-        left = self._item_began + self._item_seconds - time.monotonic()
+        left = self._call_began + self._call_seconds - time.monotonic()
         timer = asyncio.get_running_loop().call_later(left, expire)
         try:
             return await rest
         finally:
             timer.cancel()
 
-    def _items(self) -> Iterator[object]:
-        """Yield the items in turn, until the batch should stop."""
-        serialized = values.unpack(self._request.items)
-        for item in self._deserialize_items(
-            serialized[:1] if self._request.rate_limited else serialized
-        ):
-            yield item
-            if self._bytes_left <= 0 or self._failure_count >= _MAX_FAILURES:
-                return
-            now = time.monotonic()
-            if now - self._last_check >= _CHECK_INTERVAL_SECONDS:
-                self._last_check = now
-                out_of_time = now - self._batch.began >= self._request.slice_seconds
-                if out_of_time or self._is_cancelled() or activity.is_worker_shutdown():
-                    return
+    def _should_stop(self) -> bool:
+        """Whether the batch should make no further call."""
+        if self._outcomes.is_full:
+            return True
+        return self._is_time_to_check() and (
+            self._last_check - self._batch.began >= self._request.slice_seconds
+            or self._is_cancelled()
+            or activity.is_worker_shutdown()
+        )
+
+    def _is_time_to_check(self) -> bool:
+        now = time.monotonic()
+        if now - self._last_check < _CHECK_INTERVAL_SECONDS:
+            return False
+        self._last_check = now
+        return True
 
     def _deserialize_items(
         self, serialized: list[bytes], step: int = _ITEMS_PER_CONVERSION
     ) -> Iterator[object]:
-        """Yield the items, with an ``_UnreadableItem`` for each that the converter refuses."""
+        """Yield the items, with an ``UnreadableItem`` for each that the converter refuses."""
+        hint = self._definition.item_type
         for first in range(0, len(serialized), step):
             some = serialized[first : first + step]
             try:
-                items: Iterable[object] = values.deserialize(self._converter, some, self._item_hint)
+                items: Iterable[object] = values.deserialize(self._converter, some, hint)
             except Exception as error:
-                items = self._deserialize_items(some, 1) if step > 1 else [_UnreadableItem(error)]
+                self._raise_if_cancelled(error)
+                items = self._deserialize_items(some, 1) if step > 1 else [UnreadableItem(error)]
             yield from items
 
-    def _begin_item(self) -> Context:
-        """Start the next item's clock, and give the context that it runs in."""
-        item = self._item = Item(self._batch, self._first + len(self._outcomes))
-        context = self._batch.activity.variant(item.info, item.heartbeat)
+    def _begin_call(self, indexes: Sequence[int]) -> Context:
+        """Start the next call's clock, and give the context that it runs in."""
+        call = self._current = Call(self._batch, indexes)
+        context = self._batch.activity.variant(call.info, call.heartbeat)
         self._timed_out = False
-        item.began = self._item_began = time.monotonic()
+        call.began = self._call_began = time.monotonic()
         return context
 
-    def _call(self, item: object) -> Any:
-        if type(item) is _UnreadableItem:
-            raise item.error
-        return self._fn(item, *self._args.for_one_call())
+    # These two run in the call's context, so that the log names the call.
 
-    def _serialize_result(self, result: object) -> bytes:
-        """Serialize ``result``, or give no bytes if the caller does not want results."""
-        return values.serialize(self._converter, result) if self._value_bytes else b""
+    def _call_returned(self, returned: object) -> None:
+        seconds = time.monotonic() - self._call_began
+        if seconds > self._call_seconds and not self._batch.alone:
+            # The server would discard a late result too, if the call had been an activity.
+            return self._call_raised(timeout_error())
+        self._outcomes.busy_seconds += seconds
+        self._record_return(returned, seconds)
 
-    def _record_result(self, result: bytes, context: Context) -> None:
-        seconds = time.monotonic() - self._item_began
-        if seconds > self._item_seconds and not self._batch.alone:
-            # The server would discard a late result too, if the item had run alone.
-            return context.run(self._record_failure, _timeout_error())
-        if result:
-            if len(result) > self._value_bytes:
-                raise too_large(self._describe("the result"), len(result), self._value_bytes)
-            self._bytes_left -= len(result) + VALUE_OVERHEAD
-        self._busy_seconds += seconds
-        self._outcomes.append(result)
+    def _call_raised(self, error: BaseException) -> None:
+        self._raise_if_cancelled(error)
+        seconds = time.monotonic() - self._call_began
+        self._outcomes.busy_seconds += seconds
+        self._record_raise(timeout_error() if self._timed_out else error, seconds)
 
-    def _record_failure(self, error: BaseException) -> None:
-        """Record what the item raised. It is called in the item's context, for the log's sake."""
-        if self._is_cancelled():
-            if self._batch.alone and not compat.asks_to_complete_async(error):
-                raise error
-            # The cancel may have caused the error, so it must not cost the item an attempt.
-            raise (
-                asyncio.CancelledError
-                if inspect.iscoroutinefunction(self._fn)
-                else exceptions.CancelledError()
-            ) from error
-        error = _timeout_error() if self._timed_out else self._as_failure(error)
-        # If one of these failed the activity, it would pass for the plugin's and end the fan-out.
-        looks_fatal = isinstance(error, LimitError | LockLostError) and error.non_retryable
-        if self._batch.alone and not looks_fatal:
-            raise error
-        benign = getattr(error, "category", None) is exceptions.ApplicationErrorCategory.BENIGN
-        activity.logger.log(
-            logging.DEBUG if benign else logging.WARNING,
-            "Item %d failed",
-            self._first + len(self._outcomes),
-            exc_info=error,
-        )
-        max_size = self._request.outcome_bytes // 8
+    def _settle_with_result(self, result: object, seconds: float) -> None:
+        """Record the result of the next item, or its failure if the converter refuses that."""
         try:
-            checkpoint = self._checkpoint()
-            failure = values.serialize_failure(self._converter, error, max_size)
+            serialized = self._serialize(result) if self._wants_results else b""
         except Exception as refusal:
-            # The converter has refused the details of the item's heartbeat, or of its error.
-            checkpoint, failure = b"", values.serialize_failure(self._converter, refusal, max_size)
-        self._bytes_left -= len(failure) + len(checkpoint) + 3 * VALUE_OVERHEAD
-        self._failure_count += 1
-        seconds = time.monotonic() - self._item_began
-        self._busy_seconds += seconds
-        self._outcomes.append(_FailedItem(failure, checkpoint, seconds))
+            self._settle_with_error(refusal, seconds)
+        else:
+            self._outcomes.add_result(serialized)
+
+    def _settle_with_error(self, error: BaseException, seconds: float) -> None:
+        """Record that the attempt at the next item has failed after ``seconds``."""
+        self._raise_if_cancelled(error)
+        error = self._as_failure(error)
+        # If such an error failed the activity, it would pass for the plugin's and end the fan-out.
+        if self._batch.alone and not looks_fatal(error):
+            raise error
+        call = self._call_of_next_item()
+        self._outcomes.add_failure(error, seconds, call.checkpoint if call else ())
+
+    def _raise_if_cancelled(self, error: BaseException) -> None:
+        """Raise the cancel if there has been one, as it may have caused ``error``.
+
+        Such an error must not cost an item an attempt.
+        """
+        if not self._is_cancelled():
+            return
+        if self._batch.alone and not compat.asks_to_complete_async(error):
+            raise error
+        raise (
+            asyncio.CancelledError
+            if inspect.iscoroutinefunction(self._fn)
+            else exceptions.CancelledError()
+        ) from error
 
     def _as_failure(self, error: BaseException) -> Exception:
         """Give an exception that fails the item, and that means nothing else to temporalio."""
         if compat.asks_to_complete_async(error):
             return exceptions.ApplicationError(
-                f"{self._name}() cannot complete asynchronously, because its items may share an "
-                "activity: mark it with @activity.defn in place of @per_item",
+                f"{self._definition.name}() cannot complete asynchronously, because its items may "
+                "share an activity: mark it with @activity.defn in place of "
+                f"{self._definition.decorator}",
                 type="TypeError",
                 non_retryable=True,
             )
@@ -283,44 +303,39 @@ class BatchRunner:
         failure = exceptions.ApplicationError(str(error), type=type(error).__name__)
         return failure.with_traceback(error.__traceback__)
 
-    def _checkpoint(self) -> bytes:
-        """Pack the details of the last heartbeat of the item that began last."""
-        if self._item is None or not self._item.checkpoint:
-            return b""
-        packed = values.pack_all(self._converter, self._item.checkpoint)
-        if len(packed) > (max_size := self._request.outcome_bytes):
-            raise too_large(self._describe("the heartbeat"), len(packed), max_size)
-        return packed
+    def _call_of_next_item(self) -> Call | None:
+        """Give the call that began last, if it was for the first unsettled item and no other."""
+        call, position = self._current, len(self._outcomes.settled)
+        if call and len(call.indexes) == 1 and position < len(self._indexes):
+            return call if call.indexes[0] == self._indexes[position] else None
+        return None
 
-    def _describe(self, what: str) -> str:
-        return f"{what} of {self._name}() for item {self._first + len(self._outcomes)}"
+    def _combine(self) -> Iterator[None]:
+        """Combine the results into one if the request asks for that, and yield after each step.
+
+        This comes after the last call, so that the total is of exactly the items that are reported.
+        If a cancel interrupts it, the activity fails and none of its items is counted.
+        """
+        if self._combiner:
+            began = time.monotonic()
+            yield from self._combiner.combine(self._outcomes.results())
+            self._outcomes.busy_seconds += time.monotonic() - began
 
     def _batch_result(self) -> RawValue:
-        numbered = enumerate(self._outcomes, self._first)
-        failed = {index: each for index, each in numbered if isinstance(each, _FailedItem)}
-        checkpoints = {index: each.checkpoint for index, each in failed.items() if each.checkpoint}
-        result = BatchResult(
-            ran=len(self._outcomes),
-            seconds=self._busy_seconds,
-            results=values.pack([each for each in self._outcomes if type(each) is bytes and each]),
-            failures=values.pack([each.failure for each in failed.values()], failed),
-            rate_limited=self._request.rate_limited,
-        )
-        if self._request.item_options.schedule_to_close_seconds:
-            result.failure_seconds.extend(each.seconds for each in failed.values())
-        if self._item is not None and self._item.index == self._first + result.ran:
+        result, checkpoints = BatchResult(), {}
+        self._describe_rest(result)
+        if call := self._call_of_next_item():
             result.interrupted = True
             # The finished items must be handed in, even if this one has to start from nothing.
             with suppress(Exception):
-                checkpoints[self._item.index] = self._checkpoint()
-        result.checkpoints = values.pack([*checkpoints.values()], checkpoints)
-        return wire.encode(result)
+                checkpoints[call.indexes[0]] = self._outcomes.pack_checkpoint(call.checkpoint)
+        results = self._combiner.totals if self._combiner else self._outcomes.results()
+        return self._outcomes.encode(result, results, checkpoints)
 
 
-def _timeout_error() -> exceptions.TimeoutError:
-    """Make the error that the server would give for an item that timed out while running alone."""
-    return exceptions.TimeoutError(
-        "activity StartToClose timeout",
-        type=exceptions.TimeoutType.START_TO_CLOSE,
-        last_heartbeat_details=[],
-    )
+def items_of(request: BatchRequest) -> tuple[Sequence[int], list[bytes]]:
+    """Give the indexes of a request's items, and the serialized items."""
+    packed = request.newer_items or request.items
+    items = values.unpack(packed)
+    indexes = [*PackedValues.FromString(packed).indexes]
+    return indexes or range(request.first, request.first + len(items)), items

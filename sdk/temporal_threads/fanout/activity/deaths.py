@@ -19,7 +19,9 @@ from temporalio.common import RawValue
 from temporalio.service import RPCError
 
 from temporal_threads.fanout import values
+from temporal_threads.fanout.activity.batch import items_of
 from temporal_threads.fanout.deaths import shows_death
+from temporal_threads.fanout.names import VERSION
 from temporal_threads.proto.fanout_pb2 import BatchRequest, BatchResult
 from temporal_threads.runtime import wire
 
@@ -42,13 +44,13 @@ async def report_of_death(argument: object, client: Callable[[], Client]) -> Raw
     pending = await _look_up(client(), info, min(request.item_seconds / 4, _MAX_LOOKUP_SECONDS))
     if pending is None or not _last_attempt_died(pending, info, uptime):
         return None
-    result = BatchResult(dead_attempt=info.attempt - 1)
+    result = BatchResult(dead_attempt=info.attempt - 1, version=min(request.version, VERSION))
     if info.heartbeat_details:
         checkpoint = values.pack_all(activity.payload_converter(), info.heartbeat_details)
         if len(checkpoint) > request.outcome_bytes:
             # Only the server can give this item its checkpoint, so it has to run here.
             return None
-        result.checkpoints = values.pack([checkpoint], [request.first])
+        result.checkpoints = values.pack([checkpoint], items_of(request)[0])
     return wire.encode(result)
 
 

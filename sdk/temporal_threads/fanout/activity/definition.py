@@ -57,6 +57,12 @@ class WorkDefinition:
         return reduce(operator.or_, results) if results else None
 
     @cached_property
+    def may_return_none(self) -> bool:
+        """Whether the return hint, if there is one, allows None."""
+        hint: object = self.hints.get("return", Any)
+        return any(each in (Any, object, NoneType) for each in _members(hint))
+
+    @cached_property
     def _parameter_types(self) -> list[type | None]:
         return [self.hints.get(name) for name in inspect.signature(self.fn).parameters]
 

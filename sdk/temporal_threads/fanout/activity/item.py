@@ -1,7 +1,8 @@
-"""What makes an item in a batch look like an activity of its own to the function that runs it."""
+"""What makes a call in a batch look like an activity of its own to the function that is called."""
 
 from __future__ import annotations
 
+import hashlib
 import pickle
 import time
 import types
@@ -26,7 +27,7 @@ _IMMUTABLE = (type(None), bool, int, float, str, bytes)
 
 
 class BatchContext:
-    """The activity that runs a batch, from which each item derives its ``activity.info()``."""
+    """The activity that runs a batch, from which each call derives its ``activity.info()``."""
 
     def __init__(self, request: BatchRequest) -> None:
         self.activity = compat.ActivityContext()
@@ -36,13 +37,13 @@ class BatchContext:
         self._info = activity.info()
         self._converter = activity.payload_converter()
 
-    def item_info(self, index: int, began: float) -> activity.Info:
-        """Describe the item at ``index``, which began at the ``time.monotonic()`` of ``began``."""
+    def call_info(self, indexes: Sequence[int], began: float) -> activity.Info:
+        """Describe the call for ``indexes``, which began at the ``time.monotonic()`` ``began``."""
         info, request = self._info, self._request
         # The run ID and the activity ID make the usual idempotency key, so neither may depend on
         # the batch or on the run that the item is in.
         run_id = request.first_run_id or info.workflow_run_id
-        activity_id = f"item-{index}-{run_id}"
+        activity_id = f"{_name_of(indexes)}-{run_id}"
         checkpoint = values.unpack(request.earlier.checkpoint)
         details = info.heartbeat_details or values.deserialize(self._converter, checkpoint, None)
         info = replace(
@@ -53,7 +54,7 @@ class BatchContext:
             heartbeat_details=[*details],
             started_time=info.started_time + timedelta(seconds=began - self.began),
             # The real token would let one item complete or fail its whole batch.
-            task_token=f"@per_item has no task token: {activity_id}".encode(),
+            task_token=f"a call in a batch has no task token: {activity_id}".encode(),
         )
         if not request.HasField("item_options"):
             return info
@@ -67,34 +68,47 @@ class BatchContext:
         )
 
 
-class Item:
-    """One attempt at one item, as the functions of ``temporalio.activity`` show it.
+def _name_of(indexes: Sequence[int]) -> str:
+    """Give a name that is the same only for the same items."""
+    first, last = indexes[0], indexes[-1]
+    if len(indexes) == 1:
+        return f"item-{first}"
+    if [*indexes] == [*range(first, first + len(indexes))]:
+        return f"items-{first}-{last}"
+    return f"items-{first}-{last}-{hashlib.sha256(repr([*indexes]).encode()).hexdigest()[:32]}"
 
-    A task or thread that the item leaves behind still sees this item, and not a later one.
+
+class Call:
+    """One call of the user's function, as the functions of ``temporalio.activity`` show it.
+
+    A task or thread that the call leaves behind still sees this call, and not a later one.
     """
 
-    __slots__ = ("_batch", "_info", "began", "checkpoint", "index")
+    __slots__ = ("_batch", "_info", "began", "checkpoint", "indexes")
 
-    def __init__(self, batch: BatchContext, index: int) -> None:
+    def __init__(self, batch: BatchContext, indexes: Sequence[int]) -> None:
         self._batch = batch
         self._info: activity.Info | None = None
-        self.index = index
+        self.indexes = indexes
+        """The indexes of the items that the function was given."""
         self.began = 0.0
-        """The ``time.monotonic()`` at which the item was called."""
+        """The ``time.monotonic()`` at which the function was called."""
         self.checkpoint: Sequence[object] = ()
-        """The details of the item's latest heartbeat."""
+        """The details of the call's latest heartbeat."""
 
     def info(self) -> activity.Info:
         # Making this takes longer than a quick item does, and most items never ask for it.
         if self._info is None:
-            self._info = self._batch.item_info(self.index, self.began)
+            self._info = self._batch.call_info(self.indexes, self.began)
         return self._info
 
     def heartbeat(self, *details: object) -> None:
         self.checkpoint = details
         if details and not self._batch.alone:
-            # If the batch dies, this tells the workflow whose checkpoint the server has kept.
-            details = (f"{CHECKPOINT_PREFIX}{self.index}", *details)
+            # If the batch dies, this tells the workflow whose checkpoint the server has kept. That
+            # of several items is nobody's, because they will not all share their next call.
+            owner = self.indexes[0] if len(self.indexes) == 1 else "list"
+            details = (f"{CHECKPOINT_PREFIX}{owner}", *details)
         self._batch.activity.heartbeat(*details)
 
 

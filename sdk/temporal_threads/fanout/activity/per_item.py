@@ -9,8 +9,11 @@ from typing import Any, Literal, ParamSpec, Protocol, TypeAlias, TypeVar, cast, 
 from temporalio import activity
 from temporalio.common import RawValue
 
-from temporal_threads.fanout.activity.batch import BatchRunner
 from temporal_threads.fanout.activity.definition import WorkDefinition
+from temporal_threads.fanout.activity.item_runner import ItemRunner
+from temporal_threads.fanout.activity.list_runner import ListRunner
+from temporal_threads.proto.fanout_pb2 import BatchRequest
+from temporal_threads.runtime import wire
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -119,12 +122,13 @@ def _marker(name: str | None, combine: Combine | None, *, per_batch: bool) -> Ca
     def mark(fn: Any) -> Any:
         _check_signature(fn, per_batch)
         definition = WorkDefinition(name or fn.__name__, fn, per_batch, combine)
+        runner = ListRunner if per_batch else ItemRunner
 
         async def run_async(batch: RawValue) -> RawValue:
-            return await BatchRunner(definition, batch).run_async()
+            return await runner(definition, wire.decode(batch, BatchRequest)).run_async()
 
         def run_sync(batch: RawValue) -> RawValue:
-            return BatchRunner(definition, batch).run_sync()
+            return runner(definition, wire.decode(batch, BatchRequest)).run_sync()
 
         run = cast(Any, run_async if inspect.iscoroutinefunction(fn) else run_sync)
         # A process pool pickles the activity by its name, so the name must lead back to it.

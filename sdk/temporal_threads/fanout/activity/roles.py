@@ -15,6 +15,7 @@ from temporalio.worker import ExecuteActivityInput, WorkerConfig
 from temporal_threads.fanout import values
 from temporal_threads.fanout.activity.deaths import report_of_death
 from temporal_threads.fanout.activity.heartbeat import AutoHeartbeat
+from temporal_threads.fanout.activity.on_failed import with_failed_items
 from temporal_threads.fanout.activity.reservation import reserve_room
 from temporal_threads.fanout.names import ROLE_HEADER
 from temporal_threads.fanout.paging import Page
@@ -32,9 +33,9 @@ async def run_in_role(
 ) -> object:
     """Run an activity by calling ``execute``, and give the result that it should complete with.
 
-    An activity that no fan-out started is left alone. Batches and loaders get heartbeats, a
-    loader's page is packed, and a result that the caller does not want is dropped. Room is reserved
-    for a result that is larger than the activity's allowance.
+    An activity that no fan-out started is left alone. Batches, loaders and ``on_failed`` get
+    heartbeats, a loader's page is packed, and a result that the caller does not want is dropped.
+    Room is reserved for a result that is larger than the activity's allowance.
     """
     role = wire.header(input.headers, ROLE_HEADER, ActivityRole)
     if role is None:
@@ -49,6 +50,9 @@ async def run_in_role(
         with heartbeat.beating():
             if role.kind == ActivityRole.LOADER:
                 return _pack_page(await execute(input), role.value_bytes)
+            if role.kind == ActivityRole.ON_FAILED:
+                await execute(with_failed_items(input, config()))
+                return None
             if report := await report_of_death(input.args[0], client):
                 return report
             result = await execute(_within_rate_limits(input, config()))
