@@ -109,7 +109,8 @@ class _PydanticShortcut(JsonShortcut):
         return data
 
     def _reader(self, hint: Any) -> Callable[[bytes], Any]:
-        read: Callable[[bytes], Any] = self._json_converter._type_adapter(hint).validate_json
+        validator = self._json_converter._type_adapter(hint).validator
+        read: Callable[[bytes], Any] = validator.validate_json
         return read
 
 
@@ -133,7 +134,7 @@ class _DefaultShortcut(JsonShortcut, temporal.JSONTypeConverter):
                 field = getattr(value, name)
                 fields[name] = field if type(field) in _SCALARS else plain(field)
             return fields
-        if cls in _SCALARS or (issubclass(cls, Enum) and issubclass(cls, int | str)):
+        if cls in _SCALARS:
             return value
         if cls is list or cls is tuple:
             return [each if type(each) in _SCALARS else plain(each) for each in value]
@@ -143,6 +144,8 @@ class _DefaultShortcut(JsonShortcut, temporal.JSONTypeConverter):
             return value.isoformat()
         if cls is UUID:
             return str(value)
+        if issubclass(cls, Enum) and issubclass(cls, int | str):
+            return value
         if not dataclasses.is_dataclass(cls) or issubclass(cls, _WRITTEN_OTHERWISE):
             raise UnusualValueError
         self._field_names[cls] = [field.name for field in dataclasses.fields(cls)]

@@ -42,12 +42,13 @@ class _Walk:
         self.values_left -= 1
         if type(value) in _SCALARS:
             return _SCALAR_BYTES
-        if isinstance(value, str | bytes | bytearray):
+        # The sandbox makes isinstance() slow, so the commonest type is looked for first.
+        if type(value) is str or isinstance(value, (str, bytes, bytearray)):
             return len(value)
         # The last test ends the walk inside an item that refers to far more than is converted.
         if not depth or callable(value) or self.values_left < -_MAX_VALUES:
             return 0
-        if isinstance(value, list | tuple | set | frozenset):
+        if isinstance(value, (list, tuple, set, frozenset)):
             return sum([self.size_of(each, depth - 1) for each in value])
         if not isinstance(value, dict):
             slots = getattr(type(value), "__slots__", ())
