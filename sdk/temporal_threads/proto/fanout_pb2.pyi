@@ -236,9 +236,8 @@ class NewLeader(_message.Message):
     def __init__(self, workflow_id: _Optional[str] = ..., number: _Optional[int] = ...) -> None: ...
 
 class Remainder(_message.Message):
-    __slots__ = ("succeeded", "failed", "slots_freed", "results", "failures", "subtotals", "pieces", "last_of")
+    __slots__ = ("succeeded", "slots_freed", "results", "failures", "subtotals", "pieces", "last_of")
     SUCCEEDED_FIELD_NUMBER: _ClassVar[int]
-    FAILED_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FREED_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
@@ -246,14 +245,13 @@ class Remainder(_message.Message):
     PIECES_FIELD_NUMBER: _ClassVar[int]
     LAST_OF_FIELD_NUMBER: _ClassVar[int]
     succeeded: int
-    failed: int
     slots_freed: int
     results: bytes
     failures: bytes
     subtotals: bytes
     pieces: _containers.RepeatedCompositeFieldContainer[CarriedRange]
     last_of: int
-    def __init__(self, succeeded: _Optional[int] = ..., failed: _Optional[int] = ..., slots_freed: _Optional[int] = ..., results: _Optional[bytes] = ..., failures: _Optional[bytes] = ..., subtotals: _Optional[bytes] = ..., pieces: _Optional[_Iterable[_Union[CarriedRange, _Mapping]]] = ..., last_of: _Optional[int] = ...) -> None: ...
+    def __init__(self, succeeded: _Optional[int] = ..., slots_freed: _Optional[int] = ..., results: _Optional[bytes] = ..., failures: _Optional[bytes] = ..., subtotals: _Optional[bytes] = ..., pieces: _Optional[_Iterable[_Union[CarriedRange, _Mapping]]] = ..., last_of: _Optional[int] = ...) -> None: ...
 
 class FanOutCommand(_message.Message):
     __slots__ = ("paused", "concurrency")

@@ -28,6 +28,8 @@ class Tuning:
     """How long a fan-out may go without any result before it logs the likely cause."""
     fan_out_starts_per_task: int = 200
     """Keeps a fan-out's workflow tasks short, however high its concurrency."""
+    fan_out_wind_down_seconds: float = 1.0
+    """How long a fan-out's long run waits for its activities, before it hands over without them."""
 
     first_repeat_seconds: float = 55.0
     """When an unanswered lock request is first sent again.

@@ -30,6 +30,7 @@ _LIBRARY_ERRORS: dict[str, type[ThreadsError]] = {
     for cls in (
         errors.ChannelClosedError,
         errors.DeadlockError,
+        errors.FanOutError,
         errors.ItemFailedError,
         errors.LimitError,
         errors.LockError,

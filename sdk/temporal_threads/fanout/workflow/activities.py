@@ -20,10 +20,13 @@ _LULL_SECONDS = 0.25
 
 
 class RunningActivities:
-    """The loader and work activities that this run has started, and that have not ended."""
+    """Activities that this run has started, and that have not ended. Their IDs have ``prefix``."""
 
-    def __init__(self, run: Run, events: EventQueue, reservations: ResultReservations) -> None:
+    def __init__(
+        self, run: Run, events: EventQueue, reservations: ResultReservations, prefix: str = "call"
+    ) -> None:
         self._run = run
+        self._prefix = prefix
         self._events = events
         self._reservations = reservations
         # This is a dict and not a set, so that activities are cancelled in a deterministic order.
@@ -48,7 +51,7 @@ class RunningActivities:
     ) -> str:
         """Start an activity, and give its ID. The coordinator's loop will call ``on_end``."""
         self._started += 1
-        activity_id = f"call-{self._started}"
+        activity_id = f"{self._prefix}-{self._started}"
 
         def ended(handle: asyncio.Future[RawValue]) -> None:
             del self._handles[handle]
@@ -73,6 +76,10 @@ class RunningActivities:
             await wait_ignoring_cancel(self._run, lull)
         for handle in self._handles:
             handle.cancel()
+        await self.wait()
+
+    async def wait(self) -> None:
+        """Wait for every activity to end, even if this task is cancelled."""
         while self._handles:
             await wait_ignoring_cancel(self._run, next(iter(self._handles)))
             # Let the activity's done callback run, which removes its handle.

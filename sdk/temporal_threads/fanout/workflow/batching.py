@@ -17,6 +17,8 @@ _TARGET_SECONDS = 0.5
 _WORTHWHILE_SECONDS = 0.1
 # Each new measurement multiplies the earlier ones by this.
 _DECAY = 0.7
+# So many results fit in a payload if they have 10 KB each.
+_UNMEASURED_ROWS = 100
 
 
 def record_speed(speed: ItemSpeed, items: int, seconds: float, result_bytes: int) -> None:
@@ -38,3 +40,13 @@ def batch_size(speed: ItemSpeed, waiting: int, free_slots: int, outcome_bytes: i
     share = max(math.ceil(waiting / free_slots), per_second * _WORTHWHILE_SECONDS)
     fitting = outcome_bytes * speed.items / max(speed.result_bytes, 1)
     return max(int(min(MAX_BATCH, per_second * _TARGET_SECONDS, share, fitting)), 1)
+
+
+def rows_per_call(speed: ItemSpeed, outcome_bytes: int) -> int:
+    """Give the size of a batch of a ``@per_batch`` function whose results go to the caller.
+
+    Speed has no part in it, because most of such a call's time does not depend on its size.
+    """
+    if not speed.result_bytes:
+        return _UNMEASURED_ROWS
+    return max(int(min(MAX_BATCH, outcome_bytes * speed.items / speed.result_bytes)), 1)

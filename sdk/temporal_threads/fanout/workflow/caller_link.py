@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from functools import partial
 
+from temporalio import workflow
+
 from temporal_threads.fanout.names import ACKNOWLEDGEMENT_SIGNAL, DELIVERY_SIGNAL
 from temporal_threads.fanout.sizes import results_overflow
+from temporal_threads.fanout.workflow.courier import Courier
 from temporal_threads.fanout.workflow.events import EventQueue
 from temporal_threads.fanout.workflow.outbox import ResultOutbox
 from temporal_threads.fanout.workflow.reservations import ResultReservations
@@ -13,6 +16,11 @@ from temporal_threads.fanout.workflow.source import ItemSource
 from temporal_threads.proto.fanout_pb2 import FanOutState, ItemPage, ResultDelivery
 from temporal_threads.runtime import signals
 from temporal_threads.runtime.run import Run
+
+# A caller's history holds about 5,000 deliveries. So after this many, a stream gathers its results
+# for a little longer before each further one.
+_PROMPT_DELIVERIES = 1000
+_EXTRA_SECONDS_PER_DELIVERY = 0.01
 
 
 class CallerLink:
@@ -31,6 +39,7 @@ class CallerLink:
         reservations: ResultReservations,
         outbox: ResultOutbox,
         source: ItemSource,
+        courier: Courier,
     ) -> None:
         self._run = run
         self._state = state
@@ -38,6 +47,8 @@ class CallerLink:
         self._reservations = reservations
         self._outbox = outbox
         self._source = source
+        self._courier = courier
+        self._last_sent_at = 0.0
         self.awaiting_acknowledgement = False
 
     def listen(self) -> None:
@@ -46,11 +57,23 @@ class CallerLink:
             lambda page: self._events.post(partial(self._on_acknowledgement, page))
         )
 
+    def has_results_due(self) -> bool:
+        """Whether the outbox should go now. If it is for a stream, wake the loop when it should."""
+        if self._outbox.deliveries_needed >= 1:
+            return True
+        if not (self._state.job.streams and self._outbox):
+            return False
+        pause = max(self._state.deliveries - _PROMPT_DELIVERIES, 0) * _EXTRA_SECONDS_PER_DELIVERY
+        if (due := self._last_sent_at + pause) > workflow.time():
+            self._events.wake_by(due)
+            return False
+        return True
+
     def next_delivery(self) -> ResultDelivery:
         """Make the next delivery from the outbox, without sending it."""
         delivery, state = self._outbox.take(), self._state
         state.deliveries += 1
-        delivery.workflow_id, delivery.number = self._run.info.workflow_id, state.deliveries
+        delivery.workflow_id, delivery.number = state.lineage.first_id, state.deliveries
         delivery.succeeded, delivery.failed = state.succeeded, state.failed
         return delivery
 
@@ -62,17 +85,21 @@ class CallerLink:
         delivery, job = self.next_delivery(), self._state.job
         if ask_for_items:
             delivery.wants_from = self._state.loaded
-        assert self._run.info.parent is not None
-        caller_id, envelope = self._run.info.parent.workflow_id, DELIVERY_SIGNAL.of(delivery)
+        if self._state.lineage.number:
+            delivery.reply_to = self._run.info.workflow_id
+        caller_id, envelope = self._state.lineage.caller_id, DELIVERY_SIGNAL.of(delivery)
         if job.keep_results and not self._reservations.try_admit(envelope.size):
             raise results_overflow(job.work.activity)
         sending = self._run.spawn_system_task(signals.send(caller_id, envelope))
         # If the signal cannot be sent, its error is raised in the coordinator's loop.
         sending.add_done_callback(lambda _: self._events.post(sending.result))
-        self.awaiting_acknowledgement = True
+        self.awaiting_acknowledgement, self._last_sent_at = True, workflow.time()
 
     def _on_acknowledgement(self, page: ItemPage) -> None:
+        if self._courier.forwards:
+            # A worker of the first release has run the caller, and does not know ``reply_to``.
+            self._courier.send(ACKNOWLEDGEMENT_SIGNAL.of(page))
         # A caller that was reset acknowledges earlier deliveries again. Those are ignored.
-        if self.awaiting_acknowledgement and page.answers == self._state.deliveries:
+        elif self.awaiting_acknowledgement and page.answers == self._state.deliveries:
             self.awaiting_acknowledgement = False
             self._source.add_page(page)

@@ -3,13 +3,15 @@
 Items move through it in this order:
 
 1. ``ItemSource`` reads a page of them, from the loader or from the caller, into the ``Backlog``.
-2. ``BatchDispatcher`` takes them from the backlog, and starts activities for them.
-3. ``ItemOutcomes`` puts each result or final failure in the ``ResultOutbox``, and returns the
-   items that must run again to the backlog.
-4. ``CallerLink`` sends the contents of the outbox to the caller.
+2. ``BatchDispatcher`` takes them from the backlog, and starts activities or threads for them.
+3. ``ItemOutcomes`` returns the items that must run again to the backlog, and passes the others to
+   the ``Tally``.
+4. From there, ``CallerLink`` sends results to the caller, ``Subtotals`` combines them, and
+   ``DeadLetters`` gives failed items to ``on_failed``.
 
-Before its history grows long, the workflow *winds down*: it stops reading items, lets its
-activities end, and continues as new with its backlog.
+Before its history grows long, the workflow *winds down*: it stops reading and starting items. If
+its activities end soon, it continues as new with its backlog. Otherwise it hands over to a new
+workflow, as ``hand_over`` describes.
 """
 
 from __future__ import annotations
@@ -20,27 +22,20 @@ from temporalio import workflow
 from temporalio.common import RawValue, VersioningBehavior
 from temporalio.exceptions import FailureError
 
-from temporal_threads.fanout.names import PROGRESS_QUERY, WORKFLOW_TYPE
+from temporal_threads.errors import ItemFailedError
+from temporal_threads.fanout import values
+from temporal_threads.fanout.names import COMMAND_SIGNAL, PROGRESS_QUERY, WORKFLOW_TYPE
 from temporal_threads.fanout.state import decode_state, encode_state
-from temporal_threads.fanout.workflow.activities import RunningActivities
-from temporal_threads.fanout.workflow.backlog import Backlog
-from temporal_threads.fanout.workflow.bounds import RunBounds
-from temporal_threads.fanout.workflow.caller_link import CallerLink
-from temporal_threads.fanout.workflow.dispatcher import BatchDispatcher
-from temporal_threads.fanout.workflow.events import EventQueue
-from temporal_threads.fanout.workflow.headers import KeepHeaders, RoleHeaders
-from temporal_threads.fanout.workflow.outbox import ResultOutbox
-from temporal_threads.fanout.workflow.reservations import ResultReservations
-from temporal_threads.fanout.workflow.source import ItemSource
+from temporal_threads.fanout.workflow.headers import KeepHeaders
+from temporal_threads.fanout.workflow.parts import FanOutParts
 from temporal_threads.fanout.workflow.status import describe_progress, warn_if_unserved
-from temporal_threads.proto.fanout_pb2 import FanOutState
+from temporal_threads.proto.fanout_pb2 import FanOutCommand, FanOutState
 from temporal_threads.runtime import wire
-from temporal_threads.runtime.budget import Budget
 from temporal_threads.runtime.continuation import Continuation
-from temporal_threads.runtime.gates import ReplayGate
 from temporal_threads.runtime.run import current_run
 from temporal_threads.threads.child.placement import thread
 from temporal_threads.threads.continuing import ContinuationRule
+from temporal_threads.threads.tree import LocalTree
 
 
 @thread(name=WORKFLOW_TYPE)
@@ -56,7 +51,7 @@ async def pinned_fan_out(state: RawValue) -> RawValue:
 
 
 class _FanOutCoordinator:
-    """One run of a fan-out's workflow: its parts, and the loop that drives them.
+    """The loop that drives the parts of one run of a fan-out's workflow.
 
     Every decision is made in that one loop, so pausing or cancelling the thread stops the whole
     fan-out. The parts keep what must outlive the run in ``state``, which the next run starts from.
@@ -65,100 +60,164 @@ class _FanOutCoordinator:
     def __init__(self, state: FanOutState) -> None:
         run = self._run = current_run()
         self._state = state
-        bounds = self._bounds = RunBounds(run, state.job)
-        # A job with fewer items than slots can give each activity a larger allowance.
-        at_once = min(bounds.concurrency, state.loaded) if state.exhausted else bounds.concurrency
-        reservations = ResultReservations(run.part(Budget), max(at_once, 1))
         run.part(ContinuationRule).allow_in_child_workflow()
         run.part(Continuation).join(KeepHeaders(run))
-        run.part(RoleHeaders).configure(state.job, bounds.sizes, reservations.allowance)
-
-        for each in state.pieces:
-            # A worker of the first release may have begun this run, and it ignores these fields.
-            if (each.earlier.crowd or each.earlier.checkpoint) and not ReplayGate.FAN_OUT.is_open():
-                each.ClearField("earlier")
-        backlog = self._backlog = Backlog(state.pieces)
-        del state.pieces[:]
-        outbox = self._outbox = ResultOutbox(bounds.sizes.value)
-        events = self._events = EventQueue(run)
-        activities = self._activities = RunningActivities(run, events, reservations)
-        source = self._source = ItemSource(state, backlog, activities, bounds.sizes)
-        self._dispatcher = BatchDispatcher(
-            run,
-            state,
-            bounds=bounds,
-            events=events,
-            activities=activities,
-            reservations=reservations,
-            backlog=backlog,
-            outbox=outbox,
-        )
-        self._caller = CallerLink(
-            run, state, events=events, reservations=reservations, outbox=outbox, source=source
-        )
+        self._parts = FanOutParts(run, state, fan_out)
+        self._hand_over_at: float | None = None
 
     async def run(self) -> RawValue:
-        """Process items until all have ended, or until it is time to continue as new."""
-        workflow.set_query_handler(PROGRESS_QUERY, self._answer_progress_query)
-        self._caller.listen()
-        if self._run.info.continued_run_id is None:
-            self._dispatcher.begin_warm_up()
-            self._run.loop.call_later(
-                self._run.settings.tuning.fan_out_silence_seconds, self._warn_if_unserved
-            )
+        """Process items until all have ended, or until this run has made way for another."""
+        parts, state = self._parts, self._state
+        self._begin()
         try:
             while not self._step():
-                await self._events.wait()
-        except (asyncio.CancelledError, FailureError):
+                await parts.events.wait()
+        except (asyncio.CancelledError, FailureError) as error:
             # A run that is being evicted from the worker's cache must not send commands.
             if self._run.alive():
-                await self._activities.cancel_and_wait()
+                await self._stop(error)
             raise
-        if self._all_items_ended():
-            return wire.encode(self._caller.next_delivery())
-        self._state.pieces.extend(self._backlog.carry())
-        workflow.continue_as_new(encode_state(self._state))
+        if parts.courier.forwards:
+            return wire.encode(parts.hand_over.last_delivery)
+        if self._is_complete():
+            last = parts.caller.next_delivery()
+            last.total = b"".join(parts.subtotals.take(parts.subtotals.size))
+            return wire.encode(last)
+        state.pieces.extend(parts.backlog.carry())
+        state.subtotals = values.pack(parts.subtotals.take(parts.subtotals.size))
+        workflow.continue_as_new(encode_state(state))
+
+    def _begin(self) -> None:
+        run, parts = self._run, self._parts
+        workflow.set_query_handler(PROGRESS_QUERY, self._answer_progress_query)
+        parts.caller.listen()
+        if self._state.job.version:
+            COMMAND_SIGNAL.listen(self._obey)
+            parts.courier.listen()
+            parts.remainders.listen()
+            parts.hand_over.begin()
+        if self._state.lineage.number:
+            scope = run.part(LocalTree).top.scope
+            scope.add_last_finalizer(parts.courier, parts.courier.return_late_signals)
+        elif run.info.continued_run_id is None:
+            parts.dispatcher.begin_warm_up()
+            run.loop.call_later(run.settings.tuning.fan_out_silence_seconds, self._warn_if_unserved)
 
     def _step(self) -> bool:
         """Handle what has happened, start what can start, and say whether this run is over."""
-        source, dispatcher, outbox = self._source, self._dispatcher, self._outbox
-        self._events.handle_all()
-        # Every run starts at least one activity, or a run that began with a large argument could
-        # continue as new for ever.
-        winding_down = self._activities.any_started and self._bounds.history_is_long(
-            dispatcher.peak_running_size
-        )
-        dispatcher.fill_slots(winding_down)
+        parts = self._parts
+        while True:
+            parts.events.handle_all()
+            parts.dead_letters.deliver()
+            over = not parts.courier.forwards and self._lead()
+            if parts.courier.forwards:
+                over = self._finish_own_items()
+            if not parts.events.pending:
+                return over
+
+    def _lead(self) -> bool:
+        parts, version = self._parts, self._state.job.version
+        source, dispatcher, outbox = parts.source, parts.dispatcher, parts.outbox
+        winding_down = self._must_wind_down()
+        dispatcher.fill_slots(winding_down, parts.caller.awaiting_acknowledgement)
 
         needs_items = not winding_down and source.can_read and dispatcher.needs_items()
         ask_caller = needs_items and not source.has_loader
         if needs_items and source.has_loader:
             source.load_page()
 
-        if self._all_items_ended():
+        can_carry = parts.bounds.can_carry(parts.backlog.size + parts.subtotals.size)
+        parts.subtotals.merge(now=self._all_items_ended() or (winding_down and not can_carry))
+        if self._is_complete():
             # The last delivery is the workflow's result, so signal only what will not fit in it.
-            deliver = len(outbox) > 1 and outbox.deliveries_needed > 1
+            room = 0.5 if parts.subtotals else 1
+            deliver = len(outbox) + len(parts.subtotals) > 1 and outbox.deliveries_needed > room
             over = not deliver
         else:
-            idle = not dispatcher.running and not source.loading
-            can_continue = winding_down and idle and self._bounds.can_carry(self._backlog)
+            can_continue = winding_down and can_carry and not (parts.is_busy or source.loading)
+            if version and winding_down and not can_continue and self._hand_over_if_due():
+                return False
             # The outbox is not carried over, so it has to be emptied before the run continues.
-            deliver = ask_caller or outbox.deliveries_needed >= 1 or (can_continue and bool(outbox))
+            deliver = (
+                ask_caller or parts.caller.has_results_due() or (can_continue and bool(outbox))
+            )
             over = can_continue and not deliver
-        if self._caller.awaiting_acknowledgement:
+        if parts.caller.awaiting_acknowledgement:
             return False
         if deliver:
-            self._caller.deliver(ask_for_items=ask_caller)
+            parts.caller.deliver(ask_for_items=ask_caller)
         return over
 
+    def _must_wind_down(self) -> bool:
+        # Every run starts at least one activity or thread, or a run that began with a large
+        # argument could continue as new for ever.
+        parts = self._parts
+        peak_size = max(parts.dispatcher.peak_running_size, parts.remainders.peak_size)
+        return parts.dispatcher.any_started and parts.bounds.history_is_long(peak_size)
+
+    def _hand_over_if_due(self) -> bool:
+        """Hand over, unless the activities may yet end in time or an answer is on its way here."""
+        parts, now = self._parts, workflow.time()
+        if self._hand_over_at is None:
+            # Threads seldom end together, so waiting for them would only leave their slots empty.
+            waits = not self._state.job.HasField("threads")
+            self._hand_over_at = now + waits * self._run.settings.tuning.fan_out_wind_down_seconds
+        if parts.is_busy and now < self._hand_over_at:
+            parts.events.wake_by(self._hand_over_at)
+            return False
+        expects_answer = parts.source.loading or parts.caller.awaiting_acknowledgement
+        if expects_answer or parts.dispatcher.runs_suspects:
+            return False
+        parts.remainders.begin_sending(parts.dispatcher.running)
+        parts.hand_over.hand_over()
+        return True
+
+    def _finish_own_items(self) -> bool:
+        """Take a former leader's step, and say whether nothing is left for it to do."""
+        parts = self._parts
+        parts.hand_over.start_next_leader()
+        parts.remainders.send_next(parts.dispatcher.running, more_will_come=parts.is_busy)
+        parts.courier.send_next()
+        if parts.hand_over.has_children:
+            return False
+        fan_out_has_ended = parts.hand_over.last_delivery.number > 0
+        return fan_out_has_ended or (parts.remainders.all_sent and not parts.courier.busy)
+
+    async def _stop(self, cause: BaseException) -> None:
+        """Cancel the items and wait for them. Then give ``on_failed`` those that have failed."""
+        parts = self._parts
+        parts.outcomes.stopping = True
+        parts.children.cancel()
+        await parts.activities.cancel_and_wait()
+        await parts.children.wait()
+        if self._state.job.HasField("on_failed"):
+            parts.events.handle_all_despite_failures()
+            error = await parts.dead_letters.deliver_all()
+            if error is not None and isinstance(cause, ItemFailedError):
+                # The caller would take this cause to mean that its item has been stored.
+                raise error
+
     def _all_items_ended(self) -> bool:
+        parts = self._parts
+        none_here = not parts.dispatcher.running and not parts.backlog.item_count
+        return self._state.exhausted and none_here and parts.remainders.all_received
+
+    def _is_complete(self) -> bool:
         return (
-            self._state.exhausted and not self._dispatcher.running and not self._backlog.item_count
+            self._all_items_ended() and not self._parts.is_busy and len(self._parts.subtotals) < 2
         )
 
+    def _obey(self, command: FanOutCommand) -> None:
+        if command.HasField("paused"):
+            self._state.paused = command.paused
+        if command.concurrency:
+            self._state.concurrency = command.concurrency
+            self._parts.share_room_for_results()
+        self._parts.events.wake()
+
     def _answer_progress_query(self) -> RawValue:
-        return wire.encode(describe_progress(self._state))
+        return wire.encode(describe_progress(self._run, self._state, self._parts))
 
     def _warn_if_unserved(self) -> None:
-        if self._activities.any_running:
+        if self._parts.activities.any_running:
             warn_if_unserved(self._run, self._state)

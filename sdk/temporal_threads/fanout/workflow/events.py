@@ -5,6 +5,9 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+
+from temporalio.exceptions import FailureError
 
 from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.timers import Alarm
@@ -24,10 +27,18 @@ class EventQueue:
         self._woken: asyncio.Future[None] = run.loop.create_future()
         self._alarm = Alarm(run, lambda: resolve(self._woken))
 
+    @property
+    def pending(self) -> bool:
+        return bool(self._handlers)
+
     def post(self, handler: Callable[[], None]) -> None:
         """Queue ``handler``, and wake the coordinator."""
         self._handlers.append(handler)
         resolve(self._woken)
+
+    def wake(self) -> None:
+        """Wake the coordinator, to act on something that a signal has changed."""
+        self.post(lambda: None)
 
     def wake_by(self, at: float) -> None:
         """Wake the coordinator at workflow time ``at`` or before, even if nothing is posted."""
@@ -37,6 +48,12 @@ class EventQueue:
         """Run the queued handlers, in the order in which they were posted."""
         while self._handlers:
             self._handlers.popleft()()
+
+    def handle_all_despite_failures(self) -> None:
+        """Run the queued handlers of a fan-out that is stopping, and so has its error already."""
+        while self._handlers:
+            with suppress(FailureError, asyncio.CancelledError):
+                self.handle_all()
 
     async def wait(self) -> None:
         """Wait for the next ``post``, or for the time that was given to ``wake_by``."""

@@ -5,12 +5,13 @@ from __future__ import annotations
 from temporalio.exceptions import ActivityError, ApplicationError
 
 from temporal_threads import compat
-from temporal_threads.errors import LimitError, LockLostError, ThreadsError
+from temporal_threads.errors import FanOutError, LimitError, LockLostError, ThreadsError
+from temporal_threads.proto.fanout_pb2 import BatchResult, FanOutJob
 from temporal_threads.threads.failures import unpack
 
 
 def raise_if_fatal(wrapper: ActivityError, subject: str | None) -> None:
-    """Raise the ``LimitError`` or ``LockLostError`` with which the plugin failed an activity.
+    """Raise the error of the library's own with which the plugin failed an activity.
 
     Retrying or running other items would not help. ``subject`` names the item or page, for an
     activity that does not know its index and so could not put that in the message itself.
@@ -21,7 +22,7 @@ def raise_if_fatal(wrapper: ActivityError, subject: str | None) -> None:
     original = unpack(error)
     if isinstance(original, LimitError) and subject:
         raise LimitError(f"{subject}: {original.message}", limit=original.limit)
-    if isinstance(original, LimitError | LockLostError):
+    if isinstance(original, FanOutError | LimitError | LockLostError):
         raise original
 
 
@@ -37,3 +38,18 @@ def raise_if_unregistered(wrapper: ActivityError, suffix: str = "") -> None:
             "activities of every worker on its task queue",
             non_retryable=True,
         ) from error
+
+
+def needs_newer_worker(job: FanOutJob) -> bool:
+    """Whether an activity worker of the first release would get the job's items wrong."""
+    return job.per_batch or job.combines or job.HasField("rate")
+
+
+def raise_if_worker_is_too_old(job: FanOutJob, batch: BatchResult) -> None:
+    """Raise ``FanOutError`` if the worker has handed back a batch that it does not understand."""
+    if needs_newer_worker(job) and not batch.version:
+        raise FanOutError(
+            f"the worker that took {job.work.activity}() has an older temporal-threads, without "
+            "@per_batch, map_reduce() and rate=: upgrade every worker on its task queue",
+            non_retryable=True,
+        )

@@ -29,10 +29,11 @@ class RoleHeaders:
     def configure(self, job: FanOutJob, sizes: PayloadSizes, allowance: int) -> None:
         """Work out the headers for the activities of ``job``."""
         work = ActivityRole(kind=ActivityRole.BATCH if job.batched else ActivityRole.ITEM)
-        if job.keep_results:
+        if job.keep_results or job.combines:
             work.value_bytes, work.allowance = sizes.value, allowance
         roles = {
             job.loader.activity: ActivityRole(kind=ActivityRole.LOADER, value_bytes=sizes.value),
+            job.on_failed.activity: ActivityRole(kind=ActivityRole.ON_FAILED),
             job.work.activity: work,
         }
         # In the activities, ``current_thread()`` gives the thread that called the fan-out.

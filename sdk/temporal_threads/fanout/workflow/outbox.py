@@ -38,6 +38,10 @@ class ResultOutbox:
         """How many deliveries the entries would fill, as a fraction."""
         return max(self._cost / MAX_COST_PER_MESSAGE, self.size / self._delivery_bytes)
 
+    @property
+    def failed_indexes(self) -> list[int]:
+        return [index for index, _, failed in self._entries if failed]
+
     def add(self, indexes: Iterable[int], outcomes: list[bytes], *, failed: bool = False) -> None:
         """Queue the results of the items at ``indexes``, or their failures if ``failed``."""
         self._entries.extend((i, value, failed) for i, value in zip(indexes, outcomes, strict=True))

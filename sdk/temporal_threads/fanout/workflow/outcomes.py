@@ -1,108 +1,145 @@
-"""Deciding what the end of a work activity means for each of its items."""
+"""Deciding what the end of a work activity, or of an item's thread, means for its items."""
 
 from __future__ import annotations
 
 import asyncio
-import bisect
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from temporalio import exceptions, workflow
 from temporalio.common import RawValue
-from temporalio.exceptions import ActivityError
+from temporalio.exceptions import ActivityError, RetryState
 
-from temporal_threads.errors import ItemFailedError
 from temporal_threads.fanout import values
-from temporal_threads.fanout.report import LISTED_FAILURES
 from temporal_threads.fanout.sizes import PayloadSizes, packed_size, too_large
 from temporal_threads.fanout.values import payload_bytes
 from temporal_threads.fanout.workflow.backlog import ItemRange
 from temporal_threads.fanout.workflow.batching import record_speed
-from temporal_threads.fanout.workflow.fatal_errors import raise_if_fatal, raise_if_unregistered
+from temporal_threads.fanout.workflow.fatal_errors import (
+    raise_if_fatal,
+    raise_if_unregistered,
+    raise_if_worker_is_too_old,
+)
 from temporal_threads.fanout.workflow.observer import FanOutObserver
-from temporal_threads.fanout.workflow.outbox import ResultOutbox
 from temporal_threads.fanout.workflow.reruns import Reruns
+from temporal_threads.fanout.workflow.tally import Tally
 from temporal_threads.proto.fanout_pb2 import BatchResult, FanOutState
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.run import Run
 
-# Each failure counts as this much running time. A batch stops early once it has many failures, and
-# this makes batches shrink until few of them do.
-_FAILURE_SECONDS = 0.02
+# A batch stops early once its failures fill its result, or in the first release after 32 of them.
+# Counting each as this much running time makes batches shrink until few of them do.
+_FAILURE_SECONDS = 0.004
+_FIRST_RELEASE_FAILURE_SECONDS = 0.02
 
 
 class ItemOutcomes:
-    """The part of the workflow that counts each item as succeeded or failed, or has it run again.
+    """The part of the workflow that passes each ended item to the ``Tally``, or to ``Reruns``.
 
-    Results and listed failures go to the outbox, and items that must run again go to
-    ``Reruns``. It owns the state's ``succeeded``, ``failed`` and ``listed``.
+    Its methods raise if an outcome ends the fan-out.
     """
 
     def __init__(
-        self,
-        run: Run,
-        state: FanOutState,
-        reruns: Reruns,
-        outbox: ResultOutbox,
-        sizes: PayloadSizes,
+        self, run: Run, state: FanOutState, reruns: Reruns, tally: Tally, sizes: PayloadSizes
     ) -> None:
         self._run = run
         self._state = state
         self._job = state.job
         self._reruns = reruns
-        self._outbox = outbox
+        self._tally = tally
         self._sizes = sizes
         self._converter = workflow.payload_converter()
+        self.stopping = False
+        """Whether the fan-out has cancelled its items. One that is cut short has not failed."""
 
-    def record(self, span: ItemRange, activity: asyncio.Future[RawValue]) -> None:
-        """Handle the end of the activity that ran ``span``. Raises if that ends the fan-out."""
+    def activity_ended(self, span: ItemRange, activity: asyncio.Future[RawValue]) -> None:
+        """Handle the end of the activity that ran ``span``."""
+        with self._counting():
+            try:
+                result = activity.result()
+            except ActivityError as error:
+                self._activity_failed(span, error)
+            else:
+                if self._job.batched:
+                    self._batch_completed(span, wire.decode(result, BatchResult))
+                else:
+                    self._item_succeeded(span.first, result)
+
+    def thread_ended(self, span: ItemRange, outcome: RawValue | BaseException) -> None:
+        """Handle the result or the error of the thread that ran the one item of ``span``."""
+        with self._counting():
+            if isinstance(outcome, RawValue):
+                self._item_succeeded(span.first, outcome)
+            elif isinstance(outcome, exceptions.CancelledError | exceptions.TerminatedError):
+                # An operator who ends an item does not want it started again.
+                if not self.stopping:
+                    self._give_up(span, outcome)
+            elif not self._reruns.retry_failed(span, span.first, outcome):
+                self._give_up(span, outcome)
+
+    @contextmanager
+    def _counting(self) -> Iterator[None]:
         state = self._state
         succeeded, failed = state.succeeded, state.failed
         try:
-            result = activity.result()
-        except ActivityError as error:
-            self._activity_failed(span, error)
-        else:
-            if self._job.batched:
-                self._batch_completed(span, wire.decode(result, BatchResult))
-            else:
-                self._ordinary_activity_completed(span.first, result)
+            yield
         finally:
             self._run.part(FanOutObserver).items_ended(
                 self._job.work.activity, state.succeeded - succeeded, state.failed - failed
             )
+        self._tally.raise_if_too_many()
 
-    def _ordinary_activity_completed(self, index: int, result: RawValue) -> None:
-        self._state.succeeded += 1
-        size = 0
-        if self._job.keep_results:
-            value = payload_bytes(result.payload)
-            if (size := len(value)) > self._sizes.value:
-                what = f"the result of {self._job.work.activity}() for item {index}"
-                raise too_large(what, size, self._sizes.value)
-            self._outbox.add([index], [value])
-        record_speed(self._state.speed, 1, 0, size)
+    def _item_succeeded(self, index: int, result: RawValue) -> None:
+        # A thread's result enters the history whether the caller wants it or not.
+        matters = self._job.keep_results or self._job.HasField("threads")
+        value = payload_bytes(result.payload) if matters else b""
+        if self._job.keep_results and len(value) > self._sizes.value:
+            what = f"the result of {self._job.work.activity}() for item {index}"
+            raise too_large(what, len(value), self._sizes.value)
+        self._tally.add_successes(1, [index], [value])
+        record_speed(self._state.speed, 1, 0, len(value))
 
     def _batch_completed(self, span: ItemRange, batch: BatchResult) -> None:
         if batch.dead_attempt and self._reruns.retry_reported_death(span, batch):
             return
-        failures = values.unpack_indexed(batch.failures)
-        results = values.unpack(batch.results)
-        self._state.succeeded += batch.ran - len(failures)
-        if self._job.keep_results:
-            ran = range(span.first, span.first + batch.ran)
-            self._outbox.add((index for index in ran if index not in failures), results)
-        seconds = batch.seconds + len(failures) * _FAILURE_SECONDS
+        raise_if_worker_is_too_old(self._job, batch)
+        failures, results = values.unpack_indexed(batch.failures), values.unpack(batch.results)
+        failed = {*failures, *(index for group in batch.retries for index in group.indexes)}
+        succeeded = (index for index in span.indexes[: batch.ran] if index not in failed)
+        self._tally.add_successes(batch.ran - len(failed), succeeded, results)
+        penalty = _FAILURE_SECONDS if batch.version else _FIRST_RELEASE_FAILURE_SECONDS
+        seconds = batch.seconds + len(failures) * penalty
         record_speed(self._state.speed, batch.ran, seconds, packed_size(results))
         self._reruns.add_unfinished(span, batch)
+        if batch.version:
+            self._reruns.add_retries(span, batch)
+            for index, failure in failures.items():
+                self._tally.add_failure(index, span.item(index), failure)
+        else:
+            self._retry_or_give_up(span, batch, failures)
+
+    def _retry_or_give_up(
+        self, span: ItemRange, batch: BatchResult, failures: dict[int, bytes]
+    ) -> None:
+        """Decide on each failure of a batch that has followed the first release's rules."""
         checkpoints = values.unpack_indexed(batch.checkpoints)
         durations = dict(zip(failures, batch.failure_seconds, strict=False))
         for index, failure in failures.items():
             error = values.deserialize_failure(self._converter, failure)
             checkpoint, seconds = checkpoints.get(index, b""), durations.get(index, 0)
             if not self._reruns.retry_failed(span, index, error, checkpoint, seconds):
-                self._give_up(index, error)
+                self._tally.add_failure(index, span.item(index), error)
+                if not self._job.version:
+                    # Going on could ask a gate, where the first release had already stopped.
+                    self._tally.raise_if_too_many()
 
     def _activity_failed(self, span: ItemRange, wrapper: ActivityError) -> None:
         error = wrapper.cause or wrapper
+        if self.stopping and (
+            isinstance(error, exceptions.CancelledError)
+            or wrapper.retry_state == RetryState.CANCEL_REQUESTED
+        ):
+            return
         alone = len(span.items) == 1
         raise_if_fatal(wrapper, f"item {span.first}" if not self._job.batched else None)
         if alone:
@@ -116,25 +153,11 @@ class ItemOutcomes:
         if alone or never_started:
             # The server has already retried a single item, and it never retries an activity that
             # timed out before it started.
-            for offset in range(len(span.items)):
-                self._give_up(span.first + offset, error)
+            self._give_up(span, error)
         else:
             # Nothing tells which item is to blame, so they all run again in smaller batches.
             self._reruns.split(span, error)
 
-    def _give_up(self, index: int, error: BaseException) -> None:
-        """Count an item as finally failed. Raises ``ItemFailedError`` if that is one too many."""
-        state, job = self._state, self._job
-        state.failed += 1
-        if job.HasField("tolerated_failures") and state.failed > job.tolerated_failures:
-            message = f"{job.work.activity}() failed for item {index}: {str(error)[:300]}"
-            if job.tolerated_failures:
-                message += f" (that makes {state.failed}, and {job.tolerated_failures} may fail)"
-            raise ItemFailedError(message, index=index, failed=state.failed) from error
-        # The report lists only the failures with the lowest indexes, so no others are sent.
-        position = bisect.bisect(state.listed, index)
-        if position < LISTED_FAILURES:
-            state.listed.insert(position, index)
-            del state.listed[LISTED_FAILURES:]
-            failure = values.serialize_failure(self._converter, error, self._sizes.batch // 8)
-            self._outbox.add([index], [failure], failed=True)
+    def _give_up(self, span: ItemRange, error: BaseException) -> None:
+        for index, item in zip(span.indexes, span.items, strict=True):
+            self._tally.add_failure(index, item, error)

@@ -29,8 +29,8 @@ class Reruns:
     An item whose worker died is a *suspect*. It runs again among fewer activities after each
     death, and a death costs it an attempt only when it ran with no other.
 
-    The gate is asked only where a command depends on what the first release did not know. A
-    version in the job would not do, as a worker of that release may take any task of a new job.
+    In a job that the first release started, the gate is asked only where a command depends on what
+    that release did not know.
     """
 
     def __init__(self, job: FanOutJob, backlog: Backlog, sizes: PayloadSizes) -> None:
@@ -52,21 +52,49 @@ class Reruns:
         """Put back the items that a completed batch has left."""
         rest = span.after(batch.ran)
         self.singly = batch.rate_limited and (self.singly or (bool(rest.items) and self._is_open()))
-        if batch.interrupted and self._is_open():
+        if batch.split_to:
+            rest = rest.split(batch.split_to)
+        elif batch.interrupted and self._is_open():
             checkpoint = values.unpack_indexed(batch.checkpoints).get(rest.first, b"")
-            earlier = EarlierAttempts(count=span.earlier.count + 1, checkpoint=checkpoint)
-            self._retry_alone(span, rest.first, earlier, 0)
+            self._retry_at_once(rest.split(), rest.first, checkpoint)
             rest = rest.after(1)
+        elif not (batch.ran or batch.version) and span.earlier.charged:
+            # A worker of the first release cannot retry items together.
+            rest = replace(rest, max_batch=1)
         self._backlog.add(rest)
 
+    def add_retries(self, span: ItemRange, batch: BatchResult) -> None:
+        """Put back the failed items to which their batch has granted another attempt."""
+        before, checkpoints = span.earlier, values.unpack_indexed(batch.checkpoints)
+        for group in batch.retries:
+            indexes = [*group.indexes]
+            earlier = EarlierAttempts(
+                count=before.count + 1,
+                charged=before.charged + 1,
+                checkpoint=checkpoints.get(indexes[0]),
+            )
+            if self._job.work.schedule_to_close_seconds:
+                earlier.seconds = round(before.seconds + group.ran_seconds + group.delay_seconds, 3)
+            due = workflow.time() + group.delay_seconds
+            self._backlog.add(ItemRange(indexes, [*map(span.item, indexes)], 0, due, earlier))
+
     def retry_failed(
-        self, span: ItemRange, index: int, error: BaseException, checkpoint: bytes, seconds: float
+        self,
+        span: ItemRange,
+        index: int,
+        error: BaseException,
+        checkpoint: bytes = b"",
+        seconds: float = 0,
     ) -> bool:
-        """Retry an item that failed in a batch after ``seconds``, or say that it has no retry."""
-        delay = self._first_delay(error)
+        """Retry an item that failed after ``seconds``, or say that it has no retry.
+
+        This is for threads, and for batches that have left the decision to the workflow.
+        """
+        before = span.earlier
+        delay = self._delay(error, before.charged)
         if delay is None:
             return False
-        earlier = EarlierAttempts(count=span.earlier.count + 1, charged=1)
+        earlier = EarlierAttempts(count=before.count + 1, charged=before.charged + 1)
         if total := self._job.work.schedule_to_close_seconds:
             earlier.seconds = round(seconds + delay, 3)
             if earlier.seconds >= total and self._is_open():
@@ -80,12 +108,11 @@ class Reruns:
         """Run the items of a batch that failed as a whole again, in smaller batches."""
         rest, details = span.split(), _last_heartbeat(error)
         owner = _checkpoint_owner(error)
-        if owner is not None and 0 <= (offset := owner - span.first) < len(span.items):
-            checkpoint = values.pack(details[1:])
+        if owner is not None and owner in span.indexes:
+            checkpoint, offset = values.pack(details[1:]), span.indexes.index(owner)
             if len(checkpoint) <= self._sizes.batch and self._is_open():
-                self._backlog.add(replace(rest, items=rest.items[:offset]))
-                earlier = EarlierAttempts(count=rest.earlier.count, checkpoint=checkpoint)
-                self._retry_alone(span, owner, earlier, 0)
+                self._backlog.add(rest.before(offset))
+                self._retry_at_once(rest, owner, checkpoint)
                 rest = rest.after(offset + 1)
         self._backlog.add(rest)
 
@@ -140,26 +167,32 @@ class Reruns:
     def _ran_apart(self, span: ItemRange) -> bool:
         return (span.earlier.crowd or self._peak_running) == 1
 
+    def _retry_at_once(self, span: ItemRange, index: int, checkpoint: bytes) -> None:
+        """Let one item of ``span`` go on from its checkpoint, at no cost to its attempts."""
+        earlier = EarlierAttempts(checkpoint=checkpoint)
+        earlier.MergeFrom(span.earlier)
+        self._retry_alone(span, index, earlier, 0)
+
     def _retry_alone(
         self, span: ItemRange, index: int, earlier: EarlierAttempts, delay: float
     ) -> None:
-        item = span.items[index - span.first]
-        self._backlog.add(ItemRange(index, [item], 0, workflow.time() + delay, earlier))
+        due = workflow.time() + delay
+        self._backlog.add(ItemRange([index], [span.item(index)], 0, due, earlier))
 
-    def _first_delay(self, error: BaseException) -> float | None:
-        """Give the delay that the server would put before a second attempt, or None for none."""
+    def _delay(self, error: BaseException, charged: int) -> float | None:
+        """Give the delay that the server would put before the next attempt, or None for none."""
         retry = self._retry
-        if retry.attempts == 1:
+        if 0 < retry.attempts <= charged + 1:
             return None
         if isinstance(error, ApplicationError):
             if error.non_retryable or error.type in retry.non_retryable_types:
                 return None
             if error.next_retry_delay:
                 return error.next_retry_delay.total_seconds()
-        return retry.initial_seconds
+        return backoff_seconds(retry, charged) if charged else retry.initial_seconds
 
     def _is_open(self) -> bool:
-        self.wants_deaths_reported = ReplayGate.FAN_OUT.is_open()
+        self.wants_deaths_reported = bool(self._job.version) or ReplayGate.FAN_OUT.is_open()
         return self.wants_deaths_reported
 
 

@@ -24,16 +24,20 @@ class ResultReservations:
     fails with ``LimitError``, which ends the fan-out.
     """
 
-    def __init__(self, budget: Budget, concurrency: int) -> None:
+    def __init__(self, budget: Budget) -> None:
         self._budget = budget
-        share = int(budget.limits.history_bytes * shares.FAN_OUT_RESULT_BYTES)
-        self.allowance = max(min(share // concurrency, budget.max_payload), 1)
+        self.allowance = 0
         """The size of the largest result that an activity may return without asking."""
         self._by_activity: dict[str, int] = {}
         self._total = 0
         self._refused = False
         RESERVATION_SIGNAL.listen(self._on_reservation)
         workflow.set_query_handler(RESERVATION_QUERY, self._granted)
+
+    def share_among(self, concurrency: int) -> None:
+        """Set the allowance of the activities that start from now on."""
+        share = int(self._budget.limits.history_bytes * shares.FAN_OUT_RESULT_BYTES)
+        self.allowance = max(min(share // concurrency, self._budget.max_payload), 1)
 
     def open(self, activity_id: str) -> None:
         """Set the allowance aside for an activity that has just been started."""

@@ -63,7 +63,7 @@ class ItemSource:
     def add_page(self, page: ItemPage) -> None:
         """Give the items of ``page`` their indexes, and add them to the backlog."""
         items = values.unpack(page.items)
-        self._backlog.add(ItemRange(self._state.loaded, items))
+        self._backlog.add(ItemRange.starting_at(self._state.loaded, items))
         self._state.loaded += len(items)
         self._state.exhausted |= page.last
 

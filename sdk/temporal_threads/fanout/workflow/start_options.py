@@ -11,6 +11,9 @@ from temporalio.common import Priority, RetryPolicy
 from temporal_threads.fanout.retries import retry_policy
 from temporal_threads.proto.fanout_pb2 import ActivitySpec, EarlierAttempts
 
+_MERGE_TIMEOUT = timedelta(minutes=5)
+_MERGE_ATTEMPTS = 10
+
 
 class StartOptions(TypedDict):
     """The keyword arguments of ``workflow.start_activity`` that an ``ActivitySpec`` decides."""
@@ -42,10 +45,24 @@ def first_attempt(spec: ActivitySpec) -> StartOptions:
         retry_policy=retry_policy(spec.retry, attempts_used=0),
         cancellation_type=workflow.ActivityCancellationType(spec.cancellation_type),
         summary=spec.summary or None,
-        priority=Priority(
-            spec.priority_key or None, spec.fairness_key or None, spec.fairness_weight or None
-        ),
+        priority=priority(spec),
     )
+
+
+def priority(spec: ActivitySpec) -> Priority:
+    return Priority(
+        spec.priority_key or None, spec.fairness_key or None, spec.fairness_weight or None
+    )
+
+
+def merge(spec: ActivitySpec) -> StartOptions:
+    """Give the options for an activity that combines subtotals, and so runs no item."""
+    options = first_attempt(spec)
+    options["start_to_close_timeout"] = max(_MERGE_TIMEOUT, timedelta(seconds=item_seconds(spec)))
+    options["schedule_to_close_timeout"] = options["schedule_to_start_timeout"] = None
+    # What ``combine`` raises is never retried, so only the deaths of workers use these up.
+    options["retry_policy"] = RetryPolicy(maximum_attempts=_MERGE_ATTEMPTS)
+    return options
 
 
 def later_attempt(spec: ActivitySpec, earlier: EarlierAttempts) -> StartOptions:

@@ -4,19 +4,31 @@ from __future__ import annotations
 
 from temporalio import workflow
 
+from temporal_threads.fanout.workflow.parts import FanOutParts
 from temporal_threads.proto.fanout_pb2 import FanOutState, ProgressReply
 from temporal_threads.runtime.run import Run
+from temporal_threads.threads.tree import LocalTree
 
 
-def describe_progress(state: FanOutState) -> ProgressReply:
+def describe_progress(run: Run, state: FanOutState, parts: FanOutParts) -> ProgressReply:
     """Make the answer to the progress query."""
     job = state.job
     elapsed = workflow.time() - job.started_at
     progress = ProgressReply(
-        name=job.work.activity,
+        name=job.threads.name or job.work.activity,
         succeeded=state.succeeded,
         failed=state.failed,
         rate=(state.succeeded + state.failed) / elapsed if elapsed > 0 else 0,
+        version=job.version,
+        paused=state.paused,
+        thread_is_paused=run.part(LocalTree).top.paused,
+        concurrency=parts.bounds.concurrency,
+        running=parts.dispatcher.slots_in_use,
+        retrying=parts.backlog.retry_count,
+        has_threads=job.HasField("threads"),
+        first_id=state.lineage.first_id,
+        handed_over=parts.courier.forwards,
+        leader_id=parts.courier.leader_id,
     )
     if state.exhausted or job.HasField("total"):
         progress.total = state.loaded if state.exhausted else job.total
@@ -31,7 +43,11 @@ def warn_if_unserved(run: Run, state: FanOutState) -> None:
     job = state.job
     awaited = job.work if state.loaded else job.loader
     none_ended = not (state.succeeded or state.failed)
-    if none_ended and awaited.activity not in run.settings.activity_types:
+    if (
+        none_ended
+        and not (state.loaded and job.HasField("threads"))
+        and awaited.activity not in run.settings.activity_types
+    ):
         workflow.logger.warning(
             "Nothing has come of %s() yet, and this worker does not serve it. Unless another "
             "worker on task queue %r does, add %s to the worker's activities",

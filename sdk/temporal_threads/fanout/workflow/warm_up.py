@@ -42,7 +42,8 @@ class WarmUp:
         """Begin, if the job has results to make room for or batches to size, and is not small."""
         state, job = self._state, self._state.job
         small = state.exhausted and state.loaded <= min(concurrency, _MAX_ITEMS_WITHOUT_WARM_UP)
-        if not small and (job.keep_results or (job.batched and not job.batch_size)):
+        sized_by_speed = job.batched and not (job.batch_size or job.per_batch)
+        if not small and (job.keep_results or sized_by_speed):
             self._starts_left = _WARM_UP_ACTIVITIES
 
     def cap(self, free_slots: int) -> int:
