@@ -51,10 +51,10 @@ def test_the_shortcut_for_keys_cannot_be_told_from_the_default_converter(items):
             assert repr(values.deserialize(CONVERTER, sent, hint)) == repr(expected)
 
 
-@given(BLOBS, st.lists(st.tuples(st.integers(1, 9), st.sampled_from("dsrc")), max_size=30))
+@given(BLOBS, st.lists(st.tuples(st.integers(1, 9), st.sampled_from("dsrcgh")), max_size=30))
 def test_a_backlog_gives_each_item_once_whatever_is_split_retried_or_carried(blobs, moves):
     backlog, done = Backlog(), []
-    backlog.add(ItemRange(0, blobs))
+    backlog.add(ItemRange.starting_at(0, blobs))
     for count, move in [*moves, *[(9, "d")] * len(blobs)]:
         if move == "c":
             carried = backlog.carry()
@@ -63,15 +63,25 @@ def test_a_backlog_gives_each_item_once_whatever_is_split_retried_or_carried(blo
                 < backlog.size * 4 / 3 + 50
             )
             backlog = Backlog(carried)
-        elif span := backlog.take_retry(2) or backlog.take(count, 100):
+        elif move == "h":
+            successor = Backlog()
+            while pieces := backlog.take_any(count * 50):
+                for piece in pieces:
+                    successor.add(ItemRange.from_carried(piece))
+            assert (backlog.size, backlog.retry_count, backlog.retry_size) == (0, 0, 0)
+            backlog = successor
+        elif span := backlog.take_retry(2, count) or backlog.take(count, 100):
             assert len(span.items) <= min(count, span.max_batch or count)
             if move == "s":
                 backlog.add(span.split())
             elif move == "r":
-                backlog.add(ItemRange(span.first, span.items[:1], retry_at=1))
+                backlog.add(ItemRange([span.first], span.items[:1], retry_at=1))
                 backlog.add(span.after(1))
+            elif move == "g":
+                backlog.add(ItemRange([*span.indexes[::2]], span.items[::2], retry_at=1))
+                done += zip(span.indexes[1::2], span.items[1::2], strict=True)
             else:
-                done += enumerate(span.items, span.first)
+                done += zip(span.indexes, span.items, strict=True)
     assert sorted(done) == [*enumerate(blobs)]
     assert (backlog.item_count, backlog.size) == (0, 0)
 

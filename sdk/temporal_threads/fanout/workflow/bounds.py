@@ -23,12 +23,12 @@ class RunBounds:
         self.sizes = PayloadSizes(budget.max_payload)
         self.window_items = max(int(limits.history_events * shares.FAN_OUT_WINDOW_ITEMS), 1)
         self.window_bytes = int(limits.history_bytes * shares.FAN_OUT_WINDOW_BYTES)
+        self.max_concurrency = min(limits.pending, self.window_items)
 
     @property
     def concurrency(self) -> int:
         """The most activities or threads of items that may run at once."""
-        wanted = self._state.concurrency or self._state.job.concurrency
-        return min(wanted, self._limits.pending, self.window_items)
+        return min(self._state.concurrency or self._state.job.concurrency, self.max_concurrency)
 
     def can_carry(self, size: int) -> bool:
         """Whether items and subtotals of ``size`` bytes fit in the argument of the next run."""

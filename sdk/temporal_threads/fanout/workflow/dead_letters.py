@@ -61,7 +61,8 @@ class DeadLetters:
         """Start ``on_failed`` with the next list, unless it is running."""
         if self._delivering or not self._waiting:
             return
-        taken, room = [], self._max_list_bytes
+        taken: list[tuple[int, bytes, bytes]] = []
+        room = self._max_list_bytes
         while self._waiting and len(taken) < MAX_BATCH:
             size = packed_size(self._waiting[0][1:])
             if (room := room - size) < 0 and taken:

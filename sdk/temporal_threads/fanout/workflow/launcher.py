@@ -64,7 +64,7 @@ class ItemLauncher:
         return self._activities.any_started or self._children.any_started
 
     def start(self, span: ItemRange, on_end: Callable[[], None]) -> None:
-        """Start ``span``. The coordinator's loop calls ``on_end`` just before it has the outcome."""
+        """Start ``span``. The coordinator's loop calls ``on_end``, then handles the outcome."""
 
         def thread_ended(outcome: RawValue | BaseException) -> None:
             on_end()

@@ -60,7 +60,7 @@ class Remainders:
         REMAINDER_SIGNAL.listen(lambda each: self._events.post(partial(self._receive, each)))
 
     def begin_sending(self, running: int) -> None:
-        """Note in the state what this run keeps as it hands over, of which ``running`` are slots."""
+        """Note in the state what this run keeps as it hands over, such as its ``running`` slots."""
         self._tally.leave_counting_to_next_leader()
         lineage = self._state.lineage
         lineage.former_leaders += 1

@@ -23,6 +23,7 @@ def describe_progress(run: Run, state: FanOutState, parts: FanOutParts) -> Progr
         paused=state.paused,
         thread_is_paused=run.part(LocalTree).top.paused,
         concurrency=parts.bounds.concurrency,
+        max_concurrency=parts.bounds.max_concurrency,
         running=parts.dispatcher.slots_in_use,
         retrying=parts.backlog.retry_count,
         has_threads=job.HasField("threads"),

@@ -29,7 +29,7 @@ _MAX_PREFIX_BYTES = 900
 
 
 class ThreadItems:
-    """The starter of a job's threads. Like any others, they end with the run that is their parent."""
+    """The starter of a job's threads. Like any others, they cannot outlive their parent's run."""
 
     def __init__(self, state: FanOutState, events: EventQueue, children: RunningChildren) -> None:
         job = self._job = state.job
