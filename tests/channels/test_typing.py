@@ -1,11 +1,6 @@
 """A type checker knows what is on a channel."""
 
-import re
-import subprocess
-import sys
-from pathlib import Path
-
-import pytest
+from tests.type_checking import check_with_mypy
 
 PROGRAM = """
 import asyncio
@@ -62,16 +57,4 @@ async def use(thread: Thread[float], future: asyncio.Future[bytes]) -> None:
 
 
 def test_mypy_catches_a_wrong_value_and_narrows_a_select(tmp_path):
-    pytest.importorskip("mypy")
-    program = tmp_path / "program.py"
-    program.write_text(PROGRAM)
-    # From the checkout, so that it reads the project's settings and shares its cache.
-    report = subprocess.run(
-        [sys.executable, "-m", "mypy", program],
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-    )
-    flagged = {int(line) for line in re.findall(r"program\.py:(\d+): error", report.stdout)}
-    wrong = {n for n, line in enumerate(PROGRAM.splitlines(), 1) if line.endswith("# wrong")}
-    assert flagged == wrong, report.stdout + report.stderr
+    check_with_mypy(PROGRAM, tmp_path)
