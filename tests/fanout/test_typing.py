@@ -6,7 +6,7 @@ from typing import get_args, get_overloads, get_type_hints
 
 import pytest
 
-from temporal_threads import for_each, map_reduce, parallel_map, parallel_stream
+from temporal_threads import for_each, map_reduce, paged, parallel_map, parallel_stream
 from tests.type_checking import check_with_mypy
 
 PROGRAM = """
@@ -108,7 +108,31 @@ async def dead_numbers(failures: list[FailedItem[int]]) -> None: ...
 async def dead_row(failure: FailedItem[Row]) -> None: ...
 
 
-async def use(rows: list[Row]) -> None:
+class Store:
+    @activity.defn
+    async def save(self, row: Row, table: str) -> int:
+        return 1
+
+    @activity.defn
+    def save_sync(self, row: Row) -> int:
+        return 1
+
+    @activity.defn
+    async def read(self, cursor: int | None, limit: int) -> Page[Row, int]:
+        return Page([])
+
+    @activity.defn
+    async def reject(self, failures: list[FailedItem[Row]]) -> None: ...
+
+
+async def use(rows: list[Row], store: Store) -> None:
+    assert_type(await parallel_map(Store.save, rows, "t"), list[int])
+    assert_type(await parallel_map(Store.save_sync, rows), list[int])
+    assert_type(await parallel_map(store.save, rows, "t"), list[int])
+    await for_each(Store.save, paged(Store.read), "t", on_failed=Store.reject)
+    await for_each(size, paged(Store.read), "t", on_failed=Store.reject)
+    await for_each(split, paged(Store.read))  # wrong
+    await for_each(store.save, [1], "t")  # wrong
     assert_type(await parallel_map(insert, rows), list[None])
     assert_type(await parallel_map(insert_sync, rows), list[None])
     assert_type(await parallel_map(refuse_some, rows), list[None])
@@ -160,14 +184,14 @@ def test_mypy_catches_wrong_items_and_arguments_and_infers_results(tmp_path):
     check_with_mypy("".join([PROGRAM, *results, *arguments]), tmp_path)
 
 
-@pytest.mark.parametrize("fn", [for_each, parallel_map, map_reduce, parallel_stream])
+@pytest.mark.parametrize("fn", [for_each, parallel_map, map_reduce, parallel_stream, paged])
 def test_help_names_exactly_the_options_that_a_type_checker_allows(fn):
     allowed = set()
     for overload in get_overloads(fn):
         (options,) = get_args(get_type_hints(overload)["options"])
         allowed |= keywords_of(overload) | options.__annotations__.keys()
     assert keywords_of(fn) == allowed
-    assert {"on_failed", "rate", "start_to_close_timeout"} < allowed
+    assert "start_to_close_timeout" in allowed
     shown = pydoc.render_doc(fn)
     assert all(f"{name}: " in shown for name in allowed)
 

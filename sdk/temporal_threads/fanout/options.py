@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from enum import Enum
-from typing import Final, TypedDict
+from typing import Any, Final, Protocol, TypedDict, TypeVar
 
 from temporalio import workflow
 from temporalio.common import Priority, RetryPolicy
 
 from temporal_threads.runtime.durations import Duration
+
+T_co = TypeVar("T_co", covariant=True)
 
 _MAX_COUNT = 2**63
 
@@ -27,6 +29,15 @@ class Omitted(Enum):
 
 
 OMITTED: Final = Omitted.OMITTED
+
+
+class Method(Protocol[T_co]):
+    """An activity that is named through its class, as in ``Store.save``.
+
+    A type checker can tell one by its ``self``, but cannot then follow its other parameters.
+    """
+
+    def __call__(_, self: Any, *args: Any, **kwargs: Any) -> T_co: ...
 
 
 class ActivityOptions(TypedDict, total=False):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar, TypeVarTuple
+from typing import Any, Generic, TypeAlias, TypedDict, TypeVar, TypeVarTuple, Unpack, overload
 
 from temporalio.common import RetryPolicy
 
-from temporal_threads.fanout.options import check_count
+from temporal_threads.fanout.options import Method, check_count
 from temporal_threads.runtime.durations import Duration
 
 Item = TypeVar("Item")
@@ -42,15 +42,44 @@ class Paged(Generic[Item_co]):
     retry_policy: RetryPolicy | None
 
 
+_Loaded: TypeAlias = Awaitable[Page[Item, Any]] | Page[Item, Any]
+
+
+class _LoaderOptions(TypedDict, total=False):
+    page_size: int
+    total: int | None
+    task_queue: str | None
+    start_to_close_timeout: Duration
+    retry_policy: RetryPolicy | None
+
+
+@overload
 def paged(
-    loader: Callable[[Any, int, *Args], Awaitable[Page[Item, Any]] | Page[Item, Any]] | str,
+    loader: Callable[[Any, int, *Args], _Loaded[Item]],
     *args: *Args,
+    **options: Unpack[_LoaderOptions],
+) -> Paged[Item]: ...
+
+
+@overload
+def paged(
+    loader: Method[_Loaded[Item]], *args: object, **options: Unpack[_LoaderOptions]
+) -> Paged[Item]: ...
+
+
+@overload
+def paged(loader: str, *args: object, **options: Unpack[_LoaderOptions]) -> Paged[Any]: ...
+
+
+def paged(  # type: ignore[misc]
+    loader: Callable[..., Any] | str,
+    *args: Any,
     page_size: int = 1000,
     total: int | None = None,
     task_queue: str | None = None,
     start_to_close_timeout: Duration = 300,
     retry_policy: RetryPolicy | None = None,
-) -> Paged[Item]:
+) -> Paged[Any]:
     """Describe an input that the activity ``loader(cursor, limit, *args)`` reads page by page.
 
     The first cursor is ``None``, and ``limit`` is ``page_size``. ``total`` is only shown in the

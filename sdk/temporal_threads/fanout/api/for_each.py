@@ -19,7 +19,13 @@ from temporal_threads.fanout.api.signatures import (
 from temporal_threads.fanout.caller.arguments import Arguments
 from temporal_threads.fanout.caller.call import FanOutCall
 from temporal_threads.fanout.caller.job import Results, prepare_job
-from temporal_threads.fanout.options import DEFAULT_CONCURRENCY, OMITTED, WAIT_FOR_CANCEL, Omitted
+from temporal_threads.fanout.options import (
+    DEFAULT_CONCURRENCY,
+    OMITTED,
+    WAIT_FOR_CANCEL,
+    Method,
+    Omitted,
+)
 from temporal_threads.fanout.paging import Paged
 from temporal_threads.fanout.report import Report
 from temporal_threads.locks.api.rate_limit import RateLimit
@@ -40,7 +46,17 @@ async def for_each(
 
 @overload
 async def for_each(
-    fn: Callable[[Item, *Args], object] | str,
+    fn: Callable[[Item, *Args], object],
+    items: Items[Item],
+    *args: *Args,
+    on_failed: OnFailed[Item, *Args] | None = None,
+    **options: Unpack[EachOptions],
+) -> Report: ...
+
+
+@overload
+async def for_each(
+    fn: Method[object] | str,
     items: Items[Item],
     *args: *Args,
     on_failed: OnFailed[Item, *Args] | None = None,

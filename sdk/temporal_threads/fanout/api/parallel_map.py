@@ -21,7 +21,7 @@ from temporal_threads.fanout.api.signatures import (
 from temporal_threads.fanout.caller.arguments import Arguments
 from temporal_threads.fanout.caller.call import FanOutCall
 from temporal_threads.fanout.caller.job import Results, prepare_job
-from temporal_threads.fanout.options import DEFAULT_CONCURRENCY, WAIT_FOR_CANCEL
+from temporal_threads.fanout.options import DEFAULT_CONCURRENCY, WAIT_FOR_CANCEL, Method
 from temporal_threads.fanout.paging import Paged
 from temporal_threads.locks.api.rate_limit import RateLimit
 from temporal_threads.runtime.durations import Duration
@@ -62,6 +62,26 @@ async def parallel_map(
 @overload
 async def parallel_map(
     fn: Callable[[Item, *Args], T],
+    items: Items[Item],
+    *args: *Args,
+    on_failed: OnFailed[Item, *Args] | None = None,
+    **options: Unpack[MapOptions],
+) -> list[T]: ...
+
+
+@overload
+async def parallel_map(
+    fn: Method[Awaitable[T]],
+    items: Items[Item],
+    *args: *Args,
+    on_failed: OnFailed[Item, *Args] | None = None,
+    **options: Unpack[MapOptions],
+) -> list[T]: ...
+
+
+@overload
+async def parallel_map(
+    fn: Method[T],
     items: Items[Item],
     *args: *Args,
     on_failed: OnFailed[Item, *Args] | None = None,

@@ -22,7 +22,13 @@ from temporal_threads.fanout.api.signatures import (
 from temporal_threads.fanout.caller.arguments import Arguments
 from temporal_threads.fanout.caller.job import Results, prepare_job
 from temporal_threads.fanout.caller.stream import ResultStream, StreamBlock
-from temporal_threads.fanout.options import DEFAULT_CONCURRENCY, OMITTED, WAIT_FOR_CANCEL, Omitted
+from temporal_threads.fanout.options import (
+    DEFAULT_CONCURRENCY,
+    OMITTED,
+    WAIT_FOR_CANCEL,
+    Method,
+    Omitted,
+)
 from temporal_threads.fanout.paging import Paged
 from temporal_threads.locks.api.rate_limit import RateLimit
 from temporal_threads.runtime.durations import Duration
@@ -63,6 +69,26 @@ def parallel_stream(
 @overload
 def parallel_stream(
     fn: Callable[[Item, *Args], T],
+    items: Items[Item],
+    *args: *Args,
+    on_failed: OnFailed[Item, *Args] | None = None,
+    **options: Unpack[EachOptions],
+) -> AbstractAsyncContextManager[ResultStream[T], None]: ...
+
+
+@overload
+def parallel_stream(
+    fn: Method[Awaitable[T]],
+    items: Items[Item],
+    *args: *Args,
+    on_failed: OnFailed[Item, *Args] | None = None,
+    **options: Unpack[EachOptions],
+) -> AbstractAsyncContextManager[ResultStream[T], None]: ...
+
+
+@overload
+def parallel_stream(
+    fn: Method[T],
     items: Items[Item],
     *args: *Args,
     on_failed: OnFailed[Item, *Args] | None = None,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Literal, Protocol, TypeAlias, TypeVar, TypeVarTuple
 
-from temporal_threads.fanout.options import ActivityOptions
+from temporal_threads.fanout.options import ActivityOptions, Method
 from temporal_threads.fanout.paging import Paged
 from temporal_threads.fanout.report import FailedItem
 from temporal_threads.locks.api.rate_limit import RateLimit
@@ -24,6 +24,7 @@ Rows: TypeAlias = Sequence[T | Exception | BaseException]
 OnFailed: TypeAlias = (
     Callable[[list[FailedItem[Item]]], object]
     | Callable[[list[FailedItem[Item]], *Args], object]
+    | Method[object]
     | str
 )
 
