@@ -101,23 +101,22 @@ async def slow_to_start(count: int) -> list[int]:
 
 
 async def test_the_work_waits_for_the_consumer(runner, calls):
-    async def histories_if_idle():
-        histories = await runner.temporal.histories()
-        runs = [
-            await runner.client.get_workflow_handle(h.workflow_id).describe() for h in histories
-        ]
-        # The only activity that may be pending is the consumer's gate.
-        pending = sum(len(run.raw_description.pending_activities) for run in runs)
-        has_task = any(run.raw_description.HasField("pending_workflow_task") for run in runs)
-        return pending == 1 and not has_task and [run.history_length for run in runs]
-
-    async def stalled():
-        first = len(await events(handle, "workflow_execution_signaled")) > 1
-        return len(calls) == 600 or (
-            first and (idle := await histories_if_idle()) and (idle == await histories_if_idle())
+    async def length_if_idle(workflow_id, pending_activities):
+        run = (await runner.client.get_workflow_handle(workflow_id).describe()).raw_description
+        busy = len(run.pending_activities) > pending_activities
+        return (
+            not (busy or run.HasField("pending_workflow_task"))
+            and run.workflow_execution_info.history_length
         )
 
+    async def stalled():
+        # The caller's one activity is the consumer's gate.
+        lengths = [await length_if_idle(*each) for each in [(handle.id, 1), (child_id, 0)] * 2]
+        return all(lengths) and lengths[:2] == lengths[2:]
+
     async with runner.running(slow_to_start, 600, activities=COMMON) as handle:
+        (started,) = await until(lambda: events(handle, "child_workflow_execution_started"))
+        child_id = started.workflow_execution.workflow_id
         await until(stalled)
         assert 0 < len(calls) < 300
         runner.open("consumer")
@@ -220,33 +219,41 @@ async def test_failed_items_go_to_on_failed_and_to_the_report(runner, calls):
 
 @thread
 async def impatient() -> list[int]:
-    async with parallel_stream("gate", ["a", "b"], **QUICKLY) as results:
+    async with parallel_stream("gate", ["a"], **QUICKLY) as results:
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(anext(results), 0.01)
         with pytest.raises(TimeoutError):
             async with scope(timeout=0.01):
                 await anext(results)
+        await note("timed out")
+        return [result.index async for result in results]
 
-        async def take_and_cancel_the_other() -> int:
-            result = await anext(results)
-            second.cancel()
-            return result.index
 
-        # Both are woken by the same delivery, so the second is cancelled after its wake-up.
-        first, second = spawn(take_and_cancel_the_other), spawn(results.__anext__)
-        await note("waiting")
-        await all_settled([first, second])
-        await note("settled")
+async def test_a_wait_that_times_out_loses_nothing(runner):
+    async with runner.running(impatient) as handle:
+        await runner.seen("timed out")
+        runner.open("a")
+        assert await runner.result(handle) == [0]
+
+
+@thread
+async def cancelled_once_woken() -> list[int]:
+    async def take_and_cancel_the_others() -> int:
+        result = await anext(results)
+        other_thread.cancel()
+        other_task.cancel()
+        return result.index
+
+    async with parallel_stream(double, range(3), batch_size=3, **QUICKLY) as results:
+        # One delivery wakes all three, in this order.
+        first, other_thread = spawn(take_and_cancel_the_others), spawn(results.__anext__)
+        other_task = asyncio.create_task(results.__anext__())
+        await all_settled(first, other_thread, other_task)
         return [await first, *[result.index async for result in results]]
 
 
-async def test_a_wait_that_times_out_or_is_cancelled_loses_nothing(runner):
-    async with runner.running(impatient) as handle:
-        await runner.seen("waiting")
-        runner.open("b")
-        await runner.seen("settled")
-        runner.open("a")
-        assert await runner.result(handle) == [1, 0]
+async def test_a_consumer_that_is_cancelled_as_a_result_comes_leaves_it_to_others(runner):
+    assert await runner.run(cancelled_once_woken, activities=COMMON) == [0, 1, 2]
 
 
 @thread
@@ -259,7 +266,7 @@ async def shared(count: int) -> list[list[int]]:
         return indexes
 
     async with parallel_stream(double, range(count), **QUICKLY) as results:
-        return await wait_all([spawn(consume) for _ in range(3)])
+        return await wait_all(*[spawn(consume) for _ in range(3)])
 
 
 async def test_threads_share_the_results(runner):
@@ -327,7 +334,7 @@ async def nested() -> list[int]:
     async with parallel_stream(double, range(3), concurrency=1, batch_size=1, **QUICKLY) as results:
         # From here on, the history has room to reserve for only one fan-out's results at a time.
         while workflow.info().get_current_history_size() < 880_000:
-            await note("x" * 60_000)
+            await note("x" * 80_000)
         return [(await parallel_map(double, [r.value], **QUICKLY))[0] async for r in results]
 
 

@@ -16,7 +16,7 @@ from temporal_threads.fanout.caller.job import PreparedJob
 from temporal_threads.fanout.report import Report
 from temporal_threads.runtime.driver import WaitForWork, WaitReason, checkpoint
 from temporal_threads.runtime.run import Run
-from temporal_threads.runtime.waiting import Notifier, WaitQueue, park
+from temporal_threads.runtime.waiting import RETRY, Notifier, WaitQueue, park
 from temporal_threads.threads.block import Block
 from temporal_threads.threads.spawn import go
 from temporal_threads.threads.tree import ThreadNode, refuse_wait_for_paused
@@ -108,7 +108,7 @@ class _Pump:
         self._cut_short = self._end_was_seen = False
         thread = go(self._run_fan_out, prepared, name="parallel_stream")
         self._thread = cast("ThreadNode[Report | FailureError]", thread)
-        self._thread.when_ended(lambda: self._consumers.wake_all(None))
+        self._thread.when_ended(self._wake_consumers)
         self.report: Report | None = None
         """The fan-out's report, once a consumer has come to the end."""
 
@@ -124,7 +124,7 @@ class _Pump:
         while self._results:
             await park(self._run, [(self._emptied, None)])
         self._results.extend(ItemResult(index, value) for index, value in results.items())
-        self._consumers.wake_all(None)
+        self._wake_consumers()
 
     async def take(self) -> ItemResult[Any]:
         """Give the next result, or raise what ends the iteration."""
@@ -133,6 +133,7 @@ class _Pump:
             while not (self._results or self._thread.done() or self._cut_short):
                 refuse_wait_for_paused([self._thread])
                 await park(self._run, [(self._consumers, None)], reason=_wait_reason)
+                checkpoint(self._run)
         if self._cut_short:
             raise ThreadsError(
                 f"the parallel_stream() block of {self._name}() was left before all its results "
@@ -153,7 +154,7 @@ class _Pump:
     def close(self) -> None:
         """Give no more results, as the block is being left."""
         self._cut_short = bool(self._results) or not self._thread.done()
-        self._consumers.wake_all(None)
+        self._wake_consumers()
         unseen = self._thread.done() and self._thread.error is None and not self._end_was_seen
         if unseen and isinstance(error := self._thread.result, FailureError):
             workflow.logger.warning(
@@ -161,6 +162,11 @@ class _Pump:
                 self._name,
                 exc_info=error,
             )
+
+    def _wake_consumers(self) -> None:
+        # After RETRY, a cancel that comes before the consumer resumes is raised at once. So that
+        # consumer takes no result, which whoever cancelled it would never look at.
+        self._consumers.wake_all(RETRY)
 
 
 def _wait_reason() -> WaitReason:
