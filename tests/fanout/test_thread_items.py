@@ -25,6 +25,7 @@ from temporal_threads import (
 )
 from temporal_threads.fanout import values
 from temporal_threads.fanout.item_ids import check_template, item_id
+from tests.fanout.scaled import LOW_LIMITS
 from tests.fanout.support import COMMON, fan_out_runs, numbers
 from tests.support import LIGHT_RUNNER, note, own_name, until
 
@@ -128,6 +129,27 @@ async def test_items_outnumber_what_a_history_holds_while_some_wait(low_limits_r
 
 
 @thread
+async def render(n: int, size: int) -> str:
+    return "x" * size
+
+
+@thread
+async def rendered(count: int, size: int) -> int:
+    report = await for_each(
+        render, range(count), size, placement=ChildWorkflow(), concurrency=count
+    )
+    return report.succeeded
+
+
+async def test_results_that_nobody_wants_cannot_overflow_the_history(low_limits_runner):
+    count, size = 20, 70_000
+    assert count * size > LOW_LIMITS.history_bytes
+    assert await low_limits_runner.run(rendered, count, size, workflow_runner=LIGHT_RUNNER) == count
+    for history in await fan_out_runs(low_limits_runner):
+        assert sum(event.ByteSize() for event in history.events) < LOW_LIMITS.history_bytes / 2
+
+
+@thread
 async def flaky(n: int) -> int:
     await note(f"try {n}")
     raise ApplicationError(f"bad {n}", non_retryable=n == 1)
@@ -165,7 +187,7 @@ async def endings() -> list[str]:
         retry_policy=RetryPolicy(timedelta(milliseconds=10), maximum_attempts=2),
     )
     return [
-        f"{each.index} {getattr(each.error, 'type', None) or type(each.error).__name__}"
+        f"{keys[each.index]} {getattr(each.error, 'type', None) or type(each.error).__name__}"
         for each in report.failures
     ]
 
@@ -181,10 +203,10 @@ async def test_an_item_that_is_ended_from_outside_or_has_no_id_of_its_own_fails(
         await until(four_failed)
         await (await running(runner, f"{handle.id[:17]}-fine")).signal("approve")
         assert await runner.result(handle) == [
-            "0 TerminatedError",
-            "1 CancelledError",
-            "3 WorkflowAlreadyStartedError",
-            "4 ValueError",
+            "terminated TerminatedError",
+            "cancelled CancelledError",
+            "fine WorkflowAlreadyStartedError",
+            "None ValueError",
         ]
 
 

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$temporal_threads/proto/threads.proto\x12\x18temporal_threads.threads\"$\n\x06\x43\x61ller\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"\x86\x01\n\x0bThreadStart\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x18\n\x10root_workflow_id\x18\x03 \x01(\t\x12\x14\n\x0cwants_estate\x18\x04 \x01(\x08\x12\x15\n\rfailure_types\x18\x05 \x03(\t\x12\x14\n\x0cwants_pauses\x18\x06 \x01(\x08\"\xdb\x01\n\x11\x46\x61iledThreadState\x12M\n\tvariables\x18\x01 \x03(\x0b\x32:.temporal_threads.threads.FailedThreadState.VariablesEntry\x12\x0f\n\x07spawned\x18\x02 \x01(\r\x12\x11\n\ttoo_large\x18\x03 \x01(\x08\x12\x11\n\tcancelled\x18\x04 \x01(\x08\x12\x0e\n\x06secret\x18\x05 \x03(\t\x1a\x30\n\x0eVariablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\xd3\x02\n\x0f\x41ncestorRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x46\n\toperation\x18\x02 \x01(\x0e\x32\x33.temporal_threads.threads.AncestorRequest.Operation\x12\x10\n\x08variable\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x05 \x01(\t\x12\x0b\n\x03via\x18\x06 \x01(\t\x12\x17\n\x0fvia_workflow_id\x18\x07 \x01(\t\x12\x17\n\x0ftakes_new_items\x18\x08 \x01(\x08\"z\n\tOperation\x12\x19\n\x15OPERATION_UNSPECIFIED\x10\x00\x12\x07\n\x03GET\x10\x01\x12\x07\n\x03SET\x10\x02\x12\x07\n\x03\x41\x44\x44\x10\x03\x12\x08\n\x04SWAP\x10\x04\x12\t\n\x05WATCH\x10\x05\x12\x08\n\x04PASS\x10\x06\x12\n\n\x06\x41PPEND\x10\x07\x12\x0c\n\x08\x43HANNELS\x10\x08\"\xab\x02\n\rAncestorReply\x12\n\n\x02id\x18\x01 \x01(\t\x12\x45\n\x07outcome\x18\x02 \x01(\x0e\x32\x34.temporal_threads.threads.AncestorReply.ReplyOutcome\x12\x0f\n\x07version\x18\x03 \x01(\t\x12\r\n\x05limit\x18\x04 \x01(\t\x12\x0f\n\x07message\x18\x05 \x01(\t\x12\x16\n\x0eonly_new_items\x18\x06 \x01(\x08\x12\x11\n\tunchecked\x18\x07 \x01(\x08\"k\n\x0cReplyOutcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x08\n\x04\x44ONE\x10\x01\x12\x0c\n\x08\x43ONFLICT\x10\x02\x12\x0e\n\nUNDECLARED\x10\x03\x12\x0e\n\nOVER_LIMIT\x10\x04\x12\n\n\x06RAISED\x10\x05\"]\n\x05Pause\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x0e\n\x06paused\x18\x02 \x01(\x08\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x13\n\x0bworkflow_id\x18\x04 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x05 \x01(\r\"\x85\x01\n\rUnreadSignals\x12\x45\n\x08\x63hannels\x18\x01 \x03(\x0b\x32\x33.temporal_threads.threads.UnreadSignals.OpenChannel\x1a-\n\x0bOpenChannel\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08payloads\x18\x02 \x03(\x0c\"\xf5\x01\n\x0f\x43\x61rriedBacklogs\x12J\n\x08\x63hannels\x18\x01 \x03(\x0b\x32\x38.temporal_threads.threads.CarriedBacklogs.ChannelBacklog\x12:\n\x08handlers\x18\x02 \x03(\x0b\x32(.temporal_threads.threads.BacklogSegment\x1aZ\n\x0e\x43hannelBacklog\x12\x0c\n\x04name\x18\x01 \x01(\t\x12:\n\x08segments\x18\x02 \x03(\x0b\x32(.temporal_threads.threads.BacklogSegment\"n\n\x0e\x42\x61\x63klogSegment\x12\x38\n\x07signals\x18\x01 \x03(\x0b\x32\'.temporal_threads.threads.CarriedSignal\x12\x0f\n\x07page_id\x18\x02 \x01(\t\x12\x11\n\trequested\x18\x03 \x01(\x08\"\xa6\x01\n\rCarriedSignal\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08payloads\x18\x02 \x03(\x0c\x12\x45\n\x07headers\x18\x03 \x03(\x0b\x32\x34.temporal_threads.threads.CarriedSignal.HeadersEntry\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"0\n\x0bPageAddress\x12\x0f\n\x07page_id\x18\x01 \x01(\t\x12\x10\n\x08owner_id\x18\x02 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$temporal_threads/proto/threads.proto\x12\x18temporal_threads.threads\"$\n\x06\x43\x61ller\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"\xa1\x01\n\x0bThreadStart\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x18\n\x10root_workflow_id\x18\x03 \x01(\t\x12\x14\n\x0cwants_estate\x18\x04 \x01(\x08\x12\x15\n\rfailure_types\x18\x05 \x03(\t\x12\x14\n\x0cwants_pauses\x18\x06 \x01(\x08\x12\x19\n\x11\x64rops_result_over\x18\x07 \x01(\r\"\xdb\x01\n\x11\x46\x61iledThreadState\x12M\n\tvariables\x18\x01 \x03(\x0b\x32:.temporal_threads.threads.FailedThreadState.VariablesEntry\x12\x0f\n\x07spawned\x18\x02 \x01(\r\x12\x11\n\ttoo_large\x18\x03 \x01(\x08\x12\x11\n\tcancelled\x18\x04 \x01(\x08\x12\x0e\n\x06secret\x18\x05 \x03(\t\x1a\x30\n\x0eVariablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\xd3\x02\n\x0f\x41ncestorRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x46\n\toperation\x18\x02 \x01(\x0e\x32\x33.temporal_threads.threads.AncestorRequest.Operation\x12\x10\n\x08variable\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x05 \x01(\t\x12\x0b\n\x03via\x18\x06 \x01(\t\x12\x17\n\x0fvia_workflow_id\x18\x07 \x01(\t\x12\x17\n\x0ftakes_new_items\x18\x08 \x01(\x08\"z\n\tOperation\x12\x19\n\x15OPERATION_UNSPECIFIED\x10\x00\x12\x07\n\x03GET\x10\x01\x12\x07\n\x03SET\x10\x02\x12\x07\n\x03\x41\x44\x44\x10\x03\x12\x08\n\x04SWAP\x10\x04\x12\t\n\x05WATCH\x10\x05\x12\x08\n\x04PASS\x10\x06\x12\n\n\x06\x41PPEND\x10\x07\x12\x0c\n\x08\x43HANNELS\x10\x08\"\xab\x02\n\rAncestorReply\x12\n\n\x02id\x18\x01 \x01(\t\x12\x45\n\x07outcome\x18\x02 \x01(\x0e\x32\x34.temporal_threads.threads.AncestorReply.ReplyOutcome\x12\x0f\n\x07version\x18\x03 \x01(\t\x12\r\n\x05limit\x18\x04 \x01(\t\x12\x0f\n\x07message\x18\x05 \x01(\t\x12\x16\n\x0eonly_new_items\x18\x06 \x01(\x08\x12\x11\n\tunchecked\x18\x07 \x01(\x08\"k\n\x0cReplyOutcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x08\n\x04\x44ONE\x10\x01\x12\x0c\n\x08\x43ONFLICT\x10\x02\x12\x0e\n\nUNDECLARED\x10\x03\x12\x0e\n\nOVER_LIMIT\x10\x04\x12\n\n\x06RAISED\x10\x05\"]\n\x05Pause\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x0e\n\x06paused\x18\x02 \x01(\x08\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x13\n\x0bworkflow_id\x18\x04 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x05 \x01(\r\"\x85\x01\n\rUnreadSignals\x12\x45\n\x08\x63hannels\x18\x01 \x03(\x0b\x32\x33.temporal_threads.threads.UnreadSignals.OpenChannel\x1a-\n\x0bOpenChannel\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08payloads\x18\x02 \x03(\x0c\"\xf5\x01\n\x0f\x43\x61rriedBacklogs\x12J\n\x08\x63hannels\x18\x01 \x03(\x0b\x32\x38.temporal_threads.threads.CarriedBacklogs.ChannelBacklog\x12:\n\x08handlers\x18\x02 \x03(\x0b\x32(.temporal_threads.threads.BacklogSegment\x1aZ\n\x0e\x43hannelBacklog\x12\x0c\n\x04name\x18\x01 \x01(\t\x12:\n\x08segments\x18\x02 \x03(\x0b\x32(.temporal_threads.threads.BacklogSegment\"n\n\x0e\x42\x61\x63klogSegment\x12\x38\n\x07signals\x18\x01 \x03(\x0b\x32\'.temporal_threads.threads.CarriedSignal\x12\x0f\n\x07page_id\x18\x02 \x01(\t\x12\x11\n\trequested\x18\x03 \x01(\x08\"\xa6\x01\n\rCarriedSignal\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08payloads\x18\x02 \x03(\x0c\x12\x45\n\x07headers\x18\x03 \x03(\x0b\x32\x34.temporal_threads.threads.CarriedSignal.HeadersEntry\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"0\n\x0bPageAddress\x12\x0f\n\x07page_id\x18\x01 \x01(\t\x12\x10\n\x08owner_id\x18\x02 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,35 +28,35 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_CALLER']._serialized_start=66
   _globals['_CALLER']._serialized_end=102
   _globals['_THREADSTART']._serialized_start=105
-  _globals['_THREADSTART']._serialized_end=239
-  _globals['_FAILEDTHREADSTATE']._serialized_start=242
-  _globals['_FAILEDTHREADSTATE']._serialized_end=461
-  _globals['_FAILEDTHREADSTATE_VARIABLESENTRY']._serialized_start=413
-  _globals['_FAILEDTHREADSTATE_VARIABLESENTRY']._serialized_end=461
-  _globals['_ANCESTORREQUEST']._serialized_start=464
-  _globals['_ANCESTORREQUEST']._serialized_end=803
-  _globals['_ANCESTORREQUEST_OPERATION']._serialized_start=681
-  _globals['_ANCESTORREQUEST_OPERATION']._serialized_end=803
-  _globals['_ANCESTORREPLY']._serialized_start=806
-  _globals['_ANCESTORREPLY']._serialized_end=1105
-  _globals['_ANCESTORREPLY_REPLYOUTCOME']._serialized_start=998
-  _globals['_ANCESTORREPLY_REPLYOUTCOME']._serialized_end=1105
-  _globals['_PAUSE']._serialized_start=1107
-  _globals['_PAUSE']._serialized_end=1200
-  _globals['_UNREADSIGNALS']._serialized_start=1203
-  _globals['_UNREADSIGNALS']._serialized_end=1336
-  _globals['_UNREADSIGNALS_OPENCHANNEL']._serialized_start=1291
-  _globals['_UNREADSIGNALS_OPENCHANNEL']._serialized_end=1336
-  _globals['_CARRIEDBACKLOGS']._serialized_start=1339
-  _globals['_CARRIEDBACKLOGS']._serialized_end=1584
-  _globals['_CARRIEDBACKLOGS_CHANNELBACKLOG']._serialized_start=1494
-  _globals['_CARRIEDBACKLOGS_CHANNELBACKLOG']._serialized_end=1584
-  _globals['_BACKLOGSEGMENT']._serialized_start=1586
-  _globals['_BACKLOGSEGMENT']._serialized_end=1696
-  _globals['_CARRIEDSIGNAL']._serialized_start=1699
-  _globals['_CARRIEDSIGNAL']._serialized_end=1865
-  _globals['_CARRIEDSIGNAL_HEADERSENTRY']._serialized_start=1819
-  _globals['_CARRIEDSIGNAL_HEADERSENTRY']._serialized_end=1865
-  _globals['_PAGEADDRESS']._serialized_start=1867
-  _globals['_PAGEADDRESS']._serialized_end=1915
+  _globals['_THREADSTART']._serialized_end=266
+  _globals['_FAILEDTHREADSTATE']._serialized_start=269
+  _globals['_FAILEDTHREADSTATE']._serialized_end=488
+  _globals['_FAILEDTHREADSTATE_VARIABLESENTRY']._serialized_start=440
+  _globals['_FAILEDTHREADSTATE_VARIABLESENTRY']._serialized_end=488
+  _globals['_ANCESTORREQUEST']._serialized_start=491
+  _globals['_ANCESTORREQUEST']._serialized_end=830
+  _globals['_ANCESTORREQUEST_OPERATION']._serialized_start=708
+  _globals['_ANCESTORREQUEST_OPERATION']._serialized_end=830
+  _globals['_ANCESTORREPLY']._serialized_start=833
+  _globals['_ANCESTORREPLY']._serialized_end=1132
+  _globals['_ANCESTORREPLY_REPLYOUTCOME']._serialized_start=1025
+  _globals['_ANCESTORREPLY_REPLYOUTCOME']._serialized_end=1132
+  _globals['_PAUSE']._serialized_start=1134
+  _globals['_PAUSE']._serialized_end=1227
+  _globals['_UNREADSIGNALS']._serialized_start=1230
+  _globals['_UNREADSIGNALS']._serialized_end=1363
+  _globals['_UNREADSIGNALS_OPENCHANNEL']._serialized_start=1318
+  _globals['_UNREADSIGNALS_OPENCHANNEL']._serialized_end=1363
+  _globals['_CARRIEDBACKLOGS']._serialized_start=1366
+  _globals['_CARRIEDBACKLOGS']._serialized_end=1611
+  _globals['_CARRIEDBACKLOGS_CHANNELBACKLOG']._serialized_start=1521
+  _globals['_CARRIEDBACKLOGS_CHANNELBACKLOG']._serialized_end=1611
+  _globals['_BACKLOGSEGMENT']._serialized_start=1613
+  _globals['_BACKLOGSEGMENT']._serialized_end=1723
+  _globals['_CARRIEDSIGNAL']._serialized_start=1726
+  _globals['_CARRIEDSIGNAL']._serialized_end=1892
+  _globals['_CARRIEDSIGNAL_HEADERSENTRY']._serialized_start=1846
+  _globals['_CARRIEDSIGNAL_HEADERSENTRY']._serialized_end=1892
+  _globals['_PAGEADDRESS']._serialized_start=1894
+  _globals['_PAGEADDRESS']._serialized_end=1942
 # @@protoc_insertion_point(module_scope)

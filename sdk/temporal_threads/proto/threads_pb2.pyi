@@ -15,20 +15,22 @@ class Caller(_message.Message):
     def __init__(self, path: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
 
 class ThreadStart(_message.Message):
-    __slots__ = ("path", "name", "root_workflow_id", "wants_estate", "failure_types", "wants_pauses")
+    __slots__ = ("path", "name", "root_workflow_id", "wants_estate", "failure_types", "wants_pauses", "drops_result_over")
     PATH_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     ROOT_WORKFLOW_ID_FIELD_NUMBER: _ClassVar[int]
     WANTS_ESTATE_FIELD_NUMBER: _ClassVar[int]
     FAILURE_TYPES_FIELD_NUMBER: _ClassVar[int]
     WANTS_PAUSES_FIELD_NUMBER: _ClassVar[int]
+    DROPS_RESULT_OVER_FIELD_NUMBER: _ClassVar[int]
     path: str
     name: str
     root_workflow_id: str
     wants_estate: bool
     failure_types: _containers.RepeatedScalarFieldContainer[str]
     wants_pauses: bool
-    def __init__(self, path: _Optional[str] = ..., name: _Optional[str] = ..., root_workflow_id: _Optional[str] = ..., wants_estate: bool = ..., failure_types: _Optional[_Iterable[str]] = ..., wants_pauses: bool = ...) -> None: ...
+    drops_result_over: int
+    def __init__(self, path: _Optional[str] = ..., name: _Optional[str] = ..., root_workflow_id: _Optional[str] = ..., wants_estate: bool = ..., failure_types: _Optional[_Iterable[str]] = ..., wants_pauses: bool = ..., drops_result_over: _Optional[int] = ...) -> None: ...
 
 class FailedThreadState(_message.Message):
     __slots__ = ("variables", "spawned", "too_large", "cancelled", "secret")

@@ -34,14 +34,15 @@ class RunBounds:
         """Whether items and subtotals of ``size`` bytes fit in the argument of the next run."""
         return size <= self.sizes.carried
 
-    def history_is_long(self, peak_size: int) -> bool:
-        """Whether the run should wind down, given the most bytes of items that it had at once."""
+    def history_is_long(self, peak_size: int, stretch: int = 1) -> bool:
+        """Whether the run should wind down, given the most bytes of items that it had at once.
+
+        With ``stretch``, it may be that many times as long as usual.
+        """
         info, limits = self._run.info, self._limits
+        events = limits.history_events * shares.FAN_OUT_RUN_EVENTS * stretch
         # Large items get a longer run. Otherwise the run would end before all its slots had filled.
-        size = limits.history_bytes * shares.FAN_OUT_RUN_BYTES + min(
+        size = limits.history_bytes * shares.FAN_OUT_RUN_BYTES * stretch + min(
             2 * peak_size, self.window_bytes
         )
-        return (
-            info.get_current_history_length() > limits.history_events * shares.FAN_OUT_RUN_EVENTS
-            or info.get_current_history_size() > size
-        )
+        return info.get_current_history_length() > events or info.get_current_history_size() > size

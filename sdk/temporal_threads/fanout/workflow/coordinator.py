@@ -153,7 +153,9 @@ class _FanOutCoordinator:
         # argument could continue as new for ever.
         parts = self._parts
         peak_size = max(parts.dispatcher.peak_running_size, parts.remainders.peak_size)
-        return parts.dispatcher.any_started and parts.bounds.history_is_long(peak_size)
+        # A run has to wait for its loader, and a slow one should not leave the slots empty.
+        stretch = 2 if self._state.job.version and parts.source.loading else 1
+        return parts.dispatcher.any_started and parts.bounds.history_is_long(peak_size, stretch)
 
     def _hand_over_if_due(self) -> bool:
         """Hand over, unless the activities may yet end in time or an answer is on its way here."""

@@ -75,7 +75,7 @@ class ItemLauncher:
             self._outcomes.activity_ended(span, activity)
 
         if self._threads is not None:
-            return self._threads.start(span, thread_ended)
+            return self._threads.start(span, self._reservations.allowance, thread_ended)
         job = self._job
         activity_id = self._activities.start(
             job.work.activity, self._arguments(span), self._options(span), activity_ended

@@ -26,6 +26,7 @@ from temporal_threads.fanout.workflow.tally import Tally
 from temporal_threads.proto.fanout_pb2 import BatchResult, FanOutState
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.run import Run
+from temporal_threads.threads.failures import pack
 
 # A batch stops early once its failures fill its result, or in the first release after 32 of them.
 # Counting each as this much running time makes batches shrink until few of them do.
@@ -75,7 +76,7 @@ class ItemOutcomes:
                 if not self.stopping:
                     self._give_up(span, outcome)
             elif not self._reruns.retry_failed(span, span.first, outcome):
-                self._give_up(span, outcome)
+                self._give_up(span, pack(outcome))
 
     @contextmanager
     def _counting(self) -> Iterator[None]:
@@ -90,10 +91,8 @@ class ItemOutcomes:
         self._tally.raise_if_too_many()
 
     def _item_succeeded(self, index: int, result: RawValue) -> None:
-        # A thread's result enters the history whether the caller wants it or not.
-        matters = self._job.keep_results or self._job.HasField("threads")
-        value = payload_bytes(result.payload) if matters else b""
-        if self._job.keep_results and len(value) > self._sizes.value:
+        value = payload_bytes(result.payload) if self._job.keep_results else b""
+        if len(value) > self._sizes.value:
             what = f"the result of {self._job.work.activity}() for item {index}"
             raise too_large(what, len(value), self._sizes.value)
         self._tally.add_successes(1, [index], [value])

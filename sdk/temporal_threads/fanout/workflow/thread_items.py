@@ -36,12 +36,17 @@ class ThreadItems:
         self._events = events
         self._children = children
         self._shared_args = [*map(values.raw, values.unpack(job.work.args))]
-        self._function = _stand_in(job, 1 + len(self._shared_args))
+        self._definition = _definition(job, 1 + len(self._shared_args))
         self._placement = _placement(job)
         self._prefix = state.lineage.first_id.encode()[-_MAX_PREFIX_BYTES:].decode(errors="ignore")
 
-    def start(self, span: ItemRange, on_end: Callable[[RawValue | BaseException], None]) -> None:
-        """Start the one item of ``span``. If it can have no ID, that is its failure."""
+    def start(
+        self, span: ItemRange, allowance: int, on_end: Callable[[RawValue | BaseException], None]
+    ) -> None:
+        """Start the one item of ``span``. If it can have no ID, that is its failure.
+
+        A result that nobody wants is dropped if it takes more than ``allowance`` bytes.
+        """
         try:
             placement = replace(self._placement, id=self._id_of(span))
         except ValueError as error:
@@ -52,7 +57,10 @@ class ThreadItems:
             # The ID's last run is this item's own, which has failed.
             placement = replace(placement, id_reuse_policy=reuse.ALLOW_DUPLICATE_FAILED_ONLY)
         args = [values.raw(span.items[0]), *self._shared_args]
-        self._children.start(self._function, args, self._job.threads.name, placement, on_end)
+        definition = self._definition
+        if not self._job.keep_results:
+            definition = replace(definition, drops_result_over=allowance)
+        self._children.start(_stand_in(definition), args, self._job.threads.name, placement, on_end)
 
     def _id_of(self, span: ItemRange) -> str:
         if not (template := self._job.threads.id):
@@ -60,20 +68,23 @@ class ThreadItems:
         return item_id(template, workflow.payload_converter(), span.items[0], span.first)
 
 
-def _stand_in(job: FanOutJob, arity: int) -> Callable[..., Awaitable[RawValue]]:
-    """Make what ``spawn`` takes for the user's function, whose values it passes on unconverted."""
+def _definition(job: FanOutJob, arity: int) -> ThreadDefinition:
+    """Describe the user's function as one whose arguments and result need no converting."""
+    names = [f"argument_{number}" for number in range(arity)]
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
+    hints = dict.fromkeys([*names, "return"], RawValue)
+    return ThreadDefinition(
+        job.threads.name, job.work.activity, inspect.Signature(parameters), hints
+    )
+
+
+def _stand_in(definition: ThreadDefinition) -> Callable[..., Awaitable[RawValue]]:
+    """Make what ``spawn`` takes in place of the user's function, which this workflow lacks."""
 
     def function(*args: RawValue) -> Any:
         raise AssertionError("a thread that is placed in a child workflow is only called there")
 
-    names = [f"argument_{number}" for number in range(arity)]
-    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
-    vars(function)["__thread_definition__"] = ThreadDefinition(
-        job.threads.name,
-        job.work.activity,
-        inspect.Signature(parameters),
-        dict.fromkeys([*names, "return"], RawValue),
-    )
+    vars(function)["__thread_definition__"] = definition
     return function
 
 

@@ -192,6 +192,7 @@ class ChildLink:
             wants_estate=self._has_failure_handler,
             failure_types=tree.failure_types,
             wants_pauses=True,
+            drops_result_over=self._definition.drops_result_over,
         )
         own = {THREAD_HEADER: wire.encode_header(start), **retry_headers(self.thread)}
         return replace(input, headers={**input.headers, **own})

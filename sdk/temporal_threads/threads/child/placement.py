@@ -23,6 +23,7 @@ from temporal_threads.runtime.budget import Budget
 from temporal_threads.runtime.durations import Duration, seconds
 from temporal_threads.runtime.run import Run, current_run
 from temporal_threads.threads.child.sharing import shared_type
+from temporal_threads.threads.tree import LocalTree
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -85,6 +86,8 @@ class ThreadDefinition:
     workflow_type: str
     signature: inspect.Signature
     hints: Mapping[str, Any]
+    drops_result_over: int = 0
+    """If set, the parent has no use for the result, and no room for one of more bytes."""
 
     def bind(self, args: Sequence[Any]) -> dict[str, Any]:
         """Give every argument by name, with defaults filled in.
@@ -203,9 +206,11 @@ def _give_workflow(fn: Any, workflow_type: str, versioning: VersioningBehavior) 
     )
 
     async def run(self: object, *args: Any) -> Any:
-        budget = current_run().part(Budget)
+        budget, start = current_run().part(Budget), current_run().part(LocalTree).start
         result = await fn(*args)
         sent = workflow.payload_converter().to_payload(result)
+        if start and 0 < start.drops_result_over < sent.ByteSize():
+            return None
         definition.check_untyped("return", result, sent)
         budget.check_payload(sent.ByteSize(), f"the result of {fn.__name__}()")
         return result
