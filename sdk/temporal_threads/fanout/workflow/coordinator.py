@@ -28,10 +28,15 @@ from temporal_threads.fanout.names import COMMAND_SIGNAL, PROGRESS_QUERY, WORKFL
 from temporal_threads.fanout.state import decode_state, encode_state
 from temporal_threads.fanout.workflow.headers import KeepHeaders
 from temporal_threads.fanout.workflow.parts import FanOutParts
-from temporal_threads.fanout.workflow.status import describe_progress, warn_if_unserved
+from temporal_threads.fanout.workflow.status import (
+    describe_progress,
+    describe_wait,
+    warn_if_unserved,
+)
 from temporal_threads.proto.fanout_pb2 import FanOutCommand, FanOutState
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.continuation import Continuation
+from temporal_threads.runtime.driver import waiting_for
 from temporal_threads.runtime.run import current_run
 from temporal_threads.threads.child.placement import thread
 from temporal_threads.threads.continuing import ContinuationRule
@@ -64,14 +69,16 @@ class _FanOutCoordinator:
         run.part(Continuation).join(KeepHeaders(run))
         self._parts = FanOutParts(run, state, fan_out)
         self._hand_over_at: float | None = None
+        self._state_is_carried = False
 
     async def run(self) -> RawValue:
         """Process items until all have ended, or until this run has made way for another."""
         parts, state = self._parts, self._state
         self._begin()
         try:
-            while not self._step():
-                await parts.events.wait()
+            with waiting_for(self._run, lambda: describe_wait(state, parts)):
+                while not self._step():
+                    await parts.events.wait()
         except (asyncio.CancelledError, FailureError) as error:
             # A run that is being evicted from the worker's cache must not send commands.
             if self._run.alive():
@@ -85,6 +92,7 @@ class _FanOutCoordinator:
             return wire.encode(last)
         state.pieces.extend(parts.backlog.carry())
         state.subtotals = values.pack(parts.subtotals.take(parts.subtotals.size))
+        self._state_is_carried = True
         workflow.continue_as_new(encode_state(state))
 
     def _begin(self) -> None:
@@ -210,6 +218,9 @@ class _FanOutCoordinator:
         )
 
     def _obey(self, command: FanOutCommand) -> None:
+        if self._state_is_carried:
+            # The next run would not have the change. Left unconfirmed, the command is sent again.
+            return
         if command.HasField("paused"):
             self._state.paused = command.paused
         if command.concurrency:

@@ -96,7 +96,9 @@ class HandOver:
         state.lineage.parent_has_room = self._has_room_after(state)
         name = state.job.threads.name or state.job.work.activity
         placement = ChildWorkflow(static_summary=name, task_timeout=self._run.info.task_timeout)
-        self._children.start(self._fan_out, [encode_state(state)], name, placement, self._on_end)
+        # The suffix tells a leader from the @thread items beside it, in trees and in traces.
+        arguments = [encode_state(state)]
+        self._children.start(self._fan_out, arguments, f"{name}-continued", placement, self._on_end)
         self._running_leaders += 1
 
     def _expect(self, state: FanOutState) -> None:

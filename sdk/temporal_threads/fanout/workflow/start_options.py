@@ -62,6 +62,7 @@ def merge(spec: ActivitySpec) -> StartOptions:
     options["schedule_to_close_timeout"] = options["schedule_to_start_timeout"] = None
     # What ``combine`` raises is never retried, so only the deaths of workers use these up.
     options["retry_policy"] = RetryPolicy(maximum_attempts=_MERGE_ATTEMPTS)
+    options["summary"] = "combining results"
     return options
 
 

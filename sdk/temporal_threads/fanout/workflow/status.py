@@ -1,4 +1,4 @@
-"""What a fan-out's workflow tells people about itself: its progress, and why it has made none."""
+"""What a fan-out's workflow tells people about itself: its progress, and what holds it up."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from temporalio import workflow
 
 from temporal_threads.fanout.workflow.parts import FanOutParts
 from temporal_threads.proto.fanout_pb2 import FanOutState, ProgressReply
+from temporal_threads.runtime.driver import WaitReason
 from temporal_threads.runtime.run import Run
 from temporal_threads.threads.tree import LocalTree
 
@@ -34,6 +35,22 @@ def describe_progress(run: Run, state: FanOutState, parts: FanOutParts) -> Progr
     if state.exhausted or job.HasField("total"):
         progress.total = state.loaded if state.exhausted else job.total
     return progress
+
+
+def describe_wait(state: FanOutState, parts: FanOutParts) -> WaitReason:
+    """Say what the coordinator is waiting for, as ``temporal-threads tree`` shows it."""
+    if parts.courier.forwards:
+        what = "its last items" if parts.dispatcher.running else "the rest of the fan-out"
+        what += ", after a hand-over"
+    elif state.paused:
+        what = "an operator: fan-out resume"
+    elif parts.caller.awaiting_acknowledgement and not parts.dispatcher.running:
+        what = "its caller"
+    elif retrying := parts.backlog.retry_count:
+        what = f"its items, with {retrying:,} to retry"
+    else:
+        what = "its items"
+    return WaitReason("fan_out", what)
 
 
 def warn_if_unserved(run: Run, state: FanOutState) -> None:
