@@ -4,6 +4,8 @@ import shutil
 import pytest
 from playwright.async_api import async_playwright
 
+from tests.fanout.scaled import low_limits_runner, low_limits_server  # noqa: F401
+
 _NAMES = ("chromium", "chromium-browser", "google-chrome")
 
 

@@ -1,19 +1,22 @@
 """Spans and metrics. With the cache off, every workflow task replays all before it."""
 
+import operator
 from collections import Counter
 
 import pytest
-from temporalio import workflow
+from temporalio import activity, workflow
 from temporalio.exceptions import ApplicationError
 
 from temporal_threads import (
     Channel,
     ChildWorkflow,
+    FailedItem,
     LockLostError,
     LockTimeoutError,
     ThreadFailedError,
     Variable,
     for_each,
+    map_reduce,
     per_item,
     spawn,
     thread,
@@ -22,7 +25,7 @@ from temporal_threads.locks.protocol import REVOKE_SIGNAL, encode
 from temporal_threads.locks.status.query import query_state
 from temporal_threads.proto.locks_pb2 import Revoke
 from tests.sabotage import failing_tasks
-from tests.support import MINUTE, ProgramRunner, forever, mutex, note, until
+from tests.support import MINUTE, ProgramRunner, forever, gate, mutex, note, until
 
 with workflow.unsafe.imports_passed_through():
     from opentelemetry import metrics, trace
@@ -277,3 +280,53 @@ async def test_a_workflow_task_that_is_repeated_counts_nothing_again(monkeypatch
     (items,) = scope.metrics
     assert failed
     assert sum(point.value for point in items.data.data_points) == 5
+
+
+@thread
+async def document(n: int) -> None:
+    if n == 0:
+        await gate("slow")
+    if n % 10 == 1:
+        raise ApplicationError("unreadable", non_retryable=True)
+    if n == 29:
+        await note("last")
+
+
+@per_item(combine=operator.add)
+async def size(n: int) -> int:
+    return n
+
+
+@activity.defn
+async def dead_letters(failures: list[FailedItem[int]]) -> None:
+    pass
+
+
+@thread
+async def pipeline() -> None:
+    placement = ChildWorkflow()
+    await for_each(document, range(30), placement=placement, concurrency=3, on_failed=dead_letters)
+    await map_reduce(size, range(100), batch_size=10, start_to_close_timeout=MINUTE)
+
+
+async def test_a_pipeline_that_hands_over_has_each_item_once_in_spans_and_metrics(
+    monkeypatch, spans, low_limits_runner
+):
+    reader, runner = InMemoryMetricReader(), low_limits_runner
+    provider = MeterProvider([reader], shutdown_on_exit=False)
+    monkeypatch.setattr(metrics._internal, "_METER_PROVIDER", provider)
+    async with runner.running(pipeline, activities=[size.activity, dead_letters]) as handle:
+        await runner.seen("last")
+        runner.open("slow")
+        await runner.result(handle)
+    (scope,) = reader.get_metrics_data().resource_metrics[0].scope_metrics
+    (items,) = scope.metrics
+    assert {tuple(p.attributes.values()): p.value for p in items.data.data_points if p.value} == {
+        ("document", "succeeded"): 27,
+        ("document", "failed"): 3,
+        ("size", "succeeded"): 100,
+    }
+    found = Counter(lineages(spans()))
+    assert found["entrypoint > document > document-continued > document"]
+    items = [n for each, n in found.items() if each.endswith(" > document") and each.count(">") > 1]
+    assert sum(items) == 30

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
@@ -37,6 +38,20 @@ def path_key(path: str) -> tuple[int, ...]:
 def status_rank(status: str) -> int:
     """Return the sort key of a status. If not all threads can be shown, the lowest keys are."""
     return _STATUS_RANKS.get(status, 4)
+
+
+def in_reading_order(threads: Iterable[T], describe: Callable[[T], tuple[str, str]]) -> list[T]:
+    """Order threads by how much it matters to read their child workflows, if not all can be read.
+
+    ``describe`` gives a thread's status and name. Among those of one status, rare names go first.
+    So a thread such as a fan-out's leader is not lost behind hundreds of items.
+    """
+    keyed = []
+    for thread in threads:
+        status, name = describe(thread)
+        keyed.append(((status_rank(status), without_numbers(name)), thread))
+    counts = Counter(key for key, _ in keyed)
+    return [each for _, each in sorted(keyed, key=lambda pair: (pair[0][0], counts[pair[0]]))]
 
 
 def group_similar(

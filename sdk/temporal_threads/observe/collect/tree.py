@@ -28,8 +28,8 @@ from temporal_threads.observe.grouping import (
     LIVE_STATUSES,
     OPERATOR_WAITS,
     group_similar,
+    in_reading_order,
     path_key,
-    status_rank,
     without_numbers,
 )
 from temporal_threads.proto import observe_pb2 as pb
@@ -154,7 +154,7 @@ class _TreeCollector:
 
     async def _descend(self, run: WorkflowExecutionDescription, root: pb.ThreadEntry) -> None:
         """Add the threads in the child workflows of ``root`` and of its descendants in ``run``."""
-        threads = sorted(walk(root), key=lambda thread: status_rank(thread.status))
+        threads = in_reading_order(walk(root), lambda thread: (thread.status, thread.name))
         visits = []
         for thread in threads:
             own = [wait.workflow_id for wait in thread.waits if wait.workflow_id]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from temporal_threads.observe.grouping import (
     OPERATOR_WAITS,
     group_similar,
+    in_reading_order,
     path_key,
     status_rank,
     without_numbers,
@@ -185,7 +186,8 @@ def _waits_of(thread: AnyThread, pending: list[_Wait]) -> tuple[Stack, list[_Wai
 def _compare(seen: list[_ThreadView], workflows: int) -> None:
     """Give the same ``likeness`` to threads that differ only in numbers and values."""
     links = [each for each in seen if each.record.workflow_id]
-    for each in sorted(links, key=lambda each: status_rank(each.record.status))[:workflows]:
+    links = in_reading_order(links, lambda each: (each.record.status, each.record.name))
+    for each in links[:workflows]:
         each.apart = True
     held = (each for each in seen if each.waits and each.waits[0].kind in OPERATOR_WAITS)
     for each in islice(held, _MAX_FOR_OPERATORS):
