@@ -3,14 +3,27 @@
 import asyncio
 import os
 import sys
+import uuid
 from asyncio.subprocess import PIPE
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 from temporalio import activity
+from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
+from temporalio.service import RPCError
 
-from temporal_threads import Page, fan_out_progress, for_each, paged, spawn, thread
+from temporal_threads import (
+    FanOutControl,
+    Page,
+    fan_out_progress,
+    for_each,
+    paged,
+    per_item,
+    spawn,
+    thread,
+)
 from tests.fanout.support import QUICKLY
 from tests.support import until, where
 
@@ -62,6 +75,36 @@ async def test_a_client_sees_counts_rate_and_any_total(runner, placement, source
         assert await fan_out_progress(runner.client, handle.id) == []
 
 
+@per_item
+async def fails_in_a_batch(n: int) -> None:
+    if n >= 90:
+        raise ApplicationError("not yet")
+
+
+@thread
+async def backs_off() -> None:
+    policy = RetryPolicy(initial_interval=timedelta(hours=1))
+    await for_each(
+        fails_in_a_batch, range(100), batch_size=50, retry_policy=policy, start_to_close_timeout=60
+    )
+
+
+async def test_a_client_sees_the_items_that_wait_for_a_retry(runner):
+    async def settled():
+        return [
+            each for each in await fan_out_progress(runner.client, handle.id) if each.done == 90
+        ]
+
+    async with runner.running(backs_off, activities=[fails_in_a_batch.activity]) as handle:
+        (seen,) = await until(settled)
+    assert (seen.retrying, seen.running, seen.concurrency, seen.paused) == (10, 0, 100, False)
+
+
+async def test_the_progress_of_a_workflow_that_does_not_exist_is_an_error(temporal):
+    with pytest.raises(RPCError, match="not found"):
+        await fan_out_progress(temporal.client, "nobody")
+
+
 PROGRAM = """
 import asyncio, os
 from temporalio import workflow
@@ -80,14 +123,17 @@ class Main:
 """
 
 
-async def test_run_draws_a_bar_on_a_terminal_and_keeps_stdout_clean(temporal_server, tmp_path):
+async def test_run_draws_a_bar_on_a_terminal_and_keeps_stdout_clean(
+    temporal, temporal_server, tmp_path
+):
+    workflow_id = f"waiting-{uuid.uuid4().hex}"
     (tmp_path / "waiting.py").write_text(PROGRAM)
     screen, terminal = os.openpty()
     env = {k: v for k, v in os.environ.items() if not k.startswith(("TEMPORAL_", "TTY_"))}
     env |= {"TERM": "xterm", "TEMPORAL_CONFIG_FILE": str(tmp_path / "none.toml")}
     process = await asyncio.create_subprocess_exec(
         Path(sys.executable).with_name("temporal-threads"),
-        *("run", "waiting.py", "--address", temporal_server.address),
+        *("run", "waiting.py", "--address", temporal_server.address, "--id", workflow_id),
         cwd=tmp_path,
         env=env,
         stdout=PIPE,
@@ -98,6 +144,11 @@ async def test_run_draws_a_bar_on_a_terminal_and_keeps_stdout_clean(temporal_ser
         shown = b""
         while b"2/3" not in shown:
             shown += await asyncio.to_thread(os.read, screen, 4096)
+        assert b"paused" not in shown
+        await FanOutControl(temporal.client, workflow_id, timeout=60).pause()
+        while b"2/3  paused" not in shown:
+            shown += await asyncio.to_thread(os.read, screen, 4096)
+        await FanOutControl(temporal.client, workflow_id, timeout=60).resume()
         (tmp_path / "go").touch()
         out, _ = await process.communicate()
     finally:
