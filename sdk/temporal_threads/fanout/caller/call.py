@@ -20,6 +20,7 @@ from temporal_threads.fanout.names import ACKNOWLEDGEMENT_SIGNAL, DELIVERY_SIGNA
 from temporal_threads.fanout.report import LISTED_FAILURES, ItemFailure, Report
 from temporal_threads.fanout.sizes import PayloadSizes, conversion_cost
 from temporal_threads.fanout.state import encode_state
+from temporal_threads.fanout.totals import deserialize_totals
 from temporal_threads.fanout.workflow.coordinator import fan_out
 from temporal_threads.proto.fanout_pb2 import CarriedRange, FanOutState, ItemPage, ResultDelivery
 from temporal_threads.runtime import signals, wire
@@ -113,7 +114,7 @@ class FanOutCall:
                 "has succeeded: pass initial=, which is then the total",
                 non_retryable=True,
             )
-        return values.deserialize(self._converter, [self._total], self._result_type)[0]
+        return deserialize_totals(self._converter, [self._total], self._result_type)[0]
 
     async def _run_to_end(self) -> Report:
         checkpoint(self._run)
