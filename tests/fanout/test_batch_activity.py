@@ -189,6 +189,13 @@ async def test_a_call_that_times_out_is_bisected():
     assert {n: type(e) for n, e in failures(answer).items()} == {1: exceptions.TimeoutError}
 
 
+async def test_a_call_has_only_what_is_left_of_the_total_timeout():
+    answer = await run(
+        hangs, [1, 1], item_seconds=999, total_seconds=999, earlier={"seconds": 998.9}
+    )
+    assert [type(each) for each in failures(answer).values()] == [exceptions.TimeoutError] * 2
+
+
 @per_batch
 async def wordy(rows: list[int]) -> list[str | Exception]:
     return ["x" * 5000 if n else OSError(f"{at}:" + "x" * 5000) for at, n in enumerate(rows)]

@@ -42,7 +42,8 @@ async def bits(rows: list[int]) -> list[int | Exception]:
 @thread
 async def all_bits(in_lists: bool, count: int, page_size: int) -> bool:
     source = paged(numbers, count, page_size=page_size)
-    total = await map_reduce(bits if in_lists else bit, source, initial=1 << count, **QUICKLY)
+    fn = bits if in_lists else bit
+    total = await map_reduce(fn, source, initial=1 << count, batch_size=page_size, **QUICKLY)
     return total == (2 << count) - 1
 
 

@@ -163,10 +163,11 @@ def _shortcut_agrees_with_the_converter() -> None:
 
 def _function_keeps_its_definition() -> None:
     @activity.defn(name=NAME)
-    async def body() -> int:
+    async def body(text: str) -> int:
         return 0
 
     expect(definitions.activity_definition(body), (NAME, int))
+    expect(definitions.activity_parameter_types(body), [str])
 
 
 FACTS = (
