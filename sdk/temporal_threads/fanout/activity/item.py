@@ -11,7 +11,7 @@ from contextlib import suppress
 from contextvars import Context
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from temporalio import activity
@@ -39,23 +39,28 @@ class BatchContext:
 
     def call_info(self, indexes: Sequence[int], began: float) -> activity.Info:
         """Describe the call for ``indexes``, which began at the ``time.monotonic()`` ``began``."""
-        info, request = self._info, self._request
-        # The run ID and the activity ID make the usual idempotency key, so neither may depend on
-        # the batch or on the run that the item is in.
-        run_id = request.first_run_id or info.workflow_run_id
-        activity_id = f"{_name_of(indexes)}-{run_id}"
-        checkpoint = values.unpack(request.earlier.checkpoint)
-        details = info.heartbeat_details or values.deserialize(self._converter, checkpoint, None)
-        info = replace(
+        info, checkpoint = self._shared_info, self._request.earlier.checkpoint
+        activity_id = f"{_name_of(indexes)}-{info.workflow_run_id}"
+        details = info.heartbeat_details
+        if checkpoint and not details:
+            details = values.deserialize(self._converter, values.unpack(checkpoint), None)
+        return replace(
             info,
             activity_id=activity_id,
-            workflow_run_id=run_id,
-            attempt=request.earlier.count + info.attempt,
             heartbeat_details=[*details],
             started_time=info.started_time + timedelta(seconds=began - self.began),
             # The real token would let one item complete or fail its whole batch.
             task_token=f"a call in a batch has no task token: {activity_id}".encode(),
         )
+
+    @cached_property
+    def _shared_info(self) -> activity.Info:
+        """What all the calls of the batch have in common."""
+        info, request = self._info, self._request
+        # The run ID and the activity ID make the usual idempotency key, so neither may depend on
+        # the batch or on the run that the item is in.
+        run_id = request.first_run_id or info.workflow_run_id
+        info = replace(info, workflow_run_id=run_id, attempt=request.earlier.count + info.attempt)
         if not request.HasField("item_options"):
             return info
         options = request.item_options
