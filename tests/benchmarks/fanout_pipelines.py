@@ -31,7 +31,8 @@ class Bench:
         rows, findings = paged(work.load_rows, count), None
         match way.split():
             case ["sum"]:
-                total = await map_reduce(work.square, paged(load, count), **TIMEOUT)
+                numbers = paged(load, count, page_size=10_000)
+                total = await map_reduce(work.square, numbers, **TIMEOUT)
                 assert total == (count - 1) * count * (2 * count - 1) // 6
                 return None
             case ["slow", seconds]:
@@ -43,8 +44,9 @@ class Bench:
                     work.fail_once, rows, int(tenths), retry_policy=policy, **TIMEOUT
                 )
             case ["sqlite", function, synchronous]:
+                # SQLite has one writer, so more activities at once would only wait for each other.
                 await workflow.execute_activity(work.make_table, synchronous, **TIMEOUT)
-                report = await for_each(getattr(work, function), rows, **TIMEOUT)
+                report = await for_each(getattr(work, function), rows, concurrency=4, **TIMEOUT)
                 assert await workflow.execute_activity(work.count_rows, **TIMEOUT) == count
             case ["threads", steps]:
                 placement = ChildWorkflow(id=workflow.info().workflow_id + "-{item}")
