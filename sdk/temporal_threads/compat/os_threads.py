@@ -11,7 +11,7 @@ import inspect
 import threading
 from _queue import SimpleQueue
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
 from importlib.machinery import BuiltinImporter
@@ -36,6 +36,11 @@ def executor(name: str) -> ThreadPoolExecutor:
         return _OneThreadExecutor(name)
     # This is temporalio's own default. Threads are made only as they are needed.
     return ThreadPoolExecutor(500, name)
+
+
+def pool_size(pool: Executor) -> int | None:
+    """Give how many calls an executor runs at once, if it is one of Python's own kinds."""
+    return getattr(pool, "_max_workers", None)
 
 
 def before_exit(run: Callable[[], object]) -> None:

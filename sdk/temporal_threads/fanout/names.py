@@ -11,6 +11,7 @@ from temporal_threads.proto.fanout_pb2 import (
     Remainder,
     ResultDelivery,
     ResultReservation,
+    TokenWait,
 )
 from temporal_threads.runtime.signals import Signal
 
@@ -34,6 +35,12 @@ RESERVATION_SIGNAL = Signal("temporal-threads.claim", ResultReservation, clear=T
 
 RESERVATION_QUERY = "temporal-threads.granted"
 """An activity sends this after its reservation, to learn whether the reservation was granted."""
+
+TOKEN_WAIT_SIGNAL = Signal("temporal-threads.token-wait", TokenWait, clear=True)
+"""A paced activity sends this, so that the workflow knows how many are waiting for tokens."""
+
+TIMEOUT_ERROR_TYPE = "temporal-threads.StartToCloseTimeout"
+"""The type of the failure of a paced activity that has timed out. Its cause is the timeout."""
 
 HAND_OVER_SIGNAL = Signal("temporal-threads.hand-over", FanOutState)
 """A leader sends this to its parent, to have it start the next leader from this state."""

@@ -170,7 +170,7 @@ class ItemSpeed(_message.Message):
     def __init__(self, items: _Optional[float] = ..., seconds: _Optional[float] = ..., result_bytes: _Optional[float] = ...) -> None: ...
 
 class FanOutState(_message.Message):
-    __slots__ = ("job", "pieces", "loaded", "exhausted", "cursor", "succeeded", "failed", "listed", "speed", "deliveries", "seen", "subtotals", "paused", "concurrency", "lineage")
+    __slots__ = ("job", "pieces", "loaded", "exhausted", "cursor", "succeeded", "failed", "listed", "speed", "deliveries", "seen", "subtotals", "paused", "concurrency", "lineage", "max_waiters")
     JOB_FIELD_NUMBER: _ClassVar[int]
     PIECES_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
@@ -186,6 +186,7 @@ class FanOutState(_message.Message):
     PAUSED_FIELD_NUMBER: _ClassVar[int]
     CONCURRENCY_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
+    MAX_WAITERS_FIELD_NUMBER: _ClassVar[int]
     job: FanOutJob
     pieces: _containers.RepeatedCompositeFieldContainer[CarriedRange]
     loaded: int
@@ -201,7 +202,8 @@ class FanOutState(_message.Message):
     paused: bool
     concurrency: int
     lineage: Lineage
-    def __init__(self, job: _Optional[_Union[FanOutJob, _Mapping]] = ..., pieces: _Optional[_Iterable[_Union[CarriedRange, _Mapping]]] = ..., loaded: _Optional[int] = ..., exhausted: bool = ..., cursor: _Optional[bytes] = ..., succeeded: _Optional[int] = ..., failed: _Optional[int] = ..., listed: _Optional[_Iterable[int]] = ..., speed: _Optional[_Union[ItemSpeed, _Mapping]] = ..., deliveries: _Optional[int] = ..., seen: _Optional[_Union[SeenPages, _Mapping]] = ..., subtotals: _Optional[bytes] = ..., paused: bool = ..., concurrency: _Optional[int] = ..., lineage: _Optional[_Union[Lineage, _Mapping]] = ...) -> None: ...
+    max_waiters: int
+    def __init__(self, job: _Optional[_Union[FanOutJob, _Mapping]] = ..., pieces: _Optional[_Iterable[_Union[CarriedRange, _Mapping]]] = ..., loaded: _Optional[int] = ..., exhausted: bool = ..., cursor: _Optional[bytes] = ..., succeeded: _Optional[int] = ..., failed: _Optional[int] = ..., listed: _Optional[_Iterable[int]] = ..., speed: _Optional[_Union[ItemSpeed, _Mapping]] = ..., deliveries: _Optional[int] = ..., seen: _Optional[_Union[SeenPages, _Mapping]] = ..., subtotals: _Optional[bytes] = ..., paused: bool = ..., concurrency: _Optional[int] = ..., lineage: _Optional[_Union[Lineage, _Mapping]] = ..., max_waiters: _Optional[int] = ...) -> None: ...
 
 class Lineage(_message.Message):
     __slots__ = ("first_id", "first_run_id", "caller_id", "number", "predecessor_id", "parent_has_room", "former_leaders", "remainders_due", "running_elsewhere", "items_in_transit")
@@ -284,7 +286,7 @@ class SeenPages(_message.Message):
     def __init__(self, count: _Optional[int] = ..., recent: _Optional[bytes] = ..., sampled: _Optional[bytes] = ..., thinned: _Optional[int] = ...) -> None: ...
 
 class ActivityRole(_message.Message):
-    __slots__ = ("kind", "value_bytes", "allowance")
+    __slots__ = ("kind", "value_bytes", "allowance", "pacing")
     class RoleKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_UNSPECIFIED: _ClassVar[ActivityRole.RoleKind]
@@ -300,10 +302,38 @@ class ActivityRole(_message.Message):
     KIND_FIELD_NUMBER: _ClassVar[int]
     VALUE_BYTES_FIELD_NUMBER: _ClassVar[int]
     ALLOWANCE_FIELD_NUMBER: _ClassVar[int]
+    PACING_FIELD_NUMBER: _ClassVar[int]
     kind: ActivityRole.RoleKind
     value_bytes: int
     allowance: int
-    def __init__(self, kind: _Optional[_Union[ActivityRole.RoleKind, str]] = ..., value_bytes: _Optional[int] = ..., allowance: _Optional[int] = ...) -> None: ...
+    pacing: Pacing
+    def __init__(self, kind: _Optional[_Union[ActivityRole.RoleKind, str]] = ..., value_bytes: _Optional[int] = ..., allowance: _Optional[int] = ..., pacing: _Optional[_Union[Pacing, _Mapping]] = ...) -> None: ...
+
+class Pacing(_message.Message):
+    __slots__ = ("rate", "tokens", "timeout_seconds", "per_batch", "item", "earlier_attempts")
+    RATE_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PER_BATCH_FIELD_NUMBER: _ClassVar[int]
+    ITEM_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
+    rate: _locks_pb2.NamedRate
+    tokens: int
+    timeout_seconds: float
+    per_batch: bool
+    item: ActivitySpec
+    earlier_attempts: int
+    def __init__(self, rate: _Optional[_Union[_locks_pb2.NamedRate, _Mapping]] = ..., tokens: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., per_batch: bool = ..., item: _Optional[_Union[ActivitySpec, _Mapping]] = ..., earlier_attempts: _Optional[int] = ...) -> None: ...
+
+class TokenWait(_message.Message):
+    __slots__ = ("activity_id", "waiting", "seconds")
+    ACTIVITY_ID_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    activity_id: str
+    waiting: bool
+    seconds: float
+    def __init__(self, activity_id: _Optional[str] = ..., waiting: bool = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class ResultReservation(_message.Message):
     __slots__ = ("activity_id", "size")
@@ -314,7 +344,7 @@ class ResultReservation(_message.Message):
     def __init__(self, activity_id: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
 
 class BatchRequest(_message.Message):
-    __slots__ = ("first", "items", "args", "alone", "item_seconds", "slice_seconds", "outcome_bytes", "value_bytes", "first_run_id", "item_options", "earlier", "report_death", "rate_limited", "version", "newer_items", "combines", "subtotals")
+    __slots__ = ("first", "items", "args", "alone", "item_seconds", "slice_seconds", "outcome_bytes", "value_bytes", "first_run_id", "item_options", "earlier", "report_death", "rate_limited", "version", "newer_items", "combines", "subtotals", "paced", "has_tokens")
     FIRST_FIELD_NUMBER: _ClassVar[int]
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     ARGS_FIELD_NUMBER: _ClassVar[int]
@@ -332,6 +362,8 @@ class BatchRequest(_message.Message):
     NEWER_ITEMS_FIELD_NUMBER: _ClassVar[int]
     COMBINES_FIELD_NUMBER: _ClassVar[int]
     SUBTOTALS_FIELD_NUMBER: _ClassVar[int]
+    PACED_FIELD_NUMBER: _ClassVar[int]
+    HAS_TOKENS_FIELD_NUMBER: _ClassVar[int]
     first: int
     items: bytes
     args: bytes
@@ -349,10 +381,12 @@ class BatchRequest(_message.Message):
     newer_items: bytes
     combines: bool
     subtotals: bytes
-    def __init__(self, first: _Optional[int] = ..., items: _Optional[bytes] = ..., args: _Optional[bytes] = ..., alone: bool = ..., item_seconds: _Optional[float] = ..., slice_seconds: _Optional[float] = ..., outcome_bytes: _Optional[int] = ..., value_bytes: _Optional[int] = ..., first_run_id: _Optional[str] = ..., item_options: _Optional[_Union[ActivitySpec, _Mapping]] = ..., earlier: _Optional[_Union[EarlierAttempts, _Mapping]] = ..., report_death: bool = ..., rate_limited: bool = ..., version: _Optional[int] = ..., newer_items: _Optional[bytes] = ..., combines: bool = ..., subtotals: _Optional[bytes] = ...) -> None: ...
+    paced: bool
+    has_tokens: bool
+    def __init__(self, first: _Optional[int] = ..., items: _Optional[bytes] = ..., args: _Optional[bytes] = ..., alone: bool = ..., item_seconds: _Optional[float] = ..., slice_seconds: _Optional[float] = ..., outcome_bytes: _Optional[int] = ..., value_bytes: _Optional[int] = ..., first_run_id: _Optional[str] = ..., item_options: _Optional[_Union[ActivitySpec, _Mapping]] = ..., earlier: _Optional[_Union[EarlierAttempts, _Mapping]] = ..., report_death: bool = ..., rate_limited: bool = ..., version: _Optional[int] = ..., newer_items: _Optional[bytes] = ..., combines: bool = ..., subtotals: _Optional[bytes] = ..., paced: bool = ..., has_tokens: bool = ...) -> None: ...
 
 class BatchResult(_message.Message):
-    __slots__ = ("ran", "seconds", "results", "failures", "checkpoints", "failure_seconds", "interrupted", "rate_limited", "dead_attempt", "version", "retries", "split_to")
+    __slots__ = ("ran", "seconds", "results", "failures", "checkpoints", "failure_seconds", "interrupted", "rate_limited", "dead_attempt", "version", "retries", "split_to", "waited_seconds", "handed_back_attempt")
     RAN_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
@@ -365,6 +399,8 @@ class BatchResult(_message.Message):
     VERSION_FIELD_NUMBER: _ClassVar[int]
     RETRIES_FIELD_NUMBER: _ClassVar[int]
     SPLIT_TO_FIELD_NUMBER: _ClassVar[int]
+    WAITED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    HANDED_BACK_ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     ran: int
     seconds: float
     results: bytes
@@ -377,7 +413,9 @@ class BatchResult(_message.Message):
     version: int
     retries: _containers.RepeatedCompositeFieldContainer[RetriedItems]
     split_to: int
-    def __init__(self, ran: _Optional[int] = ..., seconds: _Optional[float] = ..., results: _Optional[bytes] = ..., failures: _Optional[bytes] = ..., checkpoints: _Optional[bytes] = ..., failure_seconds: _Optional[_Iterable[float]] = ..., interrupted: bool = ..., rate_limited: bool = ..., dead_attempt: _Optional[int] = ..., version: _Optional[int] = ..., retries: _Optional[_Iterable[_Union[RetriedItems, _Mapping]]] = ..., split_to: _Optional[int] = ...) -> None: ...
+    waited_seconds: float
+    handed_back_attempt: int
+    def __init__(self, ran: _Optional[int] = ..., seconds: _Optional[float] = ..., results: _Optional[bytes] = ..., failures: _Optional[bytes] = ..., checkpoints: _Optional[bytes] = ..., failure_seconds: _Optional[_Iterable[float]] = ..., interrupted: bool = ..., rate_limited: bool = ..., dead_attempt: _Optional[int] = ..., version: _Optional[int] = ..., retries: _Optional[_Iterable[_Union[RetriedItems, _Mapping]]] = ..., split_to: _Optional[int] = ..., waited_seconds: _Optional[float] = ..., handed_back_attempt: _Optional[int] = ...) -> None: ...
 
 class RetriedItems(_message.Message):
     __slots__ = ("indexes", "delay_seconds", "ran_seconds")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from temporalio.client import Client
@@ -16,6 +15,7 @@ from temporalio.worker import (
 
 from temporal_threads import compat
 from temporal_threads.fanout.activity.heartbeat import AutoHeartbeat
+from temporal_threads.fanout.activity.pacing import WorkerPacing
 from temporal_threads.fanout.activity.roles import run_in_role
 from temporal_threads.locks.in_activity.running import note_running_activity
 from temporal_threads.locks.in_activity.supervisor import run_under_leases
@@ -30,11 +30,13 @@ class ActivityInbound(ActivityInboundInterceptor):
         next: ActivityInboundInterceptor,
         client: Callable[[], Client],
         config: Callable[[], WorkerConfig],
+        pacing: WorkerPacing,
     ) -> None:
         """``client`` gives the worker's connection, without the user's converter."""
         super().__init__(next)
         self._client = client
         self._config = config
+        self._pacing = pacing
 
     def init(self, outbound: ActivityOutboundInterceptor) -> None:
         self._heartbeat = AutoHeartbeat(outbound)
@@ -42,9 +44,13 @@ class ActivityInbound(ActivityInboundInterceptor):
 
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:
         note_running_activity(input.headers)
-        cancel = partial(compat.cancel_activity, self)
-        return await run_under_leases(input, self._execute_in_role, self._client, cancel)
+        return await run_under_leases(input, self._execute_in_role, self._client, self._cancel)
+
+    def _cancel(self) -> None:
+        compat.cancel_activity(self)
 
     async def _execute_in_role(self, input: ExecuteActivityInput) -> Any:
         input, execute = with_current_thread(input), self.next.execute_activity
-        return await run_in_role(input, execute, self._heartbeat, self._client, self._config)
+        return await run_in_role(
+            input, execute, self._heartbeat, self._client, self._config, self._pacing, self._cancel
+        )

@@ -32,6 +32,7 @@ from temporal_threads.channels.carry.pages import PageWorkflow, VersionedPageWor
 from temporal_threads.client.lookup import plain_client
 from temporal_threads.client.server_kind import is_time_skipping_server
 from temporal_threads.compat import plugin_order
+from temporal_threads.fanout.activity.pacing import WorkerPacing
 from temporal_threads.fanout.workflow.coordinator import fan_out, pinned_fan_out
 from temporal_threads.locks.delivery.activity import DeliveryActivity
 from temporal_threads.locks.in_process.hosting import register_plugin_class
@@ -166,7 +167,7 @@ class ThreadsPlugin(SimplePlugin):
         return next(replayer, histories)
 
     def _interceptor(self) -> _WorkerInterceptor:
-        return _WorkerInterceptor(Settings(self.limits, self.tuning))
+        return _WorkerInterceptor(self, Settings(self.limits, self.tuning))
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
         config = worker.config(active_config=True)
@@ -194,7 +195,9 @@ register_plugin_class(ThreadsPlugin)
 class _WorkerInterceptor(Interceptor):
     """Makes the workflow and activity interceptors of one worker, and holds what they share."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, plugin: ThreadsPlugin, settings: Settings) -> None:
+        self._plugin = plugin
+        self._pacing = WorkerPacing(self._client_with_plugin, self.config)
         self.settings = settings
         self.worker: Worker | None = None
         """Set when the worker starts to run."""
@@ -211,6 +214,11 @@ class _WorkerInterceptor(Interceptor):
         assert self.worker is not None
         return plain_client(self.worker.client)
 
+    def _client_with_plugin(self) -> Client:
+        """Give a plain client that takes locks as the plugin says, be that only on the worker."""
+        plain = self.client()
+        return Client(plain.service_client, namespace=plain.namespace, plugins=[self._plugin])
+
     def config(self) -> WorkerConfig:
         assert self.worker is not None
         return self.worker.config(active_config=True)
@@ -221,7 +229,7 @@ class _WorkerInterceptor(Interceptor):
         return self._inbound
 
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
-        return ActivityInbound(next, self.client, self.config)
+        return ActivityInbound(next, self.client, self.config, self._pacing)
 
 
 def _finish_client(config: ClientConfig) -> None:

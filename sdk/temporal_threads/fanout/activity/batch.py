@@ -100,6 +100,7 @@ class BatchRunner(ABC):
         A sync call cannot be interrupted at its timeout, so it is failed when it returns late.
         """
         try:
+            self._raise_if_unpaced()
             self._make_sync_calls()
             for _ in self._combine():
                 pass
@@ -114,6 +115,7 @@ class BatchRunner(ABC):
 
         A call that passes its timeout is cancelled.
         """
+        self._raise_if_unpaced()
         this_task, calls = asyncio.current_task(), self._calls()
         assert this_task is not None
         # An interceptor, or an event loop that is closing, may cancel just the task.
@@ -133,6 +135,14 @@ class BatchRunner(ABC):
                 # A slow combine must not block heartbeats.
                 await asyncio.sleep(0)
         return self._batch_result()
+
+    def _raise_if_unpaced(self) -> None:
+        if self._request.paced and not self._request.has_tokens:
+            raise FanOutError(
+                f"the worker that took {self._definition.name}() has no ThreadsPlugin, which rate= "
+                "needs: add it to every worker on its task queue",
+                non_retryable=True,
+            )
 
     def _make_sync_calls(self) -> None:
         in_thread = self._batch.activity.in_thread

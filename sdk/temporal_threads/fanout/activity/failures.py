@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 
 from temporalio import activity, exceptions
 from temporalio.converter import PayloadConverter
@@ -67,12 +68,12 @@ def looks_fatal(error: BaseException) -> bool:
     return isinstance(error, FanOutError | LimitError | LockLostError) and error.non_retryable
 
 
-def timeout_error() -> exceptions.TimeoutError:
+def timeout_error(heartbeat: Sequence[object] = ()) -> exceptions.TimeoutError:
     """Make the error that the server would give for an item that timed out while running alone."""
     return exceptions.TimeoutError(
         "activity StartToClose timeout",
         type=exceptions.TimeoutType.START_TO_CLOSE,
-        last_heartbeat_details=[],
+        last_heartbeat_details=[*heartbeat],
     )
 
 

@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from temporalio import activity
 from temporalio.worker import ActivityOutboundInterceptor
 
 _MAX_INTERVAL_SECONDS = 1.0
@@ -18,10 +19,31 @@ class AutoHeartbeat(ActivityOutboundInterceptor):
     """
 
     _details: Sequence[object] | None = None
+    _is_silent = False
+    shown_info: activity.Info | None = None
+    """What ``activity.info()`` gives in place of the server's description, if anything."""
+
+    @property
+    def details(self) -> Sequence[object]:
+        """The details of the latest heartbeat, which may be from an earlier attempt."""
+        return super().info().heartbeat_details if self._details is None else self._details
+
+    def info(self) -> activity.Info:
+        return self.shown_info or super().info()
 
     def heartbeat(self, *details: object) -> None:
-        self._details = details
-        super().heartbeat(*details)
+        if not self._is_silent:
+            self._details = details
+            super().heartbeat(*details)
+
+    def beat(self) -> None:
+        # A heartbeat without details would erase the checkpoint that the user's code resumes from
+        # on its next attempt.
+        self.heartbeat(*self.details)
+
+    def fall_silent(self) -> None:
+        """Drop all further heartbeats, including the activity's own."""
+        self._is_silent = True
 
     @contextmanager
     def beating(self) -> Iterator[None]:
@@ -33,12 +55,10 @@ class AutoHeartbeat(ActivityOutboundInterceptor):
             task.cancel()
 
     async def _beat_regularly(self) -> None:
-        info = self.info()
+        info = super().info()
         if info.heartbeat_timeout is None:
             return
         interval = min(info.heartbeat_timeout.total_seconds() / 4, _MAX_INTERVAL_SECONDS)
         while True:
             await asyncio.sleep(interval)
-            # A heartbeat without details would erase the checkpoint that the user's code resumes
-            # from on its next attempt.
-            self.heartbeat(*(info.heartbeat_details if self._details is None else self._details))
+            self.beat()

@@ -26,7 +26,7 @@ class ListRunner(BatchRunner):
 
     def __init__(self, definition: WorkDefinition, request: BatchRequest) -> None:
         super().__init__(definition, request)
-        self._calls_once = request.rate_limited
+        self._calls_once = request.rate_limited or request.paced
         """Whether each call must be an activity of its own, so that a rate limit can count it."""
         self._ends = [len(self._items)]
         """Where each list that is still to be tried ends, with the nearest last."""

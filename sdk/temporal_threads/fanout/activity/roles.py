@@ -16,6 +16,7 @@ from temporal_threads.fanout import values
 from temporal_threads.fanout.activity.deaths import report_of_death
 from temporal_threads.fanout.activity.heartbeat import AutoHeartbeat
 from temporal_threads.fanout.activity.on_failed import with_failed_items
+from temporal_threads.fanout.activity.pacing import PacedAttempt, WorkerPacing
 from temporal_threads.fanout.activity.reservation import reserve_room
 from temporal_threads.fanout.names import ROLE_HEADER
 from temporal_threads.fanout.paging import Page
@@ -30,18 +31,33 @@ async def run_in_role(
     heartbeat: AutoHeartbeat,
     client: Callable[[], Client],
     config: Callable[[], WorkerConfig],
+    pacing: WorkerPacing,
+    cancel: Callable[[], None],
 ) -> object:
     """Run an activity by calling ``execute``, and give the result that it should complete with.
 
     An activity that no fan-out started is left alone. Batches, loaders and ``on_failed`` get
     heartbeats, a loader's page is packed, and a result that the caller does not want is dropped.
-    Room is reserved for a result that is larger than the activity's allowance.
+    Items first get their tokens, if the fan-out has a rate limit. Room is reserved for a result
+    that is larger than the activity's allowance.
     """
     role = wire.header(input.headers, ROLE_HEADER, ActivityRole)
     if role is None:
         return await execute(input)
     began = time.monotonic()
-    if role.kind == ActivityRole.ITEM:
+
+    async def execute_paced(input: ExecuteActivityInput) -> RawValue:
+        nonlocal began
+        attempt = PacedAttempt(input, role, pacing, heartbeat, cancel)
+        result = await attempt.run(execute)
+        began = attempt.granted_at or began
+        return result
+
+    result: object
+    if role.kind == ActivityRole.ITEM and role.HasField("pacing"):
+        result = await execute_paced(input)
+        size = result.payload.ByteSize()
+    elif role.kind == ActivityRole.ITEM:
         result = await execute(input)
         if not role.value_bytes:
             return None
@@ -55,7 +71,8 @@ async def run_in_role(
                 return None
             if report := await report_of_death(input.args[0], client):
                 return report
-            result = await execute(_within_rate_limits(input, config()))
+            input = _within_rate_limits(input, config())
+            result = await (execute_paced(input) if role.HasField("pacing") else execute(input))
         size = result.payload.ByteSize() if isinstance(result, RawValue) else 0
     if 0 < role.allowance < size:
         with heartbeat.beating():
