@@ -138,6 +138,9 @@ class Backlog:
         """When the earliest retry is due, or infinity if there is none."""
         return self._retries[0][0] if self._retries else math.inf
 
+    def count_due_retries(self, now: float) -> int:
+        return sum(len(span.items) for at, _, span in self._retries if at <= now)
+
     def is_crowded_out(self, now: float, running: int) -> bool:
         """Whether the earliest retry is due, and may not start beside ``running`` activities."""
         return self.next_retry_at <= now and 0 < self._retries[0][2].earlier.crowd <= running

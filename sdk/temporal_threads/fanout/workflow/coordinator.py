@@ -197,6 +197,7 @@ class _FanOutCoordinator:
         """Cancel the items and wait for them. Then give ``on_failed`` those that have failed."""
         parts = self._parts
         parts.outcomes.stopping = True
+        parts.pace.give_up_tokens()
         parts.children.cancel()
         await parts.activities.cancel_and_wait()
         await parts.children.wait()

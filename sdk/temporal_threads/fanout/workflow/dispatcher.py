@@ -13,6 +13,7 @@ from temporal_threads.fanout.workflow.bounds import RunBounds
 from temporal_threads.fanout.workflow.events import EventQueue
 from temporal_threads.fanout.workflow.launcher import ItemLauncher
 from temporal_threads.fanout.workflow.outbox import ResultOutbox
+from temporal_threads.fanout.workflow.pace import Pace
 from temporal_threads.fanout.workflow.reruns import Reruns
 from temporal_threads.fanout.workflow.warm_up import WarmUp
 from temporal_threads.proto.fanout_pb2 import FanOutState
@@ -43,6 +44,7 @@ class BatchDispatcher:
         bounds: RunBounds,
         events: EventQueue,
         launcher: ItemLauncher,
+        pace: Pace,
         reruns: Reruns,
         backlog: Backlog,
         outbox: ResultOutbox,
@@ -54,6 +56,7 @@ class BatchDispatcher:
         self._bounds = bounds
         self._events = events
         self._launcher = launcher
+        self._pace = pace
         self._reruns = reruns
         self._backlog = backlog
         self._outbox = outbox
@@ -91,6 +94,8 @@ class BatchDispatcher:
         """Start as many items as may start now, with due retries first."""
         backlog, now = self._backlog, workflow.time()
         self._warm_up.end_if_complete()
+        if winding_down or self._state.paused:
+            self._pace.give_up_tokens()
         if (length := self._run.info.get_current_history_length()) != self._task_history_length:
             self._task_history_length, self._starts_in_task = length, 0
         while (free := self._free_slots()) > 0 and not self._is_held(winding_down, caller_is_busy):
@@ -99,7 +104,11 @@ class BatchDispatcher:
                 return self._events.wake_by(now)
             if backlog.is_crowded_out(now, self.slots_in_use):
                 return
-            count = self._batch_size(free)
+            if not self._pace.admits(free, self._count_due):
+                if backlog.retry_count and backlog.next_retry_at > now:
+                    self._events.wake_by(backlog.next_retry_at)
+                return
+            count = self._pace.cap(self._batch_size(free))
             span = backlog.take_retry(now, count)
             if span is None and not self._retries_fill_half_the_window():
                 span = backlog.take(count, self._batch_bytes())
@@ -127,7 +136,7 @@ class BatchDispatcher:
         return (
             has_room
             and backlog.size + self._running_size <= bounds.window_bytes
-            and ready <= 2 * bounds.concurrency * self._batch_size(1)
+            and ready <= 2 * bounds.concurrency * self._pace.cap(self._batch_size(1))
         )
 
     def _is_held(self, winding_down: bool, caller_is_busy: bool) -> bool:
@@ -142,6 +151,13 @@ class BatchDispatcher:
             or outbox.deliveries_needed > _MAX_PENDING_DELIVERIES
             or (job.streams and caller_is_busy and len(outbox) >= bounds.concurrency)
         )
+
+    def _count_due(self) -> int:
+        """Give how many items could start now, if there were slots for all."""
+        backlog = self._backlog
+        ready = backlog.item_count - backlog.retry_count
+        due = backlog.count_due_retries(workflow.time())
+        return due if self._retries_fill_half_the_window() else due + ready
 
     def _retries_fill_half_the_window(self) -> bool:
         """New items are then held back, as they may fail too."""

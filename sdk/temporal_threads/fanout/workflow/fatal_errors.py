@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
+from temporalio.common import RawValue
 from temporalio.exceptions import ActivityError, ApplicationError
 
 from temporal_threads import compat
 from temporal_threads.errors import FanOutError, LimitError, LockLostError, ThreadsError
 from temporal_threads.proto.fanout_pb2 import BatchResult, FanOutJob
+from temporal_threads.runtime import wire
 from temporal_threads.threads.failures import unpack
 
 
@@ -43,6 +47,19 @@ def raise_if_unregistered(wrapper: ActivityError, suffix: str = "") -> None:
 def needs_newer_worker(job: FanOutJob) -> bool:
     """Whether an activity worker of the first release would get the job's items wrong."""
     return job.per_batch or job.combines or job.HasField("rate")
+
+
+def paced_result(job: FanOutJob, result: RawValue) -> BatchResult:
+    """Read what a paced ordinary activity returned. Raise if its worker has not paced it."""
+    with suppress(ValueError):
+        batch = wire.decode(result, BatchResult)
+        if batch.version and (batch.waited_seconds or batch.handed_back_attempt):
+            return batch
+    raise FanOutError(
+        f"the worker that took {job.work.activity}() has ignored rate=, because it has no "
+        "ThreadsPlugin or an older temporal-threads: every worker on its task queue needs this one",
+        non_retryable=True,
+    )
 
 
 def raise_if_worker_is_too_old(job: FanOutJob, batch: BatchResult) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from temporalio.api.common.v1 import Payload
@@ -9,7 +11,7 @@ from temporalio.worker import ContinueAsNewInput, StartActivityInput
 
 from temporal_threads.fanout.names import ROLE_HEADER
 from temporal_threads.fanout.sizes import PayloadSizes
-from temporal_threads.proto.fanout_pb2 import ActivityRole, FanOutJob
+from temporal_threads.proto.fanout_pb2 import ActivityRole, FanOutJob, Pacing
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.continuation import Participant
 from temporal_threads.runtime.run import Run
@@ -25,12 +27,14 @@ class RoleHeaders:
 
     def __init__(self, run: Run) -> None:
         self._by_activity: dict[str, dict[str, Payload]] = {}
+        self._work = ActivityRole()
 
     def configure(self, job: FanOutJob, sizes: PayloadSizes, allowance: int) -> None:
         """Work out the headers for the activities of ``job``."""
         work = ActivityRole(kind=ActivityRole.BATCH if job.batched else ActivityRole.ITEM)
         if job.keep_results or job.combines:
             work.value_bytes, work.allowance = sizes.value, allowance
+        self._work = work
         roles = {
             job.loader.activity: ActivityRole(kind=ActivityRole.LOADER, value_bytes=sizes.value),
             job.on_failed.activity: ActivityRole(kind=ActivityRole.ON_FAILED),
@@ -40,6 +44,17 @@ class RoleHeaders:
         caller = headers_naming(job.caller_path, job.caller_name)
         for name, role in roles.items():
             self._by_activity[name] = {**caller, ROLE_HEADER: wire.encode_header(role)}
+
+    @contextmanager
+    def pacing(self, activity_type: str, pacing: Pacing) -> Iterator[None]:
+        """Have the work activity that is started during this block take tokens."""
+        headers, role = self._by_activity[activity_type], ActivityRole(pacing=pacing)
+        role.MergeFrom(self._work)
+        self._by_activity[activity_type] = {**headers, ROLE_HEADER: wire.encode_header(role)}
+        try:
+            yield
+        finally:
+            self._by_activity[activity_type] = headers
 
     def add_to(self, input: StartActivityInput) -> StartActivityInput:
         """Add the headers for the activity's type.

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from temporalio.common import RawValue
 
-from temporal_threads.fanout import values
+from temporal_threads.fanout import token_life, values
 from temporal_threads.fanout.sizes import PayloadSizes
 from temporal_threads.fanout.workflow import start_options
 from temporal_threads.fanout.workflow.activities import RunningActivities
@@ -16,11 +17,13 @@ from temporal_threads.fanout.workflow.batching import SLICE_SECONDS
 from temporal_threads.fanout.workflow.children import RunningChildren
 from temporal_threads.fanout.workflow.events import EventQueue
 from temporal_threads.fanout.workflow.fatal_errors import needs_newer_worker
+from temporal_threads.fanout.workflow.headers import RoleHeaders
 from temporal_threads.fanout.workflow.outcomes import ItemOutcomes
+from temporal_threads.fanout.workflow.pace import Pace
 from temporal_threads.fanout.workflow.reruns import Reruns
 from temporal_threads.fanout.workflow.reservations import ResultReservations
 from temporal_threads.fanout.workflow.thread_items import ThreadItems
-from temporal_threads.proto.fanout_pb2 import ActivitySpec, BatchRequest, FanOutState
+from temporal_threads.proto.fanout_pb2 import ActivitySpec, BatchRequest, FanOutState, Pacing
 from temporal_threads.runtime import wire
 
 
@@ -37,6 +40,8 @@ class ItemLauncher:
         reservations: ResultReservations,
         reruns: Reruns,
         outcomes: ItemOutcomes,
+        pace: Pace,
+        headers: RoleHeaders,
         sizes: PayloadSizes,
     ) -> None:
         self._state = state
@@ -46,11 +51,15 @@ class ItemLauncher:
         self._reservations = reservations
         self._reruns = reruns
         self._outcomes = outcomes
+        self._pace = pace
+        self._headers = headers
         self._sizes = sizes
         self._threads = ThreadItems(state, events, children) if job.HasField("threads") else None
         self._shared_args = [*map(values.raw, values.unpack(job.work.args))]
         self._slice_seconds = SLICE_SECONDS
-        if job.batched and (job.batch_size or job.per_batch):
+        if job.HasField("rate"):
+            self._slice_seconds = token_life.SLICE_SECONDS
+        elif job.batched and (job.batch_size or job.per_batch):
             self._slice_seconds = max(SLICE_SECONDS, start_options.item_seconds(job.work))
         self._first_attempt = start_options.first_attempt(job.work)
         self._whole_batch = start_options.whole_batch(job.work, self._slice_seconds)
@@ -72,16 +81,36 @@ class ItemLauncher:
 
         def activity_ended(activity: asyncio.Future[RawValue]) -> None:
             on_end()
-            self._outcomes.activity_ended(span, activity)
+            batch = self._outcomes.activity_ended(span, activity)
+            self._pace.ended(activity_id, batch)
 
-        if self._threads is not None:
-            return self._threads.start(span, self._reservations.allowance, thread_ended)
         job = self._job
-        activity_id = self._activities.start(
-            job.work.activity, self._arguments(span), self._options(span), activity_ended
-        )
+        if self._threads is not None:
+            self._pace.started("", 1)
+            return self._threads.start(span, self._reservations.allowance, thread_ended)
+        options, header = self._options(span), ExitStack()
+        with header:
+            if job.HasField("rate"):
+                options, timeout = start_options.paced(options, alone=len(span.items) == 1)
+                pacing = self._pacing(span, timeout)
+                header.enter_context(self._headers.pacing(job.work.activity, pacing))
+            activity_id = self._activities.start(
+                job.work.activity, self._arguments(span), options, activity_ended
+            )
+        self._pace.started(activity_id, len(span.items))
         if job.keep_results or job.combines:
             self._reservations.open(activity_id)
+
+    def _pacing(self, span: ItemRange, timeout: float) -> Pacing:
+        job = self._job
+        pacing = Pacing(
+            rate=job.rate, tokens=len(span.items), timeout_seconds=timeout, per_batch=job.per_batch
+        )
+        if not job.batched:
+            pacing.item.retry.CopyFrom(job.work.retry)
+            pacing.item.heartbeat_seconds = job.work.heartbeat_seconds
+            pacing.earlier_attempts = span.earlier.count
+        return pacing
 
     def _options(self, span: ItemRange) -> start_options.StartOptions:
         if len(span.items) > 1:
@@ -108,6 +137,7 @@ class ItemLauncher:
             report_death=alone and self._reruns.wants_deaths_reported,
             version=job.version,
             combines=job.combines,
+            paced=job.HasField("rate"),
         )
         if needs_newer_worker(job) or (span.earlier.charged and not alone):
             request.newer_items = span.packed()

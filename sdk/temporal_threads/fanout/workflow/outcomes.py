@@ -11,11 +11,13 @@ from temporalio.common import RawValue
 from temporalio.exceptions import ActivityError, RetryState
 
 from temporal_threads.fanout import values
+from temporal_threads.fanout.names import TIMEOUT_ERROR_TYPE
 from temporal_threads.fanout.sizes import PayloadSizes, packed_size, too_large
 from temporal_threads.fanout.values import payload_bytes
 from temporal_threads.fanout.workflow.backlog import ItemRange
 from temporal_threads.fanout.workflow.batching import record_speed
 from temporal_threads.fanout.workflow.fatal_errors import (
+    paced_result,
     raise_if_fatal,
     raise_if_unregistered,
     raise_if_worker_is_too_old,
@@ -53,8 +55,11 @@ class ItemOutcomes:
         self.stopping = False
         """Whether the fan-out has cancelled its items. One that is cut short has not failed."""
 
-    def activity_ended(self, span: ItemRange, activity: asyncio.Future[RawValue]) -> None:
-        """Handle the end of the activity that ran ``span``."""
+    def activity_ended(
+        self, span: ItemRange, activity: asyncio.Future[RawValue]
+    ) -> BatchResult | None:
+        """Handle the end of the activity that ran ``span``, and give its ``BatchResult`` if any."""
+        batch = None
         with self._counting():
             try:
                 result = activity.result()
@@ -62,9 +67,12 @@ class ItemOutcomes:
                 self._activity_failed(span, error)
             else:
                 if self._job.batched:
-                    self._batch_completed(span, wire.decode(result, BatchResult))
+                    self._batch_completed(span, batch := wire.decode(result, BatchResult))
+                elif self._job.HasField("rate"):
+                    self._batch_completed(span, batch := paced_result(self._job, result))
                 else:
                     self._item_succeeded(span.first, result)
+        return batch
 
     def thread_ended(self, span: ItemRange, outcome: RawValue | BaseException) -> None:
         """Handle the result or the error of the thread that ran the one item of ``span``."""
@@ -102,6 +110,8 @@ class ItemOutcomes:
         if batch.dead_attempt and self._reruns.retry_reported_death(span, batch):
             return
         raise_if_worker_is_too_old(self._job, batch)
+        if batch.handed_back_attempt:
+            return self._reruns.put_back(span, batch)
         failures, results = values.unpack_indexed(batch.failures), values.unpack(batch.results)
         failed = {*failures, *(index for group in batch.retries for index in group.indexes)}
         succeeded = (index for index in span.indexes[: batch.ran] if index not in failed)
@@ -134,6 +144,8 @@ class ItemOutcomes:
 
     def _activity_failed(self, span: ItemRange, wrapper: ActivityError) -> None:
         error = wrapper.cause or wrapper
+        if isinstance(error, exceptions.ApplicationError) and error.type == TIMEOUT_ERROR_TYPE:
+            error = error.cause or error
         if self.stopping and (
             isinstance(error, exceptions.CancelledError)
             or wrapper.retry_state == RetryState.CANCEL_REQUESTED

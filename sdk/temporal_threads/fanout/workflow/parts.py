@@ -20,12 +20,14 @@ from temporal_threads.fanout.workflow.headers import RoleHeaders
 from temporal_threads.fanout.workflow.launcher import ItemLauncher
 from temporal_threads.fanout.workflow.outbox import ResultOutbox
 from temporal_threads.fanout.workflow.outcomes import ItemOutcomes
+from temporal_threads.fanout.workflow.pace import ActivityPace, Pace
 from temporal_threads.fanout.workflow.remainders import Remainders
 from temporal_threads.fanout.workflow.reruns import Reruns
 from temporal_threads.fanout.workflow.reservations import ResultReservations
 from temporal_threads.fanout.workflow.source import ItemSource
 from temporal_threads.fanout.workflow.subtotals import Subtotals
 from temporal_threads.fanout.workflow.tally import Tally
+from temporal_threads.fanout.workflow.thread_pace import ThreadPace
 from temporal_threads.proto.fanout_pb2 import FanOutState
 from temporal_threads.runtime.budget import Budget
 from temporal_threads.runtime.gates import ReplayGate
@@ -66,6 +68,7 @@ class FanOutParts:
         reruns = Reruns(state.job, backlog, sizes)
         outcomes = self.outcomes = ItemOutcomes(run, state, reruns, tally, sizes)
         source = self.source = ItemSource(state, backlog, activities, sizes)
+        pace = self.pace = _pace_of(run, state, events)
         launcher = ItemLauncher(
             state,
             events=events,
@@ -74,6 +77,8 @@ class FanOutParts:
             reservations=reservations,
             reruns=reruns,
             outcomes=outcomes,
+            pace=pace,
+            headers=run.part(RoleHeaders),
             sizes=sizes,
         )
         self.dispatcher = BatchDispatcher(
@@ -82,6 +87,7 @@ class FanOutParts:
             bounds=bounds,
             events=events,
             launcher=launcher,
+            pace=pace,
             reruns=reruns,
             backlog=backlog,
             outbox=outbox,
@@ -112,8 +118,9 @@ class FanOutParts:
 
     @property
     def is_busy(self) -> bool:
-        """Whether this run has items running, merges, or failed items for ``on_failed``."""
-        return bool(self.dispatcher.running or self.subtotals.merges or self.dead_letters.pending)
+        """Whether this run has items running, merges, a take, or failed items for ``on_failed``."""
+        running = self.dispatcher.running or self.subtotals.merges
+        return bool(running or self.pace.busy or self.dead_letters.pending)
 
     def share_room_for_results(self) -> None:
         """Divide the room for results by the present concurrency, and tell later activities."""
@@ -132,6 +139,14 @@ def _note_origin(run: Run, state: FanOutState) -> None:
         assert info.parent is not None
         lineage.first_id, lineage.first_run_id = info.workflow_id, info.first_execution_run_id
         lineage.caller_id = info.parent.workflow_id
+
+
+def _pace_of(run: Run, state: FanOutState, events: EventQueue) -> Pace:
+    if not state.job.HasField("rate"):
+        return Pace()
+    if state.job.HasField("threads"):
+        return ThreadPace(state.job, events, run.settings.tuning.fan_out_starts_per_task)
+    return ActivityPace(state, events)
 
 
 def _take_backlog(state: FanOutState) -> Backlog:

@@ -78,6 +78,22 @@ class Reruns:
             due = workflow.time() + group.delay_seconds
             self._backlog.add(ItemRange(indexes, [*map(span.item, indexes)], 0, due, earlier))
 
+    def put_back(self, span: ItemRange, batch: BatchResult) -> None:
+        """Put back items whose worker shut down while they waited for tokens."""
+        if not (failed := batch.handed_back_attempt - 1):
+            return self._backlog.add(span)
+        before = span.earlier
+        earlier = EarlierAttempts(
+            count=before.count + failed,
+            charged=before.charged + failed,
+            seconds=before.seconds + batch.seconds,
+            checkpoint=values.unpack_indexed(batch.checkpoints).get(span.first, before.checkpoint),
+            crowd=before.crowd,
+        )
+        if len(earlier.checkpoint) + len(span.items[0]) > self._sizes.value:
+            earlier.checkpoint = b""
+        self._retry_alone(span, span.first, earlier, 0)
+
     def retry_failed(
         self,
         span: ItemRange,

@@ -13,6 +13,8 @@ from temporal_threads.proto.fanout_pb2 import ActivitySpec, EarlierAttempts
 
 _MERGE_TIMEOUT = timedelta(minutes=5)
 _MERGE_ATTEMPTS = 10
+_NO_TIMEOUT = timedelta(days=3650)
+_PACED_HEARTBEAT_TIMEOUT = timedelta(seconds=10)
 
 
 class StartOptions(TypedDict):
@@ -89,6 +91,20 @@ def whole_batch(spec: ActivitySpec, slice_seconds: float) -> StartOptions:
             # The extra second lets the batch report that its last item timed out.
             options[name] = timeout + timedelta(seconds=slice_seconds + 1)
     return options
+
+
+def paced(options: StartOptions, *, alone: bool) -> tuple[StartOptions, float]:
+    """Give options that let an activity wait for tokens, and the timeout that its worker enforces.
+
+    A single item keeps its schedule-to-close timeout, as only the server sees all its attempts.
+    """
+    timeouts = options["start_to_close_timeout"], options["schedule_to_close_timeout"]
+    options = options.copy()
+    options["start_to_close_timeout"] = _NO_TIMEOUT
+    options["heartbeat_timeout"] = options["heartbeat_timeout"] or _PACED_HEARTBEAT_TIMEOUT
+    if not alone:
+        options["schedule_to_close_timeout"] = None
+    return options, min(filter(None, timeouts)).total_seconds()
 
 
 def _timeout(seconds: float) -> timedelta | None:

@@ -1,0 +1,108 @@
+"""Holding the starts of a fan-out's activities to what its rate limit can serve."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from temporal_threads.fanout.names import TOKEN_WAIT_SIGNAL
+from temporal_threads.fanout.workflow.events import EventQueue
+from temporal_threads.proto.fanout_pb2 import BatchResult, FanOutState, TokenWait
+
+# A @per_item batch has at most the tokens of this long, so that calls come evenly.
+_RATE_SECONDS_PER_BATCH = 0.2
+# It is also expected to end after this long, which leaves room to be wrong before tokens expire.
+_WORK_SECONDS_PER_BATCH = 0.25
+# Waits are kept between these two. A shorter one may be no more than the call to the rate limit.
+_SHORT_WAIT_SECONDS = 0.4
+_LONG_WAIT_SECONDS = 0.8
+# While a burst lasts nobody waits, so the waits alone would let in far too many.
+_MAX_RATE_SECONDS_WAITING = 1.5
+_FIRST_WAITERS = 2
+
+
+class Pace:
+    """What the dispatcher asks before each start. This base class is for a job without a rate."""
+
+    @property
+    def busy(self) -> bool:
+        """Whether something is under way that the run has to wait for before it ends."""
+        return False
+
+    def admits(self, free_slots: int, count_due: Callable[[], int]) -> bool:
+        """Whether one more activity or thread may start. If not, an event follows once it may."""
+        return True
+
+    def cap(self, batch_size: int) -> int:
+        """Give how many items the next batch may have, of ``batch_size``."""
+        return batch_size
+
+    def started(self, activity_id: str, items: int) -> None:
+        """Note a start. A thread has no ``activity_id``."""
+
+    def ended(self, activity_id: str, result: BatchResult | None) -> None:
+        """Note the end of an activity, which has no ``result`` if it has failed."""
+
+    def give_up_tokens(self) -> None:
+        """Note that nothing will start for a while."""
+
+
+class ActivityPace(Pace):
+    """The pace of activities, which take their tokens on their workers.
+
+    An activity that waits for tokens takes up a worker's slot. So only a few may be *waiters*: from
+    their start until they end, or signal that they have their tokens. Their number grows while
+    waits are short, and shrinks while they are long, as when other callers share the limit.
+    """
+
+    def __init__(self, state: FanOutState, events: EventQueue) -> None:
+        self._state = state
+        terms = self._terms = state.job.rate.terms
+        self._per_second = terms.rate / terms.per_seconds
+        state.max_waiters = state.max_waiters or _FIRST_WAITERS
+        self._running: dict[str, int] = {}
+        self._waiters: dict[str, int] = {}
+        """The number of tokens that each waiter wants, by its activity ID."""
+        TOKEN_WAIT_SIGNAL.listen(lambda news: events.post(partial(self._on_signal, news)))
+
+    def admits(self, free_slots: int, count_due: Callable[[], int]) -> bool:
+        waiters = len(self._waiters)
+        return waiters < self._state.max_waiters and (
+            waiters < _FIRST_WAITERS
+            or sum(self._waiters.values()) < self._per_second * _MAX_RATE_SECONDS_WAITING
+        )
+
+    def cap(self, batch_size: int) -> int:
+        most: float = self._terms.burst
+        if not self._state.job.per_batch:
+            speed = self._state.speed
+            items_per_second = speed.items / max(speed.seconds, 1e-9)
+            in_time = items_per_second * _WORK_SECONDS_PER_BATCH
+            most = min(most, self._per_second * _RATE_SECONDS_PER_BATCH, in_time)
+        return max(min(batch_size, math.floor(most)), 1)
+
+    def started(self, activity_id: str, items: int) -> None:
+        self._running[activity_id] = self._waiters[activity_id] = items
+
+    def ended(self, activity_id: str, result: BatchResult | None) -> None:
+        if result and result.waited_seconds:
+            self._note_grant(activity_id, result.waited_seconds)
+        del self._running[activity_id]
+        self._waiters.pop(activity_id, None)
+
+    def _note_grant(self, activity_id: str, seconds: float) -> None:
+        if self._waiters.pop(activity_id, None) is None:
+            return
+        state = self._state
+        if seconds > _LONG_WAIT_SECONDS:
+            state.max_waiters = max(min(state.max_waiters - 1, len(self._waiters) + 1), 1)
+        elif seconds < _SHORT_WAIT_SECONDS:
+            concurrency = state.concurrency or state.job.concurrency
+            state.max_waiters = min(state.max_waiters + 1, concurrency)
+
+    def _on_signal(self, news: TokenWait) -> None:
+        if not news.waiting:
+            self._note_grant(news.activity_id, news.seconds)
+        elif news.activity_id in self._running:
+            self._waiters[news.activity_id] = self._running[news.activity_id]
