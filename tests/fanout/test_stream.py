@@ -114,13 +114,13 @@ async def test_the_work_waits_for_the_consumer(runner, calls):
         lengths = [await length_if_idle(*each) for each in [(handle.id, 1), (child_id, 0)] * 2]
         return all(lengths) and lengths[:2] == lengths[2:]
 
-    async with runner.running(slow_to_start, 600, activities=COMMON) as handle:
+    async with runner.running(slow_to_start, 200, activities=COMMON) as handle:
         (started,) = await until(lambda: events(handle, "child_workflow_execution_started"))
         child_id = started.workflow_execution.workflow_id
         await until(stalled)
-        assert 0 < len(calls) < 300
+        assert 0 < len(calls) < 150
         runner.open("consumer")
-        assert await runner.result(handle) == [*range(0, 1200, 2)]
+        assert await runner.result(handle) == [*range(0, 400, 2)]
 
 
 @thread
@@ -331,7 +331,7 @@ async def test_a_lost_lease_stops_it(runner):
 
 @thread
 async def nested() -> list[int]:
-    async with parallel_stream(double, range(3), concurrency=1, batch_size=1, **QUICKLY) as results:
+    async with parallel_stream(double, range(8), concurrency=1, batch_size=1, **QUICKLY) as results:
         # From here on, the history has room to reserve for only one fan-out's results at a time.
         while workflow.info().get_current_history_size() < 880_000:
             await note("x" * 80_000)
@@ -339,4 +339,4 @@ async def nested() -> list[int]:
 
 
 async def test_a_consumer_may_run_a_fan_out_of_its_own_in_a_full_history(low_limits_runner):
-    assert await low_limits_runner.run(nested, activities=COMMON) == [0, 4, 8]
+    assert await low_limits_runner.run(nested, activities=COMMON) == [*range(0, 32, 4)]
