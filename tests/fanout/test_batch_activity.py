@@ -207,6 +207,31 @@ async def test_many_large_failures_are_shortened_to_fit():
     assert {error.type for error in failed.values()} == {"OSError"}
 
 
+async def test_failures_lose_their_traces_before_their_messages_and_details():
+    @per_batch
+    def caught(rows: list[int]) -> list[Exception]:
+        errors = []
+        for n in rows:
+            try:
+                raise ApplicationError(f"row {n} is bad", n, non_retryable=True)
+            except ApplicationError as error:
+                errors.append(error)
+        return errors
+
+    answer = await run(caught, range(100), failure_bytes=10_000)
+    first, *others = failed = failures(answer).values()
+    assert len(answer.failures) <= 10_000
+    assert [(e.message, *e.details) for e in failed] == [(f"row {n} is bad", n) for n in range(100)]
+    assert first.failure.stack_trace
+    assert not any(each.failure.stack_trace for each in others)
+
+
+async def test_a_batch_of_items_stops_rather_than_shorten_its_failures():
+    answer = await run(scripted, ["listed"] * 100, failure_bytes=10_000)
+    assert 1 < answer.ran < 100
+    assert all(each.failure.stack_trace for each in failures(answer).values())
+
+
 async def test_results_that_do_not_fit_name_the_batch_size():
     with pytest.raises(LimitError, match="pass a batch_size below") as caught:
         await run(wordy, [1, 0] * 500)

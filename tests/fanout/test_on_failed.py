@@ -26,7 +26,7 @@ from temporal_threads.testing import Harness
 from tests.fanout.executors import in_a_process, in_threads
 from tests.fanout.support import CALLS, QUICKLY, fan_out_runs, numbers
 from tests.fanout.test_fleets import Cipher, Visit, follow_up
-from tests.support import LIGHT_RUNNER, ProgramRunner, until
+from tests.support import LIGHT_RUNNER, MINUTE, ONCE, ProgramRunner, until
 
 
 @per_item
@@ -242,3 +242,55 @@ async def test_it_heartbeats_by_itself(runner, calls):
     async with runner.running(slow_letters, activities=[odd_fails.activity, slow]):
         await until(has_heartbeat)
     assert calls == ["began"]
+
+
+def outage(n):
+    return ApplicationError(f"{n}: the database is down" + "." * 17_000, type="Down")
+
+
+@per_item
+async def item_in_outage(n: int) -> None:
+    raise outage(n)
+
+
+@per_batch
+async def rows_in_outage(rows: list[int]) -> list[Exception]:
+    return [*map(outage, rows)]
+
+
+@activity.defn
+async def count_outage(failures: list[FailedItem[int]]) -> None:
+    for each in failures:
+        assert each.error.type == "Down"
+        assert each.error.message.startswith(f"{each.item}: the database")
+        CALLS.append(each.index)
+
+
+@thread
+async def during_outage(in_lists: bool, count: int, batch_size: int, concurrency: int) -> int:
+    report = await for_each(
+        rows_in_outage if in_lists else item_in_outage,
+        range(count),
+        batch_size=batch_size,
+        concurrency=concurrency,
+        on_failed=count_outage,
+        start_to_close_timeout=MINUTE,
+        retry_policy=ONCE,
+    )
+    assert [each.index for each in report.failures] == [*range(100)]
+    assert all("the database" in each.error.message for each in report.failures)
+    return report.failed
+
+
+@pytest.mark.parametrize("in_lists", [True, False])
+async def test_an_outage_with_large_errors_does_not_overflow_the_history(
+    scalable_runner, calls, in_lists
+):
+    if scalable_runner.scale > 1:
+        shape = (2000, 100, 20) if in_lists else (400, 20, 20)
+    else:
+        shape = (20_000, 200, 100) if in_lists else (6000, 10, 600)
+    activities = [item_in_outage.activity, rows_in_outage.activity, count_outage]
+    options = {"activities": activities, "workflow_runner": LIGHT_RUNNER}
+    assert await scalable_runner.run(during_outage, in_lists, *shape, **options) == shape[0]
+    assert sorted(calls) == [*range(shape[0])]

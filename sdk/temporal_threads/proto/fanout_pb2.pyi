@@ -344,7 +344,7 @@ class ResultReservation(_message.Message):
     def __init__(self, activity_id: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
 
 class BatchRequest(_message.Message):
-    __slots__ = ("first", "items", "args", "alone", "item_seconds", "slice_seconds", "outcome_bytes", "value_bytes", "first_run_id", "item_options", "earlier", "report_death", "rate_limited", "version", "newer_items", "combines", "subtotals", "paced", "has_tokens")
+    __slots__ = ("first", "items", "args", "alone", "item_seconds", "slice_seconds", "outcome_bytes", "value_bytes", "first_run_id", "item_options", "earlier", "report_death", "rate_limited", "version", "newer_items", "combines", "subtotals", "failure_bytes", "paced", "has_tokens")
     FIRST_FIELD_NUMBER: _ClassVar[int]
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     ARGS_FIELD_NUMBER: _ClassVar[int]
@@ -362,6 +362,7 @@ class BatchRequest(_message.Message):
     NEWER_ITEMS_FIELD_NUMBER: _ClassVar[int]
     COMBINES_FIELD_NUMBER: _ClassVar[int]
     SUBTOTALS_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_BYTES_FIELD_NUMBER: _ClassVar[int]
     PACED_FIELD_NUMBER: _ClassVar[int]
     HAS_TOKENS_FIELD_NUMBER: _ClassVar[int]
     first: int
@@ -381,9 +382,10 @@ class BatchRequest(_message.Message):
     newer_items: bytes
     combines: bool
     subtotals: bytes
+    failure_bytes: int
     paced: bool
     has_tokens: bool
-    def __init__(self, first: _Optional[int] = ..., items: _Optional[bytes] = ..., args: _Optional[bytes] = ..., alone: bool = ..., item_seconds: _Optional[float] = ..., slice_seconds: _Optional[float] = ..., outcome_bytes: _Optional[int] = ..., value_bytes: _Optional[int] = ..., first_run_id: _Optional[str] = ..., item_options: _Optional[_Union[ActivitySpec, _Mapping]] = ..., earlier: _Optional[_Union[EarlierAttempts, _Mapping]] = ..., report_death: bool = ..., rate_limited: bool = ..., version: _Optional[int] = ..., newer_items: _Optional[bytes] = ..., combines: bool = ..., subtotals: _Optional[bytes] = ..., paced: bool = ..., has_tokens: bool = ...) -> None: ...
+    def __init__(self, first: _Optional[int] = ..., items: _Optional[bytes] = ..., args: _Optional[bytes] = ..., alone: bool = ..., item_seconds: _Optional[float] = ..., slice_seconds: _Optional[float] = ..., outcome_bytes: _Optional[int] = ..., value_bytes: _Optional[int] = ..., first_run_id: _Optional[str] = ..., item_options: _Optional[_Union[ActivitySpec, _Mapping]] = ..., earlier: _Optional[_Union[EarlierAttempts, _Mapping]] = ..., report_death: bool = ..., rate_limited: bool = ..., version: _Optional[int] = ..., newer_items: _Optional[bytes] = ..., combines: bool = ..., subtotals: _Optional[bytes] = ..., failure_bytes: _Optional[int] = ..., paced: bool = ..., has_tokens: bool = ...) -> None: ...
 
 class BatchResult(_message.Message):
     __slots__ = ("ran", "seconds", "results", "failures", "checkpoints", "failure_seconds", "interrupted", "rate_limited", "dead_attempt", "version", "retries", "split_to", "waited_seconds", "handed_back_attempt")

@@ -41,6 +41,8 @@ FAN_OUT_WINDOW_ITEMS = 0.04
 FAN_OUT_WINDOW_BYTES = 0.1
 FAN_OUT_RESULT_BYTES = 0.3
 """Divided among the activities that may run at once, for the results that they have yet to give."""
+FAN_OUT_FAILURE_BYTES = 0.08
+"""Divided among the running items, which may all fail at once. ``on_failed`` gets a second copy."""
 FAN_OUT_SUPERVISION = 0.7
 """Past this, a workflow has its latest child start the fan-out's later leaders in its place."""
 

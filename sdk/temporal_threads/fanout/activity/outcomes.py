@@ -13,6 +13,7 @@ from temporal_threads.fanout.activity.definition import WorkDefinition
 from temporal_threads.fanout.activity.failures import FailureLog, serialize_error
 from temporal_threads.fanout.names import VERSION
 from temporal_threads.fanout.retries import Retry, next_retry
+from temporal_threads.fanout.shortening import shorten_failures
 from temporal_threads.fanout.sizes import VALUE_OVERHEAD, too_large
 from temporal_threads.proto.fanout_pb2 import BatchRequest, BatchResult, RetriedItems
 from temporal_threads.runtime import wire
@@ -26,7 +27,6 @@ _OUTCOMES_PER_PAYLOAD = 8
 _INDEX_BYTES = 24
 _GROUP_BYTES = 100
 _OTHER_FIELDS_BYTES = 1024
-_MIN_FAILURE_BYTES = 64
 
 
 @dataclass(slots=True)
@@ -59,6 +59,7 @@ class BatchOutcomes:
         self._bytes_left: float = request.outcome_bytes
         # Results that will be combined are not sent, so they only have to be quick to combine.
         self._result_weight = 1 / _OUTCOMES_PER_PAYLOAD if request.combines else 1
+        self._failure_bytes = 0
         self._retry_groups: set[object] = set()
         self.settled: list[bytes | _Failed] = []
         """Each item's serialized result or its failure.
@@ -102,6 +103,7 @@ class BatchOutcomes:
         else:
             failed.failure = serialize_error(self._converter, error, request.outcome_bytes // 8)
             self._use(len(failed.failure) + len(checkpoint) + 3 * VALUE_OVERHEAD)
+            self._use_for_failure(len(failed.failure) + VALUE_OVERHEAD)
             if not request.version:
                 self._add_retry_group(index)
         self.settled.append(failed)
@@ -142,30 +144,27 @@ class BatchOutcomes:
         return self._with_failures(result, final)
 
     def _with_failures(self, result: BatchResult, failures: dict[int, bytes]) -> RawValue:
-        """Make a payload of ``result`` and ``failures``, which are shortened until they fit.
-
-        Only a ``@per_batch`` call can bring more than fits, as it settles many items at once.
-        """
+        """Make a payload of ``result`` and ``failures``, which are shortened until they fit."""
+        payload_room = self._request.outcome_bytes * _OUTCOMES_PER_PAYLOAD
+        retries = sum(_GROUP_BYTES + _INDEX_BYTES * len(each.indexes) for each in result.retries)
+        room = payload_room - len(result.results) - len(result.checkpoints) - retries
+        room = min(room, self._request.failure_bytes or room)
+        result.failures = values.pack(shorten_failures([*failures.values()], room), failures)
+        encoded = wire.encode(result)
         # JSON writes bytes as base64, and so grows them by a third.
-        room = self._request.outcome_bytes * _OUTCOMES_PER_PAYLOAD
-        max_size, share = room * 4 // 3 + _OTHER_FIELDS_BYTES, room
-        while True:
-            shortened = [self._shortened(each, share) for each in failures.values()]
-            result.failures = values.pack(shortened, failures)
-            encoded = wire.encode(result)
-            if (size := len(encoded.payload.data)) <= max_size:
-                return encoded
-            if not failures or share <= _MIN_FAILURE_BYTES:
-                what = f"what {self._name}() returned for {result.ran:,} items"
-                fix = f"pass a batch_size below {max(result.ran * max_size // size, 2):,}"
-                raise too_large(what, size, max_size, fix)
-            share = min(share // 2, room // len(failures))
+        size, max_size = len(encoded.payload.data), payload_room * 4 // 3 + _OTHER_FIELDS_BYTES
+        if size > max_size:
+            # Only a @per_batch call can bring this about, as it settles many items at once.
+            what = f"what {self._name}() returned for {result.ran:,} items"
+            fix = f"pass a batch_size below {max(result.ran * max_size // size, 2):,}"
+            raise too_large(what, size, max_size, fix)
+        return encoded
 
-    def _shortened(self, failure: bytes, max_size: int) -> bytes:
-        if len(failure) <= max_size:
-            return failure
-        error = values.deserialize_failure(self._converter, failure)
-        return values.serialize_failure(self._converter, error, max(max_size, _MIN_FAILURE_BYTES))
+    def _use_for_failure(self, size: int) -> None:
+        """Count a final failure, and stop the batch if another like it would not fit."""
+        self._failure_bytes += size
+        if 0 < self._request.failure_bytes < self._failure_bytes + size:
+            self.is_full = True
 
     def _add_retry_group(self, group: object) -> None:
         if group not in self._retry_groups:

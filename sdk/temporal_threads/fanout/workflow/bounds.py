@@ -8,6 +8,10 @@ from temporal_threads.runtime import shares
 from temporal_threads.runtime.budget import Budget
 from temporal_threads.runtime.run import Run
 
+# Items that share activities may fill the window this many times. Their outcomes could all come in
+# one workflow task, which has to stay short.
+_BATCHED_WINDOWS = 10
+
 
 class RunBounds:
     """The limits of one run, which follow from the server's limits and from the job.
@@ -22,6 +26,7 @@ class RunBounds:
         limits = self._limits = budget.limits
         self.sizes = PayloadSizes(budget.max_payload)
         self.window_items = max(int(limits.history_events * shares.FAN_OUT_WINDOW_ITEMS), 1)
+        self.batched_items = self.window_items * _BATCHED_WINDOWS
         self.window_bytes = int(limits.history_bytes * shares.FAN_OUT_WINDOW_BYTES)
         self.max_concurrency = min(limits.pending, self.window_items)
 
@@ -29,6 +34,13 @@ class RunBounds:
     def concurrency(self) -> int:
         """The most activities or threads of items that may run at once."""
         return min(self._state.concurrency or self._state.job.concurrency, self.max_concurrency)
+
+    def failure_bytes(self, count: int) -> int:
+        """Give the most bytes that the failures of an activity of ``count`` items may take."""
+        state, room = self._state, self._limits.history_bytes * shares.FAN_OUT_FAILURE_BYTES
+        # A long page can take the number of items that have yet to end beyond the usual bound.
+        most_items = max(self.batched_items, state.loaded - state.succeeded - state.failed)
+        return max(int(room * max(1 / self.concurrency, count / most_items)), 1)
 
     def can_carry(self, size: int) -> bool:
         """Whether items and subtotals of ``size`` bytes fit in the argument of the next run."""

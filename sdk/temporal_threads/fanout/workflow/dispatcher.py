@@ -21,9 +21,6 @@ from temporal_threads.runtime.run import Run
 
 # No work starts while the caller is more than this many deliveries behind.
 _MAX_PENDING_DELIVERIES = 4
-# Items that share activities may fill the window this many times. Their outcomes could all come in
-# one workflow task, which has to stay short.
-_BATCHED_WINDOWS = 10
 
 
 class BatchDispatcher:
@@ -131,7 +128,7 @@ class BatchDispatcher:
             # A run that can hand over need not keep room for an activity for each of its items.
             has_room = (
                 ready + backlog.retry_ranges + self.running <= bounds.window_items
-                and held <= bounds.window_items * _BATCHED_WINDOWS
+                and held <= bounds.batched_items
             )
         return (
             has_room

@@ -9,11 +9,11 @@ from contextlib import ExitStack
 from temporalio.common import RawValue
 
 from temporal_threads.fanout import token_life, values
-from temporal_threads.fanout.sizes import PayloadSizes
 from temporal_threads.fanout.workflow import start_options
 from temporal_threads.fanout.workflow.activities import RunningActivities
 from temporal_threads.fanout.workflow.backlog import ItemRange
 from temporal_threads.fanout.workflow.batching import SLICE_SECONDS
+from temporal_threads.fanout.workflow.bounds import RunBounds
 from temporal_threads.fanout.workflow.children import RunningChildren
 from temporal_threads.fanout.workflow.events import EventQueue
 from temporal_threads.fanout.workflow.fatal_errors import needs_newer_worker
@@ -42,7 +42,7 @@ class ItemLauncher:
         outcomes: ItemOutcomes,
         pace: Pace,
         headers: RoleHeaders,
-        sizes: PayloadSizes,
+        bounds: RunBounds,
     ) -> None:
         self._state = state
         job = self._job = state.job
@@ -53,7 +53,7 @@ class ItemLauncher:
         self._outcomes = outcomes
         self._pace = pace
         self._headers = headers
-        self._sizes = sizes
+        self._bounds = bounds
         self._threads = ThreadItems(state, events, children) if job.HasField("threads") else None
         self._shared_args = [*map(values.raw, values.unpack(job.work.args))]
         self._slice_seconds = SLICE_SECONDS
@@ -120,7 +120,7 @@ class ItemLauncher:
         return self._first_attempt
 
     def _arguments(self, span: ItemRange) -> list[RawValue]:
-        job, sizes, alone = self._job, self._sizes, len(span.items) == 1
+        job, sizes, alone = self._job, self._bounds.sizes, len(span.items) == 1
         if not job.batched:
             return [values.raw(span.items[0]), *self._shared_args]
         request = BatchRequest(
@@ -135,6 +135,7 @@ class ItemLauncher:
             item_options=self._item_options,
             earlier=span.earlier if span.earlier.count else None,
             report_death=alone and self._reruns.wants_deaths_reported,
+            failure_bytes=self._bounds.failure_bytes(len(span.items)) if job.version else 0,
             version=job.version,
             combines=job.combines,
             paced=job.HasField("rate"),

@@ -64,7 +64,7 @@ class FanOutParts:
             state.job.on_failed, events, on_failed, sizes
         )
 
-        tally = Tally(state, outbox, subtotals, dead_letters, sizes)
+        tally = Tally(state, outbox, subtotals, dead_letters, bounds)
         reruns = Reruns(state.job, backlog, sizes)
         outcomes = self.outcomes = ItemOutcomes(run, state, reruns, tally, sizes)
         source = self.source = ItemSource(state, backlog, activities, sizes)
@@ -79,7 +79,7 @@ class FanOutParts:
             outcomes=outcomes,
             pace=pace,
             headers=run.part(RoleHeaders),
-            sizes=sizes,
+            bounds=bounds,
         )
         self.dispatcher = BatchDispatcher(
             run,

@@ -10,7 +10,8 @@ from temporalio import workflow
 from temporal_threads.errors import ItemFailedError
 from temporal_threads.fanout import values
 from temporal_threads.fanout.report import LISTED_FAILURES
-from temporal_threads.fanout.sizes import PayloadSizes
+from temporal_threads.fanout.shortening import shorten_failure
+from temporal_threads.fanout.workflow.bounds import RunBounds
 from temporal_threads.fanout.workflow.dead_letters import DeadLetters
 from temporal_threads.fanout.workflow.outbox import ResultOutbox
 from temporal_threads.fanout.workflow.subtotals import Subtotals
@@ -30,14 +31,15 @@ class Tally:
         outbox: ResultOutbox,
         subtotals: Subtotals,
         dead_letters: DeadLetters,
-        sizes: PayloadSizes,
+        bounds: RunBounds,
     ) -> None:
         self._state = state
         self._job = state.job
         self._outbox = outbox
         self._subtotals = subtotals
         self._dead_letters = dead_letters
-        self._max_failure_bytes = sizes.batch // 8
+        self._bounds = bounds
+        self._max_failure_bytes = bounds.sizes.batch // 8
         self._converter = workflow.payload_converter()
         self._too_many: ItemFailedError | None = None
         self._sends_every_failure = False
@@ -60,14 +62,20 @@ class Tally:
         if job.HasField("tolerated_failures") and state.failed > job.tolerated_failures:
             self._too_many = self._too_many or self._one_too_many(index, error)
         if item is not None and job.HasField("on_failed"):
-            error = self._serialized(error)
+            if not isinstance(error, bytes):
+                # A batch shortens its own failures. This one has come from the server.
+                error = shorten_failure(self._serialized(error), self._bounds.failure_bytes(1))
             self._dead_letters.add(index, item, error)
         # The report lists only the failures with the lowest indexes, so no others are sent.
         position = bisect.bisect(state.listed, index)
         if position < LISTED_FAILURES or self._sends_every_failure:
             state.listed.insert(position, index)
             del state.listed[LISTED_FAILURES:]
-            self._outbox.add([index], [self._serialized(error)], failed=True)
+            failure = self._serialized(error)
+            if position >= LISTED_FAILURES and not job.HasField("tolerated_failures"):
+                # The leader only counts it: it cannot be listed, or end the fan-out.
+                failure = shorten_failure(failure, 0)
+            self._outbox.add([index], [failure], failed=True)
 
     def raise_if_too_many(self) -> None:
         """Raise ``ItemFailedError`` if more items have failed than the job tolerates."""
