@@ -27,7 +27,16 @@ from temporal_threads import (
     wait_all,
 )
 from temporal_threads.locks.in_workflow.attachment import LEASES_HEADER
-from tests.fanout.support import CALLS, COMMON, QUICKLY, double, fan_out_runs, numbers, scheduled
+from tests.fanout.support import (
+    CALLS,
+    COMMON,
+    QUICKLY,
+    double,
+    double_one,
+    fan_out_runs,
+    numbers,
+    scheduled,
+)
 from tests.support import events, gate, mutex, note, until
 
 
@@ -340,3 +349,13 @@ async def nested() -> list[int]:
 
 async def test_a_consumer_may_run_a_fan_out_of_its_own_in_a_full_history(low_limits_runner):
     assert await low_limits_runner.run(nested, activities=COMMON) == [*range(0, 32, 4)]
+
+
+@thread
+async def trickle(count: int) -> list[int]:
+    async with parallel_stream(double_one, range(count), concurrency=1, **QUICKLY) as results:
+        return [result.index async for result in results]
+
+
+async def test_results_that_come_one_by_one_do_not_fill_the_callers_history(low_limits_runner):
+    assert await low_limits_runner.run(trickle, 80, activities=COMMON) == [*range(80)]

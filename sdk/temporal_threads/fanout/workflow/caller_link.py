@@ -17,10 +17,12 @@ from temporal_threads.proto.fanout_pb2 import FanOutState, ItemPage, ResultDeliv
 from temporal_threads.runtime import signals
 from temporal_threads.runtime.run import Run
 
-# A caller's history holds about 5,000 deliveries. So after this many, a stream gathers its results
-# for a little longer before each further one.
-_PROMPT_DELIVERIES = 1000
-_EXTRA_SECONDS_PER_DELIVERY = 0.01
+# A delivery adds about ten events to the caller's history. Once they have taken a tenth of it, a
+# stream gathers its results before each further one. That pause grows so that the history lasts for
+# years. At Temporal's own limits, it stays under a hundredth of the stream's age.
+_EVENTS_PER_PROMPT_DELIVERY = 100
+_FIRST_PAUSE_SECONDS = 0.1
+_PAUSE_GROWTH_EVENTS = 500
 
 
 class CallerLink:
@@ -63,11 +65,15 @@ class CallerLink:
             return True
         if not (self._state.job.streams and self._outbox):
             return False
-        pause = max(self._state.deliveries - _PROMPT_DELIVERIES, 0) * _EXTRA_SECONDS_PER_DELIVERY
-        if (due := self._last_sent_at + pause) > workflow.time():
+        if (due := self._last_sent_at + self._gathering_seconds()) > workflow.time():
             self._events.wake_by(due)
             return False
         return True
+
+    def _gathering_seconds(self) -> float:
+        events = self._run.settings.limits.history_events
+        late = self._state.deliveries - events // _EVENTS_PER_PROMPT_DELIVERY
+        return _FIRST_PAUSE_SECONDS * (1 + _PAUSE_GROWTH_EVENTS / events) ** late if late > 0 else 0
 
     def next_delivery(self) -> ResultDelivery:
         """Make the next delivery from the outbox, without sending it."""
