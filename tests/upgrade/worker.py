@@ -16,7 +16,7 @@ from temporalio.worker import Worker
 
 from temporal_threads import Limits, ThreadsPlugin
 from temporal_threads_dev_server import DevServer
-from tests.upgrade import programs
+from tests.upgrade import fan_outs, programs
 
 # With this limit, a hundred signals make a lock continue as new.
 _LIMITS = Limits(signals=200)
@@ -28,14 +28,15 @@ async def serve(options: argparse.Namespace) -> None:
         if options.db_file:
             server = await stack.enter_async_context(DevServer(db_file=options.db_file))
             address = server.address
-        plugin = ThreadsPlugin(host_locks=options.host_locks, limits=_LIMITS)
+        served, limits = (fan_outs, fan_outs.LIMITS) if options.fan_outs else (programs, _LIMITS)
+        plugin = ThreadsPlugin(host_locks=options.host_locks, limits=limits)
         identity = os.environ[programs.VERSION_VARIABLE]
         client = await Client.connect(address, plugins=[plugin], identity=identity)
         worker = Worker(
             client,
             task_queue=options.task_queue,
-            workflows=programs.WORKFLOWS,
-            activities=programs.ACTIVITIES,
+            workflows=served.WORKFLOWS,
+            activities=served.ACTIVITIES,
             # This is how long the next worker may have to wait for a run that this one had cached.
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
         )
@@ -58,4 +59,5 @@ if __name__ == "__main__":
     server.add_argument("--db-file", help="start this version's dev server on this file")
     parser.add_argument("--task-queue", required=True)
     parser.add_argument("--host-locks", action="store_true")
+    parser.add_argument("--fan-outs", action="store_true", help="serve the module of that name")
     asyncio.run(serve(parser.parse_args()))
