@@ -285,7 +285,9 @@ async def test_it_can_be_replayed_before_every_workflow_task(runner, world, kind
 async def failing(count: int, bad: list[int], held: list[int], tolerated: int | None) -> int:
     options = {"concurrency": 2, "batch_size": 1, "tolerated_failures": tolerated, **QUICKLY}
     with pytest.raises(ItemFailedError) as caught:
-        await for_each(item, range(count), held, bad, on_failed=store, **options)
+        # The lease has to last for the calls of ``on_failed`` that begin after the stop.
+        async with mutex().lock("table", 600):
+            await for_each(item, range(count), held, bad, on_failed=store, **options)
     return caught.value.index
 
 
