@@ -58,11 +58,6 @@ def stamp(n: int) -> None:
     CALLS.append(time.monotonic())
 
 
-@per_item
-def nap(n: int) -> None:
-    time.sleep(0.3)
-
-
 @activity.defn
 async def held(n: int) -> None:
     CALLS.append(n)
@@ -104,7 +99,7 @@ async def odd_fails(n: int) -> None:
         raise ApplicationError("odd")
 
 
-BATCHED = [double, flaky, flaky_sync, rejects_five, slow_tenth, stamp, nap, blocks]
+BATCHED = [double, flaky, flaky_sync, rejects_five, slow_tenth, stamp, blocks]
 ORDINARY = [double_one, flaky_one, held, hangs, always_fails, completes_later]
 ACTIVITIES = [*(each.activity for each in BATCHED), *ORDINARY]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
 from temporal_threads.errors import LimitError, LockError, LockTimeoutError
@@ -21,10 +21,16 @@ class Tokens:
     count: int
     granted_at: datetime
     """The time on the rate limit's own clock for which it has counted them."""
+    _held_back_ms: int = field(default=0, repr=False, compare=False)
 
 
 def tokens_in(grant: Notice, request: Request) -> Tokens:
-    return Tokens(count_of(request), _EPOCH + timedelta(milliseconds=grant.at_ms))
+    return Tokens(count_of(request), _EPOCH + timedelta(milliseconds=grant.at_ms), grant.wait_ms)
+
+
+def seconds_held_back(tokens: Tokens) -> float:
+    """Give how long a process waited for want of tokens, without the time that its calls took."""
+    return tokens._held_back_ms / 1000
 
 
 def take_timed_out(address: Address) -> LockTimeoutError:

@@ -101,7 +101,7 @@ class PacedAttempt:
         finally:
             is_ending = activity.is_cancelled() and not self._timeout.has_passed
             await self._waiter.close(may_be_retried=may_be_retried and not is_ending)
-        result.waited_seconds = self._waiter.seconds
+        result.waited_seconds = self._waiter.held_back
         return wire.encode(result)
 
     async def _run(self, execute: Execute) -> BatchResult:

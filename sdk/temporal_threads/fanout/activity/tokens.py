@@ -15,6 +15,7 @@ from temporalio.service import RPCError
 from temporal_threads.errors import FanOutError, LimitError, LockError
 from temporal_threads.fanout.names import TOKEN_WAIT_SIGNAL
 from temporal_threads.locks.api.rate_limit import rate_limit_from
+from temporal_threads.locks.tokens import seconds_held_back
 from temporal_threads.proto.fanout_pb2 import Pacing, TokenWait
 
 # A sync activity has no cancel that the event loop could wait for.
@@ -48,7 +49,9 @@ class TokenWaiter:
         self._sending: asyncio.Task[None] | None = None
         self._workflow_knows = False
         self.seconds = 0.0
-        """How long it has waited."""
+        """How long it has waited in all."""
+        self.held_back = 0.0
+        """How much of that was for want of a seat or of tokens, and not for a slow server."""
         self.granted_at: float | None = None
         """The ``time.monotonic()`` of the latest grant."""
 
@@ -96,12 +99,14 @@ class TokenWaiter:
     async def _take(self) -> None:
         if not self._has_seat:
             self._has_seat = await self._seats.acquire()
+            self.held_back += time.monotonic() - self._began
         limit = rate_limit_from(self._pacing.rate, self._client())
         while True:
             try:
-                await limit.take(self._pacing.tokens)
+                self.held_back += seconds_held_back(await limit.take(self._pacing.tokens))
                 return
             except LimitError:
+                self.held_back += _FULL_QUEUE_SECONDS
                 await asyncio.sleep(_FULL_QUEUE_SECONDS)
             except (LockError, RPCError) as error:
                 raise FanOutError(
@@ -119,7 +124,9 @@ class TokenWaiter:
 
     def _tell(self, *, waiting: bool) -> None:
         self._workflow_knows = not waiting
-        news = TokenWait(activity_id=self._info.activity_id, waiting=waiting, seconds=self.seconds)
+        news = TokenWait(
+            activity_id=self._info.activity_id, waiting=waiting, seconds=self.held_back
+        )
         self._sending = asyncio.create_task(self._send(news, self._sending))
 
     async def _send(self, news: TokenWait, earlier: asyncio.Task[None] | None) -> None:

@@ -53,7 +53,7 @@ def paced_result(job: FanOutJob, result: RawValue) -> BatchResult:
     """Read what a paced ordinary activity returned. Raise if its worker has not paced it."""
     with suppress(ValueError):
         batch = wire.decode(result, BatchResult)
-        if batch.version and (batch.waited_seconds or batch.handed_back_attempt):
+        if batch.version and batch.HasField("waited_seconds"):
             return batch
     raise FanOutError(
         f"the worker that took {job.work.activity}() has ignored rate=, because it has no "

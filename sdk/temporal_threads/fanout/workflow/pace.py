@@ -14,9 +14,9 @@ from temporal_threads.proto.fanout_pb2 import BatchResult, FanOutState, TokenWai
 _RATE_SECONDS_PER_BATCH = 0.2
 # It is also expected to end after this long, which leaves room to be wrong before tokens expire.
 _WORK_SECONDS_PER_BATCH = 0.25
-# Waits are kept between these two. A shorter one may be no more than the call to the rate limit.
-_SHORT_WAIT_SECONDS = 0.4
-_LONG_WAIT_SECONDS = 0.8
+# Waits are kept between these two. Without any wait, some of the rate may be going unused.
+_SHORT_WAIT_SECONDS = 0.2
+_LONG_WAIT_SECONDS = 0.5
 # While a burst lasts nobody waits, so the waits alone would let in far too many.
 _MAX_RATE_SECONDS_WAITING = 1.5
 _FIRST_WAITERS = 2
@@ -86,7 +86,7 @@ class ActivityPace(Pace):
         self._running[activity_id] = self._waiters[activity_id] = items
 
     def ended(self, activity_id: str, result: BatchResult | None) -> None:
-        if result and result.waited_seconds:
+        if result is not None and result.ran:
             self._note_grant(activity_id, result.waited_seconds)
         del self._running[activity_id]
         self._waiters.pop(activity_id, None)

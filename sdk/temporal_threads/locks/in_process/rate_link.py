@@ -101,11 +101,15 @@ class RateLink:
         return None
 
     async def _ask_until_answered(self, request: Request) -> Notice:
+        """Give the last answer, whose ``wait_ms`` is the sum of the waits in all the answers."""
+        waits_ms = 0
         while True:
             withdrawn = self._withdrawn
             answer = await self._send(request)
+            waits_ms += answer.wait_ms
             if answer.kind != Notice.WAITING:
                 await asyncio.sleep(answer.wait_ms / 1000)
+                answer.wait_ms = waits_ms
                 return answer
             with suppress(TimeoutError):
                 await asyncio.wait_for(withdrawn.wait(), answer.wait_ms / 1000)
