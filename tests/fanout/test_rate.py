@@ -1,10 +1,12 @@
 """Fan-outs with ``rate=``: tokens against attempts, and what waiting for them must not cost."""
 
 import asyncio
+import itertools
 import operator
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from temporalio import activity
@@ -25,7 +27,7 @@ from temporal_threads import (
     thread,
 )
 from temporal_threads.fanout import token_life
-from temporal_threads.fanout.activity import fresh_start
+from temporal_threads.fanout.activity import fresh_start, tokens
 from temporal_threads.fanout.token_life import LIFE_SECONDS
 from temporal_threads.fanout.workflow import thread_pace
 from temporal_threads.locks.in_process import take as in_process
@@ -54,9 +56,9 @@ def grants(monkeypatch):
     found, take = [], in_process.take
 
     async def noting(*args):
-        tokens = await take(*args)
-        found.append((tokens, time.monotonic()))
-        return tokens
+        taken = await take(*args)
+        found.append((taken, time.monotonic()))
+        return taken
 
     monkeypatch.setattr(in_process, "take", noting)
     return found
@@ -67,6 +69,7 @@ def lasting_tokens(monkeypatch):
     """Keep tokens from expiring on a busy machine, so that they can be counted exactly."""
     monkeypatch.setattr(fresh_start, "START_SECONDS", 60)
     monkeypatch.setattr(token_life, "SLICE_SECONDS", 60)
+    monkeypatch.setattr(tokens, "_LONG_WAIT_SECONDS", 60)
     monkeypatch.setattr(thread_pace, "_LATE_SECONDS", 60)
 
 
@@ -108,7 +111,7 @@ async def called(count):
 
 
 def total(grants):
-    return sum(tokens.count for tokens, _ in grants)
+    return sum(each.count for each, _ in grants)
 
 
 @pytest.mark.parametrize("name", ["flaky", "flaky_sync", "flaky_one"])
@@ -129,6 +132,7 @@ async def test_batches_take_their_tokens_in_bulk(runner, work, calls, grants, na
     assert worst_excess(times, **terms) <= 0
 
 
+@exact
 async def test_each_row_of_each_call_of_a_split_batch_takes_a_token(runner, work, calls):
     async with runner.running(paced, "rejects_five", 20, HOURLY, {}, **work) as handle:
         assert await runner.result(handle) == ["5: ApplicationError: five"]
@@ -163,6 +167,7 @@ async def summed() -> int:
     return await map_reduce(not_two, items, on_failed=keep, rate=rate, **QUICKLY)
 
 
+@exact
 async def test_merges_loaders_and_on_failed_take_no_tokens(runner, calls):
     async with runner.running(summed, activities=[not_two.activity, numbers, keep]) as handle:
         assert await runner.result(handle) == 8
@@ -252,35 +257,60 @@ async def test_a_wait_costs_no_timeout_and_a_shutdown_no_attempt(runner, work, c
             assert isinstance(await runner.error(handle), CancelledError)
 
 
-async def test_a_retry_that_is_handed_back_keeps_its_count_of_attempts(
-    runner, work, calls, monkeypatch
-):
-    take, retry_waits = in_process.take, asyncio.Event()
+@pytest.fixture
+def second_take(monkeypatch):
+    """Hold up this process's second take. It sets ``began``, and goes on once ``go`` is set."""
+    take, numbers = in_process.take, itertools.count(1)
+    second = SimpleNamespace(began=asyncio.Event(), go=asyncio.Event())
 
-    async def refusing_the_retry(*args):
-        if calls and not retry_waits.is_set():
-            retry_waits.set()
-            await asyncio.Event().wait()
+    async def held_up(*args):
+        if next(numbers) == 2:
+            second.began.set()
+            await second.go.wait()
         return await take(*args)
 
-    monkeypatch.setattr(in_process, "take", refusing_the_retry)
-    async with runner.worker(paced, activities=None):
-        handle = await runner.start(paced, "always_fails", 1, HOURLY, {})
-        async with runner.temporal.worker(**work):
-            await retry_waits.wait()
-        async with runner.temporal.worker(**work):
-            assert await runner.result(handle) == ["0: ApplicationError: always"]
+    monkeypatch.setattr(in_process, "take", held_up)
+    return second
+
+
+async def test_a_retry_that_waits_long_is_handed_back_with_its_count_of_attempts(
+    runner, work, calls, second_take
+):
+    failures = await runner.run(paced, "always_fails", 1, HOURLY, {}, **work)
+    assert failures == ["0: ApplicationError: always"]
     assert calls == [1, 2]
     assert [each.retry_policy.maximum_attempts for each in await scheduled(runner)] == [2, 1]
 
 
+async def test_an_item_whose_token_comes_in_a_pause_does_not_start(
+    runner, work, calls, second_take, monkeypatch
+):
+    monkeypatch.setattr(tokens, "_LONG_WAIT_SECONDS", 0)
+    monkeypatch.setattr(tokens, "_QUERY_SECONDS", 60)
+    options = {"concurrency": 1}
+    async with runner.running(paced, "double_one", 2, HOURLY, options, **work) as handle:
+        await second_take.began.wait()
+        control = FanOutControl(runner.client, handle.id)
+        await control.pause()
+        second_take.go.set()
+
+        async def none_runs():
+            return not (await control.status())[0].running
+
+        await until(none_runs)
+        assert calls == [0]
+        await control.resume()
+        assert await runner.result(handle) == []
+        assert await used(runner) == 3
+
+
 @pytest.mark.parametrize("name", ["hangs", "blocks"])
 async def test_an_item_has_its_own_timeout(runner, work, calls, name):
-    options = {"start_to_close_timeout": 0.3}
+    options = {"start_to_close_timeout": 1}
     [failure] = await runner.run(paced, name, 1, HOURLY, options, **work)
     assert failure == "0: TimeoutError: activity StartToClose timeout"
     seen = [(info.attempt, info.start_to_close_timeout.total_seconds()) for info in calls]
-    assert seen == [(1, 0.3), (2, 0.3)]
+    assert seen == [(1, 1), (2, 1)]
 
 
 @exact

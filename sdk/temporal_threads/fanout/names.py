@@ -11,7 +11,7 @@ from temporal_threads.proto.fanout_pb2 import (
     Remainder,
     ResultDelivery,
     ResultReservation,
-    TokenWait,
+    TokensGranted,
 )
 from temporal_threads.runtime.signals import Signal
 
@@ -36,8 +36,11 @@ RESERVATION_SIGNAL = Signal("temporal-threads.claim", ResultReservation, clear=T
 RESERVATION_QUERY = "temporal-threads.granted"
 """An activity sends this after its reservation, to learn whether the reservation was granted."""
 
-TOKEN_WAIT_SIGNAL = Signal("temporal-threads.token-wait", TokenWait, clear=True)
+GRANT_SIGNAL = Signal("temporal-threads.tokens-granted", TokensGranted, clear=True)
 """A paced activity sends this, so that the workflow knows how many are waiting for tokens."""
+
+PAUSED_QUERY = "temporal-threads.is-paused"
+"""A paced activity sends this after a long wait for tokens, to learn whether it should start."""
 
 TIMEOUT_ERROR_TYPE = "temporal-threads.StartToCloseTimeout"
 """The type of the failure of a paced activity that has timed out. Its cause is the timeout."""

@@ -325,15 +325,13 @@ class Pacing(_message.Message):
     earlier_attempts: int
     def __init__(self, rate: _Optional[_Union[_locks_pb2.NamedRate, _Mapping]] = ..., tokens: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., per_batch: bool = ..., item: _Optional[_Union[ActivitySpec, _Mapping]] = ..., earlier_attempts: _Optional[int] = ...) -> None: ...
 
-class TokenWait(_message.Message):
-    __slots__ = ("activity_id", "waiting", "seconds")
+class TokensGranted(_message.Message):
+    __slots__ = ("activity_id", "seconds")
     ACTIVITY_ID_FIELD_NUMBER: _ClassVar[int]
-    WAITING_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     activity_id: str
-    waiting: bool
     seconds: float
-    def __init__(self, activity_id: _Optional[str] = ..., waiting: bool = ..., seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, activity_id: _Optional[str] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class ResultReservation(_message.Message):
     __slots__ = ("activity_id", "size")

@@ -30,7 +30,7 @@ from temporal_threads.fanout.activity.batch import items_of
 from temporal_threads.fanout.activity.fresh_start import execute_while_fresh
 from temporal_threads.fanout.activity.heartbeat import AutoHeartbeat
 from temporal_threads.fanout.activity.item_timeout import ItemTimeout
-from temporal_threads.fanout.activity.tokens import TokenWaiter, WorkerStopping
+from temporal_threads.fanout.activity.tokens import HandBack, TokenWaiter
 from temporal_threads.fanout.names import VERSION
 from temporal_threads.fanout.retries import retry_policy
 from temporal_threads.fanout.sizes import too_large
@@ -82,7 +82,14 @@ class PacedAttempt:
             request.has_tokens = True
             input = replace(input, args=[wire.encode(request)])
         self._input = input
-        self._waiter = TokenWaiter(pacing, worker.client, worker.seats(input, role))
+        self._checkpoint = b""
+        if details := self._info.heartbeat_details:
+            self._checkpoint = values.pack_all(activity.payload_converter(), details)
+        # The workflow cannot give a checkpoint to an ordinary activity, nor a large one to any.
+        room = self._request.outcome_bytes if self._request else 0
+        self._can_move = len(self._checkpoint) <= room
+        seats = worker.seats(input, role)
+        self._waiter = TokenWaiter(pacing, worker.client, seats, can_move=self._can_move)
         self._timeout = ItemTimeout(heartbeat, cancel, is_sync=input.executor is not None)
 
     @property
@@ -95,7 +102,7 @@ class PacedAttempt:
         try:
             result = await self._run(execute)
             may_be_retried = False
-        except WorkerStopping:
+        except HandBack:
             result = self._hand_back()
             may_be_retried = False
         finally:
@@ -172,12 +179,10 @@ class PacedAttempt:
         result = BatchResult(version=VERSION, handed_back_attempt=info.attempt)
         if info.attempt > 1:
             result.seconds = (info.started_time - info.scheduled_time).total_seconds()
-        if not info.heartbeat_details:
-            return result
-        checkpoint = values.pack_all(activity.payload_converter(), info.heartbeat_details)
-        if request is not None and len(checkpoint) <= request.outcome_bytes:
-            result.checkpoints = values.pack([checkpoint], items_of(request)[0])
-        elif not info.retry_policy or info.retry_policy.maximum_attempts != info.attempt:
+        is_last = info.retry_policy and info.retry_policy.maximum_attempts == info.attempt
+        if request is not None and self._checkpoint and self._can_move:
+            result.checkpoints = values.pack([self._checkpoint], items_of(request)[0])
+        elif not (self._can_move or is_last):
             # Only the server can give this item its checkpoint, which is worth an attempt.
             raise ApplicationError(
                 "the worker shut down while the item waited for its token", type="WorkerShutdown"

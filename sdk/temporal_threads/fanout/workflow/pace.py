@@ -6,9 +6,13 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from temporal_threads.fanout.names import TOKEN_WAIT_SIGNAL
+from temporalio import workflow
+from temporalio.common import RawValue
+
+from temporal_threads.fanout.names import GRANT_SIGNAL, PAUSED_QUERY
 from temporal_threads.fanout.workflow.events import EventQueue
-from temporal_threads.proto.fanout_pb2 import BatchResult, FanOutState, TokenWait
+from temporal_threads.proto.fanout_pb2 import BatchResult, FanOutState, TokensGranted
+from temporal_threads.runtime import wire
 
 # A @per_item batch has at most the tokens of this long, so that calls come evenly.
 _RATE_SECONDS_PER_BATCH = 0.2
@@ -61,10 +65,10 @@ class ActivityPace(Pace):
         terms = self._terms = state.job.rate.terms
         self._per_second = terms.rate / terms.per_seconds
         state.max_waiters = state.max_waiters or _FIRST_WAITERS
-        self._running: dict[str, int] = {}
         self._waiters: dict[str, int] = {}
         """The number of tokens that each waiter wants, by its activity ID."""
-        TOKEN_WAIT_SIGNAL.listen(lambda news: events.post(partial(self._on_signal, news)))
+        GRANT_SIGNAL.listen(lambda grant: events.post(partial(self._on_signal, grant)))
+        workflow.set_query_handler(PAUSED_QUERY, self._is_paused)
 
     def admits(self, free_slots: int, count_due: Callable[[], int]) -> bool:
         waiters = len(self._waiters)
@@ -83,12 +87,11 @@ class ActivityPace(Pace):
         return max(min(batch_size, math.floor(most)), 1)
 
     def started(self, activity_id: str, items: int) -> None:
-        self._running[activity_id] = self._waiters[activity_id] = items
+        self._waiters[activity_id] = items
 
     def ended(self, activity_id: str, result: BatchResult | None) -> None:
         if result is not None and result.ran:
             self._note_grant(activity_id, result.waited_seconds)
-        del self._running[activity_id]
         self._waiters.pop(activity_id, None)
 
     def _note_grant(self, activity_id: str, seconds: float) -> None:
@@ -101,8 +104,8 @@ class ActivityPace(Pace):
             concurrency = state.concurrency or state.job.concurrency
             state.max_waiters = min(state.max_waiters + 1, concurrency)
 
-    def _on_signal(self, news: TokenWait) -> None:
-        if not news.waiting:
-            self._note_grant(news.activity_id, news.seconds)
-        elif news.activity_id in self._running:
-            self._waiters[news.activity_id] = self._running[news.activity_id]
+    def _on_signal(self, grant: TokensGranted) -> None:
+        self._note_grant(grant.activity_id, grant.seconds)
+
+    def _is_paused(self) -> RawValue:
+        return wire.encode(int(self._state.paused), clear=True)

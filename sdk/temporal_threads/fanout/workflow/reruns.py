@@ -79,7 +79,7 @@ class Reruns:
             self._backlog.add(ItemRange(indexes, [*map(span.item, indexes)], 0, due, earlier))
 
     def put_back(self, span: ItemRange, batch: BatchResult) -> None:
-        """Put back items whose worker shut down while they waited for tokens."""
+        """Put back items whose activity has given up its wait for tokens."""
         if not (failed := batch.handed_back_attempt - 1):
             return self._backlog.add(span)
         before = span.earlier
