@@ -21,6 +21,9 @@ from temporal_threads.runtime import wire
 # A batch stops once the retries of its items may need this many activities, because the history of
 # the fan-out's workflow could not take thousands of those at once.
 _MAX_RETRY_ACTIVITIES = 32
+# A batch shortens this many failures rather than stop for lack of room. Otherwise an outage with
+# large errors would take an activity for each item.
+_MIN_FAILURES = 10
 # A payload has room for this many times a request's ``outcome_bytes``: see ``PayloadSizes``.
 _OUTCOMES_PER_PAYLOAD = 8
 # The most that these take in the JSON form of a ``BatchResult``, in bytes.
@@ -59,7 +62,7 @@ class BatchOutcomes:
         self._bytes_left: float = request.outcome_bytes
         # Results that will be combined are not sent, so they only have to be quick to combine.
         self._result_weight = 1 / _OUTCOMES_PER_PAYLOAD if request.combines else 1
-        self._failure_bytes = 0
+        self._failure_count = self._failure_bytes = 0
         self._retry_groups: set[object] = set()
         self.settled: list[bytes | _Failed] = []
         """Each item's serialized result or its failure.
@@ -163,8 +166,9 @@ class BatchOutcomes:
     def _use_for_failure(self, size: int) -> None:
         """Count a final failure, and stop the batch if another like it would not fit."""
         self._failure_bytes += size
-        if 0 < self._request.failure_bytes < self._failure_bytes + size:
-            self.is_full = True
+        self._failure_count += 1
+        no_room = 0 < self._request.failure_bytes < self._failure_bytes + size
+        self.is_full |= no_room and self._failure_count >= _MIN_FAILURES
 
     def _add_retry_group(self, group: object) -> None:
         if group not in self._retry_groups:
