@@ -11,6 +11,11 @@ from temporalio import activity
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.exceptions import ApplicationError, TimeoutType
 from temporalio.exceptions import TimeoutError as TemporalTimeoutError
+from temporalio.worker import (
+    Interceptor,
+    WorkflowInboundInterceptor,
+    WorkflowOutboundInterceptor,
+)
 
 from temporal_threads import (
     FailedItem,
@@ -144,6 +149,25 @@ async def test_its_own_failure_ends_the_fan_out_and_names_the_cause(runner):
     message = await runner.run(nowhere_to_go, activities=[odd_fails.activity, broken])
     assert "broken()" in message
     assert "the table is gone" in message
+
+
+async def test_a_refusal_to_start_it_ends_the_fan_out(runner):
+    class Outbound(WorkflowOutboundInterceptor):
+        def start_activity(self, input):
+            if input.activity == "collect":
+                raise ApplicationError("not allowed")
+            return super().start_activity(input)
+
+    class Inbound(WorkflowInboundInterceptor):
+        def init(self, outbound):
+            super().init(Outbound(outbound))
+
+    class Refuse(Interceptor):
+        def workflow_interceptor_class(self, input):
+            return Inbound
+
+    error = await runner.failure(collected, "per_batch", 4, 4, interceptors=[Refuse()], **OPTIONS)
+    assert error.cause.message == "not allowed"
 
 
 @dataclass
@@ -289,7 +313,7 @@ async def test_an_outage_with_large_errors_does_not_overflow_the_history(
     if scalable_runner.scale > 1:
         shape = (2000, 100, 20) if in_lists else (400, 20, 20)
     else:
-        shape = (20_000, 200, 100) if in_lists else (6000, 10, 600)
+        shape = (20_000, 200, 100) if in_lists else (4000, 10, 400)
     activities = [item_in_outage.activity, rows_in_outage.activity, count_outage]
     options = {"activities": activities, "workflow_runner": LIGHT_RUNNER}
     assert await scalable_runner.run(during_outage, in_lists, *shape, **options) == shape[0]

@@ -70,13 +70,20 @@ class DeadLetters:
             taken.append(self._waiting.popleft())
             self.size -= size
         indexes, items, failures = zip(*sorted(taken), strict=True)
-        self._delivering = [*indexes]
         spec = self._spec
         letters = FailedItems(
             items=values.pack(items, indexes), failures=values.pack(failures), args=spec.args
         )
         args = [wire.encode(letters), None, *[None for _ in values.unpack(spec.args)]]
-        self._activities.start(spec.activity, args, start_options.first_attempt(spec), self._on_end)
+        options = start_options.first_attempt(spec)
+        try:
+            self._activities.start(spec.activity, args, options, self._on_end)
+        except FailureError:
+            # No activity has these items, so ``deliver_all`` must not wait for one.
+            for each in taken:
+                self.add(*each)
+            raise
+        self._delivering = [*indexes]
 
     async def deliver_all(self) -> FailureError | None:
         """Deliver what is left as the fan-out stops, and give the error if that fails."""
@@ -87,6 +94,9 @@ class DeadLetters:
                 self._error = refusal
             await self._activities.wait()
             self._events.handle_all_despite_failures()
+            if self._delivering:
+                # The activity has ended without storing its list.
+                break
         if self.pending:
             workflow.logger.error("%s() did not get %s", self._spec.activity, self._undelivered())
         return self._error
