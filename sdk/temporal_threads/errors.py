@@ -136,10 +136,10 @@ def _summary(error: BaseException) -> str:
 
 
 class ThreadCommandError(ThreadsError):
-    """An operator's command for a thread was not carried out, or was not confirmed.
+    """An operator's command for a thread or a fan-out was not carried out, or was not confirmed.
 
-    ``reason`` is one of those that docs/interrupts.md lists. Unless it is ``"unconfirmed"``, the
-    command has changed nothing and never will.
+    ``reason`` is one of those that docs/interrupts.md and docs/pipelines.md list. Unless it is
+    ``"unconfirmed"``, the command has changed nothing and never will.
     """
 
     fields = ("reason",)
