@@ -1,5 +1,6 @@
 """Items that fail in a batch have their next attempts in batches too."""
 
+import asyncio
 from collections import Counter
 from datetime import timedelta
 
@@ -100,3 +101,30 @@ async def within_a_total() -> int:
 async def test_the_total_timeout_covers_every_batch_that_an_item_was_in(runner, calls):
     assert await runner.run(within_a_total, activities=[hopeless.activity]) == 2
     assert calls == [0, 1, 0, 1]
+
+
+@per_item
+async def never_ends(n: int) -> None:
+    CALLS.append(n)
+    await asyncio.Future()
+
+
+@thread
+async def timeouts_without_retries() -> int:
+    policy = RetryPolicy(
+        maximum_attempts=2, non_retryable_error_types=["TemporalTimeout:StartToClose"]
+    )
+    report = await for_each(
+        never_ends,
+        range(2),
+        batch_size=2,
+        tolerated_failures=None,
+        start_to_close_timeout=1,
+        retry_policy=policy,
+    )
+    return report.failed
+
+
+async def test_a_policy_that_names_the_timeout_holds_in_a_batch_too(runner, calls):
+    assert await runner.run(timeouts_without_retries, activities=[never_ends.activity]) == 2
+    assert calls.count(0) == 1

@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from temporalio.common import RetryPolicy
-from temporalio.exceptions import ApplicationError, FailureError
+from temporalio.exceptions import ApplicationError, FailureError, TimeoutError, TimeoutType
 
 from temporal_threads.proto.fanout_pb2 import BatchRequest, RetrySpec
 
@@ -18,6 +18,8 @@ _SHORTEST_DELAY_SECONDS = 0.01
 # They are also charged the longest of their durations, which differ by at most this part of their
 # schedule-to-close timeout.
 _DURATION_SPREAD = 0.01
+# The server's name for a start-to-close timeout among a policy's non-retryable types.
+_TIMEOUT_TYPE = "TemporalTimeout:StartToClose"
 
 
 class Retry(NamedTuple):
@@ -36,9 +38,11 @@ def next_retry(request: BatchRequest, error: BaseException, seconds: float) -> R
     Gives None if the item has failed for good.
     """
     options, earlier = request.item_options, request.earlier
-    delay = _delay(options.retry, earlier.charged, error)
-    if delay is None:
+    delay = retry_delay(options.retry, earlier.charged, error)
+    timed_out = isinstance(error, TimeoutError) and error.type == TimeoutType.START_TO_CLOSE
+    if delay is None or (timed_out and _TIMEOUT_TYPE in options.retry.non_retryable_types):
         return None
+    delay = max(delay, 0)
     step = math.ceil(math.log(max(delay / _SHORTEST_DELAY_SECONDS, 1), _DELAY_SPREAD))
     if not (total := options.schedule_to_close_seconds):
         return Retry(delay, 0, (step, 0))
@@ -51,7 +55,7 @@ def next_retry(request: BatchRequest, error: BaseException, seconds: float) -> R
     return Retry(delay, seconds, (step, int(seconds / spread)))
 
 
-def _delay(retry: RetrySpec, earlier_attempts: int, error: BaseException) -> float | None:
+def retry_delay(retry: RetrySpec, earlier_attempts: int, error: BaseException) -> float | None:
     """Give the delay that the policy puts after ``error``, or None if it allows no retry."""
     if 0 < retry.attempts <= earlier_attempts + 1:
         return None
@@ -59,10 +63,10 @@ def _delay(retry: RetrySpec, earlier_attempts: int, error: BaseException) -> flo
         if error.non_retryable or error.type in retry.non_retryable_types:
             return None
         if error.next_retry_delay:
-            return max(error.next_retry_delay.total_seconds(), 0)
+            return error.next_retry_delay.total_seconds()
     elif not isinstance(error, FailureError) and type(error).__name__ in retry.non_retryable_types:
         return None
-    return backoff_seconds(retry, earlier_attempts)
+    return backoff_seconds(retry, earlier_attempts) if earlier_attempts else retry.initial_seconds
 
 
 def backoff_seconds(retry: RetrySpec, earlier_retries: int) -> float:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from temporalio import exceptions, workflow
-from temporalio.exceptions import ActivityError, ApplicationError, RetryState
+from temporalio.exceptions import ActivityError, RetryState
 
 from temporal_threads.fanout import values
 from temporal_threads.fanout.deaths import shows_death
 from temporal_threads.fanout.names import CHECKPOINT_PREFIX
-from temporal_threads.fanout.retries import backoff_seconds
+from temporal_threads.fanout.retries import backoff_seconds, retry_delay
 from temporal_threads.fanout.sizes import PayloadSizes
 from temporal_threads.fanout.values import payload_bytes
 from temporal_threads.fanout.workflow.backlog import Backlog, ItemRange
@@ -107,7 +107,7 @@ class Reruns:
         This is for threads, and for batches that have left the decision to the workflow.
         """
         before = span.earlier
-        delay = self._delay(error, before.charged)
+        delay = retry_delay(self._retry, before.charged, error)
         if delay is None:
             return False
         earlier = EarlierAttempts(count=before.count + 1, charged=before.charged + 1)
@@ -194,18 +194,6 @@ class Reruns:
     ) -> None:
         due = workflow.time() + delay
         self._backlog.add(ItemRange([index], [span.item(index)], 0, due, earlier))
-
-    def _delay(self, error: BaseException, charged: int) -> float | None:
-        """Give the delay that the server would put before the next attempt, or None for none."""
-        retry = self._retry
-        if 0 < retry.attempts <= charged + 1:
-            return None
-        if isinstance(error, ApplicationError):
-            if error.non_retryable or error.type in retry.non_retryable_types:
-                return None
-            if error.next_retry_delay:
-                return error.next_retry_delay.total_seconds()
-        return backoff_seconds(retry, charged) if charged else retry.initial_seconds
 
     def _is_open(self) -> bool:
         self.wants_deaths_reported = bool(self._job.version) or ReplayGate.FAN_OUT.is_open()
