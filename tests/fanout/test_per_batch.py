@@ -54,6 +54,21 @@ async def test_typed_rows_come_in_long_lists_and_results_in_order(replaying_runn
 
 
 @per_batch
+async def as_tuple(rows: list[Row]) -> tuple[Row, ...]:
+    return tuple(rows)
+
+
+@thread
+async def rows_from_tuples() -> bool:
+    rows = [Row(n, None) for n in range(10)]
+    return await parallel_map(as_tuple, rows, **QUICKLY) == rows
+
+
+async def test_results_in_a_tuple_have_its_hinted_type(runner):
+    assert await runner.run(rows_from_tuples, activities=[as_tuple.activity])
+
+
+@per_batch
 def insert(rows: list[Row], path: str) -> None:
     with closing(sqlite3.connect(path, timeout=60)) as database, database:
         database.executemany("INSERT INTO rows VALUES (?, ?)", [(r.id, r.name) for r in rows])

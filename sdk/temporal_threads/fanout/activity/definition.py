@@ -68,10 +68,11 @@ class WorkDefinition:
 
 
 def element_type(hint: object) -> Any:
-    """Give ``T`` for ``list[T]``, ``Sequence[T]`` and the like, or None for any other hint."""
+    """Give ``T`` for ``list[T]``, ``tuple[T, ...]`` and the like, or None for any other hint."""
     origin, arguments = get_origin(hint), get_args(hint)
     holds_list = isinstance(origin, type) and issubclass(list, origin)
-    return arguments[0] if holds_list and arguments else None
+    is_uniform_tuple = origin is tuple and arguments[1:] == (...,)
+    return arguments[0] if (holds_list or is_uniform_tuple) and arguments else None
 
 
 def _members(hint: Any) -> tuple[Any, ...]:
