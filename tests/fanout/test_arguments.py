@@ -22,6 +22,7 @@ from temporal_threads import (
     paged,
     parallel_map,
     parallel_stream,
+    per_batch,
     per_item,
     thread,
 )
@@ -30,6 +31,10 @@ from tests.support import until
 
 
 async def unmarked(n: int) -> None: ...
+
+
+@per_batch(combine=operator.add)
+async def in_bulk(rows: list[int]) -> None: ...
 
 
 @thread
@@ -113,7 +118,9 @@ async def mistakes_in_pipelines() -> None:
     await refused(TypeError, "rate must be a RateLimit", rate=50)
     await refused(ValueError, "has a colon", rate=RateLimit("a:b", "c", rate=1))
     slow = RateLimit("api", "crm", rate=5)
-    await refused(ValueError, "lower batch_size, or raise the burst", rate=slow, batch_size=6)
+    await refused(
+        ValueError, "lower batch_size, or raise the burst", in_bulk, rate=slow, batch_size=6
+    )
     for fn in (double, double_one, "named", steps):
         with pytest.raises(TypeError, match=r"mark that function with @per_item\(combine="):
             await map_reduce(fn, [1], **QUICKLY)

@@ -1,6 +1,7 @@
 """``map_reduce`` counts each item once, and says so if results cannot be combined."""
 
 import asyncio
+import math
 import operator
 from collections import Counter
 from dataclasses import dataclass
@@ -130,6 +131,24 @@ async def test_a_combine_that_raises_ends_the_fan_out_with_its_error(runner, exe
     message = "the results of zero() could not be combined: ZeroDivisionError: division by zero"
     with executor(zero.activity) as options:
         assert await runner.run(dividing, **options) == [[message, "ZeroDivisionError"]] * 2
+
+
+@per_item(combine=operator.add)
+async def is_even(n: int) -> bool:
+    return n % 2 == 0
+
+
+@thread
+async def misfits() -> None:
+    with pytest.raises(FanOutError, match=r"the return hint of is_even\(\) must fit"):
+        await map_reduce(is_even, range(4), batch_size=4, **QUICKLY)
+    for initial in (0.5, math.inf, "none"):
+        with pytest.raises(TypeError, match=r"initial=.* does not fit the return hint"):
+            await map_reduce(bit, [3], initial=initial, **QUICKLY)
+
+
+async def test_a_total_or_an_initial_that_does_not_fit_the_return_hint_is_refused(runner):
+    await runner.run(misfits, activities=[is_even.activity, bit.activity])
 
 
 @per_item(name="bit")

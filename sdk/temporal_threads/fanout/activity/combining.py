@@ -46,6 +46,8 @@ class Combiner:
                 parts = deserialize_totals(self._converter, totals, hint)
                 yield from self._reduce(parts)
                 totals = [values.serialize(self._converter, parts[0])]
+                # A total that does not fit the hint would otherwise fail the caller's task.
+                deserialize_totals(self._converter, totals, hint)
             except GeneratorExit:
                 raise
             except BaseException as error:
@@ -77,4 +79,6 @@ class Combiner:
         message = f"the results of {name}() could not be combined: {summarize(error)}"
         if self._definition.result_type is None:
             message += f" (give {name}() a return hint, by which its results can be read)"
+        elif isinstance(error, TypeError):
+            message += f" (the return hint of {name}() must fit its results and their total)"
         return FanOutError(message, non_retryable=True)

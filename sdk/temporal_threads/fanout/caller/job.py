@@ -5,6 +5,7 @@ Everything is checked here, before a command is sent, so that an error has the u
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -25,6 +26,7 @@ from temporal_threads.fanout.names import VERSION, WORKFLOW_TYPE
 from temporal_threads.fanout.options import OMITTED, check_count
 from temporal_threads.fanout.paging import Paged
 from temporal_threads.fanout.sizes import PayloadSizes, too_large
+from temporal_threads.fanout.totals import deserialize_totals
 from temporal_threads.locks.api.rate_limit import RateLimit, describe_rate_limit
 from temporal_threads.proto.fanout_pb2 import FanOutJob
 from temporal_threads.proto.locks_pb2 import NamedRate
@@ -97,7 +99,8 @@ def prepare_job(call: Arguments, results: Results) -> PreparedJob:
     if call.on_failed is not None:
         job.on_failed.CopyFrom(describe_on_failed(call, job, sizes))
     _check_shared_size(job, sizes)
-    return PreparedJob(job, items, call.result_type or returns, _serialize_initial(call, sizes))
+    initial = _serialize_initial(call, returns, sizes)
+    return PreparedJob(job, items, call.result_type or returns, initial)
 
 
 def _tolerated_failures(call: Arguments) -> int | None:
@@ -133,7 +136,8 @@ def _describe_rate(call: Arguments) -> NamedRate | None:
         raise TypeError(
             f'rate must be a RateLimit, as in RateLimit("api", "crm", rate=50), not {rate!r}'
         )
-    if (call.batch_size or 1) > rate.burst:
+    definition = definition_of(call.fn)
+    if definition and definition.per_batch and (call.batch_size or 1) > rate.burst:
         raise ValueError(
             f"each item of a batch takes a token, and {rate!r} never has {call.batch_size:,} at "
             "once: lower batch_size, or raise the burst"
@@ -169,10 +173,23 @@ def _check_shared_size(job: FanOutJob, sizes: PayloadSizes) -> None:
         raise too_large(what, size, sizes.args)
 
 
-def _serialize_initial(call: Arguments, sizes: PayloadSizes) -> bytes | None:
+def _serialize_initial(call: Arguments, hint: type | None, sizes: PayloadSizes) -> bytes | None:
+    """Serialize ``initial``, which like every total is read by the function's return ``hint``."""
     if call.initial is OMITTED:
         return None
-    initial = values.serialize(workflow.payload_converter(), call.initial)
+    converter = workflow.payload_converter()
+    initial = values.serialize(converter, call.initial)
     if len(initial) > sizes.total:
         raise too_large("initial", len(initial), sizes.total)
+    refusal = TypeError(
+        f"initial={reprlib.repr(call.initial)} does not fit the return hint of the function, by "
+        f"which the total is read: pass a value of the type {hint!r}, or widen that hint"
+    )
+    try:
+        [read] = deserialize_totals(converter, [initial], hint)
+    except Exception as error:
+        raise refusal from error
+    # The default converter reads 0.5 as the integer 0.
+    if type(read) is int and type(call.initial) is float and read != call.initial:
+        raise refusal
     return initial
