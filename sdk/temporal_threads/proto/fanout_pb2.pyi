@@ -170,7 +170,7 @@ class ItemSpeed(_message.Message):
     def __init__(self, items: _Optional[float] = ..., seconds: _Optional[float] = ..., result_bytes: _Optional[float] = ...) -> None: ...
 
 class FanOutState(_message.Message):
-    __slots__ = ("job", "pieces", "loaded", "exhausted", "cursor", "succeeded", "failed", "listed", "speed", "deliveries", "seen", "subtotals", "paused", "concurrency", "lineage", "max_waiters")
+    __slots__ = ("job", "pieces", "loaded", "exhausted", "cursor", "succeeded", "failed", "listed", "speed", "deliveries", "seen", "subtotals", "paused", "concurrency", "lineage", "token_window")
     JOB_FIELD_NUMBER: _ClassVar[int]
     PIECES_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
@@ -186,7 +186,7 @@ class FanOutState(_message.Message):
     PAUSED_FIELD_NUMBER: _ClassVar[int]
     CONCURRENCY_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
-    MAX_WAITERS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_WINDOW_FIELD_NUMBER: _ClassVar[int]
     job: FanOutJob
     pieces: _containers.RepeatedCompositeFieldContainer[CarriedRange]
     loaded: int
@@ -202,8 +202,8 @@ class FanOutState(_message.Message):
     paused: bool
     concurrency: int
     lineage: Lineage
-    max_waiters: int
-    def __init__(self, job: _Optional[_Union[FanOutJob, _Mapping]] = ..., pieces: _Optional[_Iterable[_Union[CarriedRange, _Mapping]]] = ..., loaded: _Optional[int] = ..., exhausted: bool = ..., cursor: _Optional[bytes] = ..., succeeded: _Optional[int] = ..., failed: _Optional[int] = ..., listed: _Optional[_Iterable[int]] = ..., speed: _Optional[_Union[ItemSpeed, _Mapping]] = ..., deliveries: _Optional[int] = ..., seen: _Optional[_Union[SeenPages, _Mapping]] = ..., subtotals: _Optional[bytes] = ..., paused: bool = ..., concurrency: _Optional[int] = ..., lineage: _Optional[_Union[Lineage, _Mapping]] = ..., max_waiters: _Optional[int] = ...) -> None: ...
+    token_window: float
+    def __init__(self, job: _Optional[_Union[FanOutJob, _Mapping]] = ..., pieces: _Optional[_Iterable[_Union[CarriedRange, _Mapping]]] = ..., loaded: _Optional[int] = ..., exhausted: bool = ..., cursor: _Optional[bytes] = ..., succeeded: _Optional[int] = ..., failed: _Optional[int] = ..., listed: _Optional[_Iterable[int]] = ..., speed: _Optional[_Union[ItemSpeed, _Mapping]] = ..., deliveries: _Optional[int] = ..., seen: _Optional[_Union[SeenPages, _Mapping]] = ..., subtotals: _Optional[bytes] = ..., paused: bool = ..., concurrency: _Optional[int] = ..., lineage: _Optional[_Union[Lineage, _Mapping]] = ..., token_window: _Optional[float] = ...) -> None: ...
 
 class Lineage(_message.Message):
     __slots__ = ("first_id", "first_run_id", "caller_id", "number", "predecessor_id", "parent_has_room", "former_leaders", "remainders_due", "running_elsewhere", "items_in_transit")

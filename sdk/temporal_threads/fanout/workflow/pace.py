@@ -18,12 +18,17 @@ from temporal_threads.runtime import wire
 _RATE_SECONDS_PER_BATCH = 0.2
 # It is also expected to end after this long, which leaves room to be wrong before tokens expire.
 _WORK_SECONDS_PER_BATCH = 0.25
-# Waits are kept between these two. Without any wait, some of the rate may be going unused.
-_SHORT_WAIT_SECONDS = 0.2
+# While a burst lasts nobody waits, so the waits alone would let the window grow far too large.
+_MAX_WINDOW_SECONDS = 1.5
+_FIRST_WINDOW = 2
+# With next to no wait, some of the rate may be going unused, and the window doubles in each round.
+_NO_WAIT_SECONDS = 0.05
+# Otherwise it gains the tokens of this long, so that fan-outs which share a limit even out.
+_GAIN_SECONDS = 0.05
+# After a long wait it also loses a part, which is all of it for a wait of ``_FAR_TOO_LONG_SECONDS``.
+# Waits are reported late, so a sharper cut would leave the rate unused afterwards.
 _LONG_WAIT_SECONDS = 0.5
-# While a burst lasts nobody waits, so the waits alone would let in far too many.
-_MAX_RATE_SECONDS_WAITING = 1.5
-_FIRST_WAITERS = 2
+_FAR_TOO_LONG_SECONDS = 3.0
 
 
 class Pace:
@@ -56,26 +61,23 @@ class ActivityPace(Pace):
     """The pace of activities, which take their tokens on their workers.
 
     An activity that waits for tokens takes up a worker's slot. So only a few may be *waiters*: from
-    their start until they end, or signal that they have their tokens. Their number grows while
-    waits are short, and shrinks while they are long, as when other callers share the limit.
+    their start until they end, or signal that they have their tokens. Another starts only while the
+    waiters want fewer tokens than the *window*. That grows while waits are short, and shrinks while
+    they are long, as when other callers share the limit.
     """
 
     def __init__(self, state: FanOutState, events: EventQueue) -> None:
         self._state = state
         terms = self._terms = state.job.rate.terms
         self._per_second = terms.rate / terms.per_seconds
-        state.max_waiters = state.max_waiters or _FIRST_WAITERS
+        state.token_window = state.token_window or _FIRST_WINDOW
         self._waiters: dict[str, int] = {}
         """The number of tokens that each waiter wants, by its activity ID."""
         GRANT_SIGNAL.listen(lambda grant: events.post(partial(self._on_signal, grant)))
         workflow.set_query_handler(PAUSED_QUERY, self._is_paused)
 
     def admits(self, free_slots: int, count_due: Callable[[], int]) -> bool:
-        waiters = len(self._waiters)
-        return waiters < self._state.max_waiters and (
-            waiters < _FIRST_WAITERS
-            or sum(self._waiters.values()) < self._per_second * _MAX_RATE_SECONDS_WAITING
-        )
+        return sum(self._waiters.values()) < self._state.token_window
 
     def cap(self, batch_size: int) -> int:
         most: float = self._terms.burst
@@ -95,14 +97,14 @@ class ActivityPace(Pace):
         self._waiters.pop(activity_id, None)
 
     def _note_grant(self, activity_id: str, seconds: float) -> None:
-        if self._waiters.pop(activity_id, None) is None:
-            return
-        state = self._state
+        tokens, window = self._waiters.pop(activity_id, 0), self._state.token_window
+        change = 1.0
+        if seconds > _NO_WAIT_SECONDS:
+            change = self._per_second * _GAIN_SECONDS / max(window, tokens)
         if seconds > _LONG_WAIT_SECONDS:
-            state.max_waiters = max(min(state.max_waiters - 1, len(self._waiters) + 1), 1)
-        elif seconds < _SHORT_WAIT_SECONDS:
-            concurrency = state.concurrency or state.job.concurrency
-            state.max_waiters = min(state.max_waiters + 1, concurrency)
+            change -= min(seconds / _FAR_TOO_LONG_SECONDS, 1)
+        most = max(self._per_second * _MAX_WINDOW_SECONDS, _FIRST_WINDOW)
+        self._state.token_window = min(max(window + change * tokens, 1), most)
 
     def _on_signal(self, grant: TokensGranted) -> None:
         self._note_grant(grant.activity_id, grant.seconds)
