@@ -25,7 +25,7 @@ _FIRST_WINDOW = 2
 _NO_WAIT_SECONDS = 0.05
 # Otherwise it gains the tokens of this long, so that fan-outs which share a limit even out.
 _GAIN_SECONDS = 0.05
-# After a long wait it also loses a part, which is all of it for a wait of ``_FAR_TOO_LONG_SECONDS``.
+# After a long wait it also loses a part, or all of it after one that is far too long.
 # Waits are reported late, so a sharper cut would leave the rate unused afterwards.
 _LONG_WAIT_SECONDS = 0.5
 _FAR_TOO_LONG_SECONDS = 3.0
