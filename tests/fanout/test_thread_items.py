@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -15,10 +16,14 @@ from temporalio.service import RPCError
 
 from temporal_threads import (
     ChildWorkflow,
+    FanOutControl,
+    LimitError,
     Variable,
     continue_as_new,
+    current_thread,
     fan_out_progress,
     for_each,
+    on_interrupt,
     paged,
     parallel_map,
     thread,
@@ -169,6 +174,123 @@ async def retried(attempts: int) -> list[str]:
 async def test_a_failed_item_runs_again_only_under_a_retry_policy(runner, attempts, tries):
     assert await runner.run(retried, attempts) == ["bad 0", "bad 1"]
     assert Counter(runner.trace) == {"try 0": tries, "try 1": 1}
+
+
+@thread
+async def retried_twice() -> list[str | None]:
+    options = {
+        "placement": ChildWorkflow(
+            id=own_name() + "-{item}", id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE
+        ),
+        "retry_policy": RetryPolicy(timedelta(milliseconds=10), maximum_attempts=3),
+        "tolerated_failures": None,
+    }
+    return [(await for_each(flaky, [1], **options)).failures[0].error.type for _ in range(2)]
+
+
+async def test_a_retry_does_not_run_an_item_whose_id_was_rejected(runner):
+    assert await runner.run(retried_twice) == [None, "WorkflowAlreadyStartedError"]
+    assert runner.trace == ["try 1"]
+
+
+@thread
+async def own_path(n: int) -> str:
+    return current_thread().path
+
+
+@thread
+async def paths(count: int) -> list[str]:
+    return await parallel_map(own_path, range(count), placement=ChildWorkflow(), concurrency=1)
+
+
+async def test_items_have_paths_of_their_own_through_continue_as_new(low_limits_runner):
+    assert len({*await low_limits_runner.run(paths, 15, workflow_runner=LIGHT_RUNNER)}) == 15
+    assert len(await fan_out_runs(low_limits_runner)) > 1
+
+
+async def terminated_by_server(runner):
+    return [
+        history.workflow_id
+        for history in await runner.temporal.histories()
+        if history.events[-1].HasField("workflow_execution_terminated_event_attributes")
+    ]
+
+
+@thread
+async def read_seen(n: int, catches: bool) -> None:
+    with suppress(*[LimitError] * catches):
+        await SEEN.get()
+
+
+@thread
+async def readers(catches: bool, earlier_events: int) -> str:
+    SEEN.declare([])
+    while workflow.info().get_current_history_length() < earlier_events:
+        await asyncio.gather(*(workflow.sleep(0.001) for _ in range(20)))
+    options = {"placement": ChildWorkflow(), "concurrency": 2, "tolerated_failures": None}
+    try:
+        await for_each(read_seen, range(1_000), catches, **options)
+    except LimitError as error:
+        return str(error)
+    return "no error"
+
+
+@pytest.mark.parametrize(
+    ("catches", "earlier_events"), [(True, 0), (False, 300)], ids=["fan-out full", "caller full"]
+)
+async def test_items_that_use_a_variable_too_often_end_the_fan_out_in_good_order(
+    low_limits_runner, catches, earlier_events
+):
+    runner = low_limits_runner
+    error = await runner.run(readers, catches, earlier_events, workflow_runner=LIGHT_RUNNER)
+    assert "read_seen() have used their ancestors' variables more often" in error
+    assert await terminated_by_server(runner) == []
+
+
+@thread
+async def all_waiting(count: int) -> str:
+    on_interrupt("stop", approved)
+    placement = ChildWorkflow(id=own_name() + "-{item}")
+    try:
+        await for_each(wait_if_chosen, range(count), [*range(count)], placement=placement)
+    except LimitError as error:
+        return str(error)
+    return "no error"
+
+
+async def interrupt_once(runner, handle):
+    """Pause the fan-out's thread and resume it, and say whether the fan-out still runs."""
+    for signal, paused in [("stop", True), ("approve", False)]:
+        with suppress(RPCError):
+            await handle.signal(signal)
+        while found := await fan_out_progress(runner.client, handle.id, max_items=0):
+            if found[0].paused == paused:
+                break
+    return bool(found)
+
+
+async def test_pauses_that_fill_a_history_end_the_fan_out_in_good_order(low_limits_runner):
+    runner, count = low_limits_runner, 15
+    async with runner.running(all_waiting, count, workflow_runner=LIGHT_RUNNER) as handle:
+        await running(runner, f"{handle.id[:17]}-{count - 1}")
+        while await interrupt_once(runner, handle):
+            pass
+        assert "have been paused or interrupted more often" in await runner.result(handle)
+    assert await terminated_by_server(runner) == []
+
+
+async def test_a_fan_out_with_the_most_children_that_it_may_have_takes_commands(low_limits_runner):
+    runner, count = low_limits_runner, LOW_LIMITS.pending
+    async with runner.running(all_waiting, count + 1, workflow_runner=LIGHT_RUNNER) as handle:
+        await running(runner, f"{handle.id[:17]}-{count - 1}")
+        control = FanOutControl(runner.client, handle.id)
+        # The commands make the history long, and a hand-over due.
+        for _ in range(6):
+            await control.pause()
+            await control.resume()
+        for n in range(count + 1):
+            await (await running(runner, f"{handle.id[:17]}-{n}")).signal("approve")
+        assert await runner.result(handle) == "no error"
 
 
 @thread

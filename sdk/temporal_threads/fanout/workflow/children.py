@@ -24,6 +24,10 @@ class RunningChildren:
         self._threads: dict[ThreadNode[RawValue], None] = {}
         self.any_started = False
 
+    @property
+    def count(self) -> int:
+        return len(self._threads)
+
     def start(
         self,
         fn: Callable[..., Awaitable[RawValue]],

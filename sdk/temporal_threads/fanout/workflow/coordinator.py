@@ -27,6 +27,7 @@ from temporal_threads.fanout import values
 from temporal_threads.fanout.names import COMMAND_SIGNAL, PROGRESS_QUERY, WORKFLOW_TYPE
 from temporal_threads.fanout.state import decode_state, encode_state
 from temporal_threads.fanout.workflow.headers import KeepHeaders
+from temporal_threads.fanout.workflow.item_traffic import watch_item_traffic
 from temporal_threads.fanout.workflow.parts import FanOutParts
 from temporal_threads.fanout.workflow.status import (
     describe_progress,
@@ -104,6 +105,8 @@ class _FanOutCoordinator:
             parts.courier.listen()
             parts.remainders.listen()
             parts.hand_over.begin()
+        if self._state.job.HasField("threads"):
+            watch_item_traffic(run, self._state.job, parts.events, parts.children)
         if self._state.lineage.number:
             scope = run.part(LocalTree).top.scope
             scope.add_last_finalizer(parts.courier, parts.courier.return_late_signals)
@@ -176,7 +179,9 @@ class _FanOutCoordinator:
             parts.events.wake_by(self._hand_over_at)
             return False
         expects_answer = parts.source.loading or parts.caller.awaiting_acknowledgement
-        if expects_answer or parts.dispatcher.runs_suspects:
+        # The server would start no leader beside so many threads, and no slot is free anyway.
+        is_full = parts.children.count >= self._run.settings.limits.pending
+        if expects_answer or is_full or parts.dispatcher.runs_suspects:
             return False
         parts.remainders.begin_sending(parts.dispatcher.running)
         parts.hand_over.hand_over()

@@ -110,8 +110,11 @@ class HandOver:
         running = max(self._bounds.concurrency, state.lineage.running_elsewhere)
         events = 2 * CHILD_EVENTS + running * _EVENTS_PER_RUNNING_ITEM
         size = 4 * state.ByteSize() + 2 * self._bounds.window_bytes
-        return budget.has_room(share, events=events, size=size) and budget.has_room_for_signals(
-            share
+        # A leader stays until the next has started, so both have to fit among the children.
+        return (
+            self._children.count + 2 <= budget.limits.pending
+            and budget.has_room(share, events=events, size=size)
+            and budget.has_room_for_signals(share)
         )
 
     def _send(self, workflow_id: str, envelope: signals.Envelope) -> None:

@@ -15,7 +15,9 @@ from temporal_threads.proto.fanout_pb2 import ActivityRole, FanOutJob, Pacing
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.continuation import Participant
 from temporal_threads.runtime.run import Run
+from temporal_threads.threads.child.later_runs import numbering_headers
 from temporal_threads.threads.current import headers_naming
+from temporal_threads.threads.tree import LocalTree
 
 
 class RoleHeaders:
@@ -68,11 +70,14 @@ class RoleHeaders:
 class KeepHeaders(Participant):
     """The participant in continue-as-new that passes this run's headers on to the next run.
 
-    The headers make the next run the same thread, under the same leases.
+    The headers make the next run the same thread, under the same leases. Its ``@thread`` items get
+    paths that no earlier item has had.
     """
 
     def __init__(self, run: Run) -> None:
         self._run = run
 
     def on_request(self, request: ContinueAsNewInput) -> ContinueAsNewInput:
-        return replace(request, headers={**self._run.info.headers, **request.headers})
+        top = self._run.part(LocalTree).top
+        numbering = numbering_headers(top) if top.spawned else {}
+        return replace(request, headers={**self._run.info.headers, **numbering, **request.headers})

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from temporalio import exceptions, workflow
-from temporalio.common import RawValue
+from temporalio.common import RawValue, WorkflowIDReusePolicy
 from temporalio.exceptions import ActivityError, RetryState
 
 from temporal_threads.fanout import values
@@ -22,12 +22,14 @@ from temporal_threads.fanout.workflow.fatal_errors import (
     raise_if_unregistered,
     raise_if_worker_is_too_old,
 )
+from temporal_threads.fanout.workflow.item_traffic import too_many_calls
 from temporal_threads.fanout.workflow.observer import FanOutObserver
 from temporal_threads.fanout.workflow.reruns import Reruns
 from temporal_threads.fanout.workflow.tally import Tally
 from temporal_threads.proto.fanout_pb2 import BatchResult, FanOutState
 from temporal_threads.runtime import wire
 from temporal_threads.runtime.run import Run
+from temporal_threads.threads.child.ancestor_client import is_refused_call
 from temporal_threads.threads.failures import pack
 
 # A batch stops early once its failures fill its result, or in the first release after 32 of them.
@@ -83,8 +85,22 @@ class ItemOutcomes:
                 # An operator who ends an item does not want it started again.
                 if not self.stopping:
                     self._give_up(span, outcome)
-            elif not self._reruns.retry_failed(span, span.first, outcome):
+            elif is_refused_call(outcome):
+                # The calls of the later items would be refused too, and each refusal takes room.
+                raise too_many_calls(self._job, outcome)
+            elif self._is_rejected_duplicate(span, outcome) or not self._reruns.retry_failed(
+                span, span.first, outcome
+            ):
                 self._give_up(span, pack(outcome))
+
+    def _is_rejected_duplicate(self, span: ItemRange, error: BaseException) -> bool:
+        """Whether the item's ID has been used before. A retry would take that run for its own."""
+        return (
+            isinstance(error, exceptions.WorkflowAlreadyStartedError)
+            and error.workflow_type == self._job.work.activity
+            and self._job.threads.id_reuse_policy == WorkflowIDReusePolicy.REJECT_DUPLICATE
+            and not span.earlier.count
+        )
 
     @contextmanager
     def _counting(self) -> Iterator[None]:

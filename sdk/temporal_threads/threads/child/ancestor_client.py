@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from temporalio import workflow
 from temporalio.api.common.v1 import Payload
@@ -28,6 +28,7 @@ from temporal_threads.threads.tree import LocalTree
 
 # Even a refusal takes some of the ancestor's history, so a burst must not arrive all at once.
 _MAX_IN_FLIGHT = 16
+_ACROSS = "across workflows"
 
 
 class Answer(NamedTuple):
@@ -147,7 +148,7 @@ class AncestorClient:
 def check_room(run: Run, request: AncestorRequest, size: int = 0) -> None:
     """Raise ``LimitError`` if this run should make, pass on or answer no more requests."""
     subject = subject_of(request)
-    what = f"using {subject.name} across workflows"
+    what = f"using {subject.name} {_ACROSS}"
     budget = run.part(Budget)
     budget.check_room(what, shares.ANCESTOR_CALLS, size=size)
     if not budget.has_room_for_signals(shares.ANCESTOR_CALLS):
@@ -156,6 +157,11 @@ def check_room(run: Run, request: AncestorRequest, size: int = 0) -> None:
             f"{budget.limits.signals:,} signals: {subject.advice}",
             limit="signals",
         )
+
+
+def is_refused_call(error: BaseException) -> TypeGuard[LimitError]:
+    """Whether ``check_room`` has raised ``error``, in whichever workflow."""
+    return isinstance(error, LimitError) and f" {_ACROSS} could take " in error.message
 
 
 async def send_up(run: Run, request: AncestorRequest, value: Payload) -> None:

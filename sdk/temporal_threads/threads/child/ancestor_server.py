@@ -39,6 +39,7 @@ class AncestorServer:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._services: list[Service] = []
+        self.on_refusal: Callable[[LimitError], None] = lambda _: None
 
     def add_service(self, service: Service) -> None:
         self._services.append(service)
@@ -88,6 +89,7 @@ class AncestorServer:
 
     def refuse(self, request: AncestorRequest, error: LimitError) -> None:
         self.reply(request, refusal_of(request, error))
+        self.on_refusal(error)
 
     async def _pass_up(self, request: AncestorRequest, value: Payload) -> None:
         try:

@@ -26,8 +26,11 @@ _PAUSE = Section("pause", Pause)
 
 def retry_headers(thread: AnyThread) -> dict[str, Payload]:
     """Give the headers with which a retried child goes on numbering its children."""
-    if not thread.retries:
-        return {}
+    return numbering_headers(thread) if thread.retries else {}
+
+
+def numbering_headers(thread: AnyThread) -> dict[str, Payload]:
+    """Give the headers with which another run of ``thread`` goes on numbering its children."""
     return {_EARLIER_RUNS_HEADER: wire.encode_header(EarlierRuns(spawned=thread.spawned))}
 
 
