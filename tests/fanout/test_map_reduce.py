@@ -138,8 +138,15 @@ async def is_even(n: int) -> bool:
     return n % 2 == 0
 
 
+@per_item(combine=operator.add)
+async def mishinted(n: int) -> int:
+    return "one"
+
+
 @thread
 async def misfits() -> None:
+    with pytest.raises(FanOutError, match=r"the return hint of mishinted\(\) must fit"):
+        await map_reduce(mishinted, [1], **QUICKLY)
     with pytest.raises(FanOutError, match=r"the return hint of is_even\(\) must fit"):
         await map_reduce(is_even, range(4), batch_size=4, **QUICKLY)
     for initial in (0.5, math.inf, "none"):
@@ -148,7 +155,7 @@ async def misfits() -> None:
 
 
 async def test_a_total_or_an_initial_that_does_not_fit_the_return_hint_is_refused(runner):
-    await runner.run(misfits, activities=[is_even.activity, bit.activity])
+    await runner.run(misfits, activities=[is_even.activity, mishinted.activity, bit.activity])
 
 
 @per_item(name="bit")

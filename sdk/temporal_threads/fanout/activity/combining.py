@@ -40,7 +40,7 @@ class Combiner:
     def combine(self, results: list[bytes]) -> Iterator[None]:
         """Work out ``totals`` from serialized ``results``, and yield after each step."""
         totals = [*values.unpack(self._request.subtotals), *results]
-        if len(totals) > 1:
+        if totals:
             try:
                 hint = self._definition.result_type
                 parts = deserialize_totals(self._converter, totals, hint)
