@@ -143,8 +143,24 @@ async def mishinted(n: int) -> int:
     return "one"
 
 
+@per_item(combine=operator.add)
+async def half(n: int) -> int:
+    return n / 2
+
+
+@per_item(combine=Counter.update)
+async def tally(n: int) -> Counter[str]:
+    return Counter(str(n))
+
+
 @thread
 async def misfits() -> None:
+    with pytest.raises(FanOutError, match=r"0.5 is not an int"):
+        await map_reduce(half, [1], **QUICKLY)
+    with pytest.raises(FanOutError, match=r"combine returned None"):
+        await map_reduce(tally, [1, 2], **QUICKLY)
+    with pytest.raises(TypeError, match=r"combine belongs to the function"):
+        await map_reduce(bit, [1], combine=operator.add, **QUICKLY)
     with pytest.raises(FanOutError, match=r"the return hint of mishinted\(\) must fit"):
         await map_reduce(mishinted, [1], **QUICKLY)
     with pytest.raises(FanOutError, match=r"the return hint of is_even\(\) must fit"):
@@ -155,7 +171,9 @@ async def misfits() -> None:
 
 
 async def test_a_total_or_an_initial_that_does_not_fit_the_return_hint_is_refused(runner):
-    await runner.run(misfits, activities=[is_even.activity, mishinted.activity, bit.activity])
+    await runner.run(
+        misfits, activities=[fn.activity for fn in (is_even, mishinted, bit, half, tally)]
+    )
 
 
 @per_item(name="bit")

@@ -194,6 +194,7 @@ class DeadLetters:
             for each in failures:
                 error, cause = each.error, each.error.cause
                 facts = [type(error).__name__, cause and cause.type, *getattr(error, "details", ())]
+                assert each.unreadable == (each.index == 2)
                 print(json.dumps([each.index, repr(each.item), *facts]), file=file)
 
 

@@ -243,3 +243,27 @@ async def test_each_row_is_stored_once_through_continue_as_new(low_limits_runner
     assert await low_limits_runner.run(many_pages, **options) == [600, 100]
     assert Counter(calls) == {n: 1 for n in range(700) if n % 7}
     assert len(await fan_out_runs(low_limits_runner)) > 1
+
+
+@per_batch
+async def store(rows: list[int], down_until: int, bad_below: int) -> None:
+    CALLS.append(rows)
+    if activity.info().attempt < down_until or min(rows) < bad_below:
+        raise ConnectionError("refused")
+
+
+@thread
+async def stored(down_until: int, bad_below: int) -> tuple[int, list[int]]:
+    report = await for_each(
+        store, range(1000), down_until, bad_below, tolerated_failures=None, **QUICKLY
+    )
+    return report.succeeded, [failure.index for failure in report.failures]
+
+
+async def test_an_outage_is_not_split_row_by_row(runner, calls):
+    assert await runner.run(stored, 3, 0, activities=[store.activity]) == (1000, [])
+    assert len(calls) < 100
+
+
+async def test_bad_rows_that_look_like_an_outage_fail_no_other(runner):
+    assert await runner.run(stored, 0, 60, activities=[store.activity]) == (940, [*range(60)])

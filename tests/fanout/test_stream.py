@@ -359,3 +359,15 @@ async def trickle(count: int) -> list[int]:
 
 async def test_results_that_come_one_by_one_do_not_fill_the_callers_history(low_limits_runner):
     assert await low_limits_runner.run(trickle, 80, activities=COMMON) == [*range(80)]
+
+
+@thread
+async def without_a_block() -> None:
+    with pytest.raises(TypeError, match="use async with"):
+        await parallel_stream(double, [1], **QUICKLY)
+    with pytest.raises(TypeError, match="use async with"):
+        aiter(parallel_stream(double, [1], **QUICKLY))
+
+
+async def test_a_stream_without_its_block_says_how_to_use_it(runner):
+    await runner.run(without_a_block)

@@ -27,13 +27,15 @@ class ItemFailure:
 class FailedItem(Generic[T_co]):
     """An item that failed for good, as a fan-out's ``on_failed`` activity gets it.
 
-    ``index`` and ``error`` are as in ``ItemFailure``. An item that cannot be converted to the type
-    in the activity's hint comes as it would without a hint, or failing that as a ``RawValue``.
+    ``index`` and ``error`` are as in ``ItemFailure``.
     """
 
     item: T_co
     index: int
     error: BaseException
+    unreadable: bool = False
+    """Whether the item does not convert to the type in the activity's hint, as an invalid row does
+    not. It then comes as it would without a hint, such as a dict, or else as a ``RawValue``."""
 
 
 @dataclass(frozen=True)

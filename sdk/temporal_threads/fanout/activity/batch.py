@@ -264,6 +264,8 @@ class BatchRunner(ABC):
 
     def _settle_with_result(self, result: object, seconds: float) -> None:
         """Record the result of the next item, or its failure if the converter refuses that."""
+        if self._combiner:
+            self._combiner.check(result)
         try:
             serialized = self._serialize(result) if self._wants_results else b""
         except Exception as refusal:

@@ -37,6 +37,11 @@ class Combiner:
         self.totals: list[bytes] = []
         """The serialized total once ``combine`` has ended, unless there was nothing to combine."""
 
+    def check(self, result: object) -> None:
+        """Refuse a result that the converter would cut short, as it reads it by the return hint."""
+        if self._definition.result_type is int and isinstance(result, float) and result % 1:
+            raise self._failure(TypeError(f"{result!r} is not an int"))
+
     def combine(self, results: list[bytes]) -> Iterator[None]:
         """Work out ``totals`` from serialized ``results``, and yield after each step."""
         totals = [*values.unpack(self._request.subtotals), *results]
@@ -69,7 +74,10 @@ class Combiner:
         stride = 1
         while stride < len(parts):
             for left in range(0, len(parts) - stride, 2 * stride):
-                parts[left] = self._combine(parts[left], parts[left + stride])
+                combined = self._combine(parts[left], parts[left + stride])
+                if combined is None and parts[left] is not None:
+                    raise ValueError("combine returned None, and must return the combined value")
+                parts[left] = combined
                 parts[left + stride] = None
                 yield
             stride *= 2

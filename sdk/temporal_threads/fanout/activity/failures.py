@@ -24,15 +24,22 @@ class FailureLog:
         self._every_traceback = every_traceback
         self._counts: Counter[tuple[int, str]] = Counter()
         """The number of failed items, by log level and type of error."""
+        self._has_split = False
         self._seen = {logging.DEBUG: 0, logging.WARNING: 0}
 
     def item_failed(self, index: int, error: BaseException) -> None:
         level = _level(error)
         self._counts[level, _type_name(error)] += 1
-        self._log(level, "Item %d failed", index, error)
+        self._seen[level] += 1
+        if self._seen[level] <= _TRACEBACKS_PER_BATCH or self._every_traceback:
+            activity.logger.log(level, "Item %d failed", index, exc_info=error)
 
     def call_raised(self, count: int, error: BaseException) -> None:
-        self._log(_level(error), "A call with %d items failed, and is split", count, error)
+        """Log the first call that is split. The tracebacks are kept for the culprits."""
+        if not self._has_split:
+            self._has_split = True
+            message = "A call with %d items failed, and is split: %s"
+            activity.logger.log(_level(error), message, count, summarize(error))
 
     def close(self) -> None:
         """Log the numbers of failed items, if some of them have not been logged."""
@@ -40,11 +47,6 @@ class FailureLog:
             counts = [f"{n} with {name}" for (at, name), n in self._counts.items() if at == level]
             if counts and seen > _TRACEBACKS_PER_BATCH and not self._every_traceback:
                 activity.logger.log(level, "Items that failed in this batch: %s", ", ".join(counts))
-
-    def _log(self, level: int, message: str, number: int, error: BaseException) -> None:
-        self._seen[level] += 1
-        if self._seen[level] <= _TRACEBACKS_PER_BATCH or self._every_traceback:
-            activity.logger.log(level, message, number, exc_info=error)
 
 
 def _level(error: BaseException) -> int:

@@ -13,7 +13,10 @@ from temporal_threads.errors import FanOutError
 from temporal_threads.fanout.activity.batch import BatchRunner, UnreadableItem
 from temporal_threads.fanout.activity.definition import WorkDefinition
 from temporal_threads.fanout.activity.failures import summarize
+from temporal_threads.fanout.retries import next_retry
 from temporal_threads.proto.fanout_pb2 import BatchRequest, BatchResult
+
+_OUTAGE_ITEMS = 8
 
 
 class ListRunner(BatchRunner):
@@ -22,6 +25,10 @@ class ListRunner(BatchRunner):
     The first half goes first, so the settled items are always the first ones of the batch. An error
     costs an item an attempt only if the function returned it for that item, or raised it in a call
     that had no other item.
+
+    The exception is an *outage*: no call has returned, and the first few items have each failed
+    alone. Splitting on would only hammer what is down, so the other items spend an attempt
+    together. An item's last attempt is always split to the end.
     """
 
     def __init__(self, definition: WorkDefinition, request: BatchRequest) -> None:
@@ -34,6 +41,8 @@ class ListRunner(BatchRunner):
         """The errors of the items that were left out of the current call, by position."""
         self._last_error: BaseException | None = None
         """What the latest call of several items raised."""
+        self._any_returned = False
+        self._failed_alone = 0
 
     def _calls(self) -> Iterator[tuple[Sequence[int], object]]:
         settled = self._outcomes.settled
@@ -63,6 +72,7 @@ class ListRunner(BatchRunner):
 
     def _record_return(self, result: object, seconds: float) -> None:
         count, name = self._count_in_call(), self._definition.name
+        self._any_returned = True
         if result is None and (self._definition.may_return_none or not self._wants_results):
             return self._settle(repeat(None), seconds)
         if not isinstance(result, Sequence) or isinstance(result, str | bytes | bytearray):
@@ -79,10 +89,24 @@ class ListRunner(BatchRunner):
 
     def _record_raise(self, error: BaseException, seconds: float) -> None:
         if self._count_in_call() == 1:
-            return self._settle(iter([error]), seconds)
+            self._settle(iter([error]), seconds)
+            return self._retry_rest_if_outage(self._as_failure(error), seconds)
         self._last_error = error
         self._outcomes.log.call_raised(self._count_in_call(), error)
         self._ends.append((len(self._outcomes.settled) + self._ends[-1]) // 2)
+
+    def _retry_rest_if_outage(self, error: Exception, seconds: float) -> None:
+        self._failed_alone += 1
+        # Each attempt needs more evidence, so a long run of bad items cannot pass for an outage
+        # again and again.
+        if (
+            self._any_returned
+            or self._failed_alone < _OUTAGE_ITEMS << self._request.earlier.charged
+        ):
+            return
+        if retry := next_retry(self._request, error, seconds):
+            with activity.shield_thread_cancel_exception():
+                self._outcomes.retry_rest(retry)
 
     def _count_in_call(self) -> int:
         assert self._current is not None

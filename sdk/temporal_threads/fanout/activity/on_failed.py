@@ -52,13 +52,19 @@ def _arguments(sent: object, hints: Sequence[Any]) -> list[object]:
     item_hint = next(iter(get_args(element_type(list_hint))), None)
     items, failures = values.unpack_indexed(message.items), values.unpack(message.failures)
     failed = [
-        FailedItem(
-            _read_item(converter, item, item_hint),
-            index,
-            values.deserialize_failure(converter, failure),
+        _failed_item(
+            converter, item, item_hint, index, values.deserialize_failure(converter, failure)
         )
         for (index, item), failure in zip(items.items(), failures, strict=True)
     ]
+    if unreadable := [each.index for each in failed if each.unreadable]:
+        activity.logger.warning(
+            "%d failed items, such as item %d, do not convert to %s, and come without that type: "
+            "check FailedItem.unreadable",
+            len(unreadable),
+            unreadable[0],
+            getattr(item_hint, "__name__", item_hint),
+        )
     remaining_hints = iter(other_hints)
     others = [
         values.deserialize(converter, [each], next(remaining_hints, None))[0]
@@ -67,9 +73,12 @@ def _arguments(sent: object, hints: Sequence[Any]) -> list[object]:
     return [failed, *others]
 
 
-def _read_item(converter: PayloadConverter, item: bytes, hint: type | None) -> object:
+def _failed_item(
+    converter: PayloadConverter, item: bytes, hint: type | None, index: int, error: BaseException
+) -> FailedItem[object]:
     """Convert an item as far as possible. It may have failed just because it cannot be read."""
     for each in (hint, None):
         with suppress(Exception):
-            return values.deserialize(converter, [item], each)[0]
-    return values.raw(item)
+            read = values.deserialize(converter, [item], each)[0]
+            return FailedItem(read, index, error, unreadable=each is not hint)
+    return FailedItem(values.raw(item), index, error, unreadable=True)

@@ -111,6 +111,11 @@ class BatchOutcomes:
                 self._add_retry_group(index)
         self.settled.append(failed)
 
+    def retry_rest(self, retry: Retry) -> None:
+        """Give every unsettled item ``retry``, in another batch than the items that have failed."""
+        apart = _Failed(retry.ran_seconds, b"", retry=retry._replace(group=("rest",)))
+        self.settled += [apart] * (len(self._indexes) - len(self.settled))
+
     def pack_checkpoint(self, heartbeat: Sequence[object]) -> bytes:
         """Pack the details of the next item's last heartbeat."""
         if not heartbeat:

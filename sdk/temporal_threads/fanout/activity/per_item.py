@@ -152,7 +152,12 @@ def _check_signature(fn: object, per_batch: bool) -> None:
     ):
         raise TypeError(f"{mark} needs a plain or async function, not {fn!r}")
     parameters = list(inspect.signature(fn).parameters.values())
-    if not parameters or parameters[0].name == "self":
+    if parameters and parameters[0].name == "self":
+        raise TypeError(
+            f"{mark} needs a function whose first parameter is {first}, and not a method: keep "
+            f"what {fn.__name__}() shares, such as a connection pool, in a module's variable"
+        )
+    if not parameters:
         raise TypeError(f"{mark} needs a function whose first parameter is {first}: {fn!r}")
     for parameter in parameters:
         positional = parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)

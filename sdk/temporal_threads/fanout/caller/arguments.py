@@ -37,7 +37,9 @@ class Arguments:
         from naming them again to pass them on.
         """
         own = dict(parameters)
-        if unknown := sorted(own.pop("unknown")):
+        if "combine" in (unknown := sorted(own.pop("unknown"))):
+            raise TypeError("combine belongs to the function: mark it with @per_item(combine=...)")
+        if unknown:
             known = ", ".join(name for name in own if name not in ("fn", "items", "args"))
             raise TypeError(f"a fan-out has no option {unknown[0]!r}: its options are {known}")
         options = {name: own.pop(name) for name in ActivityOptions.__annotations__}

@@ -140,7 +140,8 @@ def _describe_rate(call: Arguments) -> NamedRate | None:
     if definition and definition.per_batch and (call.batch_size or 1) > rate.burst:
         raise ValueError(
             f"each item of a batch takes a token, and {rate!r} never has {call.batch_size:,} at "
-            "once: lower batch_size, or raise the burst"
+            "once: lower batch_size, or raise the burst. To count calls and not items, leave rate= "
+            "out, and take() a token in the function"
         )
     return describe_rate_limit(rate)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from dataclasses import dataclass
 from types import TracebackType
-from typing import Any, Generic, Self, TypeVar, cast
+from typing import Any, Generic, NoReturn, Self, TypeVar, cast
 
 from temporalio import workflow
 from temporalio.exceptions import FailureError
@@ -66,6 +66,14 @@ class StreamBlock:
         self._run = run
         self._prepared = prepared
         self._block: Block | None = None
+
+    def __aiter__(self) -> NoReturn:
+        raise TypeError(
+            "a stream needs a block, which ends its fan-out: use async with parallel_stream(...) "
+            "as results, and then async for result in results"
+        )
+
+    __await__ = __aiter__
 
     async def __aenter__(self) -> ResultStream[Any]:
         if self._block is not None:
