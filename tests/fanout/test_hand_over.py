@@ -39,6 +39,8 @@ def _forget():
 @per_item(combine=operator.add)
 async def work(n: int, ending: str) -> list[int]:
     CALLS.append(n)
+    if ending == "it dies" and n in SLOW and activity.info().attempt <= 3:
+        raise ApplicationError("a process died", type="BrokenProcessPool")
     RUNNING.append(n)
     PEAK.append(len(RUNNING))
     try:
@@ -106,6 +108,15 @@ async def test_slow_items_stop_no_others_and_lose_no_result(low_limits_runner, c
     assert sorted(calls) == [*range(COUNT)]
     assert len(await parents(low_limits_runner)) >= 3
     assert max(PEAK) <= 4, "the items of former leaders keep their slots"
+
+
+@thread
+async def after_a_death(count: int) -> int:
+    return (await for_each(work, range(count), "it dies", **SINGLY)).succeeded
+
+
+async def test_a_slow_item_whose_worker_has_died_stops_no_others(low_limits_runner):
+    assert await others_end_first(low_limits_runner, after_a_death, 40, slow=[1], count=40) == 40
 
 
 @thread

@@ -181,7 +181,7 @@ class _FanOutCoordinator:
         expects_answer = parts.source.loading or parts.caller.awaiting_acknowledgement
         # The server would start no leader beside so many threads, and no slot is free anyway.
         is_full = parts.children.count >= self._run.settings.limits.pending
-        if expects_answer or is_full or parts.dispatcher.runs_suspects:
+        if expects_answer or is_full or parts.dispatcher.runs_suspect_apart:
             return False
         parts.remainders.begin_sending(parts.dispatcher.running)
         parts.hand_over.hand_over()

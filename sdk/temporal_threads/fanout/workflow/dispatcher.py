@@ -79,9 +79,9 @@ class BatchDispatcher:
         return self.running + self._state.lineage.running_elsewhere
 
     @property
-    def runs_suspects(self) -> bool:
-        """Whether an item is running that may only have a few others beside it."""
-        return bool(self._crowds)
+    def runs_suspect_apart(self) -> bool:
+        """Whether an item is running that may have no other beside it, as a death would cost it."""
+        return 1 in self._crowds.values()
 
     def begin_warm_up(self) -> None:
         """Hold back all but a few items, if the job needs measuring. Only the first run does."""
