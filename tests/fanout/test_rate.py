@@ -13,6 +13,7 @@ from temporalio import activity
 from temporalio.client import Client
 from temporalio.converter import DataConverter
 from temporalio.exceptions import CancelledError
+from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Worker
 
 from temporal_threads import (
@@ -20,6 +21,7 @@ from temporal_threads import (
     FanOutControl,
     RateLimit,
     ThreadsPlugin,
+    for_each,
     map_reduce,
     paged,
     parallel_map,
@@ -406,3 +408,66 @@ async def test_pacing_works_on_the_time_skipping_server(runner, work, name):
     terms = {"rate": 10, "burst": 1} if name == "flaky_one" else HOURLY | {"burst": 1}
     failures = await runner.run(paced, name, 3, terms, {}, **work)
     assert len(failures) == (name == "odd_fails")
+
+
+@activity.defn(name="wrapped")
+class Wrapped:
+    def __init__(self, fn):
+        self.fn = fn
+
+    def __call__(self, n: int) -> int:
+        return self.fn(n) + 100
+
+
+@thread
+async def through_a_class() -> list[int]:
+    return await parallel_map("wrapped", [1], rate=RateLimit(own_name(), "r", **AMPLE), **QUICKLY)
+
+
+async def test_an_activity_that_is_a_callable_object_keeps_its_attributes(runner, work):
+    work["activities"] = [Wrapped(abs)]
+    assert await runner.run(through_a_class, **work) == [101]
+
+
+@activity.defn
+async def never_ends(n: int) -> None:
+    CALLS.append(n)
+    await asyncio.Future()
+
+
+@thread
+async def timed_out_for_good() -> int:
+    policy = replace(
+        QUICKLY["retry_policy"], non_retryable_error_types=["TemporalTimeout:StartToClose"]
+    )
+    report = await for_each(
+        never_ends,
+        [1],
+        rate=RateLimit(own_name(), "r", **AMPLE),
+        tolerated_failures=1,
+        start_to_close_timeout=0.2,
+        retry_policy=policy,
+    )
+    return report.failed
+
+
+async def test_a_timeout_that_the_policy_calls_final_is_not_retried(runner, calls):
+    assert await runner.run(timed_out_for_good, activities=[never_ends]) == 1
+    assert calls == [1]
+
+
+@thread
+async def one_paced() -> list[int]:
+    return await parallel_map(double, [1], rate=RateLimit(own_name(), "r", **AMPLE), **QUICKLY)
+
+
+async def test_a_job_outlasts_the_renewal_of_its_workers_credentials(runner, monkeypatch):
+    take, refusals = in_process.take, iter(range(3))
+
+    async def refused_at_first(*args):
+        if next(refusals, None) is not None:
+            raise RPCError("expired", RPCStatusCode.UNAUTHENTICATED, b"")
+        return await take(*args)
+
+    monkeypatch.setattr(in_process, "take", refused_at_first)
+    assert await runner.run(one_paced, activities=[double.activity]) == [2]

@@ -19,7 +19,7 @@ _SHORTEST_DELAY_SECONDS = 0.01
 # schedule-to-close timeout.
 _DURATION_SPREAD = 0.01
 # The server's name for a start-to-close timeout among a policy's non-retryable types.
-_TIMEOUT_TYPE = "TemporalTimeout:StartToClose"
+SERVER_TIMEOUT_TYPE = "TemporalTimeout:StartToClose"
 
 
 class Retry(NamedTuple):
@@ -40,7 +40,7 @@ def next_retry(request: BatchRequest, error: BaseException, seconds: float) -> R
     options, earlier = request.item_options, request.earlier
     delay = retry_delay(options.retry, earlier.charged, error)
     timed_out = isinstance(error, TimeoutError) and error.type == TimeoutType.START_TO_CLOSE
-    if delay is None or (timed_out and _TIMEOUT_TYPE in options.retry.non_retryable_types):
+    if delay is None or (timed_out and SERVER_TIMEOUT_TYPE in options.retry.non_retryable_types):
         return None
     delay = max(delay, 0)
     step = math.ceil(math.log(max(delay / _SHORTEST_DELAY_SECONDS, 1), _DELAY_SPREAD))

@@ -60,7 +60,7 @@ async def execute_while_fresh(
     stale_at = time.monotonic() + START_SECONDS
     call = _FreshCall(input.fn, stale_at, new_event(), new_event(), new_event())
     if in_thread:
-        update_wrapper(call, input.fn)
+        update_wrapper(call, input.fn, updated=())
     answering = asyncio.create_task(_answer(call, renew))
     try:
         return await execute(replace(input, fn=call))

@@ -5,11 +5,12 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 
-from temporalio import exceptions
+from temporalio import activity, exceptions
 
 from temporal_threads.fanout.activity.failures import timeout_error
 from temporal_threads.fanout.activity.heartbeat import AutoHeartbeat
 from temporal_threads.fanout.names import TIMEOUT_ERROR_TYPE
+from temporal_threads.fanout.retries import SERVER_TIMEOUT_TYPE
 
 # A cancel does not reach a sync function that is blocked. It is left behind after this long, as it
 # is when the server times an activity out.
@@ -45,7 +46,11 @@ class ItemTimeout:
         """Make the failure to report. The server takes a timeout only as the cause of another."""
         self._task.uncancel()
         cause = timeout_error(self._heartbeat.details)
-        error = exceptions.ApplicationError(cause.message, type=TIMEOUT_ERROR_TYPE)
+        policy = activity.info().retry_policy
+        is_final = SERVER_TIMEOUT_TYPE in ((policy and policy.non_retryable_error_types) or ())
+        error = exceptions.ApplicationError(
+            cause.message, type=TIMEOUT_ERROR_TYPE, non_retryable=is_final
+        )
         error.__cause__ = cause
         return error
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from temporalio import activity, exceptions
@@ -16,6 +17,7 @@ from temporalio.service import RPCError
 from temporal_threads.errors import FanOutError, LimitError, LockError
 from temporal_threads.fanout.names import GRANT_SIGNAL, PAUSED_QUERY
 from temporal_threads.locks.api.rate_limit import rate_limit_from
+from temporal_threads.locks.in_process.refusals import despite_refusals
 from temporal_threads.locks.tokens import seconds_held_back
 from temporal_threads.proto.fanout_pb2 import Pacing, TokensGranted
 
@@ -23,6 +25,8 @@ from temporal_threads.proto.fanout_pb2 import Pacing, TokensGranted
 _POLL_SECONDS = 0.2
 _FULL_QUEUE_SECONDS = 2.0
 _LONG_WAIT_SECONDS = 2.0
+# A whole job should not end because the worker's credentials are being renewed.
+_RENEWAL_SECONDS = 300.0
 # The tokens age while the workflow is asked whether it is paused.
 _QUERY_SECONDS = 0.5
 # An attempt that succeeds this soon after its grant tells the workflow by its result alone.
@@ -117,9 +121,12 @@ class TokenWaiter:
         limit = rate_limit_from(self._pacing.rate, self._client())
         while True:
             try:
-                self.held_back += seconds_held_back(await limit.take(self._pacing.tokens))
+                take = partial(limit.take, self._pacing.tokens)
+                self.held_back += seconds_held_back(await despite_refusals(take, _RENEWAL_SECONDS))
                 return
-            except LimitError:
+            except LimitError as error:
+                if error.limit != "lock_waiters":
+                    raise
                 self.held_back += _FULL_QUEUE_SECONDS
                 await asyncio.sleep(_FULL_QUEUE_SECONDS)
             except (LockError, RPCError) as error:
