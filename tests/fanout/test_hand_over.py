@@ -193,3 +193,32 @@ async def many_pages() -> list[int]:
 
 async def test_later_leaders_get_the_rest_of_a_list_from_the_caller(low_limits_runner):
     assert await others_end_first(low_limits_runner, many_pages, slow=[1]) == [*range(COUNT)]
+
+
+@activity.defn
+async def keep_slowly(failures: list[FailedItem[int]]) -> None:
+    await SLOW["on_failed"].wait()
+    await keep(failures)
+
+
+@thread
+async def held_back() -> int:
+    return (await for_each(work, range(60), "fails", on_failed=keep_slowly, **SINGLY)).failed
+
+
+async def test_a_run_does_not_hand_over_to_get_past_a_stuck_on_failed(low_limits_runner):
+    runner = low_limits_runner
+    SLOW["on_failed"] = asyncio.Event()
+    async with runner.running(held_back, activities=[*ACTIVITIES, keep_slowly]) as handle:
+
+        async def after_the_wind_down():
+            for history in await fan_out_runs(runner):
+                kinds = [event.WhichOneof("attributes") for event in history.events]
+                if (fired := "timer_fired_event_attributes") in kinds:
+                    later = kinds[kinds.index(fired) :]
+                    return "workflow_task_completed_event_attributes" in later and later
+
+        later = await until(after_the_wind_down)
+        assert "start_child_workflow_execution_initiated_event_attributes" not in later
+        SLOW["on_failed"].set()
+        assert await runner.result(handle) == len(DEAD) == len(range(0, 60, 7))

@@ -181,7 +181,9 @@ class _FanOutCoordinator:
         expects_answer = parts.source.loading or parts.caller.awaiting_acknowledgement
         # The server would start no leader beside so many threads, and no slot is free anyway.
         is_full = parts.children.count >= self._run.settings.limits.pending
-        if expects_answer or is_full or parts.dispatcher.runs_suspect_apart:
+        # A new leader would go on piling up failed items that ``on_failed`` cannot take.
+        is_behind = parts.dead_letters.size > 0
+        if expects_answer or is_full or is_behind or parts.dispatcher.runs_suspect_apart:
             return False
         parts.remainders.begin_sending(parts.dispatcher.running)
         parts.hand_over.hand_over()
