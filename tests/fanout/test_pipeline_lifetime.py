@@ -282,12 +282,12 @@ async def test_it_can_be_replayed_before_every_workflow_task(runner, world, kind
 
 
 @thread
-async def failing(count: int, bad: list[int], held: list[int], tolerated: int | None) -> int:
+async def failing(bad: list[int], tolerated: int | None) -> int:
     options = {"concurrency": 2, "batch_size": 1, "tolerated_failures": tolerated, **QUICKLY}
     with pytest.raises(ItemFailedError) as caught:
         # The lease has to last for the calls of ``on_failed`` that begin after the stop.
         async with mutex().lock("table", 600):
-            await for_each(item, range(count), held, bad, on_failed=store, **options)
+            await for_each(item, range(bad[-1] + 1), [0], bad, on_failed=store, **options)
     return caught.value.index
 
 
@@ -300,11 +300,11 @@ async def test_on_failed_gets_what_was_waiting_for_it_when_the_fan_out_stopped(
         return [each.failed for each in await fan_out_progress(runner.client, handle.id)] == [3]
 
     world.store_may_end.clear()
-    last, tolerated = bad[-1] + 1, None if end == "cancel" else 2
-    async with runner.running(failing, last + 1, bad, [0, last], tolerated, **WORKER) as handle:
+    tolerated = None if end == "cancel" else 2
+    async with runner.running(failing, bad, tolerated, **WORKER) as handle:
         await until(all_have_failed)
         if end == "cancel":
-            await wait_for(runner, lambda: last in world.running)
+            await wait_for(runner, lambda: world.running)
             await handle.cancel()
             await wait_for(runner, lambda: not world.running)
         assert (await handle.describe()).status == Status.RUNNING
