@@ -79,6 +79,7 @@ async def others_end_first(runner, root, *args, slow=(1, 50), count=COUNT):
 
         async def all_others_ended():
             found = await fan_out_progress(runner.client, handle.id)
+            assert not found or found[0].running <= SINGLY["concurrency"]
             return found and found[0].done == count - len(slow) and found[0]
 
         progress = await runner.temporal.unless_task_fails(until(all_others_ended))

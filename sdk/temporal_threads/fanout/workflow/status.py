@@ -15,6 +15,10 @@ def describe_progress(run: Run, state: FanOutState, parts: FanOutParts) -> Progr
     """Make the answer to the progress query."""
     job = state.job
     elapsed = workflow.time() - job.started_at
+    # A run that has handed over has counted its own items among those that run elsewhere.
+    running = (
+        state.lineage.running_elsewhere if parts.courier.forwards else parts.dispatcher.slots_in_use
+    )
     progress = ProgressReply(
         name=job.threads.name or job.work.activity,
         succeeded=state.succeeded,
@@ -25,7 +29,7 @@ def describe_progress(run: Run, state: FanOutState, parts: FanOutParts) -> Progr
         thread_is_paused=run.part(LocalTree).top.paused,
         concurrency=parts.bounds.concurrency,
         max_concurrency=parts.bounds.max_concurrency,
-        running=parts.dispatcher.slots_in_use,
+        running=running,
         retrying=parts.backlog.retry_count,
         has_threads=job.HasField("threads"),
         first_id=state.lineage.first_id,
