@@ -17,5 +17,4 @@ async def main(count=300_000, slow_seconds=60):
             f"the others took {each['seconds']:5.1f} s"
         )
     print(f"{new_runs} new runs began while the slow item ran")
-    print(f"{found['behind']} items were behind it in its batch, waited for it, and are left out")
     assert new_runs, "the history never grew long, so this measured nothing"

@@ -15,7 +15,6 @@ from temporalio import activity
 from temporalio.client import Client
 
 from temporal_threads import Page, ThreadsPlugin, per_batch, per_item
-from temporal_threads.fanout.workflow.batching import MAX_BATCH
 from tests.benchmarks.fanout_baselines import serve_until_stdin_closes
 from tests.benchmarks.fanout_rows import Row, make_rows
 
@@ -49,14 +48,12 @@ async def note_end(row: Row, slow_seconds: float) -> None:
 
 @activity.defn
 async def take_stops() -> dict:
-    """Say when the slow item ended, how many it held up in its batch, and how the rest flowed."""
+    """Say when the slow item ended, and how the others flowed."""
     slow_end = ends.pop(SLOW_ID)
-    behind = [n for n in range(SLOW_ID + 1, SLOW_ID + MAX_BATCH) if ends[n] >= slow_end]
-    times = sorted(end for n, end in ends.items() if not SLOW_ID < n <= max(behind, default=0))
+    times = sorted(ends.values())
     ends.clear()
     return {
         "slow_end": slow_end,
-        "behind": len(behind),
         "seconds": times[-1] - times[0],
         "longest_stop": max(later - earlier for earlier, later in pairwise(times)),
     }

@@ -7,6 +7,7 @@ from temporal_threads.proto.fanout_pb2 import (
     FanOutCommand,
     FanOutState,
     ItemPage,
+    ItemsGivenBack,
     NewLeader,
     Remainder,
     ResultDelivery,
@@ -44,6 +45,9 @@ PAUSED_QUERY = "temporal-threads.is-paused"
 
 TIMEOUT_ERROR_TYPE = "temporal-threads.StartToCloseTimeout"
 """The type of the failure of a paced activity that has timed out. Its cause is the timeout."""
+
+GIVE_BACK_SIGNAL = Signal("temporal-threads.give-back", ItemsGivenBack, clear=True)
+"""A batch sends this when a slow item has kept it past its slice."""
 
 HAND_OVER_SIGNAL = Signal("temporal-threads.hand-over", FanOutState)
 """A leader sends this to its parent, to have it start the next leader from this state."""

@@ -417,6 +417,14 @@ class BatchResult(_message.Message):
     handed_back_attempt: int
     def __init__(self, ran: _Optional[int] = ..., seconds: _Optional[float] = ..., results: _Optional[bytes] = ..., failures: _Optional[bytes] = ..., checkpoints: _Optional[bytes] = ..., failure_seconds: _Optional[_Iterable[float]] = ..., interrupted: bool = ..., rate_limited: bool = ..., dead_attempt: _Optional[int] = ..., version: _Optional[int] = ..., retries: _Optional[_Iterable[_Union[RetriedItems, _Mapping]]] = ..., split_to: _Optional[int] = ..., waited_seconds: _Optional[float] = ..., handed_back_attempt: _Optional[int] = ...) -> None: ...
 
+class ItemsGivenBack(_message.Message):
+    __slots__ = ("activity_id", "kept")
+    ACTIVITY_ID_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
+    activity_id: str
+    kept: int
+    def __init__(self, activity_id: _Optional[str] = ..., kept: _Optional[int] = ...) -> None: ...
+
 class RetriedItems(_message.Message):
     __slots__ = ("indexes", "delay_seconds", "ran_seconds")
     INDEXES_FIELD_NUMBER: _ClassVar[int]

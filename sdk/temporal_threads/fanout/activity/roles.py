@@ -14,6 +14,7 @@ from temporalio.worker import ExecuteActivityInput, WorkerConfig
 
 from temporal_threads.fanout import values
 from temporal_threads.fanout.activity.deaths import report_of_death
+from temporal_threads.fanout.activity.give_back import giving_back
 from temporal_threads.fanout.activity.heartbeat import AutoHeartbeat
 from temporal_threads.fanout.activity.on_failed import with_failed_items
 from temporal_threads.fanout.activity.pacing import PacedAttempt, WorkerPacing
@@ -72,7 +73,11 @@ async def run_in_role(
             if report := await report_of_death(input.args[0], client):
                 return report
             input = _within_rate_limits(input, config())
-            result = await (execute_paced(input) if role.HasField("pacing") else execute(input))
+            if role.HasField("pacing"):
+                result = await execute_paced(input)
+            else:
+                with giving_back(input.executor, client):
+                    result = await execute(input)
         size = result.payload.ByteSize() if isinstance(result, RawValue) else 0
     if 0 < role.allowance < size:
         with heartbeat.beating():

@@ -38,6 +38,9 @@ class ItemRange:
     size: int = field(init=False)
     """The most bytes that carrying this range to the next run can take."""
 
+    was_cut: bool = False
+    """Whether these are the items that a running batch has kept. Even one of them is not alone."""
+
     def __post_init__(self) -> None:
         self.size = packed_size(self.items) + len(self.earlier.checkpoint) + _RANGE_OVERHEAD
 
@@ -84,6 +87,13 @@ class ItemRange:
     def after(self, count: int) -> ItemRange:
         """Give the items after the first ``count``, ready to run."""
         return ItemRange(self.indexes[count:], self.items[count:], self.max_batch, 0, self.earlier)
+
+    def cut(self, kept: int) -> ItemRange:
+        """Shorten this range to ``kept`` items, and give the others."""
+        rest = self.after(kept)
+        self.indexes, self.items, self.was_cut = self.indexes[:kept], self.items[:kept], True
+        self.size -= packed_size(rest.items)
+        return rest
 
     def split(self, max_batch: int = 0) -> ItemRange:
         """Give the same items, marked to run again in smaller batches than this one."""

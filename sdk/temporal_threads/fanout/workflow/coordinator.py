@@ -102,6 +102,7 @@ class _FanOutCoordinator:
         parts.caller.listen()
         if self._state.job.version:
             COMMAND_SIGNAL.listen(self._obey)
+            parts.dispatcher.listen()
             parts.courier.listen()
             parts.remainders.listen()
             parts.hand_over.begin()

@@ -7,6 +7,7 @@ from functools import partial
 
 from temporalio import workflow
 
+from temporal_threads.fanout.names import GIVE_BACK_SIGNAL
 from temporal_threads.fanout.workflow.backlog import Backlog, ItemRange
 from temporal_threads.fanout.workflow.batching import MAX_BATCH, batch_size, rows_per_call
 from temporal_threads.fanout.workflow.bounds import RunBounds
@@ -16,7 +17,7 @@ from temporal_threads.fanout.workflow.outbox import ResultOutbox
 from temporal_threads.fanout.workflow.pace import Pace
 from temporal_threads.fanout.workflow.reruns import Reruns
 from temporal_threads.fanout.workflow.warm_up import WarmUp
-from temporal_threads.proto.fanout_pb2 import FanOutState
+from temporal_threads.proto.fanout_pb2 import FanOutState, ItemsGivenBack
 from temporal_threads.runtime.run import Run
 
 # No work starts while the caller is more than this many deliveries behind.
@@ -82,6 +83,10 @@ class BatchDispatcher:
     def runs_suspect_apart(self) -> bool:
         """Whether an item is running that may have no other beside it, as a death would cost it."""
         return 1 in self._crowds.values()
+
+    def listen(self) -> None:
+        """Start to take back the items that batches give back."""
+        GIVE_BACK_SIGNAL.listen(lambda given: self._events.post(partial(self._take_back, given)))
 
     def begin_warm_up(self) -> None:
         """Hold back all but a few items, if the job needs measuring. Only the first run does."""
@@ -197,6 +202,13 @@ class BatchDispatcher:
         self._reruns.note_running(self.slots_in_use)
         self.peak_running_size = max(self.peak_running_size, self._running_size)
         self._warm_up.activity_started()
+
+    def _take_back(self, given: ItemsGivenBack) -> None:
+        span = self._launcher.items_of(given.activity_id)
+        if span is not None and 0 < given.kept < len(span.items):
+            self._count_running(span, -1)
+            self._backlog.add(span.cut(given.kept))
+            self._count_running(span, 1)
 
     def _on_end(self, span: ItemRange) -> None:
         self._count_running(span, -1)

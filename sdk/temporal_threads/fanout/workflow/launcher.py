@@ -55,6 +55,7 @@ class ItemLauncher:
         self._headers = headers
         self._bounds = bounds
         self._threads = ThreadItems(state, events, children) if job.HasField("threads") else None
+        self._spans: dict[str, ItemRange] = {}
         self._shared_args = [*map(values.raw, values.unpack(job.work.args))]
         self._slice_seconds = SLICE_SECONDS
         if job.HasField("rate"):
@@ -72,6 +73,10 @@ class ItemLauncher:
         """Whether this run has ever started an activity or a thread."""
         return self._activities.any_started or self._children.any_started
 
+    def items_of(self, activity_id: str) -> ItemRange | None:
+        """Give the items of an activity, unless its end has been handled."""
+        return self._spans.get(activity_id)
+
     def start(self, span: ItemRange, on_end: Callable[[], None]) -> None:
         """Start ``span``. The coordinator's loop calls ``on_end``, then handles the outcome."""
 
@@ -81,6 +86,7 @@ class ItemLauncher:
 
         def activity_ended(activity: asyncio.Future[RawValue]) -> None:
             on_end()
+            del self._spans[activity_id]
             batch = self._outcomes.activity_ended(span, activity)
             self._pace.ended(activity_id, batch)
 
@@ -97,6 +103,7 @@ class ItemLauncher:
             activity_id = self._activities.start(
                 job.work.activity, self._arguments(span), options, activity_ended
             )
+        self._spans[activity_id] = span
         self._pace.started(activity_id, len(span.items))
         if job.keep_results or job.combines:
             self._reservations.open(activity_id)

@@ -167,7 +167,7 @@ class ItemOutcomes:
             or wrapper.retry_state == RetryState.CANCEL_REQUESTED
         ):
             return
-        alone = len(span.items) == 1
+        alone = len(span.items) == 1 and not span.was_cut
         raise_if_fatal(wrapper, f"item {span.first}" if not self._job.batched else None)
         if alone:
             raise_if_unregistered(wrapper, ".activity" if self._job.batched else "")
