@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import partial
 from typing import NamedTuple
 
 from temporalio import activity
@@ -51,7 +50,8 @@ def giving_back(executor: Executor | None, client: Callable[[], Client]) -> Iter
         return
     offers: asyncio.Queue[_Offer] = asyncio.Queue()
     task = asyncio.create_task(_give_back_when_overdue(offers, client))
-    token = _TAKE_OFFER.set(partial(task.get_loop().call_soon_threadsafe, offers.put_nowait))
+    loop = task.get_loop()
+    token = _TAKE_OFFER.set(lambda offer: loop.call_soon_threadsafe(offers.put_nowait, offer))
     try:
         yield
     finally:
