@@ -7,6 +7,7 @@ import operator
 import sys
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from itertools import count
 
@@ -274,7 +275,10 @@ def test_a_total_matches_the_report_wherever_a_cancel_is_raised(fn):
                 sys.settrace(before)
 
         try:
-            return wire.decode(environment.run(traced, batch), BatchResult), next(lines) <= line
+            # An error from a trace function can leave its thread handling an exception for good.
+            with ThreadPoolExecutor(1) as pool:
+                answer = pool.submit(environment.run, traced, batch).result()
+            return wire.decode(answer, BatchResult), next(lines) <= line
         except exceptions.CancelledError:
             return None, False
 

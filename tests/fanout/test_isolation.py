@@ -26,6 +26,7 @@ from temporal_threads import (
     per_item,
     thread,
 )
+from temporal_threads.fanout.activity import give_back
 from tests.fanout.support import CALLS, COMMON, QUICKLY, double, fan_out_runs, numbers, scheduled
 from tests.support import LIGHT_RUNNER, MINUTE, until
 
@@ -329,7 +330,11 @@ async def resumed(seconds: int) -> list[list]:
     return await parallel_map(resumable, range(3), batch_size=3, start_to_close_timeout=seconds)
 
 
-async def test_keys_and_checkpoints_survive_a_split(replaying_runner, worker_options, calls):
+async def test_keys_and_checkpoints_survive_a_split(
+    replaying_runner, worker_options, calls, monkeypatch
+):
+    # The last item has to be in the batch still when that is split.
+    monkeypatch.setattr(give_back, "_GRACE_SECONDS", 600)
     worker_options["activities"] = [resumable.activity]
     assert await replaying_runner.run(resumed, 1, **worker_options) == [[2], [2, "half"], [2]]
     assert len(set(calls)) == 3

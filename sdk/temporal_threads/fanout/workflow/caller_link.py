@@ -7,7 +7,6 @@ from functools import partial
 from temporalio import workflow
 
 from temporal_threads.fanout.names import ACKNOWLEDGEMENT_SIGNAL, DELIVERY_SIGNAL
-from temporal_threads.fanout.sizes import results_overflow
 from temporal_threads.fanout.workflow.courier import Courier
 from temporal_threads.fanout.workflow.events import EventQueue
 from temporal_threads.fanout.workflow.outbox import ResultOutbox
@@ -94,8 +93,8 @@ class CallerLink:
         if self._state.lineage.number:
             delivery.reply_to = self._run.info.workflow_id
         caller_id, envelope = self._state.lineage.caller_id, DELIVERY_SIGNAL.of(delivery)
-        if job.keep_results and not self._reservations.try_admit(envelope.size):
-            raise results_overflow(job.work.activity)
+        if job.keep_results:
+            self._reservations.admit(envelope.size, job.work.activity)
         sending = self._run.spawn_system_task(signals.send(caller_id, envelope))
         # If the signal cannot be sent, its error is raised in the coordinator's loop.
         sending.add_done_callback(lambda _: self._events.post(sending.result))

@@ -172,18 +172,23 @@ class _FanOutCoordinator:
     def _hand_over_if_due(self) -> bool:
         """Hand over, unless the activities may yet end in time or an answer is on its way here."""
         parts, now = self._parts, workflow.time()
+        has_threads = self._state.job.HasField("threads")
+        if self._state.exhausted and not parts.backlog.item_count and not has_threads:
+            # A new leader would have nothing to start. Threads get one all the same: they may wait
+            # for days, and this run needs the rest of its history for their pauses and variables.
+            return False
         if self._hand_over_at is None:
             # Threads seldom end together, so waiting for them would only leave their slots empty.
-            waits = not self._state.job.HasField("threads")
-            self._hand_over_at = now + waits * self._run.settings.tuning.fan_out_wind_down_seconds
+            wait = 0 if has_threads else self._run.settings.tuning.fan_out_wind_down_seconds
+            self._hand_over_at = now + wait
         if parts.is_busy and now < self._hand_over_at:
             parts.events.wake_by(self._hand_over_at)
             return False
         expects_answer = parts.source.loading or parts.caller.awaiting_acknowledgement
         # The server would start no leader beside so many threads, and no slot is free anyway.
         is_full = parts.children.count >= self._run.settings.limits.pending
-        # A new leader would go on piling up failed items that ``on_failed`` cannot take.
-        is_behind = parts.dead_letters.size > 0
+        # A new leader would only pile up more of what ``on_failed`` or the caller has yet to take.
+        is_behind = parts.dead_letters.size > 0 or parts.outbox.deliveries_needed >= 1
         if expects_answer or is_full or is_behind or parts.dispatcher.runs_suspect_apart:
             return False
         parts.remainders.begin_sending(parts.dispatcher.running)

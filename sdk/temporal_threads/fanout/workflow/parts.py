@@ -113,6 +113,7 @@ class FanOutParts:
             outbox=outbox,
             subtotals=subtotals,
             tally=tally,
+            reservations=reservations,
             sizes=sizes,
         )
 

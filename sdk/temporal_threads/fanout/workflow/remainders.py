@@ -11,6 +11,7 @@ from temporal_threads.fanout.workflow.backlog import Backlog, ItemRange
 from temporal_threads.fanout.workflow.courier import Courier
 from temporal_threads.fanout.workflow.events import EventQueue
 from temporal_threads.fanout.workflow.outbox import ResultOutbox
+from temporal_threads.fanout.workflow.reservations import ResultReservations
 from temporal_threads.fanout.workflow.subtotals import Subtotals
 from temporal_threads.fanout.workflow.tally import Tally
 from temporal_threads.proto.fanout_pb2 import FanOutState, Remainder
@@ -34,6 +35,7 @@ class Remainders:
         outbox: ResultOutbox,
         subtotals: Subtotals,
         tally: Tally,
+        reservations: ResultReservations,
         sizes: PayloadSizes,
     ) -> None:
         self._state = state
@@ -43,6 +45,7 @@ class Remainders:
         self._outbox = outbox
         self._subtotals = subtotals
         self._tally = tally
+        self._reservations = reservations
         self._sizes = sizes
         # These two are this run's own figures, as far as the leader has been told of them.
         self._succeeded = self._running = 0
@@ -80,7 +83,16 @@ class Remainders:
             self.all_sent, remainder.last_of = True, self._sent + 1
         if remainder.ByteSize():
             self._sent += 1
-            self._courier.send(REMAINDER_SIGNAL.of(remainder))
+            self._send(remainder)
+
+    def _send(self, remainder: Remainder) -> None:
+        envelope = REMAINDER_SIGNAL.of(remainder)
+        self._check_room(envelope.size)
+        self._courier.send(envelope)
+
+    def _check_room(self, size: int) -> None:
+        """Fail in good order if large results have filled this history, before the server acts."""
+        self._reservations.admit(size, self._state.job.work.activity)
 
     def _take_values(self) -> Remainder:
         """Take values of only one kind, because each kind may fill a payload."""
@@ -93,7 +105,8 @@ class Remainders:
 
     def _receive(self, remainder: Remainder) -> None:
         if self._courier.forwards:
-            return self._courier.send(REMAINDER_SIGNAL.of(remainder))
+            return self._send(remainder)
+        self._check_room(0)
         lineage = self._state.lineage
         lineage.remainders_due += remainder.last_of - 1
         lineage.former_leaders -= bool(remainder.last_of)

@@ -12,6 +12,7 @@ from temporalio import workflow
 from temporalio.common import RawValue
 
 from temporal_threads.fanout.names import RESERVATION_QUERY, RESERVATION_SIGNAL
+from temporal_threads.fanout.sizes import results_overflow
 from temporal_threads.proto.fanout_pb2 import ResultReservation
 from temporal_threads.runtime import shares, wire
 from temporal_threads.runtime.budget import Budget
@@ -57,6 +58,11 @@ class ResultReservations:
         if not fits:
             self._budget.begin_clean_up()
         return fits
+
+    def admit(self, size: int, activity_type: str) -> None:
+        """Raise ``LimitError`` unless ``try_admit``."""
+        if not self.try_admit(size):
+            raise results_overflow(activity_type)
 
     def _on_reservation(self, reservation: ResultReservation) -> None:
         # An unknown activity has already timed out. Its result will be dropped, so needs no room.
