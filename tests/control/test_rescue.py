@@ -259,11 +259,13 @@ async def many() -> None:
     await wait_all(*threads)
 
 
-async def test_every_waiting_thread_is_listed_however_many(runner):
+async def test_every_waiting_thread_is_listed_however_many(runner, caplog):
     async with runner.running(many) as handle:
         await runner.seen("all wait")
         found = await control_of(runner, handle).awaiting_rescue()
         assert [each.path for each in found] == [f"0.{n}" for n in range(1, 1001)]
+    logged = [record for record in caplog.records if "awaits rescue" in record.getMessage()]
+    assert 0 < sum(bool(record.exc_info) for record in logged) < len(logged) / 2
 
 
 @thread

@@ -8,11 +8,31 @@ from typing import Any
 from temporalio import workflow
 
 from temporal_threads.runtime.driver import WaitReason, checkpoint
+from temporal_threads.runtime.run import Run
 from temporal_threads.runtime.waiting import park
 from temporal_threads.threads.steering import Rescue, Verdict
 from temporal_threads.threads.tree import AnyThread, current_scope
 
 RESCUE_WAIT = WaitReason("rescue", "an operator: thread retry, thread skip or thread fail")
+
+# Formatting a thousand tracebacks can take the two seconds that a workflow task has.
+_TRACEBACKS_PER_TASK = 20
+
+
+class _RescueLog:
+    """Logs each failure that awaits rescue, and the first few of a workflow task in full."""
+
+    def __init__(self, run: Run) -> None:
+        self._task_time = self._count = 0
+
+    def warn(self, thread: AnyThread, error: BaseException) -> None:
+        if (now := workflow.time_ns()) != self._task_time:
+            self._task_time, self._count = now, 0
+        self._count += 1
+        in_full = error if self._count <= _TRACEBACKS_PER_TASK else None
+        workflow.logger.warning(
+            "%s failed, and awaits rescue: %r", thread.info, error, exc_info=in_full
+        )
 
 
 async def rescue(error: BaseException) -> Any:
@@ -42,7 +62,7 @@ async def wait_for_operator(thread: AnyThread, error: BaseException) -> Any:
     checkpoint(thread.run)
     waiting = Rescue(error)
     thread.steering.begin_rescue(waiting)
-    workflow.logger.warning("%s failed, and awaits rescue", thread.info, exc_info=error)
+    thread.run.part(_RescueLog).warn(thread, error)
     try:
         await park(thread.run, [(waiting.decided, None)], reason=lambda: RESCUE_WAIT)
     finally:
