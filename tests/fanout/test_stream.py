@@ -198,8 +198,16 @@ async def unread_failure() -> None:
 
 
 async def test_a_failure_that_nobody_read_is_logged(runner, caplog):
+    async def failure_has_reached_the_stream():
+        kinds = [event.WhichOneof("attributes") for event in (await handle.fetch_history()).events]
+        failed = "child_workflow_execution_failed_event_attributes"
+        return (
+            failed in kinds
+            and "workflow_task_started_event_attributes" in kinds[kinds.index(failed) :]
+        )
+
     async with runner.running(unread_failure, activities=[square.activity]) as handle:
-        await until(lambda: events(handle, "child_workflow_execution_failed"))
+        await until(failure_has_reached_the_stream)
         runner.open("failed")
         await runner.result(handle)
     assert "square() failed, but its stream was left first" in caplog.text
