@@ -8,6 +8,7 @@ from typing import Any, Final, Protocol, TypedDict, TypeVar
 from temporalio import workflow
 from temporalio.common import Priority, RetryPolicy
 
+from temporal_threads.proto.fanout_pb2 import ActivitySpec
 from temporal_threads.runtime.durations import Duration
 
 T_co = TypeVar("T_co", covariant=True)
@@ -55,6 +56,13 @@ class ActivityOptions(TypedDict, total=False):
     cancellation_type: workflow.ActivityCancellationType
     summary: str | None
     priority: Priority
+
+
+def priority_of(spec: ActivitySpec) -> Priority:
+    """Give the priority that ``spec`` describes."""
+    return Priority(
+        spec.priority_key or None, spec.fairness_key or None, spec.fairness_weight or None
+    )
 
 
 def check_count(name: str, value: object, *, least: int = 1) -> None:

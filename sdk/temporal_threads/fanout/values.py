@@ -125,6 +125,12 @@ def unpack_indexed(packed: bytes) -> dict[int, bytes]:
     return dict(zip(values.indexes, _with_prefix(values), strict=True))
 
 
+def unpack_from(first: int, packed: bytes) -> tuple[Sequence[int], list[bytes]]:
+    """Give the indexes and the values. Those packed without indexes follow on from ``first``."""
+    values = PackedValues.FromString(packed)
+    return [*values.indexes] or range(first, first + len(values.rests)), _with_prefix(values)
+
+
 def _with_prefix(values: PackedValues) -> list[bytes]:
     prefix = values.prefix
     return [prefix + rest for rest in values.rests]

@@ -23,7 +23,7 @@ from temporal_threads.fanout.activity.definition import WorkDefinition
 from temporal_threads.fanout.activity.failures import looks_fatal, portable, timeout_error
 from temporal_threads.fanout.activity.item import BatchContext, Call, SharedArguments, resume_in
 from temporal_threads.fanout.activity.outcomes import BatchOutcomes
-from temporal_threads.proto.fanout_pb2 import BatchRequest, BatchResult, PackedValues
+from temporal_threads.proto.fanout_pb2 import BatchRequest, BatchResult
 
 # Between quick calls, a batch checks whether it should stop no more often than this.
 _CHECK_INTERVAL_SECONDS = 0.01
@@ -347,7 +347,4 @@ class BatchRunner(ABC):
 
 def items_of(request: BatchRequest) -> tuple[Sequence[int], list[bytes]]:
     """Give the indexes of a request's items, and the serialized items."""
-    packed = request.newer_items or request.items
-    items = values.unpack(packed)
-    indexes = [*PackedValues.FromString(packed).indexes]
-    return indexes or range(request.first, request.first + len(items)), items
+    return values.unpack_from(request.first, request.newer_items or request.items)

@@ -15,7 +15,7 @@ from temporal_threads import compat
 from temporal_threads.fanout import values
 from temporal_threads.fanout.activity.per_item import definition_of, is_batch_activity
 from temporal_threads.fanout.caller.arguments import Arguments
-from temporal_threads.fanout.options import WAIT_FOR_CANCEL, ActivityOptions
+from temporal_threads.fanout.options import WAIT_FOR_CANCEL, ActivityOptions, priority_of
 from temporal_threads.fanout.paging import Paged
 from temporal_threads.fanout.sizes import PayloadSizes, packed_size, too_large
 from temporal_threads.proto.fanout_pb2 import ActivitySpec, FanOutJob, RetrySpec
@@ -106,9 +106,7 @@ def _options_shared_with(work: ActivitySpec) -> ActivityOptions:
     return ActivityOptions(
         heartbeat_timeout=work.heartbeat_seconds or _HEARTBEAT_SECONDS,
         task_queue=work.task_queue,
-        priority=Priority(
-            work.priority_key or None, work.fairness_key or None, work.fairness_weight or None
-        ),
+        priority=priority_of(work),
     )
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from temporal_threads.fanout import values
 from temporal_threads.fanout.sizes import VALUE_OVERHEAD, packed_size
-from temporal_threads.proto.fanout_pb2 import CarriedRange, EarlierAttempts, PackedValues
+from temporal_threads.proto.fanout_pb2 import CarriedRange, EarlierAttempts
 
 # Each round of splitting a failed batch may cost a whole timeout. Splitting in ten takes the
 # largest automatic batch down to single items in three rounds.
@@ -51,11 +51,10 @@ class ItemRange:
 
     @classmethod
     def from_carried(cls, carried: CarriedRange) -> ItemRange:
-        earlier, items = carried.earlier, values.unpack(carried.items)
+        earlier = carried.earlier
         if carried.retry_at and not earlier.count:
             earlier = EarlierAttempts(count=1, charged=1)
-        listed = [*PackedValues.FromString(carried.items).indexes]
-        indexes = listed or range(carried.first, carried.first + len(items))
+        indexes, items = values.unpack_from(carried.first, carried.items)
         return cls(indexes, items, carried.most, carried.retry_at, earlier)
 
     @property

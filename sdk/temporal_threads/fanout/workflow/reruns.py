@@ -90,8 +90,7 @@ class Reruns:
             checkpoint=values.unpack_indexed(batch.checkpoints).get(span.first, before.checkpoint),
             crowd=before.crowd,
         )
-        if len(earlier.checkpoint) + len(span.items[0]) > self._sizes.value:
-            earlier.checkpoint = b""
+        self._drop_oversized_checkpoint(span, earlier)
         self._retry_alone(span, span.first, earlier, 0)
 
     def retry_failed(
@@ -173,12 +172,15 @@ class Reruns:
             checkpoint=checkpoint or before.checkpoint,
             crowd=max(crowd, 1),
         )
-        if len(earlier.checkpoint) + len(span.items[0]) > self._sizes.value:
-            # The two would not fit in one payload, so the item has to start from nothing.
-            earlier.checkpoint = b""
+        self._drop_oversized_checkpoint(span, earlier)
         # Other items run during the delay, so one that dies without end does not hold them up.
         delay = backoff_seconds(self._retry, earlier.charged - 1) if apart else 0
         self._retry_alone(span, span.first, earlier, delay)
+
+    def _drop_oversized_checkpoint(self, span: ItemRange, earlier: EarlierAttempts) -> None:
+        if len(earlier.checkpoint) + len(span.items[0]) > self._sizes.value:
+            # The two would not fit in one payload, so the item has to start from nothing.
+            earlier.checkpoint = b""
 
     def _ran_apart(self, span: ItemRange) -> bool:
         return (span.earlier.crowd or self._peak_running) == 1

@@ -8,6 +8,7 @@ from typing import TypedDict
 from temporalio import workflow
 from temporalio.common import Priority, RetryPolicy
 
+from temporal_threads.fanout.options import priority_of
 from temporal_threads.fanout.retries import retry_policy
 from temporal_threads.proto.fanout_pb2 import ActivitySpec, EarlierAttempts
 
@@ -47,13 +48,7 @@ def first_attempt(spec: ActivitySpec) -> StartOptions:
         retry_policy=retry_policy(spec.retry, attempts_used=0),
         cancellation_type=workflow.ActivityCancellationType(spec.cancellation_type),
         summary=spec.summary or None,
-        priority=priority(spec),
-    )
-
-
-def priority(spec: ActivitySpec) -> Priority:
-    return Priority(
-        spec.priority_key or None, spec.fairness_key or None, spec.fairness_weight or None
+        priority=priority_of(spec),
     )
 
 

@@ -16,8 +16,8 @@ from temporalio.exceptions import ApplicationError
 
 from temporal_threads.fanout import values
 from temporal_threads.fanout.item_ids import item_id
+from temporal_threads.fanout.options import priority_of
 from temporal_threads.fanout.retries import retry_policy
-from temporal_threads.fanout.workflow import start_options
 from temporal_threads.fanout.workflow.backlog import ItemRange
 from temporal_threads.fanout.workflow.children import RunningChildren
 from temporal_threads.fanout.workflow.events import EventQueue
@@ -105,5 +105,5 @@ def _placement(job: FanOutJob) -> ChildWorkflow:
         search_attributes=decode_typed_search_attributes(attributes) or None,
         static_summary=spec.static_summary or None,
         static_details=spec.static_details or None,
-        priority=start_options.priority(job.work),
+        priority=priority_of(job.work),
     )
