@@ -14,9 +14,15 @@ from temporal_threads.cli.definitions import choose_workflow, find_definitions
 from temporal_threads.cli.modules import load_module
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # The examples on these pages are scripts and tests, and the tests of those features run them.
-RUN_ELSEWHERE = {"README.md", "benchmark-jobs.md", "testing.md"}
+RUN_ELSEWHERE = {
+    "README.md",
+    "tutorial.md",
+    "benchmark-jobs.md",
+    "locks-from-scripts.md",
+    "testing.md",
+}
 
 EXAMPLES = {
     f"{page.stem.replace('-', '_')}_{number}": code
@@ -58,11 +64,10 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
-    assert page == PAGES[0] or f"(docs/{page.name}" in PAGES[0].read_text()

@@ -63,6 +63,9 @@ from temporal_threads.threads.waits import all_settled, wait_all, wait_any, wait
 from temporal_threads.variables.variable import Variable
 from temporal_threads.worker.plugin import ThreadsPlugin
 
+__version__ = "0.1.0.dev0"
+"""The version of the library."""
+
 __all__ = [
     "ACQUIRE_LOCK_SIGNAL_NAME",
     "REQUEST_LOCK_SIGNAL_NAME",

@@ -138,7 +138,8 @@ def _summary(error: BaseException) -> str:
 class ThreadCommandError(ThreadsError):
     """An operator's command for a thread or a fan-out was not carried out, or was not confirmed.
 
-    ``reason`` is one of those that docs/interrupts.md and docs/pipelines.md list. Unless it is
+    ``reason`` is one of those that docs/guides/interrupts.md and docs/guides/pipelines.md list.
+    Unless it is
     ``"unconfirmed"``, the command has changed nothing and never will.
     """
 

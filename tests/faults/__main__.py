@@ -1,4 +1,4 @@
-"""``make faults``. docs/lock-testing.md tells what it does and checks."""
+"""``make faults``. docs/guides/contributing/lock-testing.md tells what it does and checks."""
 
 import argparse
 import asyncio

@@ -55,7 +55,7 @@ def _refuse_overwrite(name: str, folder: Path) -> None:
     if store.files(name, folder):
         raise Refused(
             f"{name} is recorded already, and a recording is never replaced: "
-            "see docs/compatibility.md"
+            "see docs/guides/contributing/compatibility.md"
         )
 
 

@@ -1,4 +1,4 @@
-"""The gate that docs/compatibility.md shows."""
+"""The gate that docs/guides/contributing/compatibility.md shows."""
 
 import sys
 import types
@@ -10,7 +10,7 @@ from tests.testing.project import examples
 
 
 async def test_only_a_gated_change_replays_and_only_forwards(temporal, monkeypatch):
-    sources = examples("compatibility.md")
+    sources = examples("guides/contributing/compatibility.md")
     sources["ungated.py"] = sources["after.py"].replace('workflow.patched("remind-twice")', "True")
     runner, classes = UnsandboxedWorkflowRunner(), {}
     for file, source in sources.items():

@@ -1,4 +1,7 @@
-"""Today's library against earlier recordings. If one fails, read docs/compatibility.md."""
+"""Today's library against earlier recordings.
+
+If one fails, read docs/guides/contributing/compatibility.md.
+"""
 
 import pytest
 

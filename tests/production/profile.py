@@ -1,4 +1,7 @@
-"""A dev server that behaves like a production cluster. docs/lock-testing.md describes it."""
+"""A dev server that behaves like a production cluster.
+
+docs/guides/contributing/lock-testing.md describes it.
+"""
 
 import asyncio
 from contextlib import asynccontextmanager

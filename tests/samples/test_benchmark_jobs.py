@@ -362,7 +362,7 @@ def test_an_outlier_does_not_move_the_verdict():
 
 
 async def test_the_examples_in_the_docs_run(server, python, tmp_path):
-    page = (ROOT / "docs" / "benchmark-jobs.md").read_text()
+    page = (ROOT / "docs/guides/benchmark-jobs.md").read_text()
     blocks = re.findall(r"(?s)```python\n(.*?)```", page)
     assert blocks
     client = await Client.connect(server.address)

@@ -33,14 +33,16 @@ async def test_on_another_loop(temporal, temporal_worker):
 
 @pytest.mark.starts_server
 def test_the_manuals_examples_in_strict_mode(tmp_path):
-    report = run_pytest(tmp_path, examples("testing.md"), "-p", "asyncio")
+    report = run_pytest(tmp_path, examples("guides/testing.md"), "-p", "asyncio")
     assert outcomes(report) == [
         ("FAILED", "test_no_deposit_is_lost"),
         ("PASSED", "test_a_year"),
         ("PASSED", "test_deposits_wait_for_the_account"),
         ("PASSED", "test_one_deposit"),
     ], report
-    shown = re.search(r"```text\n(AssertionError.*?)```", (DOCS / "testing.md").read_text(), re.S)
+    shown = re.search(
+        r"```text\n(AssertionError.*?)```", (DOCS / "guides/testing.md").read_text(), re.S
+    )
     for line in shown[1].splitlines():
         assert line in report
 

@@ -109,7 +109,7 @@ class Contest:
         await until(f"{self.lock_id} is free", free)
 
     async def holders_and_waiters(self) -> tuple[list[str], list[str]]:
-        """Read their workflow IDs with the query that docs/lock-protocol.md describes."""
+        """Read their workflow IDs with the query that docs/reference/lock-protocol.md describes."""
         try:
             state = await self.client.get_workflow_handle(self.lock_id).query("status")
         except RPCError as error:

@@ -56,7 +56,7 @@ def test_only_the_modules_of_lock_run_cannot_be_imported():
 
 @pytest.mark.starts_server
 def test_the_fixtures_work(tmp_path):
-    files = {"bank.py": examples("testing.md")["bank.py"], "test_it.py": USES_FIXTURES}
+    files = {"bank.py": examples("guides/testing.md")["bank.py"], "test_it.py": USES_FIXTURES}
     report = run_pytest(tmp_path, files, "-p", "asyncio")
     assert outcomes(report) == [("PASSED", "test_it")], report
 

@@ -2,12 +2,12 @@
 
 import signal
 import sys
-from importlib import metadata
 from typing import Annotated, NoReturn
 
 import typer
 from temporalio.service import RPCError
 
+from temporal_threads import __version__
 from temporal_threads.cli import options, output
 from temporal_threads.cli.commands import (
     dev,
@@ -53,7 +53,7 @@ def _root(
 ) -> None:
     """Threads and locks for Temporal workflows."""
     if version:
-        output.answer(f"temporal-threads {metadata.version('temporal-threads')}")
+        output.answer(f"temporal-threads {__version__}")
         raise typer.Exit
     if context.invoked_subcommand is None:
         output.answer(context.get_help())

@@ -62,7 +62,7 @@ class WaitReason(NamedTuple):
     """What a suspended thread is waiting for, as ``temporal-threads tree`` shows it."""
 
     kind: str
-    """One of the kinds that docs/observing.md lists."""
+    """One of the kinds that docs/guides/observing.md lists."""
     what: str
     """The words that follow "waits for"."""
 

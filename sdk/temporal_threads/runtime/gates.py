@@ -3,7 +3,7 @@
 A gate is a ``workflow.patched`` call. It is closed while a history that was recorded without it is
 replayed, and stays closed for the rest of that run. Otherwise it is open, and the first call in a
 run writes a marker. So ask only where the old and the new path part, and only in a run that has
-used the library. See docs/compatibility.md.
+used the library. See docs/guides/contributing/compatibility.md.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """How much of each server limit the library lets each kind of work use.
 
 Every figure is a fraction of a limit in ``Limits``. They decide which commands a workflow sends,
-so changing one needs a gate: see docs/compatibility.md.
+so changing one needs a gate: see docs/guides/contributing/compatibility.md.
 """
 
 # In a user's workflow, work is refused in this order as the history fills. Ancestor calls and

@@ -1,4 +1,4 @@
-"""The names and payloads that callers and locks agree on, as docs/lock-protocol.md describes."""
+"""The names and payloads that callers and locks agree on: see docs/reference/lock-protocol.md."""
 
 from temporal_threads.locks.protocol.address import Address, fit
 from temporal_threads.locks.protocol.go import (

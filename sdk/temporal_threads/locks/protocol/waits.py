@@ -1,4 +1,4 @@
-"""What callers and searches for deadlocks agree on. docs/deadlocks.md describes the search."""
+"""What callers and searches for deadlocks agree on: see docs/guides/deadlocks.md."""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ _REMEMBERED_RUNS = 10_000
 
 
 class Instruments:
-    """The library's metrics on one meter provider. docs/observing.md lists them."""
+    """The library's metrics on one meter provider. docs/guides/observing.md lists them."""
 
     def __init__(self, provider: MeterProvider) -> None:
         meter = provider.get_meter("temporal_threads")
