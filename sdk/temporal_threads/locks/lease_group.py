@@ -10,10 +10,10 @@ from temporal_threads.locks.lease import Lease
 
 
 class LeaseGroup(tuple[Lease, ...]):
-    """A tuple of leases, in the order in which they were asked for.
+    """A tuple of leases that were taken together, in the order in which they were asked for.
 
-    Each is a lease of its own, which can be extended, unlocked or lost by itself. ``async with``
-    makes one block of them all, which the loss of any one cancels.
+    Each has its own token, and can be extended, unlocked or lost by itself. ``async with`` makes
+    one block of them all, which the loss of any one cancels. Without a block, call ``unlock``.
     """
 
     _blocks: AsyncExitStack | None = None

@@ -19,8 +19,9 @@ class Tokens:
     """Tokens that a ``RateLimit`` has granted. They are for use at once, and are not given back."""
 
     count: int
+    """How many tokens were granted."""
     granted_at: datetime
-    """The time on the rate limit's own clock for which it has counted them."""
+    """When they count as granted, on the rate limit's own clock. The caller goes on no sooner."""
     _held_back_ms: int = field(default=0, repr=False, compare=False)
 
 

@@ -86,6 +86,7 @@ class BaseLock:
             raise TypeError(f"client must be a connected temporalio Client, not {client!r}")
         # Making an address checks the namespace.
         self.namespace = Address("mutex", namespace, "").namespace
+        """The lock namespace."""
         self._client = client
 
     def __repr__(self) -> str:

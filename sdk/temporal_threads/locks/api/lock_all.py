@@ -21,15 +21,27 @@ from temporal_threads.runtime.durations import Duration, seconds
 def lock_all(
     *requests: Acquisition[Lease], wait_timeout: Duration | None = None
 ) -> Acquisition[LeaseGroup]:
-    """Wait for all of ``requests``, which come from ``Mutex.lock`` and ``Semaphore.acquire``.
+    """Wait for several mutexes and semaphores, and hold all of them or none.
 
-    It gives their leases in that order, to ``await`` or ``async with``. If it fails or is
-    cancelled, it leaves none of them held. Each ``unlock_timeout`` counts from when all are held.
+    It takes the locks one by one, in the order of their workflow IDs, and holds the earlier ones
+    while it waits for the later. So callers that hold nothing else never deadlock one another, and
+    each keeps its place in every queue. If it fails or is cancelled, it leaves no lock held.
 
-    It takes the locks one by one, in the order of their IDs. So callers that hold nothing else
-    never deadlock one another, and each keeps its place in every queue.
+    The leases have no deadline until all are held, and each ``unlock_timeout`` counts from then.
 
-    ``wait_timeout`` is for the whole call. A request's own counts from the start of the call too.
+    Args:
+        *requests: Calls of ``Mutex.lock`` and ``Semaphore.acquire`` that have not been awaited.
+        wait_timeout: How long to wait for all the locks. A request's own ``wait_timeout`` also
+            counts from the start of this call.
+
+    Returns:
+        A request, for ``await`` or ``async with``, that gives the leases in the order asked for.
+
+    Raises:
+        LockTimeoutError: A ``wait_timeout`` has passed.
+        LockLostError: One of the leases was lost, even during the wait for a later one.
+        TypeError: A request is for a pool, or is not a request for a lock.
+        ValueError: A lock is named twice, or only some of the requests have ``carry=True``.
     """
     calls = [request.call for request in requests if isinstance(request, LockAcquisition)]
     for request in requests:

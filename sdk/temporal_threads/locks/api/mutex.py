@@ -17,8 +17,17 @@ from temporal_threads.runtime.durations import Duration
 class Mutex(BaseLock):
     """Fair locks on the resources of one lock namespace, each for one writer or many readers.
 
-    In a script or an activity, pass ``client``. Such callers wait in the same queue as workflows.
-    Their leases belong to the calling asyncio task, and to its event loop once that has returned.
+    Making a ``Mutex`` sends nothing, and all those with the same namespace share their locks.
+    Workflows, activities and scripts wait in the same queues. Each request has its own ID, so a
+    repeated request or a late release is never mistaken for another.
+
+    A run may ask for any number of locks at once, and sends 50 requests in each workflow task. A
+    lock's workflow continues as new by itself, and loses no request in doing so.
+
+    Args:
+        namespace: The lock namespace, which keeps these names apart from others. It cannot contain
+            a colon.
+        client: A connected client. Scripts and activities must pass it, and workflow code must not.
     """
 
     def lock(
@@ -35,31 +44,48 @@ class Mutex(BaseLock):
     ) -> Acquisition[Lease]:
         """Wait for a lease on ``resource``.
 
-        Callers go by ``priority``, from 1 to 5, and then in arrival order. Nobody is pre-empted,
-        and a waiter rises one level for each hour that it has waited.
-
-        With ``shared``, the caller is a reader, and holds beside other readers. It does not pass a
-        writer that waits.
-
         With ``async with``, the block is a ``scope``, and the lease is released at its end. With
-        ``await``, call ``lease.unlock()``, or else the lease is released when the thread ends. In
-        both forms the release waits for any activity that was started under the lease.
+        ``await``, the lease lasts until ``unlock()`` or the end of its owner. ``Lease`` says who
+        that owner is, and what a release waits for.
 
-        The lease lasts ``unlock_timeout`` from its grant, or as long as its holder if that is None.
-        If the lease is lost, the block or thread is cancelled and raises ``LockLostError``. It
-        then has ``grace`` to stop before the lock moves on.
+        Waiters go by priority, and then in order of arrival. Cancelling the caller withdraws its
+        request. If a grant expires before the caller sees it, as when its worker is down, the
+        caller does not enter the block, and asks again.
 
-        After ``wait_timeout`` the request is withdrawn and ``LockTimeoutError`` is raised.
-        Cancelling the caller also withdraws the request.
+        Args:
+            resource: The name of the resource, which may be any string.
+            unlock_timeout: How long the lease lasts from its grant. With None, it lasts as long as
+                its holder.
+            shared: Whether to hold as a reader, beside other readers. A reader does not pass a
+                writer that waits. Up to 1,000 readers hold at once, and any more wait.
+            priority: From 1, which goes first, to 5. A waiter rises one level for each hour that it
+                has waited. No holder is pre-empted.
+            wait_timeout: How long to wait for the grant. None waits for ever, and 0 gives up unless
+                the lock is free.
+            grace: How long the lock waits, after a lease has ended without a release, for the
+                holder's work to stop. It waits longer while that work is reported to be running.
+            patience: For scripts and activities only: how long the lease outlasts this process's
+                silence, as in an outage of the server or a call that keeps the GIL. The default is
+                20 s, and the least is 1 s. If the process dies, the lock stays taken for that long,
+                and then for ``grace``.
+            carry: For a workflow's run method or a spawned ``@thread`` function only: whether the
+                lease lasts through continue-as-new. The same call in the next run gives the lease
+                at once, with its token and deadline. If that run never makes the call, the lease
+                ends with that run.
 
-        ``patience`` is for scripts and activities. It is how long the lease outlasts this process's
-        silence, as in an outage of the server or a call that keeps the GIL. The default is 20 s. If
-        the process dies, the lock stays taken for that long, and then for ``grace``.
-
-        ``carry`` is for a workflow's run method, or a ``@thread`` function. If that continues as
-        new while it has the lease, the same call in the next run gives that lease at once, with its
-        token and deadline, or raises ``LockLostError`` if it was lost meanwhile. If that run never
-        asks, the lease ends with it.
+        Raises:
+            LockTimeoutError: ``wait_timeout`` has passed. With ``wait_timeout=0``, the lock was
+                taken or did not answer within 30 s.
+            LockLostError: The lease was lost during its block, or while it was carried. Or three
+                grants in a row expired before the caller saw them.
+            DeadlockError: The request was in a deadlock, and was chosen to give way.
+            LimitError: The queue has 5,000 waiters, or 1.9 MB of their IDs and labels. Or the
+                calling run is near one of its own limits.
+            LockError: The lock is on another task queue, which nobody serves. Or the caller is an
+                activity that runs under this lock, or an interrupt handler that has paused the
+                holder.
+            RuntimeError: The caller holds this mutex, or was started under it in a task, thread or
+                child workflow at any depth.
         """
         address = Address("mutex", self.namespace, resource)
         terms = _with_mode(terms_of(unlock_timeout, grace, carry, priority), shared)
@@ -77,16 +103,23 @@ class Mutex(BaseLock):
     ) -> Coroutine[Any, Any, Lease | None]:
         """Return a lease as ``await lock(...)`` does, or None if the resource is taken.
 
-        It never jumps the queue.
+        It never passes a waiter. The arguments are those of ``lock``.
+
+        Raises:
+            LockTimeoutError: The lock did not answer within 30 s, as when no lock host runs.
         """
         address = Address("mutex", self.namespace, resource)
         terms = _with_mode(terms_of(unlock_timeout, grace, carry), shared)
         return self._try(address, terms, patience)
 
     async def status(self, resource: str) -> LockStatus:
-        """Return who holds ``resource`` and who waits. It is not for workflow code.
+        """Return who holds ``resource`` and who waits for it.
 
-        It needs no worker: if none answers, it reads the lock's history.
+        This needs no worker. If no lock host answers within 5 s, it reads the lock's history, and
+        ``served`` is false.
+
+        Raises:
+            RuntimeError: The caller is workflow code, which has to call this in an activity.
         """
         return await self._status(Address("mutex", self.namespace, resource))
 

@@ -37,23 +37,50 @@ MAX_REASON_BYTES = 500
 
 
 class ResourcePool(BaseLock):
-    """A set of interchangeable resources, each leased to one holder at a time.
+    """A set of resources, called members, each of which is leased to one holder at a time.
 
     A lease on a member is also a lease on the same name in ``Mutex(namespace)``, with the same
-    fencing tokens, so callers of the pool and of the mutex exclude each other. In a script or an
-    activity, pass ``client``.
+    fencing tokens. So callers of the pool, callers of the mutex and other pools with that member
+    all exclude one another. Give them all one ``lock_task_queue``: only a pool that has a lock host
+    can give a member's mutex back.
+
+    A caller that locks a member directly waits for the pool's present holder, and not for the
+    pool's whole queue. If it is already waiting, it gets one turn after that holder, whatever the
+    priorities. The pool queues for the member's mutex with the priority of its most urgent waiter,
+    and meanwhile grants whichever matching member comes free first.
+
+    Members count towards the 1.9 MB of a lock's queue. With short names they take about 450 bytes
+    each, so about 4,000 fit. A pool that they have filled still has 59 KB for its holders and
+    waiters.
+
+    Args:
+        namespace: The lock namespace, which keeps these names apart from others. It cannot contain
+            a colon.
+        name: The name of the pool.
+        client: A connected client. Scripts and activities must pass it, and workflow code must not.
     """
 
     def __init__(self, namespace: str, name: str, *, client: Client | None = None) -> None:
         super().__init__(namespace, client=client)
         self.name = name
+        """The name of the pool."""
         self._address = Address("pool", namespace, name)
 
     def __repr__(self) -> str:
         return f"ResourcePool({self.namespace!r}, {self.name!r})"
 
     async def add(self, resource: str, *, labels: Mapping[str, str] | None = None) -> None:
-        """Make ``resource`` a member until it is removed. Adding it again replaces its labels."""
+        """Make ``resource`` a member until it is removed.
+
+        Adding a member again replaces its labels, and leaves it drained if it was.
+
+        Args:
+            resource: The member's name, of 1 to 1,000 bytes.
+            labels: What callers can choose it by: up to 100 labels, of 1,000 bytes in all.
+
+        Raises:
+            LimitError: The pool is full.
+        """
         await self.add_all([resource], labels=labels)
 
     async def add_all(
@@ -61,7 +88,9 @@ class ResourcePool(BaseLock):
     ) -> None:
         """Add each of ``resources`` with these labels, in fewer calls than ``add`` would take.
 
-        If the pool fills up, ``LimitError`` names the first that it refused. The others stay.
+        Raises:
+            LimitError: The pool has filled up. It keeps the members that fit, and the message says
+                how many those are and names the first that did not.
         """
         self._check_namespace()
         checked = _checked_labels(labels)
@@ -73,9 +102,9 @@ class ResourcePool(BaseLock):
         )
 
     async def remove(self, resource: str) -> None:
-        """Stop granting ``resource``. A caller that holds it may finish.
+        """Take ``resource`` out of the pool, and forget its labels and any drain.
 
-        Removing a resource that is not a member does nothing.
+        Its holder may finish. Removing a resource that is not a member does nothing.
         """
         await self.remove_all([resource])
 
@@ -86,11 +115,23 @@ class ResourcePool(BaseLock):
         )
 
     async def drain(self, resource: str, *, reason: str = "", by: str | None = None) -> None:
-        """Grant ``resource`` to nobody until it is restored, even if it is added again.
+        """Grant the member ``resource`` to nobody until it is restored, even if it is added again.
 
-        It stays a member with its labels, its holder may finish, and its mutex can still be locked
-        directly. ``by`` says who drained it: by default this workflow, or the client's identity.
-        Raises ``LockError`` if the pool has no such member.
+        It keeps its labels, and its holder may finish. Its mutex can still be locked directly, and
+        other pools still grant it. A second drain replaces the first only if it gives a reason.
+
+        This waits up to 30 s for the pool to confirm. After that a workflow logs a warning and goes
+        on. The change still takes effect once a lock host serves the pool.
+
+        Args:
+            resource: The member's name.
+            reason: Why it is drained, in up to 500 bytes. The pool's status shows this.
+            by: Who drained it, in up to 500 bytes. The default is the workflow's ID, or the
+                client's identity.
+
+        Raises:
+            LockError: The pool has no such member, or a script or an activity had no confirmation
+                within 30 s.
         """
         if by is None:
             client = self._checked_client()
@@ -99,7 +140,12 @@ class ResourcePool(BaseLock):
         await self._change_drain(Member(name=_checked_name(resource), drain=drain), "drain")
 
     async def restore(self, resource: str) -> None:
-        """Grant a drained member again. Raises ``LockError`` if the pool has no such member."""
+        """Grant a drained member again. This waits for the pool to confirm, as ``drain`` does.
+
+        Raises:
+            LockError: The pool has no such member, or a script or an activity had no confirmation
+                within 30 s.
+        """
         await self._change_drain(Member(name=_checked_name(resource), restore=True), "restore")
 
     def acquire(
@@ -113,10 +159,17 @@ class ResourcePool(BaseLock):
         patience: Duration | None = None,
         carry: bool = False,
     ) -> Acquisition[Lease]:
-        """Wait for a member that has all of ``labels``. The other arguments are ``Mutex.lock``'s.
+        """Wait for a lease on a member that has all of ``labels``.
 
-        ``lease.resource`` names the member. A free member goes to the first request that it
-        matches, and a request that no member matches waits for one to be added.
+        ``lease.resource`` names the member. A free member goes to the first waiter that it matches,
+        and a request that no member matches waits for one to be added. Of several free members, the
+        pool prefers one that it has used within the last minute, which is quicker to grant.
+
+        The other arguments and errors are those of ``Mutex.lock``.
+
+        Raises:
+            DeadlockError: The caller already holds every matching member, or was in another
+                deadlock.
         """
         terms = _terms(unlock_timeout, grace, carry, labels, priority)
         return self._wait(self._address, terms, wait_timeout, patience)
@@ -133,10 +186,26 @@ class ResourcePool(BaseLock):
         patience: Duration | None = None,
         carry: bool = False,
     ) -> Acquisition[LeaseGroup]:
-        """Wait for a different member for each entry of ``labels``, and give their leases in order.
+        """Wait for several members, which are granted at one moment or not at all.
 
-        They are granted at one moment, or not at all. The members must all have the labels that are
-        named in ``same``, with the same values. The other arguments are ``Mutex.lock``'s.
+        While the request waits, it reserves its free members against the pool's later and less
+        urgent requests, which therefore cannot starve it. It reserves nothing if no members could
+        serve it, or only members that an earlier request waits for.
+
+        If somebody wants a reserved member's mutex, directly or through another pool, the pool
+        gives that mutex back. From then on the request reserves its members one by one, in the
+        order of their locks' workflow IDs. After the third time, the pool may keep the mutex for as
+        long again as the request has waited, so direct callers cannot starve the request either.
+
+        The other arguments and errors are those of ``Mutex.lock``.
+
+        Args:
+            labels: The labels of each member that is wanted, for 1 to 50 members. Each entry gets a
+                different member.
+            same: The names of labels that all the members must have, with equal values.
+
+        Returns:
+            A request that gives the leases in the order of ``labels``.
         """
         if isinstance(labels, str) or not isinstance(labels, Sequence):
             raise TypeError(
@@ -165,7 +234,11 @@ class ResourcePool(BaseLock):
         patience: Duration | None = None,
         carry: bool = False,
     ) -> Coroutine[Any, Any, Lease | None]:
-        """Return a lease as ``await acquire(...)`` does, or None if no matching member is free."""
+        """Return a lease as ``await acquire(...)`` does, or None if no matching member is free.
+
+        Raises:
+            LockTimeoutError: The pool did not answer within 30 s.
+        """
         return self._try(self._address, _terms(unlock_timeout, grace, carry, labels), patience)
 
     async def status(self) -> LockStatus:

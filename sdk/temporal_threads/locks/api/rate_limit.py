@@ -25,13 +25,20 @@ from temporal_threads.runtime.durations import Duration, seconds
 class RateLimit(BaseLock):
     """One budget of tokens for every workflow, activity and script in a Temporal namespace.
 
-    In any t seconds on its own clock, it grants at most ``burst + rate * t / per`` tokens. All
-    its callers must state the same terms.
+    In any t seconds on its own clock, it grants at most ``burst + rate * t / per`` tokens. All its
+    callers must state the same burst and the same pace, as ``rate=1`` and ``rate=60, per=60`` do.
+    Its queue has the limits of a lock's queue, less 240 KB.
 
     Args:
-        rate: How many tokens it gains in each ``per``. This may be a fraction.
-        burst: How many tokens it can save up. By default those of one second, rounded up.
-        client: Workflow code must not pass this, and all other code must.
+        namespace: The lock namespace, which keeps these names apart from others. It cannot contain
+            a colon.
+        name: The name of the rate limit.
+        rate: How many tokens it gains, evenly, in each ``per``. This may be a fraction, and the
+            pace may be up to 1,000,000 tokens a second.
+        per: The period of ``rate``.
+        burst: How many tokens it can save up. The default is those of one second, rounded up. It
+            may be up to 1,000,000,000, if that refills within 100 years.
+        client: A connected client. Scripts and activities must pass it, and workflow code must not.
     """
 
     def __init__(
@@ -60,19 +67,22 @@ class RateLimit(BaseLock):
 
     @property
     def name(self) -> str:
+        """The name of the rate limit."""
         return self._address.resource
 
     @property
     def rate(self) -> float:
+        """How many tokens it gains in each ``per``."""
         return self._terms.rate
 
     @property
     def per(self) -> float:
-        """In seconds."""
+        """The period of ``rate``, in seconds."""
         return self._terms.per_seconds
 
     @property
     def burst(self) -> int:
+        """How many tokens it can save up."""
         return self._terms.burst
 
     async def take(
@@ -82,15 +92,21 @@ class RateLimit(BaseLock):
         priority: int = DEFAULT_PRIORITY,
         wait_timeout: Duration | None = None,
     ) -> Tokens:
-        """Wait for ``count`` tokens. A large take costs no more than a small one.
+        """Wait for ``count`` tokens. There is nothing to release afterwards.
 
-        Callers are served by ``priority``, from 1 to 5, and then in order of arrival. One that is
-        cancelled withdraws its request.
+        Waiters go by priority, and then in order of arrival. A small take does not pass a large one
+        that waits. Cancelling the caller withdraws its request.
+
+        Args:
+            count: How many tokens to take. A large take costs no more than a small one.
+            priority: From 1, which goes first, to 5.
+            wait_timeout: How long to wait for the tokens. None waits for ever.
 
         Raises:
             ValueError: ``count`` is more than the burst.
             LockTimeoutError: ``wait_timeout`` passed first.
-            LockError: The rate limit is in use on other terms.
+            LockError: The rate limit is in use with another pace or burst.
+            LimitError: Its queue is full.
         """
         wait = None if wait_timeout is None else seconds(wait_timeout, "wait_timeout")
         if taken := await self._take(count, priority, wait):
@@ -98,13 +114,18 @@ class RateLimit(BaseLock):
         raise take_timed_out(self._address)
 
     async def try_take(self, count: int = 1, *, priority: int = DEFAULT_PRIORITY) -> Tokens | None:
-        """Take ``count`` tokens if they are there and nobody is ahead, or else give None."""
+        """Take ``count`` tokens if they are there and nobody is ahead, or else return None.
+
+        The arguments and errors are those of ``take``. It raises ``LockTimeoutError`` only if the
+        rate limit does not answer within 30 s.
+        """
         return await self._take(count, priority, 0)
 
     async def status(self) -> LockStatus:
-        """Give the waiters, and in ``rate`` the terms in force and the tokens. Not for workflows.
+        """Return the waiters, and in ``rate`` the terms in force and the available tokens.
 
-        ``rate`` is None if no terms are in force, as when the rate limit is not running.
+        ``rate`` is None if no terms are in force, as when the rate limit is not running. Workflow
+        code has to call this in an activity.
         """
         return await self._status(self._address)
 

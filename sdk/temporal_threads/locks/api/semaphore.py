@@ -18,7 +18,12 @@ from temporal_threads.runtime.durations import Duration
 class Semaphore(BaseLock):
     """Fair locks that a fixed number of callers may hold at once.
 
-    In every other way they behave like the locks of a ``Mutex``.
+    They give the same leases as a ``Mutex``, with the same promises, but have no readers.
+
+    Args:
+        namespace: The lock namespace, which keeps these names apart from others. It cannot contain
+            a colon.
+        client: A connected client. Scripts and activities must pass it, and workflow code must not.
     """
 
     def acquire(
@@ -34,10 +39,23 @@ class Semaphore(BaseLock):
         patience: Duration | None = None,
         carry: bool = False,
     ) -> Acquisition[Lease]:
-        """Wait for ``count`` of the ``permits`` of ``name``. The rest is as in ``Mutex.lock``.
+        """Wait for ``count`` of the ``permits`` of the semaphore ``name``, as one lease.
 
-        A smaller request does not pass one that waits. Raises ``LockError`` if the present holders
-        or waiters passed a different ``permits``, unless the semaphore has been resized.
+        A smaller request does not pass a larger one that waits. The other arguments and errors are
+        those of ``Mutex.lock``.
+
+        Args:
+            name: The name of the semaphore, which may be any string.
+            permits: The semaphore's size, from 1 to 1,000. After a ``resize``, it only has to be at
+                least ``count``.
+            count: How many permits to take.
+
+        Raises:
+            ValueError: ``count`` is more than ``permits``.
+            LockError: The present holders or waiters passed a different ``permits``, and the
+                semaphore has not been resized. Or it has been resized to less than ``count``.
+            RuntimeError: Too few permits can ever be free, because the caller holds the others or
+                was started under them.
         """
         address = Address("semaphore", self.namespace, name)
         terms = _with_permits(terms_of(unlock_timeout, grace, carry, priority), permits, count)
@@ -54,16 +72,33 @@ class Semaphore(BaseLock):
         patience: Duration | None = None,
         carry: bool = False,
     ) -> Coroutine[Any, Any, Lease | None]:
-        """Return a lease as ``await acquire(...)`` does, or None if too few permits are free."""
+        """Return a lease as ``await acquire(...)`` does, or None if too few permits are free.
+
+        It never passes a waiter.
+
+        Raises:
+            LockTimeoutError: The semaphore did not answer within 30 s.
+        """
         address = Address("semaphore", self.namespace, name)
         terms = _with_permits(terms_of(unlock_timeout, grace, carry), permits, count)
         return self._try(address, terms, patience)
 
     async def resize(self, name: str, *, permits: int | None) -> None:
-        """Give ``name`` that many permits from now on, whatever number its callers pass.
+        """Give the semaphore ``name`` that many permits, whatever number its callers pass.
 
-        Shrinking evicts nobody, and a waiter whose ``count`` no longer fits gets ``LockError``.
-        With ``permits=None``, the number that the callers pass counts again.
+        Shrinking evicts nobody, but a request whose ``count`` does not fit gets ``LockError``, even
+        if it is already waiting. The size lasts until the next ``resize``. The semaphore's workflow
+        stays open to keep it, which costs nothing.
+
+        This waits up to 30 s for the semaphore to confirm. After that a workflow logs a warning and
+        goes on. The change still takes effect once a lock host serves the semaphore.
+
+        Args:
+            name: The name of the semaphore.
+            permits: The new size, from 1 to 1,000. With None, the callers' number counts again.
+
+        Raises:
+            LockError: A script or an activity had no confirmation within 30 s.
         """
         self._check_namespace()
         size = 0 if permits is None else checked_integer(permits, "permits", 1, MAX_PERMITS)

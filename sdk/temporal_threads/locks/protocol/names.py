@@ -10,7 +10,9 @@ NEWEST_VERSION = LAB_VERSION
 """The highest protocol version that this code can read."""
 
 REQUEST_LOCK_SIGNAL_NAME = "request-lock-event"
+"""The name of the signal with which a caller asks a lock's workflow for a lease."""
 ACQUIRE_LOCK_SIGNAL_NAME = "acquire-lock-event"
+"""The name of the signal with which a lock's workflow grants a lease to a caller."""
 NOTICE_SIGNAL = "lock-notice-event"
 RELEASE_SIGNAL = "release-lock-event"
 EXTEND_SIGNAL = "extend-lock-event"

@@ -32,6 +32,7 @@ class CycleWait:
     workflow_id: str
     """The workflow that made it. For a script or an activity, that is its proxy."""
     lock_id: str
+    """The workflow ID of the lock that it waits for."""
     holds: tuple[str, ...]
     """The locks in the cycle that stay held until the request is granted."""
 
@@ -48,6 +49,7 @@ class Cycle:
     """Requests that wait for one another. The first is the one that gets ``DeadlockError``."""
 
     waits: tuple[CycleWait, ...]
+    """The requests, each followed by one that is in its way."""
 
     def lines(self) -> list[str]:
         """Give a sentence for each request, or for the first of very many."""
