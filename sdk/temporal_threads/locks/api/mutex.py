@@ -58,12 +58,13 @@ class Mutex(BaseLock):
                 its holder.
             shared: Whether to hold as a reader, beside other readers. A reader does not pass a
                 writer that waits. Up to 1,000 readers hold at once, and any more wait.
-            priority: From 1, which goes first, to 5. A waiter rises one level for each hour that it
-                has waited. No holder is pre-empted.
+            priority: From 1, which goes first, to 5. The default is 3. A waiter rises one level for
+                each hour that it has waited. No holder is pre-empted.
             wait_timeout: How long to wait for the grant. None waits for ever, and 0 gives up unless
                 the lock is free.
             grace: How long the lock waits, after a lease has ended without a release, for the
-                holder's work to stop. It waits longer while that work is reported to be running.
+                holder's work to stop. The default is 10 s. The lock waits longer while that work is
+                reported to be running.
             patience: For scripts and activities only: how long the lease outlasts this process's
                 silence, as in an outage of the server or a call that keeps the GIL. The default is
                 20 s, and the least is 1 s. If the process dies, the lock stays taken for that long,

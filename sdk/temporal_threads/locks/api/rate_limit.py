@@ -97,9 +97,17 @@ class RateLimit(BaseLock):
         Waiters go by priority, and then in order of arrival. A small take does not pass a large one
         that waits. Cancelling the caller withdraws its request.
 
+        A request that is delivered twice takes nothing more, because the rate limit remembers its
+        latest 1,800 grants for two minutes.
+
+        A script or an activity is granted its tokens up to a second ahead, and waits out the rest
+        itself. A more urgent caller cannot take those tokens. While it queues, it asks again when
+        its turn is near, and each time that its wait has doubled. If a caller in another process
+        withdraws, it moves up only when it next asks, and others may use the tokens meanwhile.
+
         Args:
             count: How many tokens to take. A large take costs no more than a small one.
-            priority: From 1, which goes first, to 5.
+            priority: From 1, which goes first, to 5. The default is 3.
             wait_timeout: How long to wait for the tokens. None waits for ever.
 
         Raises:
