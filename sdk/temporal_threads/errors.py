@@ -1,8 +1,4 @@
-"""The library's errors.
-
-Each is a Temporal failure: uncaught, it fails the workflow. A client sees an
-``ApplicationError`` whose ``type`` is the class name and whose first detail holds the fields.
-"""
+"""The library's errors."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,18 +21,18 @@ _CAUSES_KEPT_AT_EACH_END = 30
 
 @dataclass(frozen=True)
 class ThreadInfo:
-    """The identity of a thread.
-
-    ``number`` is 0 for the entrypoint, else 1, 2, ... in its parent's spawn order. ``path`` joins
-    the numbers from the entrypoint down, as in ``"0.2.1"``.
-    """
+    """The identity of a thread. As a string, it reads like ``thread 0.2 (charge)``."""
 
     number: int
+    """0 for the entrypoint, or else the thread's position in its parent's spawn order, from 1."""
     path: str
+    """The thread numbers from the entrypoint down to this thread, as in ``"0.2.1"``."""
     name: str
+    """The ``name`` that the thread was spawned with, or else the name of its function."""
 
     @classmethod
     def at(cls, path: str, name: str) -> "ThreadInfo":
+        """Make the identity of the thread at ``path``, whose last part is its number."""
         return cls(int(path.rpartition(".")[2]), path, name)
 
     def __str__(self) -> str:
@@ -44,9 +40,17 @@ class ThreadInfo:
 
 
 class ThreadsError(ApplicationError):
-    """The base of every error that the library raises."""
+    """The base class of the library's errors.
+
+    Each is a Temporal failure, so one that nobody catches fails the workflow. It keeps its class
+    and its fields when it passes between threads, also from a child-workflow thread.
+
+    A client sees an ``ApplicationError`` whose ``type`` is the class name. The error's fields are
+    in ``details[0]["temporal_threads"]``.
+    """
 
     fields: ClassVar[tuple[str, ...]] = ()
+    """The names of the attributes that travel in ``details``."""
 
     def __init__(self, message: str, *, non_retryable: bool = False) -> None:
         super().__init__(message, type=type(self).__name__, non_retryable=non_retryable)
@@ -61,23 +65,34 @@ class ThreadsError(ApplicationError):
         return self._not_retried
 
     def set_non_retryable(self, non_retryable: bool) -> None:
+        """Change ``non_retryable``, as when the error is rebuilt from a failure."""
         self._not_retried = non_retryable
 
     @property
     def details(self) -> Sequence[Any]:
+        """One dictionary, which has the error's fields under the key ``"temporal_threads"``."""
         return [{FIELDS_KEY: {name: getattr(self, name) for name in self.fields}}]
 
 
 class ThreadFailedError(ThreadsError):
     """One or more threads failed or were cancelled.
 
-    ``failures`` holds what each raised and ``threads`` which they were, in the same order.
-    ``cause`` is ``failures[0]``.
+    ``cause`` is the first of ``failures``. For a cancelled thread, that is Temporal's
+    ``CancelledError``. This error is ``non_retryable`` if any of the failures is.
+
+    A thread's error has the same class in both placements. The library's errors, Temporal's errors
+    and ``TimeoutError`` keep their class and fields. Any other becomes an ``ApplicationError``,
+    whose ``type`` defaults to the original class name. An exception group is unwrapped.
+
+    When this error leaves a workflow, it keeps as many of its failures as fit in 200 KB. A long
+    chain of causes keeps its first 30 and its last 30.
     """
 
     def __init__(self, threads: Sequence[ThreadInfo], failures: Sequence[BaseException]) -> None:
         self.threads = tuple(threads)
+        """The threads that failed, in the same order as ``failures``."""
         self.failures = tuple(failures)
+        """The error of each of those threads."""
         named = zip(threads[:_MAX_NAMED_FAILURES], failures, strict=False)
         message = "; ".join(f"{thread} failed: {_summary(error)}" for thread, error in named)
         if len(failures) > _MAX_NAMED_FAILURES:
@@ -136,11 +151,10 @@ def _summary(error: BaseException) -> str:
 
 
 class ThreadCommandError(ThreadsError):
-    """An operator's command for a thread or a fan-out was not carried out, or was not confirmed.
+    """An operator's command for a thread or a fan-out was refused, or was not confirmed.
 
-    ``reason`` is one of those that docs/guides/interrupts.md and docs/guides/pipelines.md list.
-    Unless it is
-    ``"unconfirmed"``, the command has changed nothing and never will.
+    ``ThreadControl`` and ``FanOutControl`` raise it. Unless ``reason`` is ``"unconfirmed"``, the
+    command has changed nothing and never will.
     """
 
     fields = ("reason",)
@@ -148,32 +162,68 @@ class ThreadCommandError(ThreadsError):
     def __init__(self, message: str, *, reason: str) -> None:
         super().__init__(message, non_retryable=reason != "no_answer")
         self.reason = reason
+        """Why the command was not carried out. Any command can give these reasons:
+
+        - ``no_workflow``: there is no such workflow.
+        - ``closed``: the workflow's run has closed.
+        - ``ended``: the thread or the fan-out has ended.
+        - ``no_answer``: no worker answered in time, or the workflow's task is failing.
+        - ``no_codec``: the client lacks the workflow's payload codec.
+        - ``unconfirmed``: the command was sent, but no worker has confirmed it. A thread's command
+          still takes effect, unless the thread changes first. A fan-out's command may take effect,
+          and is safe to repeat.
+
+        A command for a thread can also give these:
+
+        - ``no_thread``: no thread has had that path.
+        - ``wrong_state``: the command does not apply, like a retry of a running thread.
+        - ``wrong_result``: the result of a skip is not of the thread's return type.
+        - ``no_arguments``: a retry needs a child workflow's last run, which the server has deleted.
+          Retry with ``from_start``.
+        - ``no_plugin``: the worker lacks ``ThreadsPlugin``.
+        - ``old_worker``: the worker's version of the library takes no commands.
+
+        ``FanOutControl`` lists the further reasons of a command for a fan-out.
+        """
 
 
 class VariableScopeError(ThreadsError):
-    """Neither this thread nor any of its ancestors has declared ``variable``."""
+    """Neither the calling thread nor any of its ancestors has declared the variable.
+
+    ``Variable.peek`` also raises it if the owner is in another workflow. It is not retried.
+    """
 
     fields = ("variable",)
 
     def __init__(self, message: str, *, variable: str) -> None:
         super().__init__(message, non_retryable=True)
         self.variable = variable
+        """The variable's name."""
 
 
 class LimitError(ThreadsError):
-    """Going on would pass a limit. ``limit`` names it; the message gives the way out."""
+    """Going on would exceed a limit of the server or of the library.
+
+    The message says what to do instead. This error is not retried.
+    """
 
     fields = ("limit",)
 
     def __init__(self, message: str, *, limit: str) -> None:
         super().__init__(message, non_retryable=True)
         self.limit = limit
+        """The name of the limit.
+
+        It is a field of ``Limits``, such as ``history_events`` or ``payload_bytes``, or one of the
+        library's own limits: ``threads_per_task``, ``lock_waiters``, ``lease_extensions`` or
+        ``pool_members``.
+        """
 
 
 class ItemFailedError(ThreadsError):
-    """A fan-out gave up at the item at ``index``, when ``failed`` items had failed.
+    """A fan-out gave up, because more items failed than ``tolerated_failures`` allows.
 
-    ``cause`` is that item's error.
+    ``cause`` is the error of the item that was one too many.
     """
 
     fields = ("index", "failed")
@@ -181,7 +231,9 @@ class ItemFailedError(ThreadsError):
     def __init__(self, message: str, *, index: int, failed: int) -> None:
         super().__init__(message)
         self.index = index
+        """The position of that item in the fan-out's input, counted from 0."""
         self.failed = failed
+        """How many items had failed when the fan-out gave up."""
 
 
 class FanOutError(ThreadsError):
@@ -197,17 +249,23 @@ class ChannelClosedError(ThreadsError):
 
 
 class WouldBlockError(ThreadsError):
-    """A ``*_nowait`` call could not go ahead at once."""
+    """``send_nowait``, ``receive_nowait`` or ``select_nowait`` would have had to wait."""
 
 
 class LockError(ThreadsError):
-    """The lock on ``resource`` cannot be had. This is the base of the other lock errors."""
+    """An operation on a lock, a pool or a rate limit was refused, or could not be done.
+
+    For example, the caller asked for a lock that it already holds, or disagrees with the other
+    callers about a semaphore's permits. This is also the base class of ``LockTimeoutError``,
+    ``DeadlockError`` and ``LockLostError``.
+    """
 
     fields: ClassVar[tuple[str, ...]] = ("resource",)
 
     def __init__(self, message: str, *, resource: str, non_retryable: bool = False) -> None:
         super().__init__(message, non_retryable=non_retryable)
         self.resource = resource
+        """The name of the resource, pool or rate limit."""
 
 
 class LockTimeoutError(LockError):
@@ -215,10 +273,9 @@ class LockTimeoutError(LockError):
 
 
 class DeadlockError(LockError):
-    """This request and others waited for one another, so it has been withdrawn.
+    """This request and others were waiting for one another, so this one has been withdrawn.
 
-    ``cycle`` has a sentence for each of those requests, beginning with this one. The caller still
-    has its leases, and the others go on once it has released them.
+    The caller still holds its leases. The other requests go on once it has released them.
     """
 
     fields = ("resource", "cycle")
@@ -228,10 +285,15 @@ class DeadlockError(LockError):
     ) -> None:
         super().__init__(message, resource=resource, non_retryable=non_retryable)
         self.cycle = list(cycle)
+        """A sentence for each request in the deadlock, beginning with this request."""
 
 
 class LockLostError(LockError):
-    """The lease with fencing token ``token`` ended while its holder still counted on it."""
+    """A lease ended while its holder still relied on it.
+
+    For example, the lease reached its deadline, or an operator released it. Another caller may hold
+    the lock by the time this is raised.
+    """
 
     fields = ("resource", "token")
 
@@ -240,3 +302,4 @@ class LockLostError(LockError):
     ) -> None:
         super().__init__(message, resource=resource, non_retryable=non_retryable)
         self.token = token
+        """The fencing token of the lease that was lost."""

@@ -34,30 +34,47 @@ _POLL_SECONDS = 0.05
 
 @dataclass(frozen=True)
 class CommandOutcome:
-    """A command has been carried out. ``status`` is what its thread had just afterwards."""
+    """The result of a ``ThreadControl`` command that has been carried out."""
 
     thread: ThreadInfo
+    """The thread that the command was for."""
     status: ThreadStatus
+    """The thread's status just after the command."""
 
 
 @dataclass(frozen=True)
 class FailedThread:
-    """A thread that awaits rescue, with the type and the message of its error."""
+    """A thread that awaits rescue, as ``ThreadControl.awaiting_rescue`` lists it."""
 
     path: str
+    """The thread's path, to pass to ``retry``, ``skip`` or ``fail``."""
     name: str
+    """The thread's name."""
     error_type: str
+    """The type of the error that the thread failed with."""
     message: str
+    """The message of that error."""
 
 
 class ThreadControl:
-    """An operator's commands for the threads of one workflow, in any placement and at any depth.
+    """Sends an operator's commands to a workflow's threads, from a script, test or activity.
 
-    Each call returns once the workflow has carried the command out, or raises
-    ``ThreadCommandError``. A thread is named by its path, such as ``"0.2.1"``.
+    A command names a thread by its path, such as ``"0.2.1"``, and reaches it in either placement
+    and at any depth. A worker checks the command by a query before it is sent as a signal, so
+    whoever may query and signal a workflow may command its threads.
 
-    Paths start again after the entrypoint's continue-as-new. With ``run_id``, commands are refused
-    once that run has closed. ``timeout`` is how long to wait for each answer from a worker.
+    Each command returns once the workflow has carried it out, or raises ``ThreadCommandError``. A
+    malformed path raises ``ValueError``.
+
+    The entrypoint's children are numbered from 1 again in each run. If the workflow continues as
+    new during a command, a command for ``"0"`` follows it to the next run, and any other is
+    refused.
+
+    Args:
+        client: A client with the workflow's payload converter and codec.
+        workflow_id: The ID of the workflow.
+        run_id: Refuse commands once this run has closed. By default they go to the latest run.
+        timeout: How long to wait for each answer from a worker, as a ``timedelta`` or seconds.
     """
 
     def __init__(
@@ -68,7 +85,13 @@ class ThreadControl:
         self._runs = CommandedRuns(client, workflow_id, run_id, self._timeout)
 
     async def pause(self, path: str) -> CommandOutcome:
-        """Hold the thread and its descendants still. Their work in flight goes on."""
+        """Pause the thread and its descendants until ``resume``, as an interrupt would.
+
+        Their activities, timers and lease deadlines go on, and their interrupt handlers wait. A
+        paused thread that is still ``pending`` lets others take their turns. Neither the thread nor
+        its ancestors continue as new during the pause. A cancel ends the pause, and the workflow
+        then logs a warning.
+        """
         return await self._command(ThreadCommand.PAUSE, path)
 
     async def resume(self, path: str) -> CommandOutcome:
@@ -80,15 +103,25 @@ class ThreadControl:
         return await self._command(ThreadCommand.CANCEL, path)
 
     async def retry(self, path: str, *, from_start: bool = False) -> CommandOutcome:
-        """Run a thread that awaits rescue again.
+        """Call the function of a thread that awaits rescue again, from the top.
 
-        If it has continued as new, it gets the arguments and the carried variables that it last
-        continued with. With ``from_start``, it begins as its spawn did.
+        The function declares its variables anew, and if it fails again, the thread awaits rescue
+        again. A child workflow gets a new run under the same ID.
+
+        Args:
+            path: The thread's path.
+            from_start: Use the arguments of the spawn. By default, a thread that has continued as
+                new gets the arguments and carried variables that it last continued with. A child
+                workflow needs this option once its last run has passed the namespace's retention.
         """
         return await self._command(ThreadCommand.RETRY, path, from_start=from_start)
 
     async def skip(self, path: str, result: object = None) -> CommandOutcome:
-        """Have a thread that awaits rescue complete with ``result``, which must be of its type."""
+        """Have a thread that awaits rescue complete with ``result``.
+
+        The result must be of the function's return type, as the payload converter reads it.
+        Otherwise the command is refused, and the thread keeps waiting.
+        """
         return await self._command(ThreadCommand.SKIP, path, result)
 
     async def fail(self, path: str) -> CommandOutcome:
@@ -96,7 +129,7 @@ class ThreadControl:
         return await self._command(ThreadCommand.FAIL, path)
 
     async def awaiting_rescue(self) -> list[FailedThread]:
-        """Give every thread that awaits rescue now, in the order of their paths."""
+        """Return every thread that awaits rescue, in child workflows too, ordered by path."""
         found = await self._rescues_in(await self._runs.root())
         return sorted(found, key=lambda thread: path_key(thread.path))
 

@@ -83,11 +83,23 @@ class _TimedBlock:
 
 
 def scope(*, timeout: Duration | None = None) -> AbstractAsyncContextManager[None, None]:
-    """A block that ends only after the threads spawned inside it.
+    """Return an ``async with`` block that ends only after the threads spawned inside it.
 
-    It exits as a thread does: it waits for them, cancels those started by ``go``, and raises
-    ``ThreadFailedError`` for failures that nobody waited for. If the block raises, they are all
-    cancelled first. After ``timeout`` the block and its threads are cancelled, and
-    ``TimeoutError`` is raised once they have cleaned up.
+    At its end, the block waits for those threads, and then cancels its background threads and waits
+    for their clean-up. If the block's code raises, all its threads are cancelled first.
+
+    If that exception is a bug, such as ``KeyError``, the block waits only for clean-up that needs
+    no server, so that the bug fails the same workflow task. If you catch the exception, the rest of
+    the clean-up goes on beside your code, and the enclosing scope waits for it.
+
+    A cancelled activity is waited for only as its ``cancellation_type`` says. Do not ``yield``
+    inside the block, except in an ``@asynccontextmanager``.
+
+    Args:
+        timeout: A ``timedelta`` or seconds, after which the block and its threads are cancelled.
+
+    Raises:
+        ThreadFailedError: A thread failed and nobody waited for it, or a background thread failed.
+        TimeoutError: The timeout passed. This is raised once the threads have cleaned up.
     """
     return _TimedBlock(None if timeout is None else seconds(timeout, "timeout"))

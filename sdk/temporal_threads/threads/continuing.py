@@ -27,13 +27,29 @@ from temporal_threads.threads.tree import AnyThread, LocalTree, ThreadScope, sco
 
 
 async def continue_as_new(args: Callable[[], Sequence[object]], **options: Any) -> NoReturn:
-    """Continue as new once the threads and handlers have ended, with ``args()`` as of then.
+    """Continue as new once the threads and handlers have ended, with the arguments as of then.
 
-    It leaves the run method as ``workflow.continue_as_new`` does, and takes the same keyword
-    options. Signals and updates are handled as usual until the last moment, so their effects are
-    in the arguments. The entrypoint may call it, and so may a spawned ``@thread`` function, which
-    stays the same thread. In its parent's workflow, that function is called again, and waits only
-    for its own threads.
+    Like ``workflow.continue_as_new``, this raises an exception that leaves the run method. The run
+    then waits for its threads, cancels its background threads, and waits for its signal and update
+    handlers. Signals and updates are handled as usual until ``args`` is called, so their effects
+    reach the next run. The run also waits while the caller or a descendant is paused or awaits
+    rescue. A cancel or a thread's failure during this wait ends the run instead.
+
+    The entrypoint may call this, and so may a spawned ``@thread`` function. Such a function stays
+    the same thread, and its parent gets only the last result. As a child workflow, it gets a new
+    run. In its parent's workflow, it waits only for its own threads and is then called again; the
+    history keeps growing, and the only option that applies is ``backoff_start_interval``.
+
+    Args:
+        args: A function that returns the list of the next run's arguments, such as
+            ``lambda: [self.state]``.
+        **options: The keyword options of ``workflow.continue_as_new``.
+
+    Raises:
+        RuntimeError: The caller is a handler, an asyncio task, a thread without ``@thread``, or a
+            ``@thread`` function that was called instead of spawned.
+        TypeError: ``args`` is not a function that returns a list or tuple, or a thread tries to
+            continue as another function.
     """
     if not callable(args):
         raise TypeError(

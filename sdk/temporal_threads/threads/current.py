@@ -25,7 +25,13 @@ _CALLER: ContextVar[ThreadInfo] = ContextVar("temporal_threads_caller")
 
 
 def current_thread() -> ThreadInfo:
-    """Give the calling thread. Inside an activity, give the thread that called the activity."""
+    """Return the number, path and name of the calling thread.
+
+    In an activity, return those of the thread that started the activity.
+
+    Raises:
+        RuntimeError: The caller is an activity whose worker lacks ``ThreadsPlugin``.
+    """
     if not activity.in_activity():
         return current_scope().thread.info
     caller = _CALLER.get(None)

@@ -23,16 +23,40 @@ Handler = Callable[..., Awaitable[object]]
 def on_interrupt(
     signal: str, handler: Callable[[Any], Awaitable[object]] | Callable[[], Awaitable[object]]
 ) -> None:
-    """For the rest of the current thread's life, let ``signal`` interrupt it.
+    """Let ``signal`` interrupt the current thread, for the rest of that thread's life.
 
-    The thread and its descendants pause, ``handler(payload)`` runs as its child thread, and they
-    resume. The payload gets the type that the handler's parameter is annotated with. Work in
-    flight goes on, and its results wait. Interrupts are handled one at a time, in order, those
-    sent before this call included. If the handler fails, so does the thread. A thread that has
-    failed or been cancelled is no longer interrupted or paused.
+    Each signal pauses the thread and its descendants, runs ``handler`` as a child of the thread,
+    and then resumes them. Send the signal to the thread's ``workflow_id``.
 
-    Send the signal to the thread's ``workflow_id``. It interrupts every thread there that listens
-    to it. Calling this again for the same signal replaces the thread's handler.
+    - Handlers run one at a time, in order, and the thread resumes after the last. They wait while
+      an ancestor's interrupt or an operator has paused the thread.
+    - A signal interrupts every thread of that workflow that listens for it. If none listens, the
+      signal waits for the next ``on_interrupt`` of its name, also across continue-as-new.
+    - If the handler fails, the thread is cancelled and fails with ``ThreadFailedError``.
+    - A thread that has failed or been cancelled is neither paused nor interrupted, so that it can
+      clean up. A running handler is cancelled with the thread's other children. The handler cannot
+      wait for a thread that it has paused, unless it cancels that thread first.
+
+    During the pause:
+
+    - Activities, timers and lease deadlines go on. A value that the thread had already offered on a
+      channel can still be received or buffered.
+    - The thread is not given a lock or a channel's value. ``asyncio.Lock`` and ``asyncio.Queue``
+      know nothing of pauses, and make no such promise.
+    - The thread's plain asyncio tasks keep running until they receive from a channel, select, or
+      wait for a lock.
+    - Queries are answered, and signal and update handlers run. A handler that has become a thread
+      is a child of the entrypoint, and pauses with it.
+
+    Args:
+        signal: The signal's name. Calling this again with the same name replaces the thread's
+            handler.
+        handler: An async function that takes the signal's payload, or takes nothing. The payload is
+            decoded as the parameter's annotated type. One that cannot be decoded is logged and
+            skipped.
+
+    Raises:
+        TypeError: ``handler`` is an activity, or cannot be called with the payload or with nothing.
     """
     if not callable(handler):
         raise TypeError(f"an interrupt's handler must be an async function, not {handler!r}")

@@ -36,13 +36,20 @@ class _RescueLog:
 
 
 async def rescue(error: BaseException) -> Any:
-    """The failure handler that leaves the decision to an operator: pass ``on_failure=rescue``.
+    """Have a failed thread wait for an operator's decision. Pass it as ``on_failure=rescue``.
 
-    The failed thread waits until ``temporal-threads thread retry`` runs it again, ``thread skip``
-    gives it a result, or ``thread fail`` lets it fail with ``error``.
+    The workflow logs a warning, and the thread's status is ``awaiting_rescue`` until
+    ``temporal-threads thread`` or ``ThreadControl`` retries it, skips it or lets it fail.
 
-    A handler of your own may await it too. It then gives the result of a skip, raises ``error`` for
-    a fail, and cancels the handler for a retry.
+    A cancel also ends the wait, and the thread then counts as cancelled. So a background thread
+    waits only until its parent returns, and fails its parent only if the operator lets it fail. A
+    thread does not continue as new while one of its descendants awaits rescue.
+
+    Your own failure handler may await ``rescue(error)`` too. The call returns the result of a skip,
+    raises ``error`` for a fail, and cancels your handler for a retry.
+
+    Raises:
+        RuntimeError: The caller is not a failure handler, or is already waiting in ``rescue``.
     """
     handler = current_scope().thread
     failed = handler.parent

@@ -37,14 +37,44 @@ def spawn(
     placement: ChildWorkflow | None = None,
     on_failure: Callable[[BaseException], Awaitable[T]] | None = None,
 ) -> Thread[T]:
-    """Start ``fn(*args)`` as a child of the current thread, which will not end before it.
+    """Start ``fn(*args)`` as a child of the current thread, and return its handle.
 
-    It first runs when the caller next waits. A failure is raised to whoever waits for it; if
-    nobody does, it fails the parent at its exit, or at the end of the enclosing ``scope``.
+    The thread first runs when the caller next waits. The enclosing ``scope``, or else the current
+    thread, does not end before it.
 
-    ``on_failure(error)`` runs as a child of the failed thread and sees its variables; its outcome
-    replaces the thread's. With ``on_failure=rescue``, an operator decides. Raises ``LimitError``
-    for a child workflow that the history could not hold, or whose arguments are too large.
+    If the thread fails, whoever waits for it gets ``ThreadFailedError``. A failure that nobody
+    waited for fails the enclosing scope, or the parent, at its end. A thread that fails runs its
+    ``finally`` blocks, then cancels its children and waits for them. If they fail too, their
+    failures are logged.
+
+    With ``on_failure``, a failure runs that handler as a child of the failed thread:
+
+    - The handler starts after the thread has cleaned up and released its leases. It sees the
+      thread's variables, and the thread's interrupts do not apply to it.
+    - The thread counts as running until the handler ends. Cancelling the thread cancels the
+      handler, and the original failure is logged.
+    - For a child workflow, the handler runs in the parent's workflow, after the child's last retry.
+      The child's variables travel in its failure, through the payload codec.
+    - If those variables take more than about 775 KB, the handler gets ``LimitError``, with the
+      child's error as its ``cause``. If the child timed out, was terminated or could not start, the
+      handler gets Temporal's error. In both cases it sees only the ancestors' variables.
+
+    Args:
+        fn: Any callable that returns an awaitable, except an activity or a ``@per_item`` function.
+            To run as a child workflow, it must be marked with ``@thread``.
+        *args: The arguments for ``fn``.
+        name: The thread's name in ``tree``, logs and errors. The default is the function's name.
+        placement: ``ChildWorkflow()`` runs the thread as a child workflow. By default it runs in
+            the caller's workflow.
+        on_failure: An async function that takes the thread's error, as ``ThreadFailedError.cause``
+            would give it. Its result or failure becomes the thread's. It is not called for a
+            cancel, or for a bug that fails the workflow task. Pass ``rescue`` to let an operator
+            decide.
+
+    Raises:
+        TypeError: ``fn`` cannot be a thread, or a child workflow's argument cannot be copied.
+        LimitError: The history has no room for the child workflow, its arguments are too large, or
+            this workflow task has spawned too many threads.
     """
     return _spawn_calls(fn, [args], name, placement, on_failure)[0]
 
@@ -56,11 +86,16 @@ def go(
     placement: ChildWorkflow | None = None,
     on_failure: Callable[[BaseException], Awaitable[T]] | None = None,
 ) -> Thread[T]:
-    """Go's ``workflow.Go``: ``spawn``, for a background thread.
+    """Start ``fn(*args)`` as a background thread, like ``workflow.Go`` in Temporal's Go SDK.
 
-    Its parent does not wait for it to finish, but cancels it once the other children have ended
-    and waits for its clean-up. If it fails, the parent (or the enclosing ``scope``) is cancelled
-    at once and fails with ``ThreadFailedError``.
+    The enclosing ``scope``, or else the current thread, does not wait for a background thread to
+    finish. Once its own code and its other threads have ended, it cancels the background thread and
+    waits for the clean-up.
+
+    If a background thread fails, that scope or parent is cancelled at once, even during its own
+    clean-up, and fails with ``ThreadFailedError``.
+
+    The parameters and errors are those of ``spawn``.
     """
     return _spawn_calls(fn, [args], name, placement, on_failure, background=True)[0]
 
@@ -74,9 +109,26 @@ def spawn_each(
     placement: ChildWorkflow | None = None,
     on_failure: Callable[[BaseException], Awaitable[T]] | None = None,
 ) -> list[Thread[T]]:
-    """``spawn(fn, item, *args)`` for each item, in order, with ``limit`` running at a time.
+    """Call ``spawn(fn, item, *args)`` for each item, and return the threads in that order.
 
-    One that is cancelled before its turn never runs. If any spawn is refused, none is made.
+    If any spawn is refused, no thread is started.
+
+    Args:
+        fn: The function, which takes an item first.
+        items: The items, which are all read at once.
+        *args: More arguments, the same for every thread.
+        limit: How many of the threads may run at a time. The others are ``pending`` until their
+            turn, and one that is cancelled before its turn never runs. A thread keeps its turn
+            while its failure handler runs or it awaits rescue. By default there is no limit.
+        name: The name of every thread. The default is the function's name.
+        placement: As for ``spawn``. An ``id`` gets the suffixes ``-1``, ``-2`` and so on.
+        on_failure: As for ``spawn``. It is called for each thread that fails.
+
+    Raises:
+        TypeError: ``items`` is a set, whose order can differ on replay, or ``spawn`` would raise
+            it.
+        ValueError: ``limit`` is not a positive integer.
+        LimitError: The threads would not all fit in the history, or in one workflow task.
     """
     if limit is not None and (not isinstance(limit, int) or limit < 1):
         raise ValueError(f"limit must be a positive integer or None, not {limit!r}")

@@ -26,10 +26,14 @@ T = TypeVar("T")
 
 
 async def wait_all(*threads: Thread[T]) -> list[T]:
-    """Wait for all the threads, and give their results in argument order.
+    """Wait for all the threads, and return their results in argument order.
 
-    Raises ``ThreadFailedError`` as soon as one fails or is cancelled, with every failure so far,
-    and leaves the others running.
+    Cancelling this wait does not cancel the threads.
+
+    Raises:
+        ThreadFailedError: A thread failed or was cancelled. This is raised at once, with every
+            failure so far, and the other threads keep running.
+        RuntimeError: The wait could never end, as for ``Thread.join``.
     """
     nodes = _checked("wait_all", threads)
     refuse_wait_for_paused(nodes)
@@ -41,10 +45,16 @@ async def wait_all(*threads: Thread[T]) -> list[T]:
 
 
 async def wait_first(*threads: Thread[T]) -> T:
-    """Give the result of the first thread to end, or raise its failure.
+    """Wait for the first thread to end, and return its result.
 
-    The others are cancelled and waited for first, and their failures are dropped. Threads
-    that have ended at the same workflow time when the wait resumes tie, and go by argument order.
+    Before this returns or raises, it cancels the other threads and waits for them. Their results
+    and failures are dropped, so use ``select`` to race receives from channels. If several threads
+    have ended at the same workflow time when the wait resumes, the earliest argument wins.
+
+    Raises:
+        ThreadFailedError: The first thread to end failed or was cancelled.
+        ValueError: No thread was given.
+        RuntimeError: The wait could never end, as for ``Thread.join``.
     """
     nodes = _checked("wait_first", threads, at_least_one=True)
     refuse_wait_for_paused(nodes, all)
@@ -56,9 +66,16 @@ async def wait_first(*threads: Thread[T]) -> T:
 
 
 async def wait_any(*threads: Thread[T]) -> T:
-    """Give the result of the first thread to succeed; the losers fare as in ``wait_first``.
+    """Wait for the first thread to succeed, and return its result.
 
-    If none does, raises ``ThreadFailedError`` with all the failures, in argument order.
+    Before this returns, it cancels the other threads and waits for them. Their results and failures
+    are dropped. If several threads have succeeded at the same workflow time when the wait resumes,
+    the earliest argument wins.
+
+    Raises:
+        ThreadFailedError: No thread succeeded. It holds all the failures, in argument order.
+        ValueError: No thread was given.
+        RuntimeError: The wait could never end, as for ``Thread.join``.
     """
     nodes = _checked("wait_any", threads, at_least_one=True)
     refuse_wait_for_paused([node for node in nodes if not _unsuccessful(node)], all)
@@ -72,11 +89,19 @@ async def wait_any(*threads: Thread[T]) -> T:
 
 
 def all_settled(*futures: Thread[Any] | asyncio.Future[Any] | None) -> asyncio.Future[None]:
-    """Go's ``NewFutureWithFutures``: a new future that resolves once every input has ended.
+    """Return a new future that resolves to ``None`` once every input has ended.
 
-    Inputs are threads, tasks, futures, and activity or child handles; ``None`` is skipped. Their
-    failures are not raised, so a failed thread still has to be waited for. The future is
-    cancelled with the thread that made it, and never cancels an input.
+    The future raises none of the inputs' failures. So a failed thread must still be awaited, or it
+    fails its parent. The future never cancels an input, and is itself cancelled with the thread
+    that made it. This is the counterpart of Go's ``NewFutureWithFutures``.
+
+    Args:
+        *futures: Threads, tasks, futures, and handles of activities or child workflows. ``None`` is
+            skipped.
+
+    Raises:
+        TypeError: An input is something else, such as a coroutine.
+        RuntimeError: The wait could never end, as for ``Thread.join``.
     """
     for future in futures:
         if not (future is None or isinstance(future, ThreadNode) or asyncio.isfuture(future)):

@@ -32,16 +32,39 @@ _WRITES = (AncestorRequest.SET, AncestorRequest.ADD, AncestorRequest.APPEND, Anc
 
 
 class Variable(Generic[T]):
-    """A typed key for a value that one thread owns and all its descendants can use.
+    """A typed key for a value that one thread owns, and that all its descendants can use.
 
-    Make it at module level. Each use finds the nearest thread, from the caller up through child
-    workflows, that has declared the name; with none, it raises ``VariableScopeError``.
-    Operations are atomic, and values are copied in and out through the payload converter.
-    A write that has begun is completed, and a cancel is then raised at the next await.
+    Create it at module level, and call ``declare`` in the thread that is to own the value. Each use
+    finds the nearest thread that has declared the name, from the caller upwards and through child
+    workflows. If there is none, it raises ``VariableScopeError``. So does a use from a child
+    workflow that a reset has removed from its parent's tree.
 
-    With ``carry``, the value crosses continue-as-new. ``migrate`` turns a carried value that no
-    longer has the type, given as plain data, into one that has. ``tree`` never shows the value of
-    a ``secret`` variable. The owner's workflow keeps ``search_attribute`` equal to the value.
+    - Operations are atomic and linearizable. Each is applied exactly once through replay, retried
+      tasks and worker restarts. A child workflow that is retried as a whole writes again.
+    - Values are copied in and out through the payload converter, and keep their type. A value that
+      the converter would not give back unchanged, such as pydantic's ``SecretStr``, raises
+      ``TypeError``. That error names types, and never quotes the value.
+    - A write that raises leaves the value as it was. A write that has begun is completed, and a
+      cancel is raised at the next await.
+    - A handler that starts before the run method, as with signal-with-start, waits for the
+      variables that the run method declares before its first await.
+    - A use from a child workflow raises ``LimitError`` once a workflow on the way to the owner has
+      used 80% of its history or its signals.
+
+    Args:
+        name: The name by which the variable is found.
+        type: The type of its value, such as ``int``, ``list[str]`` or a dataclass.
+        carry: Keep the value across its owner's continue-as-new. A thread's carried variables may
+            take 1 MiB together, and a write past that raises ``LimitError``.
+        migrate: Converts a carried value that does not fit ``type``, because the code has changed.
+            It gets the old value as plain data, such as a ``dict``. It needs ``carry=True``.
+        secret: Have ``tree`` show ``<secret>`` instead of the value. Only a payload codec keeps the
+            value out of histories and memos.
+        search_attribute: A registered search attribute, which the owner's workflow keeps equal to
+            the value. ``None`` and an empty list unset it, and an enum gives its value. A write
+            that does not suit the attribute's type raises ``TypeError``, and one over 2 KiB raises
+            ``LimitError``. Writes with no wait between them add one history event. A ``secret``
+            variable cannot have one.
     """
 
     @overload
@@ -94,6 +117,7 @@ class Variable(Generic[T]):
         if migrate is not None and not carry:
             raise ValueError(f"variable {name!r} has migrate=, which is only for carry=True")
         self.name = name
+        """The name by which the variable is found."""
         self._type: ValueType[T] = ValueType(f"variable {name!r}", type)
         self._carry = carry
         self._migrate = migrate
@@ -104,9 +128,14 @@ class Variable(Generic[T]):
         return f"Variable({self.name!r})"
 
     def declare(self, value: T) -> None:
-        """Give the current thread a variable of its own, which hides any ancestor's.
+        """Make the current thread the owner of a new variable, which starts with ``value``.
 
-        One that has been carried over continue-as-new keeps its value instead of ``value``.
+        The new variable hides any of the same name in an ancestor. If the variable was carried
+        across continue-as-new, it keeps the carried value, and ``value`` is ignored.
+
+        Raises:
+            RuntimeError: This thread has already declared the name, or the variable has
+                ``carry=True`` and this thread cannot continue as new.
         """
         thread = current_scope().thread
         earlier = thread.cells.get(self.name)
@@ -130,9 +159,14 @@ class Variable(Generic[T]):
         writing.declare(thread, self.name, cell)
 
     def peek(self) -> T:
-        """Give the value without waiting. Its owner must be in this workflow.
+        """Return a copy of the value without waiting, for code that cannot await.
 
-        In a query or a ``wait_condition`` predicate it looks from the run method's thread.
+        In a query or a ``wait_condition`` predicate, the search starts from the run method's
+        thread. Declare the variable in ``__init__`` if it may be read before the run method begins.
+
+        Raises:
+            VariableScopeError: The variable is not declared yet, or its owner is in another
+                workflow.
         """
         thread = scope_of_caller(current_run()).thread
         cell = thread.find_cell(self.name)
@@ -156,7 +190,7 @@ class Variable(Generic[T]):
         )
 
     async def get(self) -> T:
-        """Give a copy of the value."""
+        """Return a copy of the value."""
         thread, cell = await self._find()
         if cell is not None:
             return self._type.load(thread.tree, cell.payload)
@@ -173,9 +207,11 @@ class Variable(Generic[T]):
             await self._ask_owner(thread, AncestorRequest.SET, payload)
 
     async def add(self, delta: T) -> T:
-        """Replace the value with ``value + delta``, and give the result.
+        """Replace the value with ``value + delta``, and return the new value.
 
-        The owner does the sum, so it costs one message however many threads contend.
+        ``delta`` has the variable's type. The owner computes the sum, so from a child workflow this
+        takes one round trip, however many threads are writing. The whole new value is sent back, so
+        use ``append`` to build a list.
         """
         thread, cell = await self._find()
         payload = self._type.dump(thread.tree, delta)
@@ -186,7 +222,10 @@ class Variable(Generic[T]):
         return self._type.load(thread.tree, cell.payload)
 
     async def append(self: Variable[list[Item]], item: Item) -> None:
-        """Add ``item`` to a list. Nothing comes back, so it costs the size of that one item."""
+        """Add ``item`` to the end of a list.
+
+        Nothing is sent back, so from a child workflow this costs only the size of the item.
+        """
         lists.check_is_list(self.name, self._type.hint)
         thread, cell = await self._find()
         try:
@@ -202,10 +241,13 @@ class Variable(Generic[T]):
             await self._ask_owner(thread, AncestorRequest.APPEND, payload)
 
     async def update(self, change: Callable[[T], T]) -> T:
-        """Replace the value with ``change(value)``, and give the result.
+        """Replace the value with ``change(value)`` atomically, and return the new value.
 
-        ``change`` may run more than once, so it should do nothing else. If it raises, the value
-        stays as it was.
+        ``change`` is a plain function. It may be called more than once, so it must have no side
+        effects. If it raises, the value stays as it was, and the caller gets that exception.
+
+        From a child workflow this takes two round trips. Callers that conflict take turns to try
+        again.
         """
         thread, cell = await self._find()
         tree = thread.tree
@@ -232,10 +274,14 @@ class Variable(Generic[T]):
                 return self._type.load(tree, payload)
 
     async def wait_until(self, holds: Callable[[T], object]) -> T:
-        """Wait until ``holds(value)`` is true, and give that value.
+        """Wait until ``holds(value)`` is true, and return that value.
 
-        A value that is overwritten before the waiter looks again can be missed, so wait for
-        something that stays true, such as ``n >= 10``.
+        A value that is overwritten before the caller looks again can be missed, so wait for a
+        condition that stays true, such as ``n >= 10``. The variable may also change again before
+        the caller's next operation; use ``update`` to check and write in one step.
+
+        A wait from a child workflow uses none of the owner's Temporal updates. While it waits on a
+        list that grows, it is sent only the new items.
         """
         version, payload = None, NO_VALUE
         while True:

@@ -35,25 +35,45 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 @dataclass(frozen=True, kw_only=True)
 class ChildWorkflow:
-    """Run a thread as a child workflow. The options are those of ``start_child_workflow``.
+    """The placement that runs a thread as a child workflow, with a history of its own.
 
-    Without an ``id`` one is made from the parent's ID and the thread's name. ``spawn_each`` and
-    ``run_sharded`` add ``-1``, ``-2``, ... to one that is given. A fan-out reads it as a
-    template, such as ``"doc-{item}"``, ``"doc-{item.key}"`` or ``"row-{index}"``.
+    Pass it as ``placement=`` with a ``@thread`` function. The options are those of temporalio's
+    ``start_child_workflow``, and each timeout is a ``timedelta`` or a number of seconds. If the
+    parent workflow is terminated, so is the child.
+
+    Arguments, results and errors are copied through the payload converter, so the ``details`` of
+    the child's error are decoded without type hints.
     """
 
     id: str | None = None
+    """The workflow ID, of at most 990 bytes.
+
+    By default, a unique one is made from the parent's ID and the thread's name. ``spawn_each`` and
+    ``run_sharded`` add ``-1``, ``-2`` and so on to an ID that you give. A fan-out reads it as a
+    template, such as ``"doc-{item}"``, ``"doc-{item.key}"`` or ``"row-{index}"``.
+    """
     task_queue: str | None = None
+    """The task queue of the workers that serve the function. The default is the parent's."""
     execution_timeout: Duration | None = None
+    """The longest that the child may take, with all its retries and continue-as-new runs."""
     run_timeout: Duration | None = None
+    """The longest that one run of the child may take."""
     task_timeout: Duration | None = None
+    """The longest that one workflow task of the child may take."""
     id_reuse_policy: WorkflowIDReusePolicy = WorkflowIDReusePolicy.ALLOW_DUPLICATE
+    """Whether the child may use the ID of a workflow that has closed."""
     retry_policy: RetryPolicy | None = None
+    """How the server retries the whole child if it fails. By default it is not retried."""
     memo: Mapping[str, Any] | None = None
+    """The child's memo."""
     search_attributes: TypedSearchAttributes | None = None
+    """The search attributes that the child starts with."""
     static_summary: str | None = None
+    """A one-line summary of the child for Temporal's Web UI."""
     static_details: str | None = None
+    """A longer description of the child for Temporal's Web UI."""
     priority: Priority = Priority.default
+    """The priority of the child's tasks on their task queue."""
 
     def __post_init__(self) -> None:
         for name in ("execution_timeout", "run_timeout", "task_timeout"):
@@ -165,10 +185,23 @@ def thread(
     name: str | None = None,
     versioning_behavior: VersioningBehavior = VersioningBehavior.UNSPECIFIED,
 ) -> Any:
-    """Let a module-level async function run as a child workflow. It stays an ordinary function.
+    """Mark a module-level async function, so that it can run as a child workflow.
 
-    Register ``fn.workflow`` on the worker. Its workflow type is ``name``, by default the
-    function's name.
+    Write ``@thread`` or ``@thread(name=...)``. The function stays an ordinary one, which you can
+    call, or spawn in either placement. Once spawned, it may also continue as new.
+
+    The function gains the attribute ``workflow``, a workflow class to register on workers and
+    replayers. Annotate the parameters and the result, so that their values keep their types when
+    they are copied.
+
+    Args:
+        fn: The function. A child workflow gets only positional arguments, so ``*args``,
+            ``**kwargs`` and keyword-only parameters without defaults are refused.
+        name: The workflow type. The default is the function's name.
+        versioning_behavior: As for ``workflow.defn``.
+
+    Raises:
+        TypeError: The function is not async, is not at module level, or has a refused parameter.
     """
 
     def mark(fn: Any) -> Any:
