@@ -30,12 +30,30 @@ _LISTED_NAMES = 10
 class FanOutControl:
     """An operator's commands for the fan-outs that run in one workflow and in its descendants.
 
-    With ``name``, it acts only on the fan-outs of that function. If ``workflow_id`` is a fan-out's
-    own, and there is no ``name``, it acts on that fan-out alone.
+    Use it outside workflows. Each command returns once every fan-out has carried it out, with their
+    progress just afterwards, and is safe to repeat. A fan-out that starts later is not affected.
 
-    Each command returns once every fan-out has carried it out, with their progress just afterwards.
-    Otherwise it raises ``ThreadCommandError``. ``timeout`` is how long to wait for each answer from
-    a worker.
+    A command that is refused or not confirmed raises ``ThreadCommandError``, with one of these
+    values as its ``reason``:
+
+    - ``no_workflow``: There is no such workflow.
+    - ``closed``: The workflow has closed.
+    - ``no_answer``: No worker answered in time, or the workflow's task is failing.
+    - ``no_codec``: The client lacks the workflow's codec.
+    - ``no_fan_out``: No such fan-out is running.
+    - ``ended``: The fan-out ended just as the command came.
+    - ``ambiguous``: ``set_concurrency`` found fan-outs of several functions. Pass ``name``.
+    - ``too_high``: The concurrency is more than the server's limits allow.
+    - ``old_fan_out``: The first release of the library started the fan-out. Pause its thread
+      instead.
+    - ``unconfirmed``: The command was sent, and may still take effect.
+
+    Args:
+        client: A client in the workflow's namespace.
+        workflow_id: The ID of your workflow. If it is a fan-out's own ID, and there is no ``name``,
+            the commands act on that fan-out alone.
+        name: Act only on the fan-outs of this function. Default: on all.
+        timeout: How long to wait for each answer from a worker, in seconds or as a ``timedelta``.
     """
 
     def __init__(
@@ -61,10 +79,11 @@ class FanOutControl:
         return await self._command(await self._choose(), FanOutCommand(paused=False))
 
     async def set_concurrency(self, concurrency: int) -> list[Progress]:
-        """Set how many activities, or ``@thread`` items, each fan-out may run at once.
+        """Set how many activities, or ``@thread`` items, each fan-out may run at once from now on.
 
         Lowering it stops nothing that is running. One number seldom suits different work, so the
-        command is refused if the fan-outs are of several functions.
+        command is refused if the fan-outs are of several functions. A number below 1 raises
+        ``ValueError``.
         """
         if isinstance(concurrency, bool) or not isinstance(concurrency, int):
             raise TypeError(f"the concurrency must be an integer, not {concurrency!r}")

@@ -19,32 +19,39 @@ _QUERY_TIMEOUT = timedelta(seconds=30)
 
 @dataclass(frozen=True)
 class Progress:
-    """How far one fan-out has come.
-
-    ``name`` is the activity or workflow type of its function. ``workflow_id`` is the ID of the
-    child workflow that its caller started, and stays the same until the fan-out ends.
+    """How far one fan-out has come, as ``fan_out_progress`` and ``FanOutControl`` report it.
 
     ``concurrency``, ``running`` and ``retrying`` are None for a fan-out that the first release of
     the library started.
     """
 
     workflow_id: str
+    """The ID of the fan-out's own workflow, which stays the same until the fan-out ends."""
     name: str
+    """The activity type or workflow type of the fan-out's function."""
     succeeded: int
+    """The number of items that have succeeded."""
     failed: int
+    """The number of items that have failed and have no attempt left."""
     total: int | None
     """The number of items. It is None until a paged input ends, unless ``paged`` was given it."""
     rate: float
     """The average number of items that have ended each second, since the fan-out started."""
     paused_by: tuple[str, ...] = ()
-    """What holds it: ``"operator"`` for a pause of the fan-out, and ``"thread"`` while its thread
-    is paused, by an interrupt or by a pause of that thread or of an ancestor."""
+    """Why the fan-out starts no items. It is empty if the fan-out is not paused.
+
+    ``"operator"`` stands for a pause of the fan-out itself. ``"thread"`` stands for an interrupt,
+    or for a pause of the fan-out's thread or of an ancestor.
+    """
     concurrency: int | None = None
     """The most activities, or ``@thread`` items, that may run at once."""
     running: int | None = None
     """How many activities, or ``@thread`` items, are running. An activity may hold a batch."""
     retrying: int | None = None
-    """How many items the fan-out is holding back for another attempt."""
+    """How many items are waiting for another attempt.
+
+    An item that runs in an activity of its own is retried by the server, and counts as running.
+    """
 
     @property
     def done(self) -> int:
@@ -53,21 +60,32 @@ class Progress:
 
     @property
     def paused(self) -> bool:
-        """Whether it starts no items, for any of the reasons in ``paused_by``."""
+        """Whether the fan-out starts no items, for any of the reasons in ``paused_by``."""
         return bool(self.paused_by)
 
 
 async def fan_out_progress(
     client: Client, workflow_id: str, *, max_items: int | None = None
 ) -> list[Progress]:
-    """Give the progress of each fan-out that is running in a workflow or in its descendants.
+    """Return the progress of each fan-out that is running in a workflow or in its descendants.
 
-    The list is ordered by workflow ID, with the fan-outs inside ``@thread`` items after the one
-    that runs those items. Finding them takes a call to the server for each running item, so
-    ``max_items`` can limit the search to the oldest items of each fan-out.
+    Reading the progress adds nothing to any history, but like any query it needs a worker. A tool
+    in another language can send the query ``temporal-threads.progress`` to the fan-out's own
+    workflow. If the answer has ``handed_over``, the current figures are with the workflow that its
+    ``leader_id`` names.
 
-    Reading the progress adds nothing to any history. Like any query it needs a worker, and raises
-    ``RPCError`` if none answers, or if there is no such workflow.
+    Args:
+        client: A client in the workflow's namespace.
+        workflow_id: The ID of your workflow.
+        max_items: How many of each fan-out's running ``@thread`` items to search for nested
+            fan-outs, oldest first. Each takes a call to the server. Default: all.
+
+    Returns:
+        A list in the order of the workflow IDs, with nested fan-outs after the fan-out that runs
+            them. It is empty if no fan-out is running.
+
+    Raises:
+        RPCError: There is no such workflow, or no worker answered.
     """
     if max_items is not None and max_items < 0:
         raise ValueError(f"max_items must not be negative, but is {max_items}")

@@ -18,13 +18,12 @@ Args = TypeVarTuple("Args")
 
 @dataclass(frozen=True)
 class Shard:
-    """One thread's share of a sharded job: number ``num_thread`` of ``nb_threads``, counted from 1.
-
-    A shard can be passed to activities.
-    """
+    """One thread's share of the input of ``run_sharded``. It can be passed to activities."""
 
     num_thread: int
+    """Which shard this is, counted from 1."""
     nb_threads: int
+    """How many shards there are."""
 
     def __post_init__(self) -> None:
         if not 1 <= self.num_thread <= self.nb_threads:
@@ -34,7 +33,11 @@ class Shard:
             )
 
     def owns(self, line_number: int) -> bool:
-        """Whether this shard owns that line, counted from 1. Every line has exactly one owner."""
+        """Whether this shard owns that line, counted from 1. Every line has exactly one owner.
+
+        The rule is ``line_number % nb_threads == num_thread - 1``, so the first line belongs to the
+        second shard.
+        """
         return line_number % self.nb_threads == self.num_thread - 1
 
     def take(self, items: Iterable[T]) -> list[T]:
@@ -48,9 +51,18 @@ async def run_sharded(
     nb_threads: int,
     placement: ChildWorkflow | None = None,
 ) -> list[T]:
-    """Run ``job(shard, *args)`` in ``nb_threads`` threads, and give the results in shard order.
+    """Run ``job(shard, *args)`` in ``nb_threads`` threads, and return the results in shard order.
 
-    If one fails, the others are cancelled and waited for, and ``ThreadFailedError`` is raised.
+    Args:
+        job: An async function of workflow code, whose first parameter is its ``Shard``.
+        *args: Passed to every thread, after the shard.
+        nb_threads: How many threads to run.
+        placement: Runs each thread as a child workflow, for which ``job`` must be a ``@thread``
+            function. Default: the threads run in the calling workflow.
+
+    Raises:
+        ThreadFailedError: A thread failed. The others have been cancelled and waited for.
+        ValueError: ``nb_threads`` is not a positive integer.
     """
     if not isinstance(nb_threads, int) or nb_threads < 1:
         raise ValueError(f"nb_threads must be a positive integer, not {nb_threads!r}")

@@ -72,14 +72,73 @@ def per_item(
     name: str | None = None,
     combine: Combine | None = None,
 ) -> Any:
-    """Let a fan-out run ``fn(item, *args)`` on many items in one activity.
+    """Mark ``fn(item, *args)`` as activity code that a fan-out may run on many items in one
+    activity.
 
-    ``fn`` stays an ordinary function. Register ``fn.activity`` on the worker; its activity type is
-    ``name``, by default the function's name. A sync function runs on the worker's
-    ``activity_executor``.
+    Use it as ``@per_item`` or ``@per_item(...)``. The function stays an ordinary function. Give it
+    to the fan-out, and register its ``.activity`` on the worker. A sync function runs on the
+    worker's ``activity_executor``, in threads or in processes.
 
-    ``combine(a, b)`` makes one result of two, for ``map_reduce``. It must be associative and
-    commutative, and it may change and return its first argument.
+    mypy and pyright check a fan-out's items, extra arguments, loader and ``on_failed`` against the
+    function, and infer the results. They cannot check ``combine``, or an activity that is given by
+    name or through its class.
+
+    **Batches.** A batch runs its items one after another:
+
+    - Four single items run first, to measure the speed. A batch then holds about half a second of
+      work, and at most 1,000 items and 145 KB. Batches stay at one item until an item has
+      succeeded.
+    - Time that an item spends waiting for a lock or a connection counts as work, and so makes the
+      batches smaller.
+    - A batch starts no item after its first second, and gives the rest back. With ``batch_size``,
+      it starts items for as long as one item's timeout.
+    - A batch logs the tracebacks of its first three failures, and one line that counts them all.
+
+    **Attempts.** The retry policy applies to each item:
+
+    - Anything that an item raises ends an attempt, even ``SystemExit`` or ``CancelledError``. The
+      item is retried in a batch with others that failed, up to a tenth later than its own delay. An
+      item that has heartbeat details is retried alone.
+    - An async item that passes its timeout is cancelled. A sync item in a batch cannot be
+      interrupted, so its attempt fails when it returns late.
+    - A batch that times out, or whose worker dies, is split in ten, and so on, until the item at
+      fault runs alone. Its items run again, and lose no attempt.
+    - If a worker dies while items run singly, they are retried with half as many activities at
+      once, and with a quarter of that after each further death. A death costs an item an attempt
+      only if no other item was running.
+    - A death shows as missed heartbeats or a broken process pool. If the item's timeout is no
+      longer than ``heartbeat_timeout``, the timeout passes first, and counts as a death only on a
+      worker that has started since.
+
+    **What an item sees.** The function behaves as if each item were an activity of its own:
+
+    - In ``activity.info()``, ``activity_id`` is the item's alone, and ``workflow_run_id`` is that
+      of the fan-out's first run. Neither changes through retries, splits or continue-as-new, so
+      together they make an idempotency key. ``activity.logger`` shows them.
+    - The timeouts, ``retry_policy`` and ``started_time`` are the item's own. ``attempt`` counts
+      every time that the item may have begun, so after a split or a death it can pass
+      ``maximum_attempts``.
+    - Heartbeat details reach the item's next attempt. In a batch they may take 145 KB, and a batch
+      that dies keeps only its latest.
+    - Each item gets fresh copies of the arguments and of the context variables. No two async items
+      that wait share a task.
+    - ``activity.raise_complete_async()`` fails the item without a retry, and the server does not
+      accept the item's ``task_token``. Use an ordinary activity for that.
+
+    The server and the worker's interceptors see batches, and not items. So do their metrics, and an
+    operator who pauses or resets an activity.
+
+    Args:
+        fn: A sync or async function, not a method, whose first parameter is the item.
+        name: The activity type. Default: the function's name.
+        combine: A sync function that makes one result out of two, for ``map_reduce``. It must be
+            associative and commutative. It gets copies, so it may change them, as ``operator.iadd``
+            does, but it must return the combined value. Adding ``Counter`` objects drops counts
+            below one, and so is associative only for positive counts.
+
+    Raises:
+        TypeError: ``fn`` cannot be called with an item and a fixed list of positional arguments, or
+            ``combine`` is not a sync function.
     """
     mark = _marker(name, combine, per_batch=False)
     return mark if fn is None else mark(fn)
@@ -102,13 +161,44 @@ def per_batch(
     name: str | None = None,
     combine: Combine | None = None,
 ) -> Any:
-    """Let a fan-out call ``fn(items, *args)`` with a list of items, such as for one bulk insert.
+    """Mark ``fn(items, *args)`` as activity code that takes a list of items, as for a bulk insert.
 
-    ``fn`` returns None, or a list with a result or an exception for each item, in their order. If
-    it raises, it is called again with fewer items until the culprits stand alone, so a call that
-    raises should have no effect, or be safe to repeat. Timeouts apply to one call.
+    Use it as ``@per_batch`` or ``@per_batch(...)``. The function stays an ordinary function. Give
+    it to the fan-out, and register its ``.activity`` on the worker. A sync function runs on the
+    worker's ``activity_executor``.
 
-    Register ``fn.activity`` on the worker. ``name`` and ``combine`` are as in ``per_item``.
+    A list has up to 1,000 items and 145 KB, or with ``batch_size`` up to that many items and 1 MB.
+    If the results go to the caller, the first four lists have one item each, to measure the
+    results. Each call gets fresh copies of its items and arguments. An item that the converter
+    refuses fails by itself, and is left out of the list.
+
+    The function returns None, or a list with a result or an exception for each item, in order.
+    Timeouts apply to one call, and the retry policy to each item:
+
+    - An exception in the list is a failed attempt at that item alone.
+    - If the function raises or times out, it is called with each half of the list, and so on. An
+      item loses an attempt only in a call that has no other item. So a call that raises should have
+      no effect.
+    - If no call has returned, and the first eight items have each failed alone, the fan-out assumes
+      an outage. The other items then spend an attempt together, and wait for their back-off. Only
+      an item's last attempt is always split down to that item.
+    - A list of another length, or any other value, ends the fan-out with ``FanOutError``.
+    - Results that do not fit in a payload end the fan-out with a ``LimitError``, which says what
+      ``batch_size`` to pass.
+
+    ``activity.info().activity_id`` is the same only for the same items, so it is an idempotency key
+    for a call, and not for an item. Heartbeat details reach the next attempt only from a call with
+    one item. A worker's ``max_activities_per_second`` counts calls.
+
+    Args:
+        fn: A sync or async function, not a method, whose first parameter is the list of items.
+        name: The activity type. Default: the function's name.
+        combine: A sync, associative and commutative function that makes one result out of two, for
+            ``map_reduce``. ``fn`` still returns a result for each item.
+
+    Raises:
+        TypeError: ``fn`` cannot be called with a list and a fixed list of positional arguments, or
+            ``combine`` is not a sync function.
     """
     mark = _marker(name, combine, per_batch=True)
     return mark if fn is None else mark(fn)

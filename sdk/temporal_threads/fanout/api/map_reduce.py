@@ -82,15 +82,52 @@ async def map_reduce(  # type: ignore[misc]
     priority: Priority = Priority.default,
     **unknown: object,
 ) -> Any:
-    """Run ``fn(item, *args)`` for every item, and give the results combined into one.
+    """Run ``fn(item, *args)`` for every item, and return the results combined into one.
 
-    ``fn`` is marked with ``@per_item(combine=...)`` or ``@per_batch(combine=...)``. Its results are
-    combined on the activity workers, in any order, so there may be any number of them. Each item
-    that succeeds counts exactly once, however often it ran, and one that fails does not count.
+    The results are combined on the activity workers, in any order, so with ``paged`` there may be
+    any number of items. Each item that succeeds counts exactly once, however often it ran, and an
+    item that fails does not count. ``for_each`` gives the details of ``on_failed`` and ``rate``.
 
-    ``initial`` is combined with the results once, and is the total if there are none. Without it,
-    that case raises ``ThreadsError``. The other options and errors are those of ``for_each``. A
-    ``combine`` that raises ends the fan-out with ``FanOutError``.
+    The total may take 500 KB. It is converted by the return hint of ``fn``, so it must have the
+    type of one item's result.
+
+    Args:
+        fn: A function marked with ``@per_item(combine=...)`` or ``@per_batch(combine=...)``.
+        items: A sequence, or ``paged(...)``. Do not change an item while the fan-out runs.
+        *args: Passed to every call, after the item.
+        initial: A value of the result's type. It is combined with the results once, and is the
+            total if there are none. Default: no such value.
+        concurrency: The most activities that run at once. Default: 100.
+        batch_size: The most items in one activity. Default: about half a second of work, or up to
+            1,000 items for a ``@per_batch`` function.
+        tolerated_failures: How many items may fail, or None for any number. Default: 0, or any
+            number with ``on_failed``.
+        on_failed: An activity that gets the failed items, in lists of ``FailedItem``. Default:
+            none.
+        rate: A rate limit from which each attempt at an item takes a token. Default: none.
+        start_to_close_timeout: The longest that one attempt at one item may take. This or
+            ``schedule_to_close_timeout`` is required.
+        schedule_to_close_timeout: The longest that all attempts at one item may take. Default: no
+            limit.
+        schedule_to_start_timeout: The longest that an activity may wait for a worker. Default: no
+            limit.
+        heartbeat_timeout: How soon a dead worker is noticed. Default: 10 seconds.
+        retry_policy: Applies to each item. Default: three attempts.
+        task_queue: Where the activities run. Default: the calling workflow's task queue.
+        cancellation_type: As in ``workflow.execute_activity``. Default:
+            ``WAIT_CANCELLATION_COMPLETED``.
+        summary: The activities' summary in the Web UI. Default: none.
+        priority: The activities' priority. Default: the calling workflow's.
+        **unknown: Any other option raises ``TypeError``.
+
+    Raises:
+        ItemFailedError: More than ``tolerated_failures`` items failed.
+        LimitError: A value or the total is too large.
+        ActivityError: The loader failed.
+        FanOutError: ``combine`` raised, and that error is the ``cause``. Or another part of the job
+            failed, such as ``on_failed``.
+        ThreadsError: No item succeeded and there is no ``initial``, an activity is not registered,
+            or the loader repeated a page.
     """
     prepared = prepare_job(Arguments.of(locals()), Results.COMBINED)
     call = FanOutCall(current_run(), prepared)

@@ -26,20 +26,24 @@ T_co = TypeVar("T_co", covariant=True)
 
 @dataclass(frozen=True)
 class ItemResult(Generic[T_co]):
-    """The result of one item. Its ``index`` in the input is counted from 0."""
+    """The result of one item, as a ``ResultStream`` gives it."""
 
     index: int
+    """The item's position in the input, counted from 0."""
     value: T_co
+    """What the function returned for the item."""
 
 
 class ResultStream(Generic[T_co]):
-    """An async iterator of the ``ItemResult`` of each item that succeeds, as the items end.
+    """An async iterator that gives an ``ItemResult`` for each item that succeeds, as the items end.
 
-    ``parallel_stream`` makes it. Several threads may share it, and each result goes to one of them.
-    A wait for a result that is cancelled or times out loses nothing.
+    ``parallel_stream`` makes it. Several threads may read one stream, and each result goes to one
+    of them. A read that is cancelled or times out loses nothing. If the fan-out fails, the results
+    that have arrived come first, and then every reader gets the error.
 
-    If the fan-out fails, the results that have arrived come first, and then every consumer gets the
-    error. One that outlasts the block, and so would miss results, gets ``ThreadsError``.
+    The ``parallel_stream`` block does not wait for the threads that you spawn in it, so wait for
+    the readers before you leave it. A reader that outlasts the block, and so would miss results,
+    gets ``ThreadsError``.
     """
 
     def __init__(self, pump: _Pump) -> None:
@@ -53,7 +57,8 @@ class ResultStream(Generic[T_co]):
 
     @property
     def report(self) -> Report:
-        """The report, as from ``for_each``. Raises ``RuntimeError`` until the iteration ends."""
+        """The fan-out's ``Report``. Reading it before the iteration ends raises ``RuntimeError``.
+        """
         if self._pump.report is None:
             raise RuntimeError("a stream has a report only once it has been read to its end")
         return self._pump.report
