@@ -32,8 +32,7 @@ class Page(Generic[Item_co, Cursor_co]):
 
 @dataclass(frozen=True)
 class Paged(Generic[Item_co]):
-    """An input that a loader reads. Make one with ``paged``, and pass it to a fan-out as the items.
-    """
+    """An input that a loader reads. Make one with ``paged``, and pass it as the items."""
 
     loader: Callable[..., Any] | str
     """The activity that reads a page, or its name."""

@@ -35,8 +35,8 @@ class Shard:
     def owns(self, line_number: int) -> bool:
         """Whether this shard owns that line, counted from 1. Every line has exactly one owner.
 
-        The rule is ``line_number % nb_threads == num_thread - 1``, so the first line belongs to the
-        second shard.
+        The rule is ``line_number % nb_threads == num_thread - 1``, so of several shards it is the
+        second that owns the first line.
         """
         return line_number % self.nb_threads == self.num_thread - 1
 

@@ -92,11 +92,11 @@ async def for_each(  # type: ignore[misc]
     cancels the running activities and waits for them. Durations are seconds or a ``timedelta``.
 
     **With ``on_failed``**, the fan-out does not end until that activity has had every failed item,
-    even if the fan-out fails or is cancelled. Only a lost lease prevents this, and the log then
-    names the items. The activity runs on the items' task queue, heartbeats by itself, and has five
-    attempts of five minutes each. Its calls can overlap, a list can come twice after a crash, and
-    slow calls hold the fan-out back. It gets ``args`` too if it has parameters for them, unless it
-    is given by name.
+    even if the fan-out fails or is cancelled. If the caller loses a lease, the log names the items
+    that ``on_failed`` missed. The activity runs on the items' task queue, heartbeats by itself, and
+    has five attempts of five minutes each. Its calls can overlap, a list can come twice after a
+    crash, and slow calls hold the fan-out back. It gets ``args`` too if it has parameters for them,
+    unless it is given by name.
 
     **With ``rate``**, an activity takes its tokens on its worker, just before it calls ``fn``:
 
@@ -170,7 +170,7 @@ async def for_each(  # type: ignore[misc]
         **unknown: Any other option raises ``TypeError``.
 
     Returns:
-        The counts, and the first 100 failures.
+        The counts, and the 100 failures with the lowest indexes.
 
     Raises:
         ItemFailedError: More than ``tolerated_failures`` items failed.

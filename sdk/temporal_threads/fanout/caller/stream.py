@@ -57,8 +57,7 @@ class ResultStream(Generic[T_co]):
 
     @property
     def report(self) -> Report:
-        """The fan-out's ``Report``. Reading it before the iteration ends raises ``RuntimeError``.
-        """
+        """The fan-out's ``Report``. It raises ``RuntimeError`` until the iteration has ended."""
         if self._pump.report is None:
             raise RuntimeError("a stream has a report only once it has been read to its end")
         return self._pump.report
