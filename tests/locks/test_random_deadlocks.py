@@ -188,7 +188,7 @@ def test_a_planted_bug_in_the_pure_search_is_caught(monkeypatch, complaint):
 
 
 def deadlocked(states):
-    """Give the callers that can never be served, by the rules of docs/guides/locks.md."""
+    """Give the callers that can never be served, by the rules of docs/guides/deadlocks.md."""
     stuck = {
         t.workflow_id for state in states.values() for t in state.waiters if not t.request.loan
     }

@@ -121,8 +121,8 @@ async def test_mutex(run):
     assert result == "4 jobs had bot-123 to themselves"
 
 
-async def test_the_readmes_example_is_the_hello_sample_and_prints_what_it_shows(run):
-    readme = (SAMPLES.parent / "README.md").read_text()
+async def test_the_manuals_first_example_is_the_hello_sample_and_prints_what_it_shows(run):
+    readme = (SAMPLES.parent / "docs" / "README.md").read_text()
     assert f"```python\n{(SAMPLES / 'hello.py').read_text()}```" in readme
     [printed], _ = await run("hello.py")
     assert f"run samples/hello.py\n{printed}\n" in readme
