@@ -15,6 +15,7 @@ class PortInUseError(DevServerError):
     def __init__(self, port: int) -> None:
         super().__init__(f"port {port} is in use: stop what listens there, or choose another port")
         self.port = port
+        """The port that is taken."""
 
 
 class DatabaseInUseError(DevServerError):

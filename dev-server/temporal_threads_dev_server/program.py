@@ -21,7 +21,14 @@ def find_program() -> Path | None:
 
 
 def find_time_skipping_program() -> Path | None:
-    """The same for ``$TEMPORAL_TEST_SERVER`` and ``temporal-test-server``."""
+    """Return the path of the time-skipping server's program, or None if there is none.
+
+    That is ``$TEMPORAL_TEST_SERVER``, else ``temporal-test-server`` beside the interpreter or on
+    PATH.
+
+    Raises:
+        ProgramNotFoundError: ``TEMPORAL_TEST_SERVER`` is set, and is not an executable.
+    """
     return _find("temporal-test-server", "TEMPORAL_TEST_SERVER")
 
 

@@ -29,7 +29,7 @@ _POLL_SECONDS = 0.02
 class DevServer:
     """Temporal's development server, as a child process that listens only on loopback.
 
-    Use it as an async context manager, or call :meth:`start` and :meth:`stop`. Once stopped or
+    Use it as an async context manager, or call ``start`` and ``stop``. Once stopped or
     killed it can start again, on the same ports and database file. It never outlives this process.
 
     Args:
@@ -37,8 +37,9 @@ class DevServer:
         ui_port: The Web UI's port. By default a free one.
         ui: Whether to serve the Web UI.
         db_file: A SQLite file, made if missing. By default data is in memory, and lost on stopping.
-        tuned: Whether to apply :data:`TUNED`.
-        dynamic_config: Dynamic configuration keys and their JSON values. They override ``tuned``.
+        tuned: Whether to apply the settings in ``TUNED``.
+        dynamic_config: Dynamic configuration keys and their JSON values, such as
+            ``{"limit.historyCount.error": 500}``. They override ``tuned``.
         namespaces: Namespaces to create beside ``default``.
     """
 
@@ -54,11 +55,14 @@ class DevServer:
         namespaces: Sequence[str] = (),
     ) -> None:
         self.port = port or reserve_port()
+        """The gRPC port."""
         self.ui_port = (ui_port or reserve_port()) if ui else None
+        """The Web UI's port, or None if it is not served."""
         if self.port == self.ui_port:
             raise DevServerError(f"the server and its Web UI cannot share port {self.port}")
         self._metrics_port = reserve_port()
         self.db_file = None if db_file is None else Path(db_file).absolute()
+        """The absolute path of the SQLite file, or None if data is in memory."""
         self._dynamic_config = {**(TUNED if tuned else {}), **dynamic_config}
         self._environment = TUNED_ENVIRONMENT if tuned else {}
         self._namespaces = list(dict.fromkeys(["default", *namespaces]))
@@ -94,10 +98,14 @@ class DevServer:
         await self.stop()
 
     async def start(self) -> None:
-        """Return once the server answers. A failure or a cancel leaves no process behind.
+        """Start the server, and return once it answers.
+
+        If ``find_program`` finds no program, one is downloaded. A failure or a cancel leaves no
+        process behind.
 
         Raises:
             DevServerError: It did not start. The message names the cause.
+            RuntimeError: It is already started.
         """
         if self._process is not None:
             raise RuntimeError(f"the dev server at {self.address} is already started")

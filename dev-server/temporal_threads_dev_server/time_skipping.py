@@ -14,8 +14,30 @@ _START_TIMEOUT = timedelta(seconds=60)
 class TimeSkippingServer:
     """Temporal's time-skipping test server, as a child process with its data in memory.
 
-    Use it as an async context manager, or call :meth:`start` and :meth:`stop`. Its clock runs in
-    real time until a client lets it skip.
+    Use it as an async context manager, or call ``start`` and ``stop``. Its clock runs in real
+    time until a client lets it skip, as ``Harness.connect(server.address, time_skipping=True)``
+    does.
+
+    It is a separate implementation of Temporal, and differs from a real server in these ways:
+
+    - A cached workflow never moves to another worker, so give ``max_cached_workflows=0`` to a
+      worker that the test replaces. A process hosts its locks until they close, and no other
+      process can take them over.
+    - A workflow gets stuck if it cancels an activity or a timer just as that ends, or cancels a
+      child workflow twice. The harness's ``skip`` and ``result`` then raise. A fan-out avoids
+      this by waiting for a lull before it cancels its activities.
+    - During the workflow task that continues as new, a query corrupts the run, and a signal can
+      be lost. Send them after a ``skip``, which leaves no task open; ``skip(0)`` will do.
+      Operators' commands wait for a lull by themselves.
+    - A cancel on its way to a child workflow does not hold the clock, so the child may see its
+      next timer fire first.
+    - A parent is not told that its child was terminated, and so waits for ever. No parent close
+      policy is applied, so a child runs on after its parent.
+    - Continue-as-new drops your memo and search attributes. Carried variables, leases and
+      signals travel in a header instead, which bypasses your codec.
+    - There are no resets or list queries, so ``temporal-threads lock list`` fails. Every workflow
+      times out after ten years.
+    - A lock notices a terminated holder late, by up to half of the time that the wait has lasted.
     """
 
     def __init__(self) -> None:

@@ -68,7 +68,21 @@ def _skips_time(request: pytest.FixtureRequest) -> bool:
 
 @pytest.fixture(scope="session")
 def temporal_server(pytestconfig: pytest.Config) -> Iterator[DevServer | ExistingServer]:
-    """A real Temporal server: the one that pytest's options name, or else a new one on loopback."""
+    """The server that the session's tests share. Its ``address`` is its ``host:port``.
+
+    By default this is a new ``DevServer``, in memory and on loopback. These options of pytest
+    choose a running server instead:
+
+    - ``--temporal-threads-address``: the server's ``host:port``.
+    - ``--temporal-threads-profile``: a profile in Temporal's configuration file, which may give
+      the address.
+    - ``--temporal-threads-namespace``: an existing namespace on that server. By default it is the
+      profile's, or ``default``.
+
+    In pytest's configuration they are ``temporal_threads_address``, ``temporal_threads_profile``
+    and ``temporal_threads_namespace``. To set them from the environment, use ``PYTEST_ADDOPTS``.
+    Tests that skip time still start a server of their own.
+    """
     from temporal_threads.testing.server import ExistingServer, running
     from temporal_threads_dev_server import DevServer
 
@@ -88,7 +102,8 @@ def temporal_own_server(
 ) -> Iterator[DevServer | ExistingServer | TimeSkippingServer]:
     """The server of this test's harness: ``temporal_server``, unless the test skips time.
 
-    A time-skipping server has one clock, so each such test gets a new one.
+    A time-skipping server has one clock, so each such test gets a new one, whose clock starts at
+    the real time.
     """
     from temporal_threads.testing.server import running
     from temporal_threads_dev_server import TimeSkippingServer
@@ -102,7 +117,11 @@ def temporal_own_server(
 
 @pytest.fixture
 def temporal_options() -> dict[str, Any]:
-    """Options for ``Harness.connect``. Override this to pass a ``data_converter``, for example."""
+    """The keyword arguments for ``Harness.connect``, which are none by default.
+
+    Override or parametrize this fixture to pass ``limits``, or options of ``Client.connect`` such
+    as ``data_converter``.
+    """
     return {}
 
 
@@ -112,7 +131,10 @@ async def temporal(
     temporal_own_server: DevServer | ExistingServer | TimeSkippingServer,
     temporal_options: dict[str, Any],
 ) -> AsyncIterator[Harness]:
-    """A ``Harness``, which makes workers and runs workflows. It replays them after the test."""
+    """A ``Harness``, which makes workers and runs workflows. It replays them after the test.
+
+    It skips time in a test that is marked ``@pytest.mark.temporal(time_skipping=True)``.
+    """
     from temporal_threads.testing.harness import Harness
     from temporal_threads.testing.server import ExistingServer
 
@@ -133,7 +155,12 @@ def temporal_client(temporal: Harness) -> Client:
 async def temporal_worker(temporal: Harness) -> AsyncIterator[Callable[..., Awaitable[Worker]]]:
     """A function that starts a worker, which then runs until the test ends.
 
-    Call it as ``await temporal_worker(workflows, activities, **options)``.
+    Call it as ``await temporal_worker(workflows, activities, **options)``. It takes the arguments
+    of ``Harness.worker``, and returns the ``Worker``.
+
+    It raises ``RuntimeError`` unless the test and its fixtures share an event loop. They do not
+    if their loop scopes differ, or if anyio runs the test while pytest-asyncio is installed.
+    ``async with temporal.worker(...)`` works on any loop.
     """
     import asyncio
 

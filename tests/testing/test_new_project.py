@@ -36,9 +36,11 @@ def test_the_manuals_examples_in_strict_mode(tmp_path):
     report = run_pytest(tmp_path, examples("guides/testing.md"), "-p", "asyncio")
     assert outcomes(report) == [
         ("FAILED", "test_no_deposit_is_lost"),
-        ("PASSED", "test_a_year"),
+        ("PASSED", "test_a_total"),
+        ("PASSED", "test_deposit_and_close"),
         ("PASSED", "test_deposits_wait_for_the_account"),
         ("PASSED", "test_one_deposit"),
+        ("PASSED", "test_three_monthly_fees"),
     ], report
     shown = re.search(
         r"```text\n(AssertionError.*?)```", (DOCS / "guides/testing.md").read_text(), re.S

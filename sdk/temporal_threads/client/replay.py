@@ -68,8 +68,11 @@ class Divergence:
     """The first event of a history that the code does not reproduce, and the reason."""
 
     history: WorkflowHistory
+    """The history that was replayed."""
     event: HistoryEvent
+    """The event. If the code raised, this is the end of that workflow task."""
     reason: str
+    """What went wrong, in words."""
     error: BaseException | None
     """The exception that the code raised. It is None if the code only sent other commands."""
 
@@ -89,6 +92,7 @@ class ReplayFailed(AssertionError):
             )
         )
         self.divergences = list(divergences)
+        """One entry for each history that does not replay."""
 
 
 def has_progress(history: WorkflowHistory) -> bool:

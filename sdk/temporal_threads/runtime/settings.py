@@ -13,21 +13,28 @@ from temporal_threads.runtime.waker import Waker
 class Limits:
     """The server's limits, which the library stays under. The defaults are Temporal's.
 
-    They decide which commands a workflow sends, so every worker and replayer of a task queue
-    needs the same ones, and a change is a change of workflow code.
+    If your server has others, pass them as in ``ThreadsPlugin(limits=Limits(pending=500))``.
+    Limits decide which commands a workflow sends. So every worker and replayer of a task queue
+    needs the same ones, and changing them is a change of workflow code.
+
+    Raises:
+        ValueError: A limit is not a positive integer.
     """
 
     history_events: int = 51_200
+    """The number of events that one run's history may have."""
     history_bytes: int = 50 * 1024 * 1024
+    """The size that one run's history may have."""
     signals: int = 10_000
-    """Signals that one run may receive."""
+    """The number of signals that one run may receive."""
     pending: int = 2_000
-    """Activities, child workflows and outgoing signals that a run may have open, each."""
+    """How many activities a run may have open; likewise child workflows, and outgoing signals."""
     nexus_operations: int = 30
-    """Nexus operations that a run may have open."""
+    """The number of Nexus operations that a run may have open."""
     payload_bytes: int = 2 * 1024 * 1024
+    """The size that one call's arguments, or one result, may have."""
     task_bytes: int = 4 * 1024 * 1024
-    """All the commands of one workflow task."""
+    """The size that the commands of one workflow task may have together."""
 
     def __post_init__(self) -> None:
         for limit in fields(self):

@@ -32,11 +32,13 @@ class Trial:
         self, harness: Harness, task_queue: str, scheduler: Scheduler, seed: int, cache: bool
     ) -> None:
         self.seed = seed
+        """The seed. Pass ``seeds=[seed]`` to ``explore`` to repeat the trial."""
         self.cache = cache
         """Whether the worker caches workflows. If not, it replays one before each of its tasks."""
         self.task_queue = task_queue
+        """The task queue of the trial's worker."""
         self.order: Sequence[Step] = scheduler.order
-        """The activities that have been let through so far."""
+        """The activities that have been allowed to run so far, in order."""
         self._harness = harness
         self._scheduler = scheduler
 
@@ -62,6 +64,7 @@ class ExplorationFailed(AssertionError):
     def __init__(self, trial: Trial, error: BaseException) -> None:
         super().__init__(f"{type(error).__name__}: {error}\n{_report(trial)}")
         self.trial = trial
+        """The trial that failed, with its seed and its order."""
 
 
 async def explore(
@@ -78,14 +81,46 @@ async def explore(
 ) -> list[Trial]:
     """Run ``scenario`` for each seed, with the worker's cache on and then off.
 
-    Activities run one at a time, and the seed decides which goes next. The first trial that
-    raises, fails a workflow task or takes longer than ``timeout`` raises ``ExplorationFailed``.
+    Every activity is held just before it runs. When no workflow has anything else to do, the seed
+    picks one to go, so the activities' side effects are ordered as well as their results. Any
+    number of later activities may overtake one that is held. When a trial ends, its workflows are
+    terminated and the held activities never run. One that is already running stops only if it
+    heartbeats.
+
+    A seed repeats its order on any machine, across child workflows and locks, except in these
+    cases:
+
+    - Local activities, and activities on other task queues, are not held.
+    - Timers run in real time. A timer of a second or less fires before the next activity goes,
+      but a longer one, or a chain of them, races with the activities. An activity's timeouts also
+      run while it is held.
+    - Two workflows that ask for a lock with no activity in between race at the server. So does a
+      signal that the scenario sends.
+    - After ``patience``, other activities run beside a slow one. An activity that has not reached
+      the worker, such as a retry that is backing off, is waited for 10 s, or for ``patience`` if
+      that is longer.
+    - A fan-out sizes its batches by the clock, unless you give it a ``batch_size``.
 
     Args:
+        harness: The test's harness, such as the ``temporal`` fixture.
+        scenario: An async function that takes a ``Trial``. It resets whatever its activities
+            change, starts workflows with ``trial.start`` or ``trial.run``, and asserts.
+        workflows: The workflows for the workers, which ``explore`` starts itself.
+        activities: The activities for those workers.
         seeds: The number of seeds, counted from 0, or the seeds themselves.
         cache: True or False to try only with the cache on, or only with it off.
-        patience: How long an activity may run alone. After that, others run beside it, and the
-            order may depend on timing.
+        timeout: How long a trial may take before it counts as hung.
+        patience: How long an activity may run alone.
+        **worker_options: Passed to each ``Worker``.
+
+    Returns:
+        Every trial, in the order in which they ran.
+
+    Raises:
+        ExplorationFailed: A trial raised, failed a workflow task or passed ``timeout``. No more
+            trials are run.
+        ValueError: There are no seeds.
+        TypeError: ``worker_options`` has ``task_queue`` or ``max_cached_workflows``.
     """
     chosen = list(range(seeds) if isinstance(seeds, int) else seeds)
     if not chosen:

@@ -25,9 +25,13 @@ class Step:
     """One attempt of an activity, as it appears in a trial's ``order``."""
 
     activity: str
+    """The activity's type."""
     arguments: str
+    """Its arguments as text, shortened if they are long."""
     thread: ThreadInfo
+    """The thread that started it."""
     attempt: int
+    """The number of the attempt, from 1."""
 
     def __str__(self) -> str:
         again = f", attempt {self.attempt}" if self.attempt > 1 else ""

@@ -40,9 +40,10 @@ _ENDLESS_PATIENCE = timedelta(days=20 * 365)
 class Harness:
     """One test's use of a Temporal server: a client, task queues of its own, and their runs.
 
-    Get one from ``Harness.connect`` or from the ``temporal`` fixture. It raises where a failed
-    workflow task would hang the test, and replays every history when the test ends. It may be used
-    from any event loop.
+    Get one from the ``temporal`` fixture or, without pytest, from
+    ``async with Harness.connect(address) as temporal``. It raises where a failed workflow task
+    would hang the test, and replays every history when the test ends. It may be used from any
+    event loop.
     """
 
     def __init__(
@@ -54,13 +55,15 @@ class Harness:
         clock: SkippingClock | None = None,
     ) -> None:
         self.client = client
+        """A client that has the plugin. The runs of any worker made with it are replayed."""
         self.plugin = plugin
+        """The client's plugin. A worker in another process needs its ``lock_task_queue``."""
         self.task_queue = task_queue
         """The default task queue, whose name is unique to this test."""
         self.allow_task_failures = False
-        """Whether ``result`` goes on waiting after a workflow task has failed."""
+        """Set this to True to go on waiting after a workflow task has failed."""
         self.replay_at_exit = True
-        """Whether every history is replayed when the test ends."""
+        """Set this to False to skip the replay of every history when the test ends."""
         self._registry = registry
         self._clock = clock
         self._monitor = TaskFailureMonitor(client, registry)
@@ -79,12 +82,23 @@ class Harness:
         tuning: Tuning | None = None,
         **client_options: Any,
     ) -> AsyncIterator[Self]:
-        """Connect a client that has the plugin, and yield a harness for it.
+        """Connect a client that has the plugin, and give a harness for an ``async with`` block.
 
         If the block ends without an exception, every history is replayed. However it ends, the
-        workflows that are still running are terminated, and the locks that they used are emptied.
+        workflows that the test started are terminated, with their children and later runs. Each
+        lock that they used is emptied, unless another running workflow has used it too.
 
-        With ``time_skipping``, ``address`` is a ``TimeSkippingServer`` that nobody else uses.
+        Args:
+            address: The server's ``host:port``.
+            time_skipping: Whether to skip time. ``address`` must then be that of a
+                ``TimeSkippingServer`` that nobody else uses.
+            limits: The server's limits, for the plugin.
+            tuning: For the library's own tests. Leave it out.
+            **client_options: Passed to ``Client.connect``.
+
+        Raises:
+            ValueError: ``plugins`` has a ``ThreadsPlugin``, or the server cannot skip time.
+            ReplayFailed: At the end of the block, a history does not replay.
         """
         task_queue = f"test-{uuid.uuid4().hex[:12]}"
         lock_task_queue = f"{task_queue}-locks"
@@ -126,7 +140,10 @@ class Harness:
         activities: Sequence[Callable[..., Any]] = (),
         **options: Any,
     ) -> Worker:
-        """Make a ``Worker`` on this test's task queue. Run it with ``async with``."""
+        """Make a ``Worker`` on this test's task queue. Run it with ``async with``.
+
+        ``options`` go to ``Worker``. Sync activities need an ``activity_executor`` among them.
+        """
         options.setdefault("task_queue", self.task_queue)
         return Worker(self.client, workflows=workflows, activities=activities, **options)
 
@@ -135,7 +152,11 @@ class Harness:
         self._other_workflows.update(dict.fromkeys(workflows))
 
     async def start(self, run: Any, *args: Any, **options: Any) -> WorkflowHandle[Any, Any]:
-        """Call ``client.start_workflow``, by default with a new ID and this test's task queue."""
+        """Start the workflow whose run method is ``run`` with ``args``, and return its handle.
+
+        ``options`` go to ``Client.start_workflow``. By default the workflow gets a new ID and this
+        test's task queue.
+        """
         options.setdefault("id", f"{self.task_queue}-{uuid.uuid4().hex[:8]}")
         options.setdefault("task_queue", self.task_queue)
         handle: WorkflowHandle[Any, Any] = await self.client.start_workflow(
@@ -146,7 +167,15 @@ class Harness:
         return handle
 
     async def result(self, handle: WorkflowHandle[Any, Any]) -> Any:
-        """Return ``handle.result()``, but raise ``WorkflowTaskFailed`` where that would hang."""
+        """Wait for a workflow's result, as ``handle.result()`` does.
+
+        In a test that skips time, the clock moves on until the workflow closes. Other workflows
+        may see it overshoot, by up to an eighth of the wait.
+
+        Raises:
+            WorkflowTaskFailed: A workflow task of this test has failed, and
+                ``allow_task_failures`` is off.
+        """
         if self._clock is None or isinstance(handle, SkippingHandle):
             return await self.unless_task_fails(handle.result())
         return await self.unless_task_fails(self._clock.skip_until_closed(handle.id, handle.result))
@@ -156,9 +185,15 @@ class Harness:
         return await self.result(await self.start(run, *args, **options))
 
     async def skip(self, duration: Duration) -> None:
-        """Move the time-skipping server's clock on, and return when no work is under way.
+        """Move the clock on by ``duration``, and return when no work is under way.
 
-        Timers fire in order on the way, and the work that each begins is done before the next.
+        Timers fire in order on the way, and the work that each begins is done before the next
+        fires. If an activity or a workflow task holds the clock for 5 s, the log says which.
+
+        Raises:
+            RuntimeError: The test runs in real time, or code outside a workflow holds or awaits a
+                lock other than through ``hold``.
+            WorkflowTaskFailed: A workflow task of this test has failed.
         """
         if self._clock is None:
             raise RuntimeError(
@@ -174,9 +209,10 @@ class Harness:
 
     @asynccontextmanager
     async def hold(self, namespace: str, resource: str) -> AsyncIterator[HeldLock]:
-        """Hold the lock of ``Mutex(namespace)`` on ``resource`` during the block.
+        """Hold the lock of ``Mutex(namespace)`` on ``resource`` during an ``async with`` block.
 
-        The lease has no deadline, and the test needs no worker for it. Time can be skipped.
+        The lease has no deadline, and the test needs no worker for it. Time can be skipped while
+        it is held.
         """
         mutex = Mutex(namespace, client=self.client)
         lock_id = Address("mutex", namespace, resource).lock_id
@@ -193,7 +229,12 @@ class Harness:
             yield HeldLock(self, lock_id, lease)
 
     async def unless_task_fails(self, awaitable: Awaitable[T]) -> T:
-        """Await anything, but raise ``WorkflowTaskFailed`` if a task of this test fails first."""
+        """Await anything, such as an update or a query, and return its result.
+
+        Raises:
+            WorkflowTaskFailed: A workflow task of this test has failed, and
+                ``allow_task_failures`` is off.
+        """
         if self.allow_task_failures:
             return await awaitable
         waiting = asyncio.ensure_future(awaitable)
@@ -217,7 +258,14 @@ class Harness:
         return list((await self._histories()).values())
 
     async def replay(self) -> None:
-        """Raise ``ReplayFailed`` unless the code reproduces every history so far."""
+        """Replay every history so far, including those of the library's own workflows.
+
+        Each run is replayed with the classes, interceptors and plugins of the worker that last
+        ran it. If that worker is in another process, name its workflows with ``know``.
+
+        Raises:
+            ReplayFailed: The code does not reproduce a history.
+        """
         await self._replay(await self._histories())
 
     async def _histories(self) -> dict[RunKey, WorkflowHistory]:

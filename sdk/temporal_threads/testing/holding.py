@@ -33,11 +33,18 @@ class HeldLock:
 
     def __init__(self, harness: _HoldingHarness, lock_id: str, lease: Lease) -> None:
         self.lease = lease
+        """The test's lease on the mutex."""
         self._harness = harness
         self._lock_id = lock_id
 
     async def waiters(self, at_least: int = 0) -> list[str]:
-        """Wait until ``at_least`` requests are queued, and return their workflow IDs in order."""
+        """Wait until ``at_least`` requests are queued, and return their workflow IDs in order.
+
+        If the resource is a member of a pool, the pool's callers show as the pool's own ID.
+
+        Raises:
+            WorkflowTaskFailed: A workflow task of this test has failed.
+        """
 
         async def poll() -> list[str]:
             client = plain_client(self._harness.client)

@@ -24,7 +24,8 @@ _RAISED = WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_WORKFLOW_WORKER_UNH
 class WorkflowTaskFailed(AssertionError):
     """A workflow task failed, and Temporal would retry it for ever.
 
-    The exception that failed the task is the ``__cause__``.
+    The exception that failed the task is the ``__cause__``. It may be a bug in workflow code,
+    nondeterminism, or a workflow type that the worker lacks.
     """
 
 

@@ -54,11 +54,61 @@ _Replaying = AbstractAsyncContextManager[AsyncIterator[WorkflowReplayResult]]
 
 
 class ThreadsPlugin(SimplePlugin):
-    """Pass it to ``Client.connect(plugins=...)``, whose workers inherit it, and to replayers.
+    """The plugin that lets a worker or a replayer run workflows that use the library.
 
-    While a worker with workflows runs, its process also serves the locks on ``lock_task_queue``,
-    unless ``host_locks`` is off. Pass ``limits`` if the server's differ from Temporal's defaults.
-    ``tuning`` is for the library's own tests.
+    Pass it as ``plugins=[ThreadsPlugin()]`` to ``Client.connect``, whose workers inherit it, and
+    to each ``Replayer``. Workers that run only activities need it too. It changes nothing in a
+    workflow that never calls the library.
+
+    It works with the rest of a worker's set-up as follows.
+
+    - **Other plugins** may come in any order.
+    - **Interceptors** see each of your calls once. They also see the library's own activities,
+      child workflows and signals, and see a fan-out's batch as one activity. A client's
+      interceptors do not see calls to locks. A signal that is held over continue-as-new is seen
+      in the run that handles it.
+    - **A payload codec** must pass through a payload that it did not encode, as in plain
+      temporalio. The server writes one when an activity is cancelled before it starts, which
+      happens whenever a fan-out ends early. With a codec or external storage, a worker raises
+      ``ValueError`` unless the plugin is on its client.
+    - **Headers** work under every ``HeaderCodecBehavior``. The library's own bypass your codec,
+      so a worker without the plugin that decodes headers needs a codec that passes unknown
+      encodings through.
+    - **External storage** works with any threshold. Lock messages and the library's headers are
+      never offloaded.
+    - **Versioned workers** need a ``versioning_behavior`` on each ``@thread``, unless the worker
+      has a default. Locks are served by an unversioned worker.
+    - **The workflow cache** should stay on in production. Without it, temporalio can stall a
+      workflow task that has a local activity until the task times out, and asking for a lock uses
+      a local activity.
+    - **Certificate rotation** by ``worker.client = new`` works if the new client has the plugin
+      too. The lock host moves to it within a second, and running activities use it for their next
+      call to a lock. A lock that you made with ``client=`` keeps that client, unless it was
+      ``activity.client()``.
+    - **gevent, uvloop and trio-asyncio** work, because locks are served on a real thread with a
+      standard event loop. Under gevent, temporalio still needs executors with real threads.
+
+    **Stopping.** A worker stops by cancelling its polls, and a workflow task that is on its way
+    to one of them is lost for 10 s. That could stall every waiter of a contended lock. So a
+    worker first waits for a lull if its locks, or its workflows that use the library, have had
+    eight signals in the last four seconds. This adds 0.35 to 1.1 s to its shutdown. A worker that
+    is killed cannot do this.
+
+    **Restarting.** A lock host that fails logs ``The worker for the lock task queue ... has
+    failed``, and restarts after 1 s. The pause doubles with each failure in a row, up to 30 s.
+
+    Args:
+        lock_task_queue: The task queue on which lock workflows run, by default
+            ``"temporal-threads-locks"``. Everyone who shares a lock needs the same one. While
+            ``host_locks`` is on, your own workflows need another queue.
+        host_locks: Whether a process also serves ``lock_task_queue`` while it runs a worker that
+            has workflows. If not, something else must: ``temporal-threads worker``, or
+            ``serve_locks``.
+        limits: The server's limits, if they differ from Temporal's defaults.
+        tuning: For the library's own tests. Leave it out.
+
+    Raises:
+        ValueError: ``lock_task_queue`` is empty, or is not a string.
     """
 
     def __init__(
@@ -75,17 +125,23 @@ class ThreadsPlugin(SimplePlugin):
             )
         super().__init__("temporal-threads")
         self.lock_task_queue = lock_task_queue
+        """The task queue on which lock workflows run."""
         self.host_locks = host_locks
+        """Whether a worker that has workflows also serves the lock task queue."""
         self.limits = limits or Limits()
+        """The server's limits, which the library stays under."""
         self.tuning = tuning or Tuning()
 
     def serve_locks(
         self, client: Client, *, briefly: bool = False
     ) -> AbstractAsyncContextManager[None]:
-        """Serve the lock task queue during an ``async with``, with no worker of your own.
+        """Serve the lock task queue during an ``async with`` block, with no worker of your own.
 
-        A host looks for locks that a crashed host was watching, which costs a signal for each
-        contended lock. One that serves ``briefly``, as a script or a command does, skips that.
+        Args:
+            client: A client of the Temporal namespace whose locks to serve.
+            briefly: Pass True if the block is short, as in a script. The host then does not look
+                for locks that a crashed host was watching, which costs a signal for each
+                contended lock.
         """
 
         def plugins() -> list[Plugin]:
