@@ -22,14 +22,19 @@ Index_co = TypeVar("Index_co", bound=int, covariant=True)
 
 @dataclass(frozen=True)
 class Selected(Generic[Index_co, T_co]):
-    """The case that ``select`` picked. Testing ``index`` tells a type checker what ``value`` is."""
+    """The result of ``select`` or ``select_nowait``: which case was picked, and what it gave.
+
+    With up to four cases, testing ``index`` tells a type checker the type of ``value``. With more,
+    ``value`` has the cases' common type. The type leaves out the ``None`` of a closed channel, so
+    test ``closed`` first where a channel can close.
+    """
 
     index: Index_co
-    """Its position among the arguments."""
+    """The position of the picked case among the arguments, counted from 0."""
     value: T_co
-    """What was received, or the result of the thread or future. None for a send or ``closed``."""
+    """The received value, or a thread's or future's result. ``None`` for a send or ``closed``."""
     closed: bool = False
-    """Whether it is a receive from a channel that is closed and empty."""
+    """Whether the picked case is a receive from a channel that is closed and empty."""
 
 
 def queue_in(case: object) -> ChannelQueue[Any] | None:

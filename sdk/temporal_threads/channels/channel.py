@@ -29,22 +29,53 @@ class Selectable(Generic[T_co]):
 
 @dataclass(frozen=True)
 class Sending(Selectable[None]):
-    """A send, as a case for ``select``."""
+    """A send that has not happened yet, as a case for ``select``. ``Channel.sending`` makes it."""
 
     channel: Channel[Any]
     value: Any
 
 
 class Channel(Selectable[T], Shareable):
-    """A first-in, first-out channel between threads.
+    """A first-in, first-out queue that passes values between threads, like a channel in Go.
 
-    With ``capacity`` 0 a send waits for a receiver; otherwise it waits while that many values are
-    buffered. Waiters are served in arrival order. Each value is received exactly once: a receiver
-    that times out or is cancelled takes nothing, and such a sender gives nothing. Values are
-    passed by reference within a workflow.
+    Make it in workflow code, which includes ``__init__``. It lasts as long as the run that made it.
+    ``async for value in channel`` receives until the channel is closed and empty.
 
-    It may be an argument of a child-workflow thread, whose parameter is annotated ``Channel[T]``.
-    Values are then copied through the payload converter.
+    Each value is received exactly once. A receiver that times out, is cancelled or loses a
+    ``select`` takes nothing, and such a sender gives nothing. Waiting senders and receivers are
+    served in arrival order. A paused thread is passed over, and joins the back of the queue when it
+    resumes. Within a workflow, values are passed by reference and add no history events.
+
+    **In a child workflow.** A channel may be an argument of a child-workflow thread whose parameter
+    is annotated ``Channel[T]`` or ``Channel[T] | None``. The child can pass it on to its own
+    children and to its next run. Each sender's values keep their order, and the capacity holds for
+    all senders together. These rules apply in the child:
+
+    - Values are copied through the payload converter and codec. A value that would not come back
+      as a ``T`` raises ``TypeError``, and is neither sent nor taken.
+    - ``send_nowait``, ``receive_nowait``, ``select_nowait``, ``len`` and ``closed`` raise
+      ``TypeError``, because the child has to ask its parent. Pass ``timeout=0`` to a call that
+      waits.
+    - A timeout or a cancel takes effect once the parent has answered. If a value was already on its
+      way, the call returns it. If the whole thread was cancelled, the value goes back to the front
+      of the channel instead, even if the channel is full.
+    - Each call is a signal to the parent and a signal back, for every workflow on the way. Calls
+      that are made together share those signals.
+    - When a direct child sends in a loop, the parent reserves free places in the buffer for it, and
+      up to 1,000 values then travel in one signal. The places count as taken until that signal
+      arrives, which is within one workflow task of the child. Those values count as sent before any
+      ``close`` in the meantime, so the receivers of a closed channel wait for them.
+    - Calls raise ``LimitError`` once the parent, or a workflow on the way, has used 80% of its
+      history or of its signals.
+
+    Args:
+        capacity: How many values the channel buffers before a send has to wait. With 0, every send
+            waits for a receiver.
+        name: What errors and ``temporal-threads tree`` call the channel.
+
+    Raises:
+        TypeError: ``capacity`` is not an integer.
+        ValueError: ``capacity`` is negative.
     """
 
     def __init__(self, capacity: int = 0, name: str | None = None) -> None:
@@ -80,7 +111,7 @@ class Channel(Selectable[T], Shareable):
         return wire.encode(reference).payload
 
     def __len__(self) -> int:
-        """Give the number of values that are buffered."""
+        """Return the number of buffered values. The values of waiting senders are not counted."""
         return len(self._queue.buffer)
 
     def __bool__(self) -> bool:
@@ -88,7 +119,7 @@ class Channel(Selectable[T], Shareable):
 
     @property
     def name(self) -> str | None:
-        """What errors and ``temporal-threads tree`` call it."""
+        """What errors and ``temporal-threads tree`` call the channel. It can be changed."""
         return self._queue.name
 
     @name.setter
@@ -97,7 +128,7 @@ class Channel(Selectable[T], Shareable):
 
     @property
     def capacity(self) -> int:
-        """How many values it buffers before a send has to wait."""
+        """How many values the channel buffers before a send has to wait."""
         return self._queue.capacity
 
     @property
@@ -106,9 +137,17 @@ class Channel(Selectable[T], Shareable):
         return self._queue.closed
 
     async def send(self, value: T, *, timeout: Duration | None = None) -> None:
-        """Wait until ``value`` is received or buffered.
+        """Send ``value``, and wait until it has been received or buffered.
 
-        Raises ``ChannelClosedError`` if the channel is or becomes closed, and ``TimeoutError``.
+        A send that raises has sent nothing.
+
+        Args:
+            value: The value to send.
+            timeout: The longest wait, as a ``timedelta`` or in seconds. ``None`` is no limit.
+
+        Raises:
+            ChannelClosedError: The channel is closed, or was closed during the wait.
+            TimeoutError: The timeout has passed.
         """
         run, queue = self._run, self._queue
         deadline = deadline_after(timeout)
@@ -127,7 +166,12 @@ class Channel(Selectable[T], Shareable):
             raise queue.closed_error("send on")
 
     def send_nowait(self, value: T) -> None:
-        """Send ``value`` at once, or raise ``WouldBlockError`` where ``send`` would wait."""
+        """Send ``value`` without waiting.
+
+        Raises:
+            WouldBlockError: No receiver is waiting, and the buffer has no room.
+            ChannelClosedError: The channel is closed.
+        """
         outcome = self._queue.put(value)
         if outcome is BLOCKED:
             raise WouldBlockError(f"{self} has no waiting receiver and no room: await send()")
@@ -135,9 +179,17 @@ class Channel(Selectable[T], Shareable):
             raise self._queue.closed_error("send on")
 
     async def receive(self, *, timeout: Duration | None = None) -> T:
-        """Wait for the next value.
+        """Wait for the next value, and return it.
 
-        Raises ``ChannelClosedError`` once the channel is closed and empty, and ``TimeoutError``.
+        A receive that times out or is cancelled has taken nothing. If a cancel comes just after the
+        value, the call returns the value and the cancel is raised at the next await.
+
+        Args:
+            timeout: The longest wait, as a ``timedelta`` or in seconds. ``None`` is no limit.
+
+        Raises:
+            ChannelClosedError: The channel is closed and empty.
+            TimeoutError: The timeout has passed.
         """
         run, queue = self._run, self._queue
         deadline = deadline_after(timeout)
@@ -160,7 +212,12 @@ class Channel(Selectable[T], Shareable):
             return value
 
     def receive_nowait(self) -> T:
-        """Give the next value at once, or raise ``WouldBlockError`` if there is none."""
+        """Return the next value without waiting.
+
+        Raises:
+            WouldBlockError: No value is buffered, and no sender is waiting.
+            ChannelClosedError: The channel is closed and empty.
+        """
         value = self._queue.get()
         if value is BLOCKED:
             raise WouldBlockError(f"{self} has no value ready: await receive()")
@@ -169,12 +226,13 @@ class Channel(Selectable[T], Shareable):
         return value
 
     def sending(self, value: T) -> Sending:
-        """Make a case for ``select`` that sends ``value`` if it is picked."""
+        """Make a case for ``select`` that sends ``value`` only if that case is picked."""
         return Sending(self, value)
 
     def close(self) -> None:
-        """Refuse all sends, blocked ones too. Buffered values can still be received.
+        """Close the channel, to tell its receivers that no more values will come.
 
+        Waiting and later sends raise ``ChannelClosedError``. Buffered values can still be received.
         Closing twice is harmless.
         """
         self._queue.close()

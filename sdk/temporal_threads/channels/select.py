@@ -56,12 +56,33 @@ async def select(*cases: Case[A], timeout: Duration | None = None) -> Selected[i
 
 
 async def select(*cases: Case[Any], timeout: Duration | None = None) -> Selected[int, Any]:
-    """Wait until one case can go ahead, and carry out that one alone.
+    """Wait until one of several cases is ready, and carry out that case alone.
 
-    A case is a channel to receive from, ``channel.sending(value)``, or a thread, future or
-    activity handle to wait for. ``None`` is never ready, like Go's nil channel. Of several that
-    are ready, the first listed wins. A failed thread or future raises as awaiting it would, a
-    send on a closed channel raises ``ChannelClosedError``, and ``timeout`` ``TimeoutError``.
+    If several are ready, the first listed wins. The other cases send and receive nothing, and their
+    threads and futures run on. A thread or future that has ended, and a closed channel, stay ready
+    in every later ``select``.
+
+    In a child workflow, the cases may mix the parent's channels with the child's own. On the
+    child's own channels, such a ``select`` lets other waiters go first, and ``send_nowait``,
+    ``receive_nowait`` and ``select_nowait`` do not see it waiting.
+
+    Args:
+        *cases: Each is a channel to receive from, ``channel.sending(value)``, a thread, or a future
+            such as a task, an activity handle or a child workflow handle. ``None`` is a case that
+            is never ready, which lets the others keep their indexes.
+        timeout: The longest wait, as a ``timedelta`` or in seconds. ``None`` is no limit.
+
+    Returns:
+        The index and the value of the picked case. A receive from a channel that is closed and
+            empty does not raise, but sets ``closed``.
+
+    Raises:
+        TimeoutError: No case was ready within the timeout.
+        ChannelClosedError: The picked case is a send on a closed channel.
+        ThreadFailedError: The picked case is a thread that failed or was cancelled. A picked future
+            that failed raises its own exception.
+        TypeError: An argument is not a case. A coroutine such as ``channel.receive()`` is not one.
+        ValueError: There is no timeout and no case but ``None``, so the wait could never end.
     """
     _check(cases, can_end=timeout is not None)
     run = current_run()
@@ -102,7 +123,13 @@ def select_nowait(*cases: Case[A]) -> Selected[int, A]: ...
 
 
 def select_nowait(*cases: Case[Any]) -> Selected[int, Any]:
-    """``select`` with Go's default case: raises ``WouldBlockError`` if no case is ready."""
+    """Carry out the first case that is ready, without waiting, like Go's ``default`` case.
+
+    It takes the same cases as ``select``, and returns and raises the same for the picked case.
+
+    Raises:
+        WouldBlockError: No case is ready.
+    """
     _check(cases, can_end=True)
     if picked := poll(cases):
         return picked

@@ -33,11 +33,36 @@ def signal_channel(name: str, type: Any = None) -> Channel[Any]: ...
 
 
 def signal_channel(name: str, type: Any = None) -> Channel[Any]:
-    """Go's ``GetSignalChannel``: the signals called ``name``, as a channel to receive from.
+    """Return a channel that receives the workflow's signals called ``name``, in order.
 
-    It also gets those that came before it was opened, from the caller's next await on. Unread
-    ones are carried over continue-as-new, in order. A payload that is not a ``type`` is logged
-    and skipped. The same name gives the same channel. Only signals send on it, and it never closes.
+    The channel buffers any number of signals and never closes, and only signals send on it. The
+    same name gives the same channel. A workflow that returns with unread signals logs a warning.
+
+    Signals that came before the channel was opened arrive first, once the caller has waited for
+    anything. So ``await channel.receive()`` gets them, but ``len(channel)`` or ``receive_nowait()``
+    on the next line does not. If the workflow has a dynamic signal handler, that handler takes the
+    signals that come before the channel is opened.
+
+    **Continue-as-new.** Once the channel has been opened, its unread signals pass from run to run
+    in order, even through runs that do not open it. They travel in the next run's memo, under
+    ``temporal-threads.unread-signals``, where about 1.1 MB of them fit.
+
+    A larger backlog is kept in pages of 0.75 MB, each a small workflow of the type
+    ``temporal-threads.signal-page``. A run fetches the next page when its receiver has caught up,
+    and until the page arrives the channel looks empty to ``len``, ``receive_nowait`` and
+    ``select``. Making pages copies the signals into the run's history once more, so one run can
+    pass on about 24 MB that it has received. Pages from earlier runs cost it nothing. A page's
+    workflow ends when it is fetched, or within a day of the end of your workflow.
+
+    Args:
+        name: The signal's name.
+        type: The type to decode the signal's first argument as. Further arguments are ignored, and
+            a signal without arguments carries ``None``. A signal that does not decode as this type
+            is logged and skipped. By default, values are decoded without a type hint.
+
+    Raises:
+        ValueError: The name already has a signal handler or an interrupt.
+        TypeError: The channel is already open with another type, or ``name`` is empty.
     """
     return current_run().part(SignalChannels).open(name, type)
 

@@ -11,7 +11,11 @@ from temporal_threads.threads.tree import make_caller_a_thread
 
 
 class WaitGroup:
-    """A count of unfinished work in one workflow run, which can be waited for to reach zero."""
+    """A count of unfinished jobs that threads can wait on until it is zero, as in Go.
+
+    Call ``add`` before starting each job, and ``done`` in the job's ``finally`` block. Make the
+    group in workflow code. It belongs to one run, and cannot be passed to a child workflow.
+    """
 
     def __init__(self) -> None:
         self._run = current_run()
@@ -23,11 +27,16 @@ class WaitGroup:
 
     @property
     def count(self) -> int:
-        """How much work is unfinished."""
+        """The number of unfinished jobs. It starts at zero."""
         return self._count
 
     def add(self, delta: int = 1) -> None:
-        """Change the count. Raises ``ValueError``, and leaves it, if it would be negative."""
+        """Add ``delta`` to the count, and wake every waiter if the count is then zero.
+
+        Raises:
+            ValueError: The count would be negative. It is left as it was.
+            TypeError: ``delta`` is not an integer.
+        """
         if not isinstance(delta, int):
             raise TypeError(f"a wait group counts in integers, not {delta!r}")
         if self._count + delta < 0:
@@ -40,11 +49,18 @@ class WaitGroup:
             self._waiters.wake_all(None)
 
     def done(self) -> None:
-        """Take one from the count."""
+        """Subtract one from the count. Raises ``ValueError`` if the count is already zero."""
         self.add(-1)
 
     async def wait(self, *, timeout: Duration | None = None) -> None:
-        """Wait until the count is zero, even if only for a moment. Raises ``TimeoutError``."""
+        """Wait until the count is zero, even if only for a moment.
+
+        Args:
+            timeout: The longest wait, as a ``timedelta`` or in seconds. ``None`` is no limit.
+
+        Raises:
+            TimeoutError: The count did not reach zero within the timeout.
+        """
         deadline = deadline_after(timeout)
         checkpoint(self._run)
         if self._count:
