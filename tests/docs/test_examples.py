@@ -1,4 +1,4 @@
-"""Every example in the docs runs, and every link leads somewhere."""
+"""Every example in the docs runs, and gives the result that it shows."""
 
 import ast
 import asyncio
@@ -6,29 +6,31 @@ import re
 import sys
 from asyncio.subprocess import PIPE
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from temporal_threads.cli.definitions import choose_workflow, find_definitions
 from temporal_threads.cli.modules import load_module
+from tests.docs.pages import PAGES, blocks, name_of
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-# The examples on these pages are scripts and tests, and the tests of those features run them.
-RUN_ELSEWHERE = {
-    "README.md",
-    "tutorial.md",
-    "benchmark-jobs.md",
-    "locks-from-scripts.md",
-    "testing.md",
+# The blocks of these pages are fragments, scripts or parts of a project, so each has its own test.
+OWN_TESTS = {
+    "README.md": "tests/docs/test_readme.py",
+    "docs/README.md": "tests/samples/test_first_samples.py",
+    "docs/tutorial.md": "tests/docs/test_tutorial.py",
+    "docs/guides/benchmark-jobs.md": "tests/samples/test_benchmark_jobs.py",
+    "docs/guides/locks-from-scripts.md": "tests/samples/test_benchmark_jobs.py",
+    "docs/guides/testing.md": "tests/testing/test_new_project.py",
 }
+# test_long_lived_guide.py runs these two.
+ENTITY_FILES = ("# loyalty.py\n", "# test_loyalty.py\n")
 
 EXAMPLES = {
-    f"{page.stem.replace('-', '_')}_{number}": code
+    f"{page.parent.name}_{page.stem}_{number}".replace("-", "_"): code
     for page in PAGES
-    if page.name not in RUN_ELSEWHERE
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S), 1)
+    if name_of(page) not in OWN_TESTS
+    for number, code in enumerate(blocks(page, "python"), 1)
+    if not code.startswith(ENTITY_FILES)
 }
 
 
@@ -57,17 +59,3 @@ async def test_example(name, temporal, temporal_server, tmp_path, monkeypatch):
     # An example shows its result in a comment at the end of its return statement.
     if shown := re.findall(r"^ +(?:return .*|[\])])  # ([\[\"\d].*)$", code, re.M):
         assert result == ast.literal_eval(shown[-1])
-
-
-def anchors(page):
-    titles = re.findall(r"^#+ (.*)$", page.read_text(), re.M)
-    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_links(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
