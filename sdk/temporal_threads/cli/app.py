@@ -51,7 +51,19 @@ def _root(
     host_locks: options.HostLocks = None,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
-    """Threads and locks for Temporal workflows."""
+    """Threads and locks for Temporal workflows.
+
+    The connection options go before or after the subcommand. A command uses the configured server,
+    or else a local one at 127.0.0.1:7233, an address that TEMPORAL_THREADS_LOCAL_ADDRESS overrides.
+    Results go to stdout, and logs and errors to stderr.
+
+    \b
+    Exit status, unless the command's help says otherwise:
+      0         The command succeeded.
+      1         The command, or the workflow that it ran, failed.
+      2         The command line is wrong.
+      130, 143  Ctrl-C or SIGTERM interrupted the command.
+    """
     if version:
         output.answer(f"temporal-threads {__version__}")
         raise typer.Exit

@@ -20,12 +20,23 @@ PoolName = Annotated[str, Argument(metavar="POOL", help="The pool's name.")]
 IsPool = Annotated[bool, Option("--pool", help="RESOURCE names a pool.")]
 IsSemaphore = Annotated[bool, Option("--semaphore", help="RESOURCE names a semaphore.")]
 IsRate = Annotated[bool, Option("--rate", help="RESOURCE names a rate limit.")]
-Watch = Annotated[bool, Option("--watch", help="Go on showing changes, until Ctrl-C.")]
+Watch = Annotated[
+    bool, Option("--watch", help="Keep showing changes until Ctrl-C, and then exit with 0.")
+]
 Since = Annotated[
     str | None,
-    Option(metavar="TIME", help="From this long ago, or from this ISO 8601 time. Default: 24h."),
+    Option(
+        metavar="TIME",
+        help="The start of the period: a duration ago, such as 90m or 7d, or an ISO 8601 "
+        "time, which is local if it has no zone. Default: 24h.",
+    ),
 ]
-Until = Annotated[str | None, Option(metavar="TIME", help="As --since. Default: now.")]
+Until = Annotated[
+    str | None,
+    Option(
+        metavar="TIME", help="The end of the period, in the same forms as --since. Default: now."
+    ),
+]
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
 _NUMBER = r"[0-9]+\.?[0-9]*|\.[0-9]+"

@@ -15,23 +15,29 @@ from temporal_threads.observe.collect.queries import RunQuerier
 from temporal_threads.observe.collect.replaying import ReplayingQuerier
 
 RunId = Annotated[
-    str | None, Option("--run-id", metavar="ID", help="The run. By default the latest.")
+    str | None, Option("--run-id", metavar="ID", help="The run to show. Default: the latest.")
 ]
 ReplaySources = Annotated[
     list[str] | None,
     Option(
         "--replay",
         metavar="FILE_OR_MODULE",
-        help="Ask no worker, but replay the history on this code. May be repeated.",
+        help="Replay the history on this code instead of asking a worker. May be repeated.",
     ),
 ]
 Timeout = Annotated[
-    float, Option("--timeout", metavar="SECONDS", min=0.1, help="How long to wait for a worker.")
+    float,
+    Option(
+        "--timeout",
+        metavar="SECONDS",
+        min=0.1,
+        help="How long to wait for each answer from a worker.",
+    ),
 ]
 MaxWorkflows = Annotated[
     int,
     Option(
-        "--max-workflows", metavar="N", min=0, max=100_000, help="How many child workflows to read."
+        "--max-workflows", metavar="N", min=0, max=100_000, help="The most child workflows to read."
     ),
 ]
 

@@ -9,18 +9,30 @@ from typer import Context, Option
 
 from temporal_threads.cli.connection import Connection
 from temporal_threads.cli.errors import require_utf8
+from temporal_threads.locks.protocol.names import DEFAULT_TASK_QUEUE
+
+NAMESPACE_HELP = "The Temporal namespace. Overrides TEMPORAL_NAMESPACE and the profile."
 
 Address = Annotated[
     str | None,
-    Option("--address", metavar="HOST:PORT", help="The server. Overrides TEMPORAL_ADDRESS."),
+    Option(
+        "--address",
+        metavar="HOST:PORT",
+        help="The server's address. Overrides TEMPORAL_ADDRESS and the profile.",
+    ),
 ]
 Namespace = Annotated[
     str | None,
-    Option("--namespace", "-n", metavar="NAME", help="Overrides TEMPORAL_NAMESPACE."),
+    Option("--namespace", "-n", metavar="NAME", help=NAMESPACE_HELP),
 ]
 Profile = Annotated[
     str | None,
-    Option("--profile", metavar="NAME", help="A profile in Temporal's configuration file."),
+    Option(
+        "--profile",
+        metavar="NAME",
+        help="A profile in Temporal's configuration file, which can also hold TLS settings "
+        "and an API key.",
+    ),
 ]
 ClientFactory = Annotated[
     str | None,
@@ -32,13 +44,21 @@ ClientFactory = Annotated[
 ]
 LockTaskQueue = Annotated[
     str | None,
-    Option("--lock-task-queue", metavar="NAME", help="The task queue of the lock workflows."),
+    Option(
+        "--lock-task-queue",
+        metavar="NAME",
+        help=f"The task queue of the lock workflows. Default: {DEFAULT_TASK_QUEUE}.",
+    ),
 ]
 HostLocks = Annotated[
     bool | None,
-    Option("--host-locks/--no-host-locks", help="Whether to serve the lock workflows as well."),
+    Option(
+        "--host-locks/--no-host-locks",
+        help="Serve the lock workflows in this process too, or leave them to dedicated lock "
+        "hosts. Default: serve them.",
+    ),
 ]
-Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
 _CONNECTION = {

@@ -19,30 +19,58 @@ def dev(
     context: typer.Context,
     port: Annotated[
         int | None,
-        typer.Option(min=0, max=_LAST_PORT, help="Default: 7233. 0 picks a free port."),
+        typer.Option(
+            metavar="N",
+            min=0,
+            max=_LAST_PORT,
+            help="The server's port. 0 picks a free one. Default: 7233.",
+        ),
     ] = None,
     ui_port: Annotated[
         int | None,
-        typer.Option(min=0, max=_LAST_PORT, help="Default: --port plus 1000. 0 picks a free port."),
+        typer.Option(
+            metavar="N",
+            min=0,
+            max=_LAST_PORT,
+            help="The Web UI's port. 0 picks a free one. Default: --port plus 1000.",
+        ),
     ] = None,
-    ui: Annotated[bool, typer.Option(help="Serve the Web UI.")] = True,
+    ui: Annotated[bool, typer.Option(help="Serve the Web UI, or leave it off.")] = True,
     db_file: Annotated[
         Path | None,
         typer.Option(
-            dir_okay=False, help="The SQLite file. Default: one in the user's data folder."
+            metavar="FILE",
+            dir_okay=False,
+            help="The SQLite file for the data. Default: temporal-threads/dev-server.db under "
+            "XDG_DATA_HOME, or else under ~/.local/share.",
         ),
     ] = None,
-    in_memory: Annotated[bool, typer.Option("--in-memory", help="Keep no data.")] = False,
+    in_memory: Annotated[
+        bool, typer.Option("--in-memory", help="Keep the data in memory, and lose it on exit.")
+    ] = False,
     tuned: Annotated[
-        bool, typer.Option("--tuned/--stock", help="Lift the server's pacing, or keep it.")
+        bool,
+        typer.Option(
+            "--tuned/--stock",
+            help="Use settings that make the server faster, or Temporal's own defaults.",
+        ),
     ] = True,
     namespace: Annotated[
         str | None,
-        typer.Option("--namespace", "-n", metavar="NAME", help="Also create this namespace."),
+        typer.Option(
+            "--namespace",
+            "-n",
+            metavar="NAME",
+            help="A namespace to create beside `default`. Default: TEMPORAL_NAMESPACE.",
+        ),
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Run Temporal's dev server and Web UI on loopback, until stopped."""
+    """Run Temporal's dev server and Web UI until stopped.
+
+    The server listens only on loopback. Ctrl-C or SIGTERM stops it, and the exit status is then 0.
+    With --json, one line with `address`, `ui_url` and `db_file` is printed once the server answers.
+    """
     connection = Connection(namespace=namespace).with_defaults(context.obj)
     if connection.address:
         raise UsageError("dev listens only on loopback: pass --port in place of --address")

@@ -16,14 +16,30 @@ from temporal_threads.cli.lock_text import one_line
 from temporal_threads.cli.observe_options import Timeout
 from temporal_threads.cli.process.signals import run_until_signal
 
-app = typer.Typer(help="Steer the fan-outs of a running workflow.", rich_markup_mode=None)
+_HELP = """Watch or steer the fan-outs of a running workflow.
+
+Each command acts on every fan-out that is running in the workflow or in its descendants, unless
+you choose with --name. A fan-out that starts later is not affected.
+
+These commands need a worker on the workflow's task queue, and are safe to repeat. A change that is
+refused changes nothing, and exits with 1. The exit status 75 means that the change was not
+confirmed, and may still take effect.
+
+With --json, the output is one line: a list with the fields of each fan-out's `Progress`.
+"""
+
+app = typer.Typer(help=_HELP, rich_markup_mode=None)
 
 _WorkflowId = Annotated[
-    str, typer.Argument(metavar="WORKFLOW_ID", help="Your workflow, or a fan-out's own.")
+    str,
+    typer.Argument(
+        metavar="WORKFLOW_ID",
+        help="The ID of your workflow, or of one fan-out as `fan-out status` shows it.",
+    ),
 ]
 _Name = Annotated[
     str | None,
-    typer.Option("--name", metavar="NAME", help="Only the fan-outs of this function."),
+    typer.Option("--name", metavar="NAME", help="Act only on the fan-outs of this function."),
 ]
 _Act = Callable[[FanOutControl], Awaitable[list[Progress]]]
 _Describe = Callable[[list[Progress]], str]
@@ -47,9 +63,14 @@ _add_command(
     "pause",
     FanOutControl.pause,
     partial(outcome_text, "Paused"),
-    "Start no more items. Those that are running go on.",
+    "Start no more items, and let the running ones finish.",
 )
-_add_command("resume", FanOutControl.resume, partial(outcome_text, "Resumed"), "End the pause.")
+_add_command(
+    "resume",
+    FanOutControl.resume,
+    partial(outcome_text, "Resumed"),
+    "End a pause that `fan-out pause` began.",
+)
 
 
 # Unknown options are passed on as arguments, so that a negative N gets the same answer as 0.
@@ -63,7 +84,11 @@ def concurrency(
     as_json: options.Json = False,
     timeout: Timeout = 10,
 ) -> None:
-    """Set how many activities or threads run at once."""
+    """Set how many activities or threads run at once.
+
+    The number holds for the rest of the fan-out. Lowering it stops nothing that is running. If the
+    workflow has fan-outs of several functions, choose one with --name.
+    """
     try:
         wanted = int(number)
     except ValueError:

@@ -47,7 +47,34 @@ def status(
     as_json: options.Json = False,
     watch: lock_options.Watch = False,
 ) -> None:
-    """Show who holds a lock, what is still stopping, and who waits. It needs no worker."""
+    """Show who holds a lock, and who waits for it.
+
+    The command looks for a mutex, semaphore, pool or rate limit of that name, unless an option
+    names the kind. Waiters are listed in the order in which they will be served, with a request for
+    several members as one entry. The columns MODE, COUNT and PRIORITY appear when a caller uses
+    those terms. A priority such as `2 (from 4)` has risen by waiting. Times are counted on this
+    machine's clock.
+
+    No worker is needed. If none serves the lock, the command reads the lock's history and says so.
+
+    With --json, the output has every field of `LockStatus`, such as `served` and `deadlock`, with
+    times in ISO 8601. Each holder also has `held_seconds` and `left_seconds`. Each waiter also has
+    `waited_seconds`, and `labels`, which is the first entry of `wants`.
+
+    On a terminal, --watch redraws the screen. Elsewhere it prints the time and the whole status, or
+    one line of JSON, at the start and after each change. It reads once a second, or less often if a
+    reading is slow, so it can miss a brief lease. If the server stops answering, it says so and
+    keeps trying.
+
+    \b
+    State of a holder or a member, besides `held` and `free`:
+      ending         The lease is over. The holder has until LEFT to stop.
+      unclaimed      The lease was carried over continue-as-new, and the
+                     next run has not asked for it.
+      held directly  The member is locked as a mutex, or through another pool.
+      drained        The member is out of service, and has no holder.
+      removed        The member has left the pool. Its holder is finishing.
+    """
     if rate and (semaphore or pool):
         raise UsageError("give only one of --semaphore, --pool and --rate")
     locks = [] if rate else _candidates(lock_namespace, resource, semaphore, pool)
@@ -61,12 +88,18 @@ def status(
 def list_locks(
     connection: Connection,
     lock_namespace: Annotated[
-        str | None, typer.Argument(metavar="NAMESPACE", help="Only this lock namespace.")
+        str | None,
+        typer.Argument(metavar="NAMESPACE", help="List only the locks of this lock namespace."),
     ] = None,
     as_json: options.Json = False,
     watch: lock_options.Watch = False,
 ) -> None:
-    """List the mutexes, semaphores, pools and rate limits that are in use."""
+    """List the locks and rate limits that are in use.
+
+    A lock that was first used within the last second may be missing. For a rate limit, the column
+    HELD shows how many tokens of the burst are used. No worker is needed. The options --json and
+    --watch work as in `lock status`.
+    """
     show_list(connection, lock_namespace, as_json, watch)
 
 
@@ -79,19 +112,32 @@ def release(
     semaphore: lock_options.IsSemaphore = False,
     pool: lock_options.IsPool = False,
     token: Annotated[
-        int | None, typer.Option(metavar="N", help="Only the lease with this token.")
+        int | None, typer.Option(metavar="N", help="End only the lease with this fencing token.")
     ] = None,
-    every: Annotated[bool, typer.Option("--all", help="Every holder, if it has several.")] = False,
-    reason: Annotated[str, typer.Option(metavar="TEXT", help="What the holder is told.")] = "",
+    every: Annotated[bool, typer.Option("--all", help="End the lease of every holder.")] = False,
+    reason: Annotated[
+        str,
+        typer.Option(
+            metavar="TEXT", help="The reason that the holder is given, of up to 1,000 bytes."
+        ),
+    ] = "",
     force: Annotated[
-        bool, typer.Option("--force", help="Move on even if its work is reported to be running.")
+        bool,
+        typer.Option(
+            "--force",
+            help="Let the lock move on even if the holder's work is reported to be running.",
+        ),
     ] = False,
     as_json: options.Json = False,
 ) -> None:
     """End a lease, and tell its holder.
 
-    The lock moves on when the holder has stopped. If it hears nothing, it does so after the grace
-    period. Work that is reported to be running keeps the lock, unless you add --force.
+    The lock moves on when the holder has stopped, or after the grace period if the lock hears
+    nothing. Work that is reported to be running keeps the lock, unless you add --force. If the lock
+    has several holders, give --token or --all. The exit status is 1 if there is no such lease.
+
+    The command looks for a mutex, semaphore or pool of that name, unless an option names the kind.
+    You can name a pool's member as a mutex, or name the pool and give the holder's --token.
     """
     if every and token is not None:
         raise UsageError("give --token or --all, not both")
@@ -110,13 +156,18 @@ def resize(
     lock_namespace: lock_options.LockNamespace,
     name: Annotated[str, typer.Argument(metavar="SEMAPHORE", help="The semaphore's name.")],
     permits: Annotated[
-        int | None, typer.Option(metavar="N", min=1, max=MAX_PERMITS, help="Its size from now on.")
+        int | None,
+        typer.Option(metavar="N", min=1, max=MAX_PERMITS, help="The new number of permits."),
     ] = None,
     reset: Annotated[
-        bool, typer.Option("--reset", help="Go by the size that its callers state again.")
+        bool, typer.Option("--reset", help="Go back to the size that the callers state.")
     ] = False,
 ) -> None:
-    """Set a semaphore's size, whatever size its callers state. Shrinking evicts nobody."""
+    """Set the number of a semaphore's permits.
+
+    The size overrides the one that callers state, and lasts until the next resize. If you shrink
+    the semaphore, its holders keep their leases. Give either --permits or --reset.
+    """
     if reset == (permits is not None):
         raise UsageError("give either --permits N or --reset")
     if not name.strip():

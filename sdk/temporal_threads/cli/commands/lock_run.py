@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _KILL_SECONDS = 2
 # This is EX_UNAVAILABLE. The status 1 would tell a script that the lock is merely taken.
 _UNAVAILABLE_STATUS = 69
+_FORM = "NAMESPACE RESOURCE... -- COMMAND [ARGUMENT]..."
 
 
 class RunCommand(TyperCommand):
@@ -34,22 +35,23 @@ class RunCommand(TyperCommand):
     moved to ``resource``.
     """
 
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[OPTIONS]", _FORM]
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         typed = list(args)
         rest = super().parse_args(ctx, args)
         words = ctx.params["command"]
         length = len(typed) - typed.index("--") - 1 if "--" in typed else 0
         if not 0 < length <= len(words):
-            raise UsageError("the form is: lock run NAMESPACE RESOURCE... -- COMMAND [ARGUMENT]...")
+            raise UsageError(f"the form is: lock run {_FORM}")
         ctx.params["resource"] = [ctx.params["resource"], *words[:-length]]
         ctx.params["command"] = words[-length:]
         return rest
 
 
 # This command's --namespace has no short form, because users of flock(1) read -n as --nonblock.
-_Namespace = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Overrides TEMPORAL_NAMESPACE.")
-]
+_Namespace = Annotated[str | None, typer.Option(metavar="NAME", help=options.NAMESPACE_HELP)]
 
 
 @options.connects(namespace=_Namespace)
@@ -61,15 +63,25 @@ def run(
         typer.Argument(
             metavar="RESOURCE...",
             parser=str,
-            help="The resources, or the names of semaphores, rate limits or one pool.",
+            help="What to lock. Each name is a mutex, unless --permits, --rate or --pool says "
+            "otherwise.",
         ),
     ],
     command: Annotated[
-        list[str], typer.Argument(metavar="-- COMMAND", help="Run as it is, with no shell.")
+        list[str],
+        typer.Argument(
+            metavar="-- COMMAND", help="The program and its arguments. No shell reads them."
+        ),
     ],
     wait: Annotated[
         str | None,
-        typer.Option("--wait", "--timeout", "-w", metavar="TIME", help="Give up after this long."),
+        typer.Option(
+            "--wait",
+            "--timeout",
+            "-w",
+            metavar="TIME",
+            help="Give up if the lock is not granted within this time. Default: wait for ever.",
+        ),
     ] = None,
     nonblock: Annotated[
         bool, typer.Option("--nonblock", "--nb", help="Give up unless the lock is free.")
@@ -77,23 +89,37 @@ def run(
     conflict_exit_code: Annotated[
         int,
         typer.Option(
-            "--conflict-exit-code", "-E", min=0, max=255, metavar="N", help="Status on giving up."
+            "--conflict-exit-code",
+            "-E",
+            min=0,
+            max=255,
+            metavar="N",
+            help="The exit status on giving up.",
         ),
     ] = 1,
     pool: lock_options.IsPool = False,
     label: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=VALUE", help="With --pool: what the member must have."),
+        typer.Option(
+            metavar="NAME=VALUE",
+            help="With --pool: a label that every member taken must have. May be repeated.",
+        ),
     ] = None,
     member: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME=VALUE,...", help="With --pool: one of several members to take together."
+            metavar="NAME=VALUE,...",
+            help="With --pool: take a member with these labels, or any member if the value is "
+            "empty. Repeat it to take several together.",
         ),
     ] = None,
     same: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="With --pool: a label in which the members must agree."),
+        typer.Option(
+            metavar="NAME",
+            help="With --pool: a label whose value must be the same on all the members. May be "
+            "repeated.",
+        ),
     ] = None,
     permits: Annotated[
         list[str] | None,
@@ -102,51 +128,104 @@ def run(
     rate: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="[RESOURCE=]N[/TIME]", help="RESOURCE names a rate limit, such as 50/1m."
+            metavar="[RESOURCE=]N[/TIME]",
+            help="RESOURCE names a rate limit of N tokens in each TIME, such as 50/1m, or in each "
+            "second. Tokens are taken last, once any locks are held.",
         ),
     ] = None,
     burst: Annotated[
         list[str] | None,
-        typer.Option(metavar="[RESOURCE=]N", help="With --rate: how many tokens it can save up."),
+        typer.Option(
+            metavar="[RESOURCE=]N",
+            help="With --rate: how many tokens the limit can save up. Default: one second's "
+            "tokens.",
+        ),
     ] = None,
     count: Annotated[
         list[str] | None,
-        typer.Option(metavar="[RESOURCE=]N", help="How many permits, members or tokens to take."),
+        typer.Option(
+            metavar="[RESOURCE=]N", help="How many permits, members or tokens to take. Default: 1."
+        ),
     ] = None,
     shared: Annotated[
-        bool, typer.Option("--shared", "-s", help="Only read: hold beside other readers.")
+        bool,
+        typer.Option("--shared", "-s", help="Hold each mutex as a reader, beside other readers."),
     ] = False,
     shared_for: Annotated[
-        list[str] | None, typer.Option(metavar="RESOURCE", help="Only read this one of several.")
+        list[str] | None,
+        typer.Option(metavar="RESOURCE", help="Hold only this mutex as a reader. May be repeated."),
     ] = None,
     priority: Annotated[
         int,
         typer.Option(
-            metavar="N", min=FIRST_PRIORITY, max=LAST_PRIORITY, help="1 goes first, and 5 last."
+            metavar="N",
+            min=FIRST_PRIORITY,
+            max=LAST_PRIORITY,
+            help="The priority in the queue: 1 goes first, and 5 last.",
         ),
     ] = DEFAULT_PRIORITY,
     unlock_timeout: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Stop the command after this long.")
+        str | None,
+        typer.Option(
+            metavar="TIME",
+            help="End the lease, and stop the command, this long after the grant. Default: no "
+            "limit.",
+        ),
     ] = None,
     grace: Annotated[
-        str, typer.Option(metavar="TIME", help="From SIGTERM to SIGKILL, when it is stopped.")
+        str,
+        typer.Option(
+            metavar="TIME",
+            help="The time from SIGTERM to SIGKILL when the command has to be stopped.",
+        ),
     ] = str(DEFAULT_GRACE_SECONDS),
     patience: Annotated[
         str | None,
         typer.Option(
-            metavar="TIME", help="Keep the lock through an outage of this long. Default: 20 s."
+            metavar="TIME",
+            help="Keep the lease for this long after the last heartbeat, as in an outage of the "
+            "server. If this machine dies, the lock stays taken for as long. Default: 20 s.",
         ),
     ] = None,
     quiet: Annotated[
-        bool, typer.Option("--quiet", "-q", help="Say nothing of waiting or giving up.")
+        bool, typer.Option("--quiet", "-q", help="Print nothing about waiting or giving up.")
     ] = False,
 ) -> None:
-    """Run a command while holding one lock or several, and exit with its status.
+    """Run a command while holding one lock or several.
 
-    TIME is seconds, or a duration such as 1h30m. The command finds its lease in
-    TEMPORAL_THREADS_LOCK_RESOURCE and TEMPORAL_THREADS_LOCK_TOKEN, and each of several in the same
-    names with _1, _2 and so on. If a lock is lost, the command and its descendants are stopped
-    before the lock moves on, and the status is 75.
+    The command runs with all its locks or not at all. If a lease is lost, the command and its
+    descendants are stopped before the lock moves on. This needs a POSIX system.
+
+    TIME is seconds, or a duration such as 1h30m. An option that takes `[RESOURCE=]N` applies to
+    every resource unless it names one, and may be repeated. There is no -n, which means --nonblock
+    to flock(1) and --namespace to Temporal.
+
+    \b
+    Variable that the command gets:
+      TEMPORAL_THREADS_LOCK_NAMESPACE         The lock namespace.
+      TEMPORAL_THREADS_LOCK_RESOURCE          The resource, or the member.
+      TEMPORAL_THREADS_LOCK_TOKEN             The fencing token.
+      TEMPORAL_THREADS_LOCK_PREVIOUS_OUTCOME  How the previous lease ended:
+                                              `released`, `lost`, or empty
+                                              if the lock does not know.
+      TEMPORAL_THREADS_LOCK_LEASES            The number of leases.
+      TEMPORAL_THREADS_LOCKS_HELD             Lets a nested request for a
+                                              held lock be refused at once.
+
+    The variables for the resource, the token and the previous outcome describe the first lease.
+    Each lease also has its own, with the suffix `_1`, `_2` and so on, in the order in which you
+    named the resources. A nested `lock run` sets them all anew.
+
+    \b
+    Exit status:
+      the command's  It ran under the lock. Death by signal N gives 128 + N.
+      1              The lock was not granted in time. -E changes this status.
+      2              The command line is wrong, as when a name is empty or is
+                     in use for another kind of lock.
+      69             No server answered, the lock refused the request, the
+                     request was in a deadlock, or the watchdog process died.
+      75             A lease was lost, and the command was stopped.
+      126, 127       The command is not executable, or was not found.
     """
     _require_posix()
     # These two cannot be imported on Windows, where the other commands have to work.

@@ -24,7 +24,9 @@ from temporal_threads.locks.status.summary import status_of
 
 app = typer.Typer(help="Manage resource pools.", rich_markup_mode=None)
 
-_MemberNames = Annotated[list[str], typer.Argument(metavar="RESOURCE", help="The members.")]
+_MemberNames = Annotated[
+    list[str], typer.Argument(metavar="RESOURCE", help="The names of the members.")
+]
 
 
 @app.command()
@@ -35,10 +37,17 @@ def add(
     name: lock_options.PoolName,
     members: _MemberNames,
     label: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="What requests can ask for.")
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=VALUE",
+            help="A label of these members, which requests can ask for. May be repeated.",
+        ),
     ] = None,
 ) -> None:
-    """Add members to a pool. Adding one again replaces its labels."""
+    """Add members to a pool.
+
+    Adding a member again replaces its labels. A member that is drained stays drained.
+    """
     if not name:
         raise UsageError("a pool needs a name")
     asyncio.run(
@@ -54,7 +63,10 @@ def remove(
     name: lock_options.PoolName,
     members: _MemberNames,
 ) -> None:
-    """Remove members from a pool. Their holders may finish."""
+    """Remove members from a pool.
+
+    Their holders may finish. A name that is not in the pool is reported, and is not an error.
+    """
     asyncio.run(_remove(connection, Address("pool", lock_namespace, name), members))
 
 
@@ -65,12 +77,19 @@ def drain(
     lock_namespace: lock_options.LockNamespace,
     name: lock_options.PoolName,
     members: _MemberNames,
-    reason: Annotated[str, typer.Option(metavar="TEXT", help="Shown by `pool status`.")] = "",
+    reason: Annotated[
+        str, typer.Option(metavar="TEXT", help="The reason, which `pool status` shows.")
+    ] = "",
     by: Annotated[
         str | None, typer.Option(metavar="NAME", help="Who drains them. Default: USER@HOST.")
     ] = None,
 ) -> None:
-    """Grant members to nobody until they are restored. Their holders may finish."""
+    """Take members out of service until they are restored.
+
+    The pool grants a drained member to nobody, and its holder may finish. The member can still be
+    locked by its own name, as with `lock run`. If any name is not in the pool, nothing changes, and
+    the exit status is 1.
+    """
     address, who = Address("pool", lock_namespace, name), _user() if by is None else by
     asyncio.run(_drain(connection, address, members, output.printable(reason), who))
 
@@ -83,7 +102,10 @@ def restore(
     name: lock_options.PoolName,
     members: _MemberNames,
 ) -> None:
-    """Grant drained members again."""
+    """Put drained members back into service.
+
+    If any name is not in the pool, nothing changes, and the exit status is 1.
+    """
     asyncio.run(_restore(connection, Address("pool", lock_namespace, name), members))
 
 
@@ -96,7 +118,11 @@ def status(
     as_json: options.Json = False,
     watch: lock_options.Watch = False,
 ) -> None:
-    """Show a pool's members, their holders, and why each request waits."""
+    """Show a pool's members, holders and waiters.
+
+    Each waiter is shown with the reason why it waits, and each drained member with who drained it,
+    when and why. No worker is needed. The states, --json and --watch are those of `lock status`.
+    """
     show_status(connection, [Address("pool", lock_namespace, name)], as_json, watch)
 
 
@@ -113,7 +139,10 @@ def report(
     ] = 10,
     as_json: options.Json = False,
 ) -> None:
-    """Show how busy each member was, and who waited longest. It needs no worker."""
+    """Show how busy each member was, and who waited longest.
+
+    No worker is needed. With --json, durations are in seconds, and utilisation is from 0 to 1.
+    """
     address, window = Address("pool", lock_namespace, name), parse_window(since, until)
     usage = usage_of(asyncio.run(find_past(connection, [address], window)), longest=longest)
     if as_json:

@@ -33,7 +33,9 @@ def replay(
     source: Annotated[str, typer.Argument(metavar="FILE_OR_MODULE", help="The code to check.")],
     files: Annotated[
         list[str] | None,
-        typer.Argument(metavar="HISTORY.json", help="History files, folders of them, or -."),
+        typer.Argument(
+            metavar="HISTORY.json", help="History files, folders that contain them, or - for stdin."
+        ),
     ] = None,
     query: Annotated[
         str | None,
@@ -43,11 +45,30 @@ def replay(
         int | None, typer.Option(min=1, metavar="N", help="Stop after this many of --query's runs.")
     ] = None,
     workflow_id: Annotated[
-        str | None, typer.Option(metavar="ID", help="For a history that does not hold its own.")
+        str | None,
+        typer.Option(
+            metavar="ID", help="The workflow ID, for a history file that does not record one."
+        ),
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Check code against recorded histories, and name the event at which each diverges."""
+    """Check code against recorded histories.
+
+    Give either history files, which need no server, or --query. The exit status is 1 if any history
+    is `diverged`, `unknown` or `unreadable`, or if nothing was checked.
+
+    With --json, the output is one object with `ok` and `histories`. Each history has its `status`,
+    and any `file`, `workflow_id`, `run_id`, `workflow_type`, `event_id`, `event`, `reason` and
+    `traceback`.
+
+    \b
+    Status of a history:
+      ok          The code reproduces every workflow task that completed.
+      skipped     No workflow task has completed, or the history is deleted.
+      diverged    The code cannot account for an event, which is named.
+      unknown     The module has no such workflow type.
+      unreadable  The file is not a whole history.
+    """
     if bool(files) == (query is not None):
         raise UsageError("name the code, and then either history files or --query")
     if source.endswith(".json"):

@@ -37,24 +37,51 @@ from temporal_threads.cli.stuck_workflows import StuckWorkflowDetector
 def run(
     connection: Connection,
     target: Annotated[
-        str, typer.Argument(metavar="FILE_OR_MODULE[:WORKFLOW]", help="What to serve and run.")
+        str,
+        typer.Argument(
+            metavar="FILE_OR_MODULE[:WORKFLOW]",
+            help="A Python file or a dotted module name. WORKFLOW is a class name or a workflow "
+            "type, and is needed only if the module has several workflows.",
+        ),
     ],
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(metavar="JSON", help="One JSON value for each workflow argument."),
+        typer.Argument(
+            metavar="JSON",
+            help="One JSON value for each workflow argument. A string needs its double quotes.",
+        ),
     ] = None,
     workflow_id: Annotated[
-        str | None, typer.Option("--id", metavar="ID", help="The workflow ID. Default: a new one.")
+        str | None,
+        typer.Option(
+            "--id",
+            metavar="ID",
+            help="The workflow ID. Default: the class name and a random suffix.",
+        ),
     ] = None,
     task_queue: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="The task queue. Default: one for this run alone."),
+        typer.Option(
+            metavar="NAME",
+            help="The task queue to serve and run on. Default: a new one for this run alone.",
+        ),
     ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Serve a module, run its workflow and print the result.
 
-    Uses the configured server, else a local one, else a throwaway one.
+    The command uses the configured server, or else a local one, or else starts a throwaway server
+    in memory. A string result is printed as it is, None is not printed, and any other result is
+    printed as JSON.
+
+    The exit status is 1 if the workflow fails or is stuck. It is stuck if a workflow task fails
+    twice in a row, or an activity is not registered. A stuck workflow is terminated, unless you
+    gave --task-queue. The first Ctrl-C cancels the workflow, the second terminates it, and the
+    third quits without waiting for activities.
+
+    With --json, the output is one line with `workflow_id`, `run_id`, `status` and any `result` or
+    `error`. The status is `completed`, `failed`, `stuck` or `interrupted`. Whatever your code
+    prints then goes to stderr.
     """
     _refuse_options([target, *(arguments or [])])
     show_logs(brief=True)

@@ -15,14 +15,31 @@ from temporal_threads.cli.observe_options import Timeout
 from temporal_threads.cli.process.signals import run_until_signal
 from temporal_threads.control.messages import is_path
 
-app = typer.Typer(help="Steer one thread of a running workflow.", rich_markup_mode=None)
+_HELP = """Steer one thread of a running workflow.
+
+These commands need a worker on the workflow's task queue. A command that is refused says why,
+changes nothing, and exits with 1. The exit status 75 means that the command was not confirmed and
+may still take effect, so look at `tree` before you repeat it.
+
+With --json, the output is one line with the thread's `path`, `name` and `status`.
+"""
+
+app = typer.Typer(help=_HELP, rich_markup_mode=None)
 
 _Send = Callable[[ThreadControl, str], Awaitable[CommandOutcome]]
-_WorkflowId = Annotated[str, typer.Argument(metavar="WORKFLOW_ID")]
-_Path = Annotated[str, typer.Argument(metavar="PATH", help="As `tree` shows it, such as 0.2.1.")]
+_WorkflowId = Annotated[
+    str, typer.Argument(metavar="WORKFLOW_ID", help="The workflow that has the thread.")
+]
+_Path = Annotated[
+    str, typer.Argument(metavar="PATH", help="The thread's path as `tree` shows it, such as 0.2.1.")
+]
 _RunId = Annotated[
     str | None,
-    typer.Option("--run-id", metavar="ID", help="Refuse the command if this run has closed."),
+    typer.Option(
+        "--run-id",
+        metavar="ID",
+        help="Refuse the command if this run has closed. Default: the latest run.",
+    ),
 ]
 
 
@@ -40,7 +57,7 @@ def _add_command(name: str, send: _Send, done: str, help: str) -> None:
         _run(connection, workflow_id, path, run_id, as_json, timeout, send, done)
 
 
-_add_command("pause", ThreadControl.pause, "Paused", "Hold a thread and its descendants still.")
+_add_command("pause", ThreadControl.pause, "Paused", "Pause a thread and its descendants.")
 _add_command("resume", ThreadControl.resume, "Resumed", "End a thread's pause.")
 _add_command("cancel", ThreadControl.cancel, "Sent a cancel to", "Cancel a thread.")
 _add_command("fail", ThreadControl.fail, "Gave up on", "Let a thread that awaits rescue fail.")
@@ -55,7 +72,9 @@ def retry(
     from_start: Annotated[
         bool,
         typer.Option(
-            "--from-start", help="Use its spawn's arguments, not its last continue-as-new's."
+            "--from-start",
+            help="Use the arguments that the thread was spawned with, not those of its last "
+            "continue-as-new.",
         ),
     ] = False,
     run_id: _RunId = None,
@@ -74,13 +93,18 @@ def skip(
     workflow_id: _WorkflowId,
     path: _Path,
     result: Annotated[
-        str, typer.Option(metavar="JSON", help="Its result, of the type that it returns.")
+        str,
+        typer.Option(
+            metavar="JSON",
+            help="The thread's result, of the type that its function returns. A string needs its "
+            "double quotes.",
+        ),
     ] = "null",
     run_id: _RunId = None,
     as_json: options.Json = False,
     timeout: Timeout = 10,
 ) -> None:
-    """Have a thread that awaits rescue complete with a result."""
+    """Complete a thread that awaits rescue, with your result."""
     try:
         value = json.loads(result)
         json.dumps(value, allow_nan=False)

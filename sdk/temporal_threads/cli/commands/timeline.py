@@ -28,16 +28,20 @@ from temporal_threads.observe.render.page import render_page
 @options.connects(lock_task_queue=None, host_locks=None)
 def timeline(
     connection: Connection,
-    workflow_ids: Annotated[list[str] | None, typer.Argument(metavar="[WORKFLOW_ID]...")] = None,
+    workflow_ids: Annotated[
+        list[str] | None, typer.Argument(metavar="[WORKFLOW_ID]...", help="The workflows to draw.")
+    ] = None,
     file: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FILE", help="The page to write.")
+        Path, typer.Option("--output", "-o", metavar="FILE", help="The HTML file to write.")
     ] = Path("timeline.html"),
     pool: Annotated[
         tuple[str, str] | None, typer.Option(metavar="NAMESPACE POOL", help="Draw this pool.")
     ] = None,
     lock: Annotated[
         tuple[str, str] | None,
-        typer.Option(metavar="NAMESPACE RESOURCE", help="Draw this mutex, or else this semaphore."),
+        typer.Option(
+            metavar="NAMESPACE RESOURCE", help="Draw the mutex of this name, or else the semaphore."
+        ),
     ] = None,
     semaphore: Annotated[
         tuple[str, str] | None, typer.Option(metavar="NAMESPACE NAME", help="Draw this semaphore.")
@@ -49,7 +53,11 @@ def timeline(
     max_workflows: MaxWorkflows = 100,
     timeout: Timeout = 10,
 ) -> None:
-    """Draw workflows with their threads, activities and locks, or the use of a pool or lock."""
+    """Draw workflows, or the use of a lock, on a time axis.
+
+    The result is one HTML page. Give either workflow IDs, to see their threads, activities and
+    locks, or one of --pool, --lock and --semaphore. Only those three take --since and --until.
+    """
     if sum(map(bool, (workflow_ids, pool, lock, semaphore))) != 1:
         raise UsageError("give workflow IDs, or one of --pool, --lock and --semaphore")
     if workflow_ids and (since is not None or until is not None):

@@ -35,18 +35,26 @@ _PAUSE_PER_QUERY_SECOND = 4
 @options.connects(lock_task_queue=None, host_locks=None)
 def tree(
     connection: Connection,
-    workflow_id: Annotated[str, typer.Argument(metavar="WORKFLOW_ID")],
+    workflow_id: Annotated[
+        str, typer.Argument(metavar="WORKFLOW_ID", help="The workflow to show.")
+    ],
     run_id: RunId = None,
     thread: Annotated[
         str, typer.Option(metavar="PATH", help="Start from this thread, such as 0.2.1.")
     ] = "",
-    watch: Annotated[bool, typer.Option("--watch", help="Follow it until it closes.")] = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Keep showing changes until the workflow closes.")
+    ] = False,
     as_json: options.Json = False,
     replay: ReplaySources = None,
     max_workflows: MaxWorkflows = 100,
     timeout: Timeout = 10,
 ) -> None:
-    """Show a workflow's threads, and what each waits on."""
+    """Show a workflow's threads, and what each waits for.
+
+    The command asks a worker on the workflow's task queue, unless you give --replay. With --json,
+    each tree is one line.
+    """
     if thread and not is_path(thread):
         raise UsageError(f"--thread takes a path such as 0.2.1, not {thread}")
     new_querier = querier_for(replay, timeout)

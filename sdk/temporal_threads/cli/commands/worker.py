@@ -19,13 +19,21 @@ from temporal_threads.cli.serving import serving
 def worker(
     connection: Connection,
     sources: Annotated[
-        list[str] | None, typer.Argument(metavar="FILE_OR_MODULE", help="What to serve.")
+        list[str] | None,
+        typer.Argument(
+            metavar="FILE_OR_MODULE", help="The Python files or dotted module names to serve."
+        ),
     ] = None,
     task_queue: Annotated[
         str, typer.Option(metavar="NAME", help="The task queue to serve.")
     ] = "temporal-threads",
 ) -> None:
-    """Serve modules until stopped. With no module, serve only locks."""
+    """Serve modules, or only locks, until stopped.
+
+    The worker serves every workflow and activity that the modules define or import. With no module,
+    it is a lock host and nothing else. Ctrl-C or SIGTERM cancels the running activities, waits for
+    them, and exits with 0. A second signal quits at once.
+    """
     show_logs(brief=False)
     if not sources:
         if connection.host_locks is False:

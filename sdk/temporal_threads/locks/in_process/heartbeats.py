@@ -1,7 +1,7 @@
 """How often a process heartbeats its proxy. Temporal Cloud bills every heartbeat.
 
 An outage can begin just before a heartbeat is due, so the time between two of them is taken from
-the outage that a lease is sure to survive. docs/guides/benchmark-jobs.md has the figures.
+the outage that a lease is sure to survive. docs/guides/locks-from-scripts.md has the figures.
 """
 
 _MARGIN_SECONDS = 10.0
