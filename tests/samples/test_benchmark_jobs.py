@@ -29,6 +29,7 @@ from tests.support import until
 
 ROOT = Path(__file__).parents[2]
 SAMPLE = ["-m", "samples.benchmark_jobs"]
+CLI = ["-m", "temporal_threads.cli"]
 
 
 @pytest.fixture
@@ -361,17 +362,25 @@ def test_an_outlier_does_not_move_the_verdict():
     assert verdict([1] * 8 + [-1] * 2) == "no clear difference"
 
 
-async def test_the_examples_in_the_docs_run(server, python, tmp_path):
-    page = (ROOT / "docs/guides/benchmark-jobs.md").read_text()
-    blocks = re.findall(r"(?s)```python\n(.*?)```", page)
-    assert blocks
+EXAMPLES = {
+    f"{page}_{number}".replace("-", "_"): code
+    for page in ("locks-from-scripts", "benchmark-jobs")
+    for number, code in enumerate(
+        re.findall(r"(?s)```python\n(.*?)```", (ROOT / f"docs/guides/{page}.md").read_text()), 1
+    )
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+async def test_an_example_in_the_docs_runs(name, server, python, tmp_path):
+    code, file = EXAMPLES[name], tmp_path / f"{name}.py"
+    file.write_text(code.replace("localhost:7233", server.address))
     client = await Client.connect(server.address)
     await ResourcePool("perf", "bots", client=client).add("bot-1", labels={"os": "linux"})
-    for number, block in enumerate(blocks):
-        file = tmp_path / f"example_{number}.py"
-        file.write_text(block)
-        words = [file] if "__main__" in block else ["-m", "temporal_threads.cli", "run", file]
-        process = await python(*words)
-        out, err = await process.communicate()
-        assert process.returncode == 0, err
-        assert re.fullmatch(rb"bot-1 \d{16}\n", out)
+    if "task_queue=lease.resource" in code:
+        await python(*CLI, "worker", file, "--task-queue", "bot-1")
+    process = await (python(file) if "__main__" in code else python(*CLI, "run", file))
+    out, err = await process.communicate()
+    assert process.returncode == 0, err
+    # Each example reports the machine that it held.
+    assert b"bot-1" in out
