@@ -28,7 +28,8 @@ This page has every command of `{PROGRAM}`, with the text that `--help` prints. 
 CODE = re.compile(r"`[^`]*`|(?<![\w-])(--[a-z][a-z-]*|-[A-Za-z]\b|[A-Z]+(?:_[A-Z]+)+)")
 
 # Typer does not export the classes of its commands and parameters.
-Command = Parameter = Any
+Command = Any
+Parameter = Any
 
 
 def commands(group: Command, prefix: str = "") -> Iterator[tuple[str, Command]]:
@@ -39,7 +40,7 @@ def commands(group: Command, prefix: str = "") -> Iterator[tuple[str, Command]]:
 
 
 def page() -> str:
-    root = get_command(app)
+    root: Command = get_command(app)
     rows = [
         (f"[`{name}`](#{name.replace(' ', '-')})", _marked(_paragraphs(command)[0]))
         for name, command in commands(root)
@@ -90,7 +91,7 @@ def _block(paragraph: str) -> str:
 
 
 def _usage(argument: Parameter) -> str:
-    name = argument.metavar
+    name: str = argument.metavar
     if name.endswith("..."):
         return name
     return (name if argument.required else f"[{name}]") + ("..." if argument.nargs < 0 else "")
