@@ -1,5 +1,6 @@
 from temporalio.client import Client
 
+from temporal_threads.testing import Harness
 from temporal_threads_dev_server import DevServer
 from tests.metrics import read_metrics
 
@@ -17,3 +18,11 @@ async def test_calls_are_counted_exactly():
     assert during.calls("DescribeWorkflowExecution", "my-own") == 3
     assert during.calls("StartWorkflowExecution", "my-own") == 0
     assert during.calls("DescribeWorkflowExecution") == 0
+
+
+async def test_a_tuned_server_keeps_no_metrics_for_each_task_queue():
+    async with DevServer() as server, Harness.connect(server.address) as temporal:
+        async with temporal.hold("metrics", "any"):
+            pass
+        metrics = await read_metrics(server)
+    assert set(metrics.by("taskqueue", "poll_success")) == {"__omitted__"}

@@ -12,9 +12,12 @@ TUNED: Mapping[str, object] = MappingProxyType(
         # The timer queue reads this far ahead (1 s by default), and no new timer fires sooner.
         "history.timerProcessorMaxTimeShift": "10ms",
         "history.timerProcessorMaxPollRPS": 10_000,
+        # The server keeps a task queue's metrics for ever, and every test and every
+        # `temporal-threads run` has new queues. A long test run would fill the server's heap.
+        "metrics.breakdownByTaskQueue": False,
     }
 )
-"""Settings that lift the pacing that protects a shared cluster. They change no limit or outcome."""
+"""Settings that suit one machine rather than a shared cluster. They change no limit or outcome."""
 
 TUNED_ENVIRONMENT: Mapping[str, str] = MappingProxyType({"GOGC": "400", "GOMEMLIMIT": "1GiB"})
 """Variables that make Go collect garbage less often while the heap is small.
