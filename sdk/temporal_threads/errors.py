@@ -255,8 +255,8 @@ class WouldBlockError(ThreadsError):
 class LockError(ThreadsError):
     """An operation on a lock, a pool or a rate limit was refused, or could not be done.
 
-    For example, the caller asked for a lock that it already holds, or disagrees with the other
-    callers about a semaphore's permits. This is also the base class of ``LockTimeoutError``,
+    For example, an activity asked for a lock that its workflow holds, or a caller disagrees with
+    the others about a semaphore's permits. This is also the base class of ``LockTimeoutError``,
     ``DeadlockError`` and ``LockLostError``.
     """
 

@@ -1,4 +1,4 @@
-"""``make cluster``. docs/guides/dev-server.md tells what it starts."""
+"""``make cluster``. docs/guides/contributing/development.md tells what it starts."""
 
 import argparse
 import asyncio
