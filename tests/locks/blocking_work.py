@@ -5,6 +5,7 @@ They use files in a directory, so that they work in other processes too: the wor
 """
 
 import asyncio
+import shlex
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -52,6 +53,35 @@ def polls_a_process(directory: str) -> None:
     process = subprocess.Popen(command(directory))
     while process.poll() is None:
         activity.wait_for_cancelled_sync(0.02)
+
+
+def wrapped(directory):
+    """Give a shell that runs the work as its child, and so can die without it."""
+    return ["sh", "-c", f"{shlex.join(command(directory))}; true"]
+
+
+@activity.defn
+def kills_a_wrapper(directory: str) -> None:
+    # With a timeout, subprocess.run polls. So a cancel reaches it, and it kills its child.
+    subprocess.run(wrapped(directory), check=True, timeout=60)
+
+
+@activity.defn
+async def async_kills_a_wrapper(directory: str) -> None:
+    process = await asyncio.create_subprocess_exec(*wrapped(directory))
+    try:
+        await process.wait()
+    finally:
+        process.kill()
+
+
+@activity.defn
+async def stops_a_wrapper(directory: str, then: str) -> None:
+    with subprocess.Popen(wrapped(directory)) as process:
+        await appears(directory, "started")
+        process.terminate()
+    if then == "fails":
+        raise ApplicationError("it took too long", non_retryable=True)
 
 
 @per_item
@@ -122,6 +152,9 @@ ACTIVITIES = [
     sync,
     sync_at_first,
     polls_a_process,
+    kills_a_wrapper,
+    async_kills_a_wrapper,
+    stops_a_wrapper,
     item.activity,
     to_thread,
     own_threads,

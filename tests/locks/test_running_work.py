@@ -1,6 +1,7 @@
 """A lock does not move on while a worker reports that work under an ended lease still runs."""
 
 import asyncio
+import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
 from datetime import timedelta
@@ -27,6 +28,7 @@ with workflow.unsafe.imports_passed_through():
 
 GRACE = 1.5
 SECOND = timedelta(seconds=1)
+ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="descendants are found in /proc")
 
 
 @thread
@@ -116,6 +118,8 @@ async def scene(runner, tmp_path):
         "own_processes",
         "async_subprocess",
         "ignores_cancels",
+        pytest.param("kills_a_wrapper", marks=ON_LINUX),
+        pytest.param("async_kills_a_wrapper", marks=ON_LINUX),
     ],
 )
 async def test_work_that_outlives_its_lease_keeps_the_lock(scene, mutex, way):
@@ -186,6 +190,7 @@ async def test_any_lock_waits_however_the_lease_ends(scene, lock, ending):
         ("timed-out retried local sync_at_first",),
         ("leaves_a_thread", "gives up"),
         ("leaves_a_thread", "fails"),
+        pytest.param(("stops_a_wrapper", "fails"), marks=ON_LINUX),
     ],
     ids=" ".join,
 )
@@ -196,12 +201,11 @@ async def test_work_that_its_holder_no_longer_waits_for_keeps_the_lock(scene, mu
     await scene.ends_before_the_next_grant(mutex)
 
 
-async def test_a_daemon_left_at_a_normal_return_is_free_and_nothing_is_reported(scene, mutex):
+@pytest.mark.parametrize("way", ["leaves_a_thread", "stops_a_wrapper"])
+async def test_a_daemon_left_at_a_normal_return_is_free_and_nothing_is_reported(scene, mutex, way):
     await scene.serve()
     arguments = [str(scene.directory), "detaches"]
-    await scene.runner.result(
-        await scene.runner.start(works, "leaves_a_thread", arguments, Terms(), None)
-    )
+    await scene.runner.result(await scene.runner.start(works, way, arguments, Terms(), None))
     await mutex.until(0, 0)
     assert not await signals(mutex.handle, protocol.REPORT_SIGNAL)
 
