@@ -96,7 +96,9 @@ async def test_status_shows_what_is_still_running_and_force_overrides_it(runner,
         [held] = (await ask("lock", "status", "r", "--json")).json["holders"]
         assert (held["state"], held["left_seconds"]) == ("ending", None)
         assert held["still_running"] == [report.what]
-        assert f"\n{report.what}  " in (await ask("lock", "status", "r")).out
+        shown = (await ask("lock", "status", "r")).out
+        assert f"\n{report.what}  " in shown
+        assert "until its work stops  ending" in shown
         assert runner.trace == ["a"]
         await ask("lock", "release", "r", "--force")
         await runner.seen("b")

@@ -59,6 +59,7 @@ async def joins(other):
 
 async def leaves_a_child():
     spawn(forever, name="left behind")
+    go(forever, name="not waited for")
 
 
 async def gathers():
@@ -125,6 +126,7 @@ async def test_each_kind_of_wait_is_told_by_a_worker_and_by_a_replay(replaying_r
         "any": ["any of: thread 0.1 (receives), thread 0.2 (sends)"],
         "exits": ["its children: thread 0.8.1 (left behind)"],
         "left behind": ["a future"],
+        "not waited for": ["a future"],
         "variable": ["variable 'count'"],
         "condition": ["a condition"],
         "sleeps": ["a timer"],
@@ -133,7 +135,7 @@ async def test_each_kind_of_wait_is_told_by_a_worker_and_by_a_replay(replaying_r
         "<lambda>": ["activity gate"],
         "queued": ["its turn under spawn_each's limit"],
     }
-    assert tree.census == {"running": 16, "paused": 1, "pending": 1}
+    assert tree.census == {"running": 17, "paused": 1, "pending": 1}
     assert threads["sleeps"].waits[0].until == pytest.approx(
         threads["sleeps"].began + 600, abs=1e-3
     )

@@ -132,16 +132,21 @@ def _holder_names(holders: Sequence[HolderStatus]) -> str:
     return ", ".join(names[:_NAMED_HOLDERS]) + (", ..." if names[_NAMED_HOLDERS:] else "")
 
 
+def _time_left(holder: HolderStatus, now: datetime) -> str:
+    if (seconds := seconds_left(holder, now)) is not None:
+        return duration(seconds)
+    return "until its work stops" if holder.state == "ending" else "no limit"
+
+
 def _holders_table(status: LockStatus) -> str:
     holders, now = status.holders, status.read_at
-    left = [seconds_left(holder, now) for holder in holders]
     return columns(
         {
             "HOLDER": [h.who for h in holders],
             "RESOURCE": [h.resource for h in holders],
             "TOKEN": [h.token for h in holders],
             "HELD": [duration(seconds_between(h.granted_at, now)) for h in holders],
-            "LEFT": ["no limit" if seconds is None else duration(seconds) for seconds in left],
+            "LEFT": [_time_left(h, now) for h in holders],
             "STATE": [h.state for h in holders],
             **_terms_columns(status, holders),
         }

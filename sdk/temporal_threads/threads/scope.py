@@ -443,7 +443,9 @@ class Scope(Generic[ThreadT]):
         if self._held_up_by is not None:
             what = f"{named(self._held_up_by)}, which needs an operator, to continue as new"
             return WaitReason("children", what)
-        names = listed((named(member.info) for member in self._members), len(self._members))
+        # Background threads are waited for only after the others, once they have been cancelled.
+        awaited = [m for m in self._members if not m.background] or list(self._members)
+        names = listed((named(member.info) for member in awaited), len(awaited))
         return WaitReason("children", f"its children: {names}")
 
 
