@@ -265,7 +265,11 @@ class LockError(ThreadsError):
     def __init__(self, message: str, *, resource: str, non_retryable: bool = False) -> None:
         super().__init__(message, non_retryable=non_retryable)
         self.resource = resource
-        """The name of the resource, pool or rate limit."""
+        """The name of the resource, semaphore or rate limit.
+
+        For a pool, it is the pool's name until a member has been granted. So ``LockTimeoutError``
+        names the pool, and ``LockLostError`` names the member.
+        """
 
 
 class LockTimeoutError(LockError):
