@@ -3,6 +3,7 @@ ARGS ?=
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+DOCS_INSTALLED := .venv/.docs-installed
 SERVER := $(BIN)/temporal
 SKIPPING_SERVER := $(BIN)/temporal-test-server
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
@@ -31,11 +32,14 @@ SKIPPING_TESTS := $(CORE_TESTS) tests/variables tests/control \
 	$(patsubst %,tests/locks/test_%.py,carrying members work_under_leases) \
 	$(patsubst %,tests/threads/test_%.py,continuing_threads failure_handlers failures interrupts)
 
-.PHONY: help setup demo test test-quick test-production test-time-skipping test-full-size \
-	test-packaging lint proto proto-check test-oldest bench cluster faults
+# The tests mostly wait for the server, so they gain from more processes than cores.
+PYTEST := -m pytest -n 4 --dist=worksteal --ignore=tests/test_packaging.py
+
+.PHONY: help setup demo docs docs-commands test test-slow test-quick test-production \
+	test-time-skipping test-full-size test-packaging lint proto proto-check test-oldest bench cluster faults
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-19s %s\n", $$1, $$2 }' Makefile
 
 setup: $(INSTALLED) $(SERVER) ## Make .venv and get the Temporal server
 
@@ -45,9 +49,17 @@ demo: setup ## Run the samples
 	$(BIN)/temporal-threads run samples/mutex.py
 	$(BIN)/python -m samples.benchmark_jobs demo
 
-# The tests mostly wait for the server, so they gain from more processes than cores.
-test: setup $(SKIPPING_SERVER) ## Run the tests; ARGS go to pytest
-	$(BIN)/python -m pytest -n 4 --ignore=tests/test_packaging.py $(ARGS)
+docs: $(DOCS_INSTALLED) ## Build the manual into site/; any warning is an error
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+
+docs-commands: $(INSTALLED) ## Generate the reference of the command line
+	$(BIN)/python docs/command_line_reference.py > docs/reference/command-line.md
+
+test: setup ## Run the main tests; ARGS go to pytest
+	$(BIN)/python $(PYTEST) -m "not slow and not full_size" $(ARGS)
+
+test-slow: setup $(SKIPPING_SERVER) ## Run the tests that are marked slow; ARGS go to pytest
+	$(BIN)/python $(PYTEST) -m "slow and not full_size" $(ARGS)
 
 test-quick: $(INSTALLED) ## Run only the tests that need no server; ARGS go to pytest
 	$(BIN)/python -m pytest -n 2 -p tests.no_server --ignore=tests/test_packaging.py $(ARGS)
@@ -71,7 +83,7 @@ test-oldest: setup $(SKIPPING_SERVER) ## Run the tests on the oldest temporalio 
 	.tools/oldest/bin/python $(PIP_INSTALL) --editable '.[test,lint]' temporalio==$(OLDEST_TEMPORALIO)
 	ln -sf "$(CURDIR)/$(SERVER)" .tools/oldest/bin/temporal
 	ln -sf "$(CURDIR)/$(SKIPPING_SERVER)" .tools/oldest/bin/temporal-test-server
-	.tools/oldest/bin/python -m pytest -n 4 --ignore=tests/test_packaging.py $(ARGS)
+	.tools/oldest/bin/python $(PYTEST) $(ARGS)
 
 lint: $(INSTALLED) ## Check style, formatting, types and the order of imports
 	$(BIN)/ruff check .
@@ -104,6 +116,10 @@ $(BIN)/pip:
 
 $(INSTALLED): pyproject.toml | $(BIN)/pip
 	$(BIN)/python $(PIP_INSTALL) --editable '.[test,lint]'
+	@touch $@
+
+$(DOCS_INSTALLED): $(INSTALLED)
+	$(BIN)/python $(PIP_INSTALL) --editable '.[docs]'
 	@touch $@
 
 $(SERVER): | $(INSTALLED)

@@ -4,6 +4,7 @@ import gc
 import inspect
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +12,10 @@ from temporal_threads.runtime.tuning import Tuning
 from temporal_threads_dev_server import find_time_skipping_program
 from tests.planted import planted  # noqa: F401
 from tests.support import ProgramRunner
+
+SLOW_FOLDERS = [
+    Path(__file__).with_name(name) for name in ("faults", "interop", "time_skipping", "upgrade")
+]
 
 # The sandbox imports a test module for every run. Compiling it each time triples the suite's cost.
 sys.dont_write_bytecode = False
@@ -23,7 +28,7 @@ gc.set_threshold(20_000, 20, 20)
 def pytest_configure(config):
     # Without the program, a test has to fail with this name. It must not try temporalio's download.
     if find_time_skipping_program() is None:
-        os.environ["TEMPORAL_TEST_SERVER"] = "not fetched yet (run `make test`)"
+        os.environ["TEMPORAL_TEST_SERVER"] = "not fetched yet (run `make test-slow`)"
     config.addinivalue_line(
         "markers",
         "starts_server(starts=True): tells `make test-quick` whether a test starts a server, "
@@ -33,6 +38,13 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()
+
+
+def pytest_itemcollected(item):
+    """Leave the slow folders, and tests that skip time, to ``make test-slow``."""
+    in_slow_folder = any(item.path.is_relative_to(folder) for folder in SLOW_FOLDERS)
+    if in_slow_folder or item.get_closest_marker("temporal"):
+        item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_modifyitems(config, items):

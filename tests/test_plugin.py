@@ -178,6 +178,7 @@ class Clinic:
         self.signals.append(name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temporal_options", [{"data_converter": ENCRYPTING}], ids=[""])
 async def test_split_fleets_a_dynamic_handler_pydantic_and_a_codec(replaying_runner):
     secret = "Wrennik Oddfellow"

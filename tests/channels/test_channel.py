@@ -273,6 +273,7 @@ async def many_waiters(count: int) -> int:
     return await channels[count].receive()
 
 
+@pytest.mark.slow
 async def test_ten_thousand_waiters_are_woken_one_by_one(replaying_runner):
     assert await replaying_runner.run(many_waiters, 10_000, workflow_runner=LIGHT_RUNNER) == 10_000
 

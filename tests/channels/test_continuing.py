@@ -121,6 +121,7 @@ async def next_run(handle):
     await until(continued)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("late", [False, True], ids=["arguments", "lambda"])
 @pytest.mark.parametrize("wait", WAITS)
 async def test_every_acknowledged_message_counts_once_and_in_order(runner, wait, late):

@@ -53,6 +53,7 @@ async def listens(placements: list[str], count: int, capacity: int) -> bool:
     return [each async for each in progress] == [*map(Report, range(count))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capacity", [0, 3])
 @pytest.mark.parametrize("placements", ["child", "child task child"])
 async def test_a_child_streams_to_its_ancestor(replaying_runner, placements, capacity):

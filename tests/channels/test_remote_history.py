@@ -18,6 +18,8 @@ from temporal_threads import (
 from temporal_threads.testing import Harness
 from tests.support import LIGHT_RUNNER, ProgramRunner, forever
 
+pytestmark = pytest.mark.slow
+
 PAGES = Variable("pages", list[str])
 PAGE = "x" * 2048
 

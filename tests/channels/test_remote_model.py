@@ -14,6 +14,8 @@ from tests.channels.model import Model
 from tests.channels.remote_programs import WORKFLOWS, follows_programs, one_at_a_time, races
 from tests.support import LIGHT_RUNNER, until
 
+pytestmark = pytest.mark.slow
+
 KILLS = 3
 
 

@@ -187,6 +187,7 @@ class CancelsAndSends:
         return [len(jobs), COUNT.peek()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "expected"), [("stops", [1, 0]), ("cleans up", [0, 70]), ("continues", [0, 1])]
 )
@@ -219,6 +220,7 @@ async def continues_at_each_order(placement: str) -> list[int]:
     workflow.continue_as_new(placement)
 
 
+@pytest.mark.slow
 async def test_a_background_child_loses_no_signal_at_continue_as_new(runner, placement):
     async with runner.running(continues_at_each_order, placement) as handle:
         for order in range(12):

@@ -15,6 +15,7 @@ call, place, lab = locking.call, locking.place, lab_fixtures.lab
 space, start = test_lab_commands.space, test_lab_commands.start
 
 
+@pytest.mark.slow
 async def test_of_two_nested_commands_in_a_cycle_one_fails(lab, start, place, space):
     once_told = ["sh", "-c", 'echo held; read line; exec "$@"', "sh"]
     commands = []

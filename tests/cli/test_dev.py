@@ -7,6 +7,7 @@ from temporalio.client import Client
 from tests.dev_server.processes import children, is_running
 
 
+@pytest.mark.slow
 @pytest.mark.starts_server
 async def test_it_stops_on_ctrl_c_and_keeps_its_data(cli, tmp_path):
     first = await cli("dev", "--port", "0", "--json", "--namespace", "mine")

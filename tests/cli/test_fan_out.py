@@ -14,6 +14,7 @@ from tests.support import until
 HOSTILE = "[bold]x\\u001b[2J\\u000aerror: forged"
 
 
+@pytest.mark.slow
 async def test_an_operator_steers_fan_outs_through_a_codec(cli, local_server):
     name = f"importing-{uuid.uuid4().hex[:8]}"
     connect = ["--address", local_server.address, "--client", "factories.py:with_codec"]
@@ -81,6 +82,7 @@ async def test_an_operator_steers_fan_outs_through_a_codec(cli, local_server):
     await handle.terminate()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "status", "error"),
     [

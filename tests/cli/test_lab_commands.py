@@ -96,6 +96,7 @@ async def test_several_resources_are_held_on_their_own_terms(lab, start, monkeyp
     assert process.returncode == 0
 
 
+@pytest.mark.slow
 async def test_members_are_taken_together_and_a_nested_run_knows_each(lab, start, place, space):
     for name, rack in (("phone-1", "1"), ("phone-2", "2"), ("host-2", "2")):
         await lab.pool.add(name, labels={"kind": name[:-2], "rack": rack})

@@ -126,6 +126,7 @@ async def test_it_needs_only_a_server_and_passes_everything_through(runner, star
     assert (state.next_token, len(state.holders)) == (int(token) + 1, 0)
 
 
+@pytest.mark.slow
 async def test_it_says_whom_it_waits_for_and_gives_up_as_told(runner, start, mutex):
     async with runner.worker(holder):
         first = await mutex.held_by(holder, "a", unlock_timeout=None)
@@ -188,6 +189,7 @@ async def test_it_can_leave_the_lock_to_other_hosts(runner, start, mutex, option
     assert any(each.identity.startswith(f"{command.process.pid}@") for each in pollers) == hosts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("in_use", "options", "fix"),
     [
@@ -246,6 +248,7 @@ async def test_with_no_server_it_says_where_it_looked(cli, dead_address):
     assert f"none listens at {dead_address}" in command.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("between", [[], ["other"]])
 async def test_locking_again_from_inside_is_an_error_and_not_a_hang(start, place, mutex, between):
     run = [PROGRAM, *place, "lock", "run", mutex.namespace]
@@ -269,6 +272,7 @@ async def test_a_script_under_it_is_refused_the_lock_only_while_that_is_held(
         assert lease.held
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cause", "status", "said"),
     [
@@ -302,6 +306,7 @@ async def test_every_descendant_ends_before_the_lock_moves_on(
     assert not is_running(processes["watchdog"].pid)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("last_line", "status", "normal"),
     [

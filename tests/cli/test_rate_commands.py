@@ -18,6 +18,7 @@ def limit(runner, space, lab):
     return RateLimit(space, "r", rate=1, per=3600, burst=5, client=runner.client)
 
 
+@pytest.mark.slow
 async def test_lock_run_takes_tokens_and_gives_up_without_them(start, limit, space):
     words = ["r", *TERMS, "--count", "3", "--nonblock", "--", "echo", "ran"]
     first = await start("lock", "run", *words)

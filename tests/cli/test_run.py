@@ -74,6 +74,7 @@ async def test_a_missing_activity_ends_the_run(cli, local_server):
     assert "calls the activity absent, which is not registered" in command.err.splitlines()[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("presses", "status"), [(1, Status.CANCELED), (2, Status.TERMINATED)])
 async def test_ctrl_c_cancels_then_terminates(cli, local_server, cli_client, presses, status):
     clean_up_seconds = "0.01" if presses == 1 else "3600"

@@ -18,6 +18,7 @@ async def finished(cli, *words):
     return await command.finish(), command.out, command.err
 
 
+@pytest.mark.slow
 async def test_an_operator_steers_and_rescues_threads_through_a_codec(cli, local_server):
     name = f"billing-{uuid.uuid4().hex[:8]}"
     connect = ["--address", local_server.address, "--client", "factories.py:with_codec"]
@@ -83,6 +84,7 @@ async def test_an_operator_steers_and_rescues_threads_through_a_codec(cli, local
     assert await handle.result() == ["Receipt(cents=5)", "completed", "failed", "cancelled"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "status", "error"),
     [

@@ -4,12 +4,15 @@ import json
 import re
 import uuid
 
+import pytest
+
 
 async def finished(cli, *words):
     command = await cli(*words)
     return await command.finish(), command.out, command.err
 
 
+@pytest.mark.slow
 async def test_a_run_is_watched_shown_and_drawn(cli, local_server, cli_client, tmp_path):
     name = f"stuck-{uuid.uuid4().hex[:8]}"
     worker = await cli("worker", "stuck.py", "--task-queue", name, "--lock-task-queue", f"{name}-l")

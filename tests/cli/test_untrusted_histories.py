@@ -66,6 +66,7 @@ async def test_replay_loads_no_class_that_a_payload_names(cli, handle, tmp_path)
     assert [each["status"] for each in verdicts] == ["diverged"] * len(PAYLOADS)
 
 
+@pytest.mark.slow
 async def test_tree_and_timeline_show_names_as_text(cli, handle, temporal_server, tmp_path):
     options = (handle.id, "--replay", "planting.py", "--address", temporal_server.address)
     tree = await cli("tree", *options, "--json")

@@ -51,6 +51,7 @@ async def deep(placement: str) -> list[str]:
     return await spawn(pair, placement, placement=ChildWorkflow())
 
 
+@pytest.mark.slow
 async def test_a_pause_holds_one_thread_at_any_depth(replaying_runner, placement):
     runner = replaying_runner
     async with runner.running(deep, placement) as handle:

@@ -67,6 +67,7 @@ async def entity(name: str, outer: str, inner: str) -> str:
     await continue_as_new(lambda: ["", outer, inner])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["0.1", "0.1.1"])
 async def test_continue_as_new_waits_for_a_paused_background_thread(
     replaying_runner, placement, path
@@ -83,6 +84,7 @@ async def test_continue_as_new_waits_for_a_paused_background_thread(
         assert await runner.result(handle) == "continued"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("action", ["retry", "skip", "cancel"])
 async def test_it_waits_for_a_rescue_under_a_background_thread(runner, placement, action):
     async with runner.running(entity, "fails", "task", placement) as handle:
@@ -209,6 +211,7 @@ async def test_a_pause_holds_a_thread_that_is_about_to_continue(runner, placemen
         assert await runner.result(handle) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "temporal_options", [{}, {"data_converter": ENCRYPTING}], ids=["", "codec"]
 )
@@ -249,6 +252,7 @@ async def awaits_payments(placement: str) -> int:
     return await spawn(pays, 1, placement=where(placement), on_failure=rescue)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "temporal_options", [{}, {"data_converter": ENCRYPTING}], ids=["", "codec"]
 )

@@ -9,6 +9,8 @@ from tests.support import events, until
 from tests.upgrade.conftest import release, today  # noqa: F401
 from tests.upgrade.programs import Counting
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.starts_server
 async def test_a_command_is_refused_until_the_worker_is_upgraded(release, today):  # noqa: F811

@@ -77,6 +77,7 @@ async def nested_billing(placement: str) -> list:
     return await spawn(billing, placement, 9, placement=ChildWorkflow())
 
 
+@pytest.mark.slow
 async def test_a_retry_starts_afresh_and_a_second_failure_waits_again(replaying_runner, placement):
     runner = replaying_runner
     async with runner.running(billing, placement, 2) as handle:
@@ -113,6 +114,7 @@ async def test_a_skip_takes_only_a_result_of_the_threads_type(runner, placement)
         assert await runner.result(handle) == ["Receipt(cents=7, memo='')", "completed"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("action", "result"),
     [("fail", ["declined 1", "failed"]), ("cancel", ["the thread was cancelled", "cancelled"])],

@@ -47,6 +47,7 @@ async def test_a_failed_download_names_the_cause_and_the_way_out(start):
         await TimeSkippingServer().start()
 
 
+@pytest.mark.slow
 @pytest.mark.starts_server
 async def test_it_answers_until_it_is_stopped():
     before = set(psutil.Process().children())

@@ -34,6 +34,7 @@ EXAMPLES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXAMPLES)
 async def test_example(name, temporal, temporal_server, tmp_path, monkeypatch):
     code = EXAMPLES[name]

@@ -6,6 +6,8 @@ import pytest
 
 from tests.testing.project import DOCS, outcomes, run_pytest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.starts_server
 def test_the_entity_passes_its_test(tmp_path):

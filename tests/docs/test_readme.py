@@ -38,6 +38,7 @@ def define(fragment):
         "signal_with_start_mutex": signal_with_start_mutex,
         "spawn_each": spawn_each,
         "wait_all": wait_all,
+        "timedelta": timedelta,
         "workflow": workflow,
     }
     exec(fragment, names)

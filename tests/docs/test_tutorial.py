@@ -14,6 +14,8 @@ import pytest
 from tests.cli.conftest import dead_address, isolated, signals_are_not_ignored  # noqa: F401
 from tests.docs.pages import DOCS, blocks
 
+pytestmark = pytest.mark.slow
+
 PAGE = DOCS / "tutorial.md"
 
 

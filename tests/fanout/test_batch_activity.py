@@ -251,6 +251,7 @@ def tally_all(rows: list[int]) -> list[Counter[str]]:
     return [tally(n) for n in rows]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fn", [tally, tally_all])
 def test_a_total_matches_the_report_wherever_a_cancel_is_raised(fn):
     """temporalio can raise a cancel in a thread at any line, so this does at each in turn."""

@@ -17,6 +17,8 @@ from tests.fanout import poisoned
 from tests.fanout.support import CALLS, fan_out_runs
 from tests.support import LIGHT_RUNNER, MINUTE
 
+pytestmark = pytest.mark.slow
+
 
 def attempts(count):
     return RetryPolicy(timedelta(milliseconds=10), maximum_attempts=count)

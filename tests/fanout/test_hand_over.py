@@ -22,6 +22,8 @@ from temporal_threads import (
 from tests.fanout.support import CALLS, COMMON, QUICKLY, fan_out_runs, numbers
 from tests.support import until
 
+pytestmark = pytest.mark.slow
+
 COUNT = 120
 SLOW = {}
 """For each slow item, an event that lets it go on."""

@@ -125,6 +125,7 @@ async def too_large(case: str, keep_results: bool) -> str:
 TAKING = {"activities": [take.activity], "workflow_runner": LIGHT_RUNNER}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "keep_results"), [*((case, False) for case in TOO_LARGE), ("strings", True)]
 )
@@ -143,6 +144,7 @@ async def side_by_side(count: int, size: int, calls: int) -> list[int | None]:
     return [None if isinstance(end, LimitError) else end.succeeded for end in ends]
 
 
+@pytest.mark.slow
 async def test_a_sequence_that_just_fits_runs(low_limits_runner):
     count = HISTORY // 32_000
     assert await low_limits_runner.run(side_by_side, count, 20_000, 1, **TAKING) == [count]

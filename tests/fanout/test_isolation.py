@@ -192,6 +192,7 @@ async def probed(way: str) -> dict[str, list]:
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("probe", PROBES, ids=lambda probe: probe.__name__)
 async def test_an_item_shares_nothing_with_its_batch(runner, worker_options, probe):
     found = await runner.run(probed, probe.__name__, **worker_options)
@@ -209,6 +210,7 @@ async def raising(way: str) -> list:
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", RAISED)
 async def test_whatever_an_item_raises_is_its_own_failure(runner, worker_options, calls, way):
     _, reported, attempts = RAISED[way]
@@ -330,6 +332,7 @@ async def resumed(seconds: int) -> list[list]:
     return await parallel_map(resumable, range(3), batch_size=3, start_to_close_timeout=seconds)
 
 
+@pytest.mark.slow
 async def test_keys_and_checkpoints_survive_a_split(
     replaying_runner, worker_options, calls, monkeypatch
 ):

@@ -13,6 +13,8 @@ from tests.fanout import doomed_pipeline
 from tests.fanout.doomed_pipeline import COUNT, FAILING, INITIAL, PATIENCE, STATES, lines_of
 from tests.fanout.support import fan_out_runs
 
+pytestmark = pytest.mark.slow
+
 
 @asynccontextmanager
 async def worker_process(*arguments):

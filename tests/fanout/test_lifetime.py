@@ -79,6 +79,7 @@ async def two_endless(placement: str, sync: bool) -> None:
     await run_sharded(endless, sync, nb_threads=2, placement=where(placement))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sync", [False, True])
 async def test_a_cancel_leaves_nothing_running(runner, calls, placement, sync):
     with ThreadPoolExecutor(100) as pool:

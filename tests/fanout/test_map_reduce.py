@@ -56,6 +56,7 @@ async def test_items_and_initial_count_once_through_retries(replaying_runner, in
     assert await replaying_runner.run(all_bits, in_lists, 600, 200, **BITS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_lists", [False, True])
 async def test_items_count_once_through_continue_as_new(low_limits_runner, in_lists):
     assert await low_limits_runner.run(all_bits, in_lists, 300, 10, **BITS)

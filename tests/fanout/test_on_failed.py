@@ -81,6 +81,7 @@ async def collected(kind: str, count: int, page_size: int) -> int:
     return (await for_each(WORK[kind], source, on_failed=collect, **QUICKLY)).failed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "count"), [("per_item", 1000), ("per_batch", 1000), ("activity", 10)]
 )

@@ -129,6 +129,7 @@ async def test_a_busy_event_loop_does_not_make_quick_items_look_slow(monkeypatch
     assert wire.decode(await ActivityEnvironment().run(run), BatchResult).seconds < 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("back_end", ["upb", "python"])
 def test_a_payloads_bytes_are_the_same_on_every_protobuf_back_end(back_end):
     payload = Payload(metadata={"type": b"a", "type_version": b"b", "encoding": b"c"}, data=b"d")

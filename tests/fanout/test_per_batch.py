@@ -238,6 +238,7 @@ async def many_pages() -> list[int]:
     return [report.succeeded, report.failed]
 
 
+@pytest.mark.slow
 async def test_each_row_is_stored_once_through_continue_as_new(low_limits_runner, calls):
     options = {"activities": [numbers, sevens_fail.activity], "workflow_runner": LIGHT_RUNNER}
     assert await low_limits_runner.run(many_pages, **options) == [600, 100]

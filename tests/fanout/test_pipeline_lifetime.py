@@ -185,6 +185,7 @@ async def assert_all_have_closed(runner):
         assert not run.raw_description.pending_activities, run.id
 
 
+@pytest.mark.slow
 @every_kind
 async def test_a_cancel_leaves_nothing_running(runner, world, kind):
     async with held(runner, world, fan_out_of, kind) as handle:
@@ -197,6 +198,7 @@ async def test_a_cancel_leaves_nothing_running(runner, world, kind):
     assert (world.begun, world.stored) == (begun, [BAD])
 
 
+@pytest.mark.slow
 @every_kind
 async def test_terminating_the_caller_stops_everything(runner, world, kind):
     async def all_have_closed():
@@ -227,6 +229,7 @@ async def holder_and_next(kind: str) -> None:
     await (holder(kind) if kind else next_holder())
 
 
+@pytest.mark.slow
 @every_kind
 async def test_no_item_overlaps_the_next_holder_of_a_lost_lease(runner, world, kind):
     lock_id = Address("mutex", runner.temporal.task_queue, "table").lock_id
@@ -248,6 +251,7 @@ async def interruptible(kind: str) -> int:
     return await fan_out_of(kind)
 
 
+@pytest.mark.slow
 @every_kind
 async def test_an_interrupt_pauses_it(runner, world, kind):
     async def is_paused():
@@ -271,6 +275,7 @@ async def test_an_interrupt_pauses_it(runner, world, kind):
     assert world.stored == [BAD]
 
 
+@pytest.mark.slow
 @every_kind
 async def test_it_can_be_replayed_before_every_workflow_task(runner, world, kind):
     runner.cache = False
@@ -291,6 +296,7 @@ async def failing(bad: list[int], tolerated: int | None) -> int:
     return caught.value.index
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bad", [[1, 2, 3], [1, 22, 23]], ids=["one workflow", "handed over"])
 @pytest.mark.parametrize("end", ["cancel", "too many"])
 async def test_on_failed_gets_what_was_waiting_for_it_when_the_fan_out_stopped(

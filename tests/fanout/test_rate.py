@@ -141,6 +141,7 @@ async def test_each_row_of_each_call_of_a_split_batch_takes_a_token(runner, work
         assert await used(runner) == len(calls) > 40
 
 
+@pytest.mark.slow
 @exact
 async def test_each_attempt_at_a_thread_takes_one_token(replaying_runner):
     runner = replaying_runner
@@ -240,6 +241,7 @@ async def test_items_that_wait_for_a_retry_hold_up_no_others(runner, work):
         await called(8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["stamp", "double_one"])
 async def test_a_wait_costs_no_timeout_and_a_shutdown_no_attempt(runner, work, calls, name):
     terms = {"rate": 1, "per": 3600, "burst": 1}
@@ -332,6 +334,7 @@ async def test_a_pause_withdraws_the_take_for_threads(runner):
     assert len(runner.trace) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "count"), [("odd_fails", 12), ("flaky_one", 30)])
 @exact
 async def test_pacing_goes_on_in_later_runs(low_limits_runner, work, name, count):
@@ -402,6 +405,7 @@ async def test_results_come_back_through_a_codec(temporal_server, work):
     assert found == [4, 8, 12]
 
 
+@pytest.mark.slow
 @pytest.mark.temporal(time_skipping=True)
 @pytest.mark.parametrize("name", ["flaky_one", "odd_fails"])
 async def test_pacing_works_on_the_time_skipping_server(runner, work, name):

@@ -23,6 +23,8 @@ from tests.fanout.scaled import LOW_LIMITS
 from tests.fanout.support import CALLS, COMMON, QUICKLY, double, double_one, fan_out_runs, numbers
 from tests.support import LIGHT_RUNNER, note
 
+pytestmark = pytest.mark.slow
+
 
 @thread
 async def identity(n: int) -> int:

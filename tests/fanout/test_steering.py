@@ -133,6 +133,7 @@ async def test_a_fan_out_whose_thread_is_paused_says_so_and_takes_commands(runne
         await progress_when(runner, handle, paused=False, running=4)
 
 
+@pytest.mark.slow
 async def test_progress_and_commands_follow_hand_overs(low_limits_runner):
     runner = low_limits_runner
     async with runner.running(gates, LONG_JOB, 4) as handle:

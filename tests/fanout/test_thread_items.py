@@ -109,6 +109,7 @@ async def many(count: int, chosen: list[int]) -> int:
     return report.succeeded
 
 
+@pytest.mark.slow
 async def test_items_outnumber_what_a_history_holds_while_some_wait(low_limits_runner):
     runner, count, chosen = low_limits_runner, 400, [0, 150, 399]
     options = {"activities": COMMON, "workflow_runner": LIGHT_RUNNER}
@@ -235,6 +236,7 @@ async def readers(catches: bool, earlier_events: int) -> str:
     return "no error"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("catches", "earlier_events"), [(True, 0), (False, 300)], ids=["fan-out full", "caller full"]
 )
@@ -269,6 +271,7 @@ async def interrupt_once(runner, handle):
     return bool(found)
 
 
+@pytest.mark.slow
 async def test_pauses_that_fill_a_history_end_the_fan_out_in_good_order(low_limits_runner):
     runner, count = low_limits_runner, 15
     async with runner.running(all_waiting, count, workflow_runner=LIGHT_RUNNER) as handle:
@@ -279,6 +282,7 @@ async def test_pauses_that_fill_a_history_end_the_fan_out_in_good_order(low_limi
     assert await terminated_by_server(runner) == []
 
 
+@pytest.mark.slow
 async def test_a_fan_out_with_the_most_children_that_it_may_have_takes_commands(low_limits_runner):
     runner, count = low_limits_runner, LOW_LIMITS.pending
     async with runner.running(all_waiting, count + 1, workflow_runner=LIGHT_RUNNER) as handle:

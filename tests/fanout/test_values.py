@@ -232,6 +232,7 @@ def test_odd_values_give_the_converters_bytes_or_error_alone_and_in_a_dataclass(
         values.serialize(converter, cycle)
 
 
+@pytest.mark.slow
 @BOTH
 @settings(max_examples=150, deadline=None)
 @given(st.sampled_from(TYPES).flatmap(lambda t: st.lists(st.from_type(t), min_size=1, max_size=2)))

@@ -124,6 +124,7 @@ async def probed(calls, lock, workflow_id):
     await lock.state()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("block", "ours"), [(True, True), (False, False)])
 async def test_a_lease_keeps_its_token_and_deadline_and_nobody_gets_in_between(
     runner, lock, block, ours
@@ -157,6 +158,7 @@ async def test_the_next_run_gets_the_lease_with_no_answer_from_the_lock(runner):
             await runner.result(carrier)
 
 
+@pytest.mark.slow
 async def test_the_watcher_and_the_probe_follow_a_holder_to_its_next_run(runner, lock, calls):
     async with runner.worker(Carrier, holder):
         carrier, _ = await between_runs(runner, lock, grace=0)
@@ -186,6 +188,7 @@ async def test_the_probe_finds_a_holder_that_was_terminated_between_its_runs(run
         await mutex.until(0, 0)
 
 
+@pytest.mark.slow
 @also_for("lock_all", "acquire_all")
 async def test_a_revoke_between_the_runs_is_raised_by_the_call(runner, lock):
     async with runner.worker(Carrier):
@@ -208,6 +211,7 @@ async def test_a_deadline_that_passes_before_the_call_is_raised_by_it(runner, mu
         assert await runner.result(carrier) == "run 2: its unlock_timeout passed"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["terminate", "reset"])
 @also_for("reader", "count", "lock_all", "acquire_all")
 async def test_a_lock_that_is_stopped_between_the_runs_keeps_the_lease(runner, lock, calls, fault):
@@ -565,6 +569,7 @@ async def test_the_next_runs_activity_is_guarded_and_reported(runner, mutex):
             may_stop.set()
 
 
+@pytest.mark.slow
 async def test_the_lock_waits_for_a_blocking_activity_of_the_next_run(runner, lock):
     began, may_stop = threading.Event(), threading.Event()
 
@@ -646,6 +651,7 @@ class Parent:
         return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("block", "ours"), [(True, True), (False, False)])
 async def test_a_thread_function_carries_its_lease(runner, mutex, placement, block, ours):
     async with runner.worker(Parent, holder):
@@ -664,6 +670,7 @@ async def test_a_thread_function_carries_its_lease(runner, mutex, placement, blo
     assert runner.trace.index("in 3") < runner.trace.index("rival")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("steps", "result"),
     [

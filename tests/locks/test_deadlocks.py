@@ -56,6 +56,7 @@ async def results(runner, *handles):
     return await asyncio.gather(*map(runner.result, handles))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["mutex", "semaphore", "pool"])
 async def test_the_latest_request_of_a_cycle_gives_up(replaying_runner, lab, kind):
     runner = replaying_runner
@@ -156,6 +157,7 @@ async def searched(searches, lock):
     await until(has_ended)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["drain", "remove", "resize", "urgent"])
 async def test_a_change_at_the_lock_can_close_a_cycle(runner, lab, searches, change):
     """Until the change, the second request waits for a holder that is still working."""
@@ -463,6 +465,7 @@ BLOCKING += ["timeout above", "race above", "race above a child", "extended by a
 BLOCKING += ["as completed"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", BLOCKING)
 async def test_a_holder_is_blocked_by_what_it_awaits(runner, lab, how):
     async with runner.worker(holds_a, nests, activities=[activity_takes_b]):
@@ -484,6 +487,7 @@ WORKING += ["first to complete", "passed on", "for a handler", "sibling"]
 TIMED = ["scope timeout", "timeout", "wait_for", "timed child", "wait_timeout"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", WORKING + TIMED)
 async def test_a_holder_that_can_go_on_is_not_blocked(runner, lab, how):
     async with runner.worker(holds_a, nests):
@@ -545,6 +549,7 @@ async def crosses_itself(kind: str) -> list[int]:
     return sorted(await wait_all(spawn(both, "a", "b"), spawn(both, "b", "a")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["mutex", "semaphore", "pool"])
 @pytest.mark.parametrize(
     "server", ["real", pytest.param("skipping", marks=pytest.mark.temporal(time_skipping=True))]
@@ -587,6 +592,7 @@ async def carries(kind: str, placement: str, token: int = 0) -> bool:
     return lease.token == token
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "placement"), [("mutex", "child"), ("pool", "task")])
 @pytest.mark.parametrize("asks", ["before", "after"])
 async def test_a_wait_for_a_carried_lease_does_not_hold_up_continue_as_new(

@@ -26,6 +26,7 @@ async def takes_many(kind: str, count: int) -> int:
     return len(await asyncio.gather(*requests))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "count"),
     [

@@ -21,6 +21,8 @@ from tests.locks.support import Lock, Terms, holder, signals
 from tests.sabotage import failing_tasks
 from tests.support import LIGHT_RUNNER, MINUTE, events, note, until
 
+pytestmark = pytest.mark.slow
+
 
 class Section:
     """A critical section that records who was inside it at the same time."""

@@ -3,6 +3,7 @@
 import sqlite3
 from contextlib import asynccontextmanager, closing
 
+import pytest
 from temporalio.client import Client
 from temporalio.worker import Worker
 
@@ -32,6 +33,7 @@ async def serving(db_file):
             yield lambda: client.execute_workflow(workflow.run, id="taker", task_queue="q")
 
 
+@pytest.mark.slow
 async def test_tokens_rise_across_a_rollback(tmp_path):
     primary, replica = tmp_path / "primary.db", tmp_path / "replica.db"
     async with serving(primary) as take_tokens:

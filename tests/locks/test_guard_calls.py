@@ -27,6 +27,8 @@ with workflow.unsafe.imports_passed_through():
     from temporal_threads.proto.leases_pb2 import Leases
     from tests.locks.calls import DESCRIBE
 
+pytestmark = pytest.mark.slow
+
 GRACE = 2
 INTERVAL = GRACE / 4
 POLL = "get_workflow_execution_history"

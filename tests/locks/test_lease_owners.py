@@ -120,6 +120,7 @@ OWNERS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("taker", "then", "expected"), OWNERS)
 async def test_a_lease_outlives_its_taker_or_its_next_use_raises(
     runner, mutex, taker, then, expected

@@ -22,6 +22,7 @@ from tests.locks.simulated_lock import (
 from tests.locks.test_table import SCHEDULES, SEEDED, ask, counting_lines, holders, ignored, release
 
 
+@pytest.mark.slow
 def test_every_schedule_keeps_exclusion_rising_tokens_and_progress():
     run_state_machine_as_test(LoanMachine, settings=settings(SEEDED, max_examples=3 * SCHEDULES))
 
@@ -52,6 +53,7 @@ def forgets_its_loans(right):
     return state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "method", "bug", "finding"),
     [

@@ -59,6 +59,7 @@ async def keeps_asking(times: int) -> list[int]:
     return tokens
 
 
+@pytest.mark.slow
 async def test_requests_that_never_pause_are_each_granted_once_and_in_order():
     lowered = {
         "limit.historyCount.suggestContinueAsNew": 80,
@@ -93,6 +94,7 @@ class Lingers:
         await asyncio.Future()
 
 
+@pytest.mark.slow
 @small_limits
 @pytest.mark.parametrize(
     "when", ["at once", "after a rollover", pytest.param("after an idle exit", marks=soon_idle)]
@@ -139,6 +141,7 @@ async def test_an_idle_lock_ends_and_its_tokens_still_rise(runner, mutex):
     assert len(await runs_of(mutex)) == 2
 
 
+@pytest.mark.slow
 @small_limits
 @pytest.mark.parametrize("history", ["first run", "rolled over", "recovered", "cancelled"])
 async def test_a_successor_honours_the_outstanding_lease_and_the_queue(runner, mutex, history):

@@ -41,6 +41,7 @@ from tests.support import (
 )
 
 
+@pytest.mark.slow
 @also_for("reader", "count", "lock_all", "acquire_all")
 async def test_at_its_deadline_a_block_is_cancelled_and_the_lock_moves_on(runner, lock):
     async with runner.worker(holder, sleeper):
@@ -54,6 +55,7 @@ async def test_at_its_deadline_a_block_is_cancelled_and_the_lock_moves_on(runner
         assert await runner.result(waiter) > error.details[0]["temporal_threads"]["token"]
 
 
+@pytest.mark.slow
 @also_for("reader", "lock_all", "acquire_all")
 async def test_an_operators_release_is_a_loss_with_its_reason(runner, lock):
     async with runner.worker(holder, sleeper):
@@ -234,6 +236,7 @@ async def test_unlock_waits_for_an_activity_that_nobody_awaits(runner, mutex):
         await runner.seen("b")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "placement"), [("silent", "task"), ("threaded", "task"), ("silent", "child")]
 )
@@ -331,6 +334,7 @@ class Signalled:
         self.go.set()
 
 
+@pytest.mark.slow
 @also_for("lock_all", "acquire_all")
 async def test_a_holder_whose_worker_was_down_runs_no_more_of_its_block(runner, lock):
     others = f"{runner.temporal.task_queue}-others"
@@ -371,6 +375,7 @@ async def extends(name: str, terms: Terms) -> float:
         return (lease.deadline - first).total_seconds()
 
 
+@pytest.mark.slow
 @also_for("lock_all", "acquire_all")
 async def test_extend_moves_the_deadline_for_the_holder_its_activities_and_the_lock(runner, lock):
     async with runner.worker(holder, extends):

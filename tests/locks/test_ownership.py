@@ -23,6 +23,7 @@ from tests.locks.variants import also_for
 from tests.support import forever, gate, note, own_name, where
 
 
+@pytest.mark.slow
 @also_for("reader", "urgent", "count", "lock_all", "acquire_all")
 async def test_grants_go_one_at_a_time_in_arrival_order_with_rising_tokens(runner, lock):
     async with runner.worker(holder):
@@ -48,6 +49,7 @@ async def comes_back(name: str, terms: Terms) -> None:
         await note(f"{name} again")
 
 
+@pytest.mark.slow
 @also_for("reader", "lock_all", "acquire_all")
 async def test_whoever_releases_and_asks_again_goes_to_the_back(runner, lock):
     async with runner.worker(holder, comes_back):
@@ -91,6 +93,7 @@ async def rivals(placement: str) -> None:
     await wait_all(*(spawn(takes_turns, name, placement=where(placement)) for name in "abc"))
 
 
+@pytest.mark.slow
 async def test_threads_of_one_workflow_exclude_each_other(replaying_runner, placement):
     await replaying_runner.run(rivals, placement)
     names = [text.split()[0] for text in replaying_runner.trace[::2]]
@@ -132,6 +135,7 @@ class Endings:
         self.thread.cancel()
 
 
+@pytest.mark.slow
 async def test_a_lease_is_released_however_its_thread_ends(replaying_runner, placement):
     async with replaying_runner.running(Endings, placement) as handle:
         await replaying_runner.seen("holds, then is cancelled")
@@ -167,6 +171,7 @@ async def test_a_lock_block_is_a_scope(runner, mutex):
         await runner.result(waiter)
 
 
+@pytest.mark.slow
 @also_for("reader", "count", "lock_all", "acquire_all")
 async def test_a_waiter_that_times_out_withdraws(runner, lock):
     async with runner.worker(holder):
@@ -185,6 +190,7 @@ async def cleans_up_slowly(name: str, terms: Terms) -> None:
         await gate(f"{name} cleans up")
 
 
+@pytest.mark.slow
 @also_for("reader", "count", "lock_all", "acquire_all")
 async def test_a_cancelled_waiter_blocks_nobody_while_it_cleans_up(runner, lock):
     async with runner.worker(holder, cleans_up_slowly):

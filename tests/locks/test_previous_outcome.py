@@ -26,6 +26,7 @@ async def lose(lock, **options):
             await asyncio.Future()
 
 
+@pytest.mark.slow
 async def test_each_holder_hears_of_the_one_before(runner, lock):
     assert await told(lock.take()) is None
     assert await told(lock.take()) == "released"
@@ -42,6 +43,7 @@ async def stays(kind: str, unlock_timeout: float | None) -> None:
         await forever()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "outcome"), [("terminate", "lost"), ("expiry", "lost"), ("cancel", "released")]
 )

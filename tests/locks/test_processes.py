@@ -31,6 +31,8 @@ from tests.locks.support import Lock, holder, signals
 from tests.locks.variants import also_for
 from tests.support import MINUTE, stretched, until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("held", "wanted"),

@@ -28,6 +28,8 @@ from temporal_threads.runtime.tuning import Tuning
 from tests.locks.deadlock_support import nests
 from tests.support import LIGHT_RUNNER, until
 
+pytestmark = pytest.mark.slow
+
 SCALE = int(os.environ.get("DEADLOCK_SEEDS_FACTOR", "1"))
 CONFIG = TableConfig.of(Tuning())
 MEMBERS = {"phone": {"is": "phone"}, "host-1": {"is": "host"}, "host-2": {"is": "host"}}

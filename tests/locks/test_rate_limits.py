@@ -498,6 +498,7 @@ async def takes_for_days() -> float:
     return (times[-1] - times[0]) / timedelta(days=1)
 
 
+@pytest.mark.slow
 @pytest.mark.temporal(time_skipping=True)
 async def test_days_of_waiting_pass_on_the_time_skipping_server(runner):
     limit = Limit(runner, "rate").of({"rate": 1, "per": timedelta(days=1)})

@@ -16,6 +16,7 @@ from tests.locks.simulated_lock import CONFIG, RUN_ID, notices_in, signal_of
 from tests.locks.test_table import SEEDED
 
 
+@pytest.mark.slow
 def test_every_schedule_keeps_the_rate_the_order_and_progress():
     run_state_machine_as_test(RateMachine, settings=SEEDED)
 
@@ -105,6 +106,7 @@ def counts_a_lost_grant(right):
     return sent
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name", "bug", "check"),
     [

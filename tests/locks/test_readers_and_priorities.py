@@ -91,6 +91,7 @@ async def test_counts_add_up_when_a_caller_would_wait_for_itself(runner, lab):
     assert "already holds it" in str(await runner.bug(takes_too_many))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("terminated", [False, True])
 async def test_callers_go_by_priority_and_then_by_arrival(runner, lock, terminated):
     priorities = {"holder": 5, "e": 5, "c": 3, "a": 1, "d": 3, "b": 1}

@@ -9,7 +9,7 @@ from tests.locks.support import VARIANTS, holder, reset, revoke, sleeper, take
 from tests.resets import completed_tasks, reset_to
 from tests.support import events, until
 
-pytestmark = pytest.mark.parametrize("lock", VARIANTS, indirect=True)
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("lock", VARIANTS, indirect=True)]
 
 
 def terms_in(state):

@@ -124,6 +124,7 @@ async def rolled_over(run):
     await until(lambda: events(run, "workflow_execution_continued_as_new"))
 
 
+@pytest.mark.slow
 async def test_a_reset_to_the_first_task_of_a_continued_run_takes_back_no_grant(runner, lock):
     no_signals = [ResetReapplyExcludeType.RESET_REAPPLY_EXCLUDE_TYPE_SIGNAL]
     async with runner.worker(holder):

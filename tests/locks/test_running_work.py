@@ -105,6 +105,7 @@ async def scene(runner, tmp_path):
         yield scene
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "way",
     [
@@ -159,6 +160,7 @@ async def test_an_activity_that_blocks_its_workers_event_loop_keeps_the_lock(sce
     await scene.ends_before_the_next_grant(mutex)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lock", "ending"),
     [
@@ -181,6 +183,7 @@ async def test_any_lock_waits_however_the_lease_ends(scene, lock, ending):
     await scene.ends_before_the_next_grant(lock)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "way",
     [
@@ -328,6 +331,7 @@ async def outlasts_an_outage() -> int:
         return await workflow.execute_activity("once", start_to_close_timeout=timedelta(hours=5))
 
 
+@pytest.mark.slow
 @pytest.mark.starts_server
 async def test_a_failure_for_an_outage_is_sent_only_once_the_server_is_back(tmp_path, monkeypatch):
     running, asked_in_vain = asyncio.Event(), []

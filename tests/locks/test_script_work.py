@@ -165,6 +165,7 @@ async def test_a_failed_block_spares_the_tasks_that_were_not_started_in_it(mutex
     beside.cancel()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", ["unlock_timeout", "an operator"])
 async def test_a_script_that_is_blocked_when_it_loses_its_lease_keeps_the_lock(mutex, work, cause):
     async def script():
@@ -187,6 +188,7 @@ async def test_a_script_that_is_blocked_when_it_loses_its_lease_keeps_the_lock(m
     await mutex.until(0, 0)
 
 
+@pytest.mark.slow
 async def test_a_blocked_script_keeps_the_lock_after_an_outage_that_ends_its_lease(tmp_path, work):
     plugin = ThreadsPlugin(tuning=Tuning(heartbeat_timeout_seconds=2))
     async with DevServer(db_file=tmp_path / "db") as server:

@@ -77,6 +77,7 @@ async def test_a_pools_lease_outlasts_termination(runner, pool, mutex, victims):
     assert runner.trace == ["a", "a leaves", "b", "b leaves"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["pool", "mutex"])
 async def test_a_pools_lease_outlasts_a_reset_to_before_the_loan(runner, pool, mutex, victim):
     async with runner.worker(holder):
@@ -128,6 +129,7 @@ async def takes_turns(namespace: str, name: str) -> None:
             await note(f"{lease.token} out")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padding", ["", "n" * 300], ids=["short namespace", "long namespace"])
 async def test_two_pools_and_a_direct_caller_share_a_member(runner, padding):
     namespace = runner.temporal.task_queue + padding

@@ -28,6 +28,8 @@ with workflow.unsafe.imports_passed_through():
     from temporal_threads.runtime.waker import WAKE_SIGNAL
     from tests.locks.splitting import TASK_TIMEOUT, TaskSplitter, kinds_of_events
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def splitter(monkeypatch):

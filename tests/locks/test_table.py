@@ -42,6 +42,7 @@ SEEDED = settings(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("machine", [LockMachine, CarryMachine])
 def test_every_schedule_keeps_exclusion_order_rising_tokens_and_progress(machine):
     run_state_machine_as_test(machine, settings=SEEDED)
@@ -103,6 +104,7 @@ def ignored(right):
     return lambda *args: None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "method", "bug", "finding"),
     [
@@ -121,6 +123,7 @@ def test_the_state_machine_finds_a_planted_bug(monkeypatch, owner, method, bug, 
     assert_finds(LockMachine, monkeypatch, owner, method, bug, finding)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "method", "bug", "finding"),
     [

@@ -51,6 +51,7 @@ from tests.locks.test_table import (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("machine", "schedules", "steps"),
     [
@@ -141,6 +142,7 @@ def names_of(value):
     return getattr(value, "__name__", value).rpartition(".")[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "method", "bug", "finding"),
     [
@@ -209,6 +211,7 @@ def always_yields(right):
     return 10**6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("machine", "owner", "method", "bug", "finding"),
     [
@@ -300,6 +303,7 @@ def test_a_successor_withdraws_its_request_for_a_member_that_was_drained_meanwhi
 LONG = {"timeout_ms": 3 * 10**12, "grace_ms": 3 * 10**12, "priority": 5}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("terms", "then"),
     [
@@ -318,6 +322,7 @@ def test_a_table_full_of_new_terms_fits_a_payload(terms, then):
     assert_can_be_carried(lock)
 
 
+@pytest.mark.slow
 def test_a_pool_full_of_drains_and_groups_fits_a_payload():
     def part(number):
         return group(number // 2, [{}, {"os": "mac"}], ["rack"], **LONG)[number % 2]

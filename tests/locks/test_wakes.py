@@ -82,6 +82,7 @@ async def test_a_paced_server_far_away_gets_none(paced_server, calls, monkeypatc
             assert not wakes(calls)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("round_trip", [0, 0.1])
 async def test_a_tuned_server_gets_none_however_slow_its_signals(calls, monkeypatch, round_trip):
     monkeypatch.setattr(waker, "_MAX_PAUSE_SECONDS", 0)

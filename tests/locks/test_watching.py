@@ -65,6 +65,7 @@ async def test_a_member_is_watched_for_a_caller_that_waits_at_its_mutex(runner, 
     assert await signals(pool.handle, CLOSED_SIGNAL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "ending", ["stops, then another starts", "stops beside another", "crashes"]
 )

@@ -189,6 +189,7 @@ async def add_nexus_endpoint(runner):
     await runner.client.operator_service.create_nexus_endpoint(request)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("way", "form", "ending"), list(cases()))
 async def test_no_work_runs_beside_the_next_holder(runner, mutex, way, form, ending):
     resource, options = Resource(runner), {"workflow_runner": LIGHT_RUNNER}

@@ -1,5 +1,7 @@
 """How the tree and the timeline show a fan-out that has handed over."""
 
+import pytest
+
 from temporal_threads import ChildWorkflow, FanOutControl, for_each, thread
 from temporal_threads.observe.collect.queries import RunQuerier
 from temporal_threads.observe.collect.timeline import gather_timeline
@@ -19,6 +21,7 @@ async def documents() -> None:
     await for_each(document, names, placement=ChildWorkflow(), concurrency=8)
 
 
+@pytest.mark.slow
 async def test_a_paused_leader_is_shown_however_many_items_come_before_it(low_limits_runner):
     runner = low_limits_runner
     runner.open("quick")

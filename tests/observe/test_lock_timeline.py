@@ -54,6 +54,7 @@ def busy_day(members, jobs, kind="pool"):
     return LockPast(address, DAY, False, True, records, known, {HOSTILE: [direct]}, [])
 
 
+@pytest.mark.slow
 async def test_the_command_draws_a_pool_and_a_member(runner, lab, temporal_server, show, tmp_path):
     pool, space, file = Lock(runner, "pool"), runner.temporal.task_queue, tmp_path / "page.html"
     await lab.pool.add_all(["r", HOSTILE])

@@ -309,6 +309,7 @@ async def pipeline() -> None:
     await map_reduce(size, range(100), batch_size=10, start_to_close_timeout=MINUTE)
 
 
+@pytest.mark.slow
 async def test_a_pipeline_that_hands_over_has_each_item_once_in_spans_and_metrics(
     monkeypatch, spans, low_limits_runner
 ):

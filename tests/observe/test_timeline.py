@@ -71,6 +71,7 @@ def outline(section):
 ON_THE_BOT = ["activity note completed", "hold bot released", "timer timer of 0.05 s fired"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temporal_options", [{"data_converter": ENCRYPTING}], ids=[""])
 async def test_a_run_is_drawn_with_its_locks_and_failures(runner, show):
     async with runner.running(nightly) as handle:

@@ -261,6 +261,7 @@ async def crowds() -> None:
     await gate("ready")
 
 
+@pytest.mark.slow
 async def test_ten_thousand_threads_make_a_small_answer(runner):
     # The machine's load must not decide whether an activation counts as stuck.
     async with runner.running(crowds, debug_mode=True) as handle:

@@ -1,7 +1,7 @@
 """The pytest plugin behind ``make test-production``, which runs tests on the production profile.
 
 It replaces the ``temporal_server`` fixture. Tests that do not use that fixture are left out, as
-they would only repeat what ``make test`` has done.
+they would only repeat what the other suites have done.
 """
 
 from tests import support

@@ -225,6 +225,7 @@ async def brimful(limit: int | None) -> bool:
             return await wait_all(*threads) == [1] * count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [None, 3])
 async def test_the_largest_spawn_that_is_accepted_finishes(low_limits_runner, limit):
     assert await low_limits_runner.run(brimful, limit, **OPTIONS)

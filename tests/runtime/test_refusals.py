@@ -77,6 +77,7 @@ async def does_nothing(_: int) -> None:
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "refused_before"), [*((step, False) for step in STEPS), ("activity", True)]
 )
@@ -185,6 +186,7 @@ async def works_hard(how: str, count: int) -> int:
     return count
 
 
+@pytest.mark.slow
 @pytest.mark.tuning(work_per_task=40)
 @pytest.mark.parametrize(
     "how", ["threads that add", "a loop of adds", "threads", "threads with activities"]

@@ -27,6 +27,8 @@ from temporal_threads_dev_server import DevServer
 from tests.dev_server.processes import is_running, wait_until_gone
 from tests.support import until
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 SAMPLE = ["-m", "samples.benchmark_jobs"]
 CLI = ["-m", "temporal_threads.cli"]

@@ -27,6 +27,7 @@ def select(database, query):
         return db.execute(query).fetchall()
 
 
+@pytest.mark.slow
 async def test_it_is_killed_and_resumes(temporal, temporal_server, tmp_path):
     database = tmp_path / "orders.sqlite"
     env = {name: value for name, value in os.environ.items() if not name.startswith("TEMPORAL_")}

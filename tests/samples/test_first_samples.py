@@ -42,6 +42,7 @@ def workflows_in(sample):
     return find_definitions([module]).workflows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("child_workflow", ["false", "true"])
 async def test_threads(run, temporal, child_workflow):
     out, _ = await run("threads.py", f'{{"time_scale": 0.01, "child_workflow": {child_workflow}}}')
@@ -54,6 +55,7 @@ async def test_threads(run, temporal, child_workflow):
     assert len(await temporal.histories()) == (2 if child_workflow == "true" else 1)
 
 
+@pytest.mark.slow
 async def test_sharded_import(run, tmp_path):
     for _ in range(2):
         out, err = await run("sharded_import.py")

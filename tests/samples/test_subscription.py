@@ -15,6 +15,8 @@ from samples.subscription import (
 )
 from temporal_threads import ThreadControl
 
+pytestmark = pytest.mark.slow
+
 MONTH = timedelta(days=30)
 YEAR = Terms(months=12, month_seconds=MONTH.total_seconds())
 

@@ -46,6 +46,7 @@ async def tour_and_its_lanes(runner, client):
     assert all("where_am_i" in labels for labels in found.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temporal_options", [*map(with_headers, HeaderCodecBehavior)])
 async def test_headers_reach_activities_children_and_a_reader_without_the_codec(runner):
     await tour_and_its_lanes(runner, plain_client(runner.client))

@@ -14,6 +14,7 @@ from tests.locks.support import Lock, holder
 PROGRAM = Path(__file__).with_name("patched_process.py")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("set_up", ["gevent", "trio_asyncio", "uvloop"])
 async def test_a_workflow_and_a_script_can_lock(temporal_server, temporal, set_up):
     temporal.replay_at_exit = False

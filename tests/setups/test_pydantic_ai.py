@@ -1,11 +1,13 @@
 """The library works beside a real third party's plugin, in either order."""
 
+import pytest
 from temporalio.worker import Worker
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from tests.setups.support import replay, use_plugins
 
 
+@pytest.mark.slow
 async def test_an_agent_runs_in_threads_under_a_lock_and_beside_a_fan_out(runner, order):
     # These take seconds to import, which every process that collects the tests would pay.
     from pydantic_ai.durable_exec.temporal import PydanticAIPlugin

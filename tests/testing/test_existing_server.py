@@ -16,6 +16,8 @@ from temporal_threads_dev_server import DevServer
 from tests.support import RUNNER, events, forever, until
 from tests.testing.project import outcomes, run_pytest
 
+pytestmark = pytest.mark.slow
+
 TESTS = """
 from temporalio import workflow
 

@@ -97,6 +97,7 @@ async def spread() -> None:
     await wait_all(*(spawn(branch, name, placement=ChildWorkflow()) for name in "ab"), spawn(late))
 
 
+@pytest.mark.slow
 async def test_a_seed_fixes_the_order_across_children_locks_and_short_timers(temporal):
     trials = await exploring(temporal, spread, None, seeds=2)
     assert [(t.seed, t.cache) for t in trials] == [(0, True), (0, False), (1, True), (1, False)]

@@ -31,6 +31,7 @@ async def test_on_another_loop(temporal, temporal_worker):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.starts_server
 def test_the_manuals_examples_in_strict_mode(tmp_path):
     report = run_pytest(tmp_path, examples("guides/testing.md"), "-p", "asyncio")

@@ -266,6 +266,7 @@ async def times_out(placement: str) -> None:
         await note("in time")
 
 
+@pytest.mark.slow
 async def test_a_scopes_timeout_in_its_body_at_its_exit_and_in_a_bare_task(
     replaying_runner, placement
 ):

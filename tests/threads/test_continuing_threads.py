@@ -70,6 +70,7 @@ async def awaits_a_counter(placement: str, spelling: str) -> list[str]:
     return await spawn(counts, [], spelling, placement=where(placement))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spelling", ["ours", "temporalio's"])
 async def test_the_parent_sees_one_thread(replaying_runner, placement, spelling):
     seen = await replaying_runner.run(awaits_a_counter, placement, spelling)

@@ -92,6 +92,7 @@ async def saga(work: str, clause: str) -> None:
         raise
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clause", ["Exception", "CancelledError"])
 @pytest.mark.parametrize("work", WORK)
 async def test_a_workflows_cancel_reaches_both_clauses(runner, work, clause):

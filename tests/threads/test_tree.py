@@ -72,6 +72,7 @@ async def identify(placement: str, depth: int) -> list[str]:
     return [str(me), *await first, *await second]
 
 
+@pytest.mark.slow
 async def test_threads_and_their_activities_know_who_they_are(replaying_runner, placement):
     with ThreadPoolExecutor(100) as executor:
         names = await replaying_runner.run(
@@ -107,6 +108,7 @@ async def returns_early(outer: str, inner: str) -> str:
     return "returned"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inner", ["task", "child"])
 async def test_the_workflow_closes_only_after_a_grandchild(replaying_runner, placement, inner):
     async with replaying_runner.running(returns_early, placement, inner) as handle:

@@ -56,6 +56,7 @@ async def test_wait_all_gives_results_in_argument_order(replaying_runner, placem
         assert await replaying_runner.result(handle) == ["wins 1", "wins 2"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "plans", "outcome"),
     [
@@ -124,6 +125,7 @@ async def settles(placement: str) -> None:
     await note("settled")
 
 
+@pytest.mark.slow
 async def test_all_settled_raises_nothing_and_so_waits_for_no_failure(replaying_runner, placement):
     replaying_runner.open("wins")
     assert "fails" in (await replaying_runner.failure(settles, placement)).message

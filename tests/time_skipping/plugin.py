@@ -69,7 +69,7 @@ def _failing_if_wedged(item, test):
 
 
 def _is_wanted(item):
-    """Tests that use no server, or one of their own, would only repeat ``make test``."""
+    """Tests that use no server, or one of their own, would only repeat the other suites."""
     uses = item.fixturenames
     has_own = "low_limits_server" in uses or item.get_closest_marker("temporal") is not None
     # A worker without a cache asks the same of the server, only more often.

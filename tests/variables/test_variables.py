@@ -56,6 +56,7 @@ async def owner(placements: list[str]) -> list[int]:
     return [*seen, TOTAL.peek()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("placements", ["task", "child", "child task child child"])
 async def test_every_operation_at_any_depth(replaying_runner, placements):
     assert await replaying_runner.run(owner, placements.split()) == [7, 14, 14, 14]
@@ -185,6 +186,7 @@ async def sums() -> int:
     return TOTAL.peek()
 
 
+@pytest.mark.slow
 async def test_the_sum_is_exact_while_workers_restart(runner):
     handle = await runner.start(sums)
     for requests in (5, 25, 50):
@@ -210,6 +212,7 @@ async def contended(callers: int) -> list[int]:
     return await wait_all(*spawn_each(increments, range(callers), placement=ChildWorkflow()))
 
 
+@pytest.mark.slow
 async def test_contending_updates_are_atomic_and_take_turns(runner):
     async with runner.running(contended, 30) as handle:
         assert sorted(await runner.result(handle)) == list(range(1, 31))
@@ -265,6 +268,7 @@ async def hammered() -> list[int | str]:
     return [*await spawn(hammers, placement=ChildWorkflow()), TOTAL.peek()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [{"history_events": 300}, {"signals": 20}], ids=str)
 async def test_the_caller_gets_limit_error_and_the_owner_lives(temporal_server, limit):
     async with Harness.connect(temporal_server.address, limits=Limits(**limit)) as temporal:
@@ -310,6 +314,7 @@ async def nearly_full() -> list[int]:
     return [await spawn(bursts, placement=ChildWorkflow()), TOTAL.peek()]
 
 
+@pytest.mark.slow
 async def test_a_burst_near_the_owners_limit_is_answered_whole(temporal_server):
     async with Harness.connect(temporal_server.address, limits=Limits(history_events=1000)) as t:
         async with ProgramRunner(t).running(nearly_full) as handle:

@@ -54,6 +54,7 @@ def test_only_the_modules_of_lock_run_cannot_be_imported():
     assert failed == [f"cli.process.{name}" for name in ("job", "locked_command", "watchdog")]
 
 
+@pytest.mark.slow
 @pytest.mark.starts_server
 def test_the_fixtures_work(tmp_path):
     files = {"bank.py": examples("guides/testing.md")["bank.py"], "test_it.py": USES_FIXTURES}
@@ -67,6 +68,7 @@ async def test_lock_run_says_that_it_cannot_work(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.starts_server
 async def test_the_other_commands_work(tmp_path, monkeypatch):
     dev = "dev", "--port=0", "--no-ui", "--json", f"--db-file={tmp_path / 'data.db'}"
