@@ -27,7 +27,8 @@ gc.set_threshold(20_000, 20, 20)
 
 def pytest_configure(config):
     # Without the program, a test has to fail with this name. It must not try temporalio's download.
-    if find_time_skipping_program() is None:
+    # Processes that pytest starts inherit the variable, and come here again.
+    if "TEMPORAL_TEST_SERVER" not in os.environ and find_time_skipping_program() is None:
         os.environ["TEMPORAL_TEST_SERVER"] = "not fetched yet (run `make test-slow`)"
     config.addinivalue_line(
         "markers",
