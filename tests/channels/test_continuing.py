@@ -4,12 +4,16 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import pytest
 from temporalio import workflow
+from temporalio.api.update.v1 import UpdateRef
+from temporalio.api.workflowservice.v1 import PollWorkflowExecutionUpdateRequest
 from temporalio.client import WorkflowUpdateFailedError, WorkflowUpdateStage
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
+from temporalio.service import RPCError
 from temporalio.worker import Interceptor, WorkflowInboundInterceptor, WorkflowOutboundInterceptor
 
 from temporal_threads import (
@@ -99,6 +103,11 @@ class Ledger:
         self.entries.append(entry.text)
 
     @workflow.update
+    async def put_later(self, text: str) -> None:
+        await workflow.sleep(0.01)
+        self.entries.append(text)
+
+    @workflow.update
     async def put_slowly(self) -> None:
         await CALLS.add(1)
         await holds_up()
@@ -143,6 +152,35 @@ async def test_every_acknowledged_message_counts_once_and_in_order(runner, wait,
         await handle.signal(Ledger.add, Entry("c"))
         await handle.signal(Ledger.close)
         assert await runner.result(handle) == [*expected, "c"]
+
+
+async def test_updates_replay_that_find_a_run_with_held_signals_on_a_new_worker(runner):
+    """A worker without the run in its cache merges an empty first task with an update's task."""
+
+    async def idle():
+        return await events(handle, "workflow_task_completed")
+
+    async def admitted(update_id):
+        update = UpdateRef(workflow_execution={"workflow_id": handle.id}, update_id=update_id)
+        poll = PollWorkflowExecutionUpdateRequest(namespace="default", update_ref=update)
+        with suppress(RPCError):
+            return await runner.client.workflow_service.poll_workflow_execution_update(poll)
+
+    async with runner.running(Ledger, [], "thread", False) as handle:
+        await runner.seen("ending")
+        await handle.signal(Ledger.add, Entry("a"))
+        runner.open("ending")
+        await next_run(handle)
+        await until(idle)
+    updates = []
+    for name in ("first", "second"):
+        updates.append(asyncio.create_task(handle.execute_update(Ledger.put_later, name, id=name)))
+        await until(partial(admitted, name))
+    async with runner.worker(Ledger):
+        await runner.temporal.unless_task_fails(asyncio.gather(*updates))
+        await handle.signal(Ledger.close)
+        assert sorted(await runner.result(handle)) == ["a", "first", "second"]
+    await runner.temporal.replay()
 
 
 @workflow.defn

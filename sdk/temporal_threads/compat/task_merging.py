@@ -5,8 +5,11 @@ a query is waiting. Its native core replays that task and the next as one, unles
 one before it has sent a command. The code that started the activity then sees the next task's
 events and time, which it did not see at first.
 
-These are facts of the core, which ``self_check`` cannot try. tests/locks/test_split_tasks.py pins
-them against a server.
+The reverse happens too. A worker that does not have a run in its cache takes such a task and a new
+one that only brings updates as one task, which a later replay takes as two.
+
+These are facts of the core, which ``self_check`` cannot try. tests/locks/test_split_tasks.py and
+tests/channels/test_continuing.py pin them against a server.
 """
 
 from datetime import timedelta

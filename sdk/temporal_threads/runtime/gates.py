@@ -48,6 +48,8 @@ class ReplayGate(Enum):
     """An operator's pause or cancel takes effect. A worker of the first release ignores it."""
     DEADLOCKS = "temporal-threads.deadlocks"
     """A request gives up to break a deadlock. A worker of the first release ignores that signal."""
+    HELD_SIGNALS = "temporal-threads.held-signals"
+    """The first task of a run that has signals to redeliver is never merged with the next one."""
 
     def is_open(self) -> bool:
         """Whether to take the new path. Code that may send no command, as in a query, takes it."""

@@ -56,6 +56,10 @@ class HandlerHold(Participant):
     def run_began(self) -> None:
         """Deliver the previous run's signals once the run method has set up its state."""
         if self._behind:
+            # Only the gate's marker is wanted. If this task sent no command, a later update could
+            # be merged into it (see compat.task_merging), and would wait for these signals. On
+            # replay it would not wait, and its commands would come in another order.
+            ReplayGate.HELD_SIGNALS.is_open()
             self._run.loop.call_soon(self._redeliver)
 
     async def admit_signal(self, input: HandleSignalInput) -> bool:
