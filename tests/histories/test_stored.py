@@ -8,7 +8,6 @@ import pytest
 from tests.histories import privacy, store
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", store.NAMES)
 async def test_every_stored_history_replays(name):
     assert store.files(name), f"record it: python -m tests.histories.record {name}"
