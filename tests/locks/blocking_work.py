@@ -6,6 +6,7 @@ They use files in a directory, so that they work in other processes too: the wor
 
 import asyncio
 import shlex
+import signal
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -14,7 +15,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from temporalio import activity
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, CancelledError
 
 from temporal_threads import per_item
 
@@ -84,9 +85,46 @@ async def stops_a_wrapper(directory: str, then: str) -> None:
         raise ApplicationError("it took too long", non_retryable=True)
 
 
+@activity.defn
+def returns_once_cancelled(directory: str) -> None:
+    with suppress(CancelledError):
+        kills_a_wrapper(directory)
+
+
+@activity.defn
+async def kills_after_failing(directory: str) -> None:
+    async def job():
+        process = await asyncio.create_subprocess_exec(*wrapped(directory))
+        try:
+            await process.wait()
+        finally:
+            await asyncio.sleep(0.05)
+            process.kill()
+
+    task = asyncio.create_task(job())
+    await appears(directory, "started")
+    task.cancel()
+    raise ApplicationError("it took too long", non_retryable=True)
+
+
+HELPERS = {}
+
+
+@activity.defn
+async def signals_a_helper(directory: str) -> None:
+    HELPERS[directory].send_signal(signal.SIGCONT)
+    raise ApplicationError("the helper did not answer", non_retryable=True)
+
+
 @per_item
 def item(directory: str) -> None:
     block(directory)
+
+
+@per_item
+async def stopping_item(order: list[str]) -> None:
+    if order:
+        await stops_a_wrapper(*order)
 
 
 @activity.defn
@@ -155,7 +193,11 @@ ACTIVITIES = [
     kills_a_wrapper,
     async_kills_a_wrapper,
     stops_a_wrapper,
+    returns_once_cancelled,
+    kills_after_failing,
+    signals_a_helper,
     item.activity,
+    stopping_item.activity,
     to_thread,
     own_threads,
     own_processes,

@@ -1,11 +1,14 @@
 """A lock does not move on while a worker reports that work under an ended lease still runs."""
 
 import asyncio
+import re
+import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
 from datetime import timedelta
 from multiprocessing import get_context
+from pathlib import Path
 
 import pytest
 from temporalio import activity, workflow
@@ -14,7 +17,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError
 from temporalio.worker import SharedStateManager, Worker
 
-from temporal_threads import ThreadsPlugin, for_each, thread
+from temporal_threads import ItemFailedError, ThreadsPlugin, for_each, thread
 from tests.locks.support import Terms, holder, reset, revoke, signals
 from tests.support import MINUTE, ONCE, RUNNER, events, until
 
@@ -41,6 +44,12 @@ async def works(way: str, args: list[str], terms: Terms, task_queue: str | None)
 async def start(way, args, task_queue):
     if way == "batch":
         await for_each(blocking_work.item, args, start_to_close_timeout=MINUTE)
+        return
+    if way == "stopping_item":
+        items = [[], args, []]
+        options = {"start_to_close_timeout": MINUTE, "batch_size": 3}
+        with suppress(ItemFailedError):
+            await for_each(blocking_work.stopping_item, items, **options)
         return
     *manner, name = way.split()
     options = {"start_to_close_timeout": SECOND if "timed-out" in manner else MINUTE}
@@ -121,6 +130,7 @@ async def scene(runner, tmp_path):
         "ignores_cancels",
         pytest.param("kills_a_wrapper", marks=ON_LINUX),
         pytest.param("async_kills_a_wrapper", marks=ON_LINUX),
+        pytest.param("returns_once_cancelled", marks=ON_LINUX),
     ],
 )
 async def test_work_that_outlives_its_lease_keeps_the_lock(scene, mutex, way):
@@ -194,6 +204,8 @@ async def test_any_lock_waits_however_the_lease_ends(scene, lock, ending):
         ("leaves_a_thread", "gives up"),
         ("leaves_a_thread", "fails"),
         pytest.param(("stops_a_wrapper", "fails"), marks=ON_LINUX),
+        pytest.param(("stopping_item", "fails"), marks=ON_LINUX),
+        pytest.param(("kills_after_failing",), marks=ON_LINUX),
     ],
     ids=" ".join,
 )
@@ -204,13 +216,37 @@ async def test_work_that_its_holder_no_longer_waits_for_keeps_the_lock(scene, mu
     await scene.ends_before_the_next_grant(mutex)
 
 
-@pytest.mark.parametrize("way", ["leaves_a_thread", "stops_a_wrapper"])
+@pytest.mark.parametrize("way", ["leaves_a_thread", "stops_a_wrapper", "stopping_item"])
 async def test_a_daemon_left_at_a_normal_return_is_free_and_nothing_is_reported(scene, mutex, way):
     await scene.serve()
     arguments = [str(scene.directory), "detaches"]
     await scene.runner.result(await scene.runner.start(works, way, arguments, Terms(), None))
     await mutex.until(0, 0)
     assert not await signals(mutex.handle, protocol.REPORT_SIGNAL)
+
+
+async def test_a_process_that_the_activity_only_signals_is_not_its_work(scene, mutex):
+    await scene.serve()
+    directory = str(scene.directory)
+    helper = scene.stack.enter_context(subprocess.Popen(blocking_work.wrapped(directory)))
+    scene.stack.callback(scene.let_end)
+    blocking_work.HELPERS[directory] = helper
+    await appears(directory, "started")
+    first = await scene.runner.start(works, "signals_a_helper", [directory], Terms(), None)
+    await scene.runner.result(first)
+    assert not await signals(mutex.handle, protocol.REPORT_SIGNAL)
+    await mutex.until(0, 0)
+
+
+@ON_LINUX
+async def test_the_worker_logs_the_processes_that_keep_the_lock(scene, mutex, caplog):
+    async def logged():
+        return re.findall(r"until these processes exit: (\d+) ", caplog.text)
+
+    await scene.serve()
+    await scene.begin(mutex, "stops_a_wrapper", "fails")
+    [pid] = await until(logged)
+    assert str(scene.directory) in Path(f"/proc/{pid}/cmdline").read_text()
 
 
 async def test_a_report_starts_the_successor_of_a_terminated_lock(scene, mutex):

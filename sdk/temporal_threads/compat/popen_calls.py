@@ -69,10 +69,13 @@ def _telling_listeners(original: Callable[..., None]) -> Callable[..., None]:
 def _announcing_signals(original: Callable[..., None]) -> Callable[..., None]:
     @wraps(original)
     def send(process: Any, *args: Any, **kwargs: Any) -> None:
-        # The ID of a process that has been collected may be another's by now.
-        if (listener := _SIGNAL_LISTENER.get()) and process.returncode is None:
-            listener(process.pid)
-        original(process, *args, **kwargs)
+        try:
+            # The ID of a process that has been collected may be another's by now.
+            if (listener := _SIGNAL_LISTENER.get()) and process.returncode is None:
+                listener(process.pid)
+        finally:
+            # temporalio can raise a sync activity's cancel inside the listener.
+            original(process, *args, **kwargs)
 
     setattr(send, _MARK, True)
     return send

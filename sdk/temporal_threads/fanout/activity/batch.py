@@ -23,6 +23,7 @@ from temporal_threads.fanout.activity.definition import WorkDefinition
 from temporal_threads.fanout.activity.failures import looks_fatal, portable, timeout_error
 from temporal_threads.fanout.activity.item import BatchContext, Call, SharedArguments, resume_in
 from temporal_threads.fanout.activity.outcomes import BatchOutcomes
+from temporal_threads.locks.in_activity.attempt import note_part_failed
 from temporal_threads.proto.fanout_pb2 import BatchRequest, BatchResult
 
 # Between quick calls, a batch checks whether it should stop no more often than this.
@@ -258,6 +259,7 @@ class BatchRunner(ABC):
 
     def _call_raised(self, error: BaseException) -> None:
         self._raise_if_cancelled(error)
+        note_part_failed(self._call_began)
         seconds = time.monotonic() - self._call_began
         self._outcomes.busy_seconds += seconds
         self._record_raise(timeout_error() if self._timed_out else error, seconds)

@@ -19,7 +19,7 @@ class _Process(NamedTuple):
 
 
 class Orphans:
-    """The descendants of processes that were sent a signal. Several threads may use it."""
+    """The descendants of a process that was sent a signal. Several threads may use it."""
 
     def __init__(self) -> None:
         self._processes: set[_Process] = set()
@@ -32,17 +32,14 @@ class Orphans:
                 self._processes.add(child)
                 parents.append(child.pid)
 
-    def any_alive(self) -> bool:
-        """Whether any still runs. What they have started meanwhile is followed too."""
+    def living_pids(self) -> list[int]:
+        """Give the IDs of those that still run, and follow what they have started meanwhile."""
         for process in self._processes.copy():
             if _living(process.pid) == process:
                 self.add_descendants(process.pid)
             else:
                 self._processes.discard(process)
-        return bool(self._processes)
-
-    def clear(self) -> None:
-        self._processes.clear()
+        return [process.pid for process in self._processes.copy()]
 
 
 def _children(pid: int) -> list[int]:

@@ -97,7 +97,8 @@ class _Supervisor:
                 raise self._error
             self._work.follow_current_task()
             result = await execute(self._with_last_check(input))
-            returned_normally = True
+            # An activity can answer a cancel by returning, as a batch with finished items does.
+            returned_normally = not self._error and not activity.is_cancelled()
             return result
         except (asyncio.CancelledError, CancelledError):
             # If the guard cancelled the activity, report a failure. The server did not ask for that
@@ -190,7 +191,15 @@ class _Supervisor:
             self._reporting.add_done_callback(_reporting_tasks.discard)
 
     async def _report_until_stopped(self) -> None:
+        has_logged = False
         while self._work.is_running:
+            reported = any(each.has_reported for each in self._reporters)
+            if reported and not has_logged and (pids := self._work.living_pids()):
+                has_logged = True
+                activity.logger.warning(
+                    "The activity has ended, but keeps its locks until these processes exit: %s",
+                    ", ".join(map(str, pids)),
+                )
             await asyncio.sleep(_POLL_SECONDS)
         await asyncio.gather(*(each.leave(self._info.activity_type) for each in self._reporters))
 
