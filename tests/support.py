@@ -6,15 +6,19 @@ The sandbox passes this module through.
 import asyncio
 import inspect
 import types
+import uuid
 from collections import defaultdict
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 
 import pytest
 from temporalio import activity, workflow
+from temporalio.api.update.v1 import UpdateRef
+from temporalio.api.workflowservice.v1 import PollWorkflowExecutionUpdateRequest
 from temporalio.client import WorkflowFailureError
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
+from temporalio.service import RPCError
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
 from temporal_threads import ChildWorkflow, Mutex
@@ -182,6 +186,19 @@ class ProgramRunner:
     async def running(self, root, *args, **worker_options):
         async with self.worker(root, **worker_options):
             yield await self.start(root, *args)
+
+    async def queue_update(self, handle, name, *args):
+        """Send an update that no worker has to take yet, and return its task once it is queued."""
+        ref = UpdateRef(workflow_execution={"workflow_id": handle.id}, update_id=uuid.uuid4().hex)
+        poll = PollWorkflowExecutionUpdateRequest(namespace=self.client.namespace, update_ref=ref)
+
+        async def admitted():
+            with suppress(RPCError):
+                return await self.client.workflow_service.poll_workflow_execution_update(poll)
+
+        task = asyncio.create_task(handle.execute_update(name, args=args, id=ref.update_id))
+        await until(admitted)
+        return task
 
     async def result(self, handle):
         return await self.temporal.result(handle)

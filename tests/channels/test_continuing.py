@@ -4,16 +4,12 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 
 import pytest
 from temporalio import workflow
-from temporalio.api.update.v1 import UpdateRef
-from temporalio.api.workflowservice.v1 import PollWorkflowExecutionUpdateRequest
 from temporalio.client import WorkflowUpdateFailedError, WorkflowUpdateStage
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
-from temporalio.service import RPCError
 from temporalio.worker import Interceptor, WorkflowInboundInterceptor, WorkflowOutboundInterceptor
 
 from temporal_threads import (
@@ -160,22 +156,13 @@ async def test_updates_replay_that_find_a_run_with_held_signals_on_a_new_worker(
     async def idle():
         return await events(handle, "workflow_task_completed")
 
-    async def admitted(update_id):
-        update = UpdateRef(workflow_execution={"workflow_id": handle.id}, update_id=update_id)
-        poll = PollWorkflowExecutionUpdateRequest(namespace="default", update_ref=update)
-        with suppress(RPCError):
-            return await runner.client.workflow_service.poll_workflow_execution_update(poll)
-
     async with runner.running(Ledger, [], "thread", False) as handle:
         await runner.seen("ending")
         await handle.signal(Ledger.add, Entry("a"))
         runner.open("ending")
         await next_run(handle)
         await until(idle)
-    updates = []
-    for name in ("first", "second"):
-        updates.append(asyncio.create_task(handle.execute_update(Ledger.put_later, name, id=name)))
-        await until(partial(admitted, name))
+    updates = [await runner.queue_update(handle, "put_later", name) for name in ("first", "second")]
     async with runner.worker(Ledger):
         await runner.temporal.unless_task_fails(asyncio.gather(*updates))
         await handle.signal(Ledger.close)

@@ -243,6 +243,11 @@ def signals_are_applied_by_another_method(patch):
     patch.delattr(Instance, "_apply_signal_workflow")
 
 
+@breaks("_updates has")
+def update_handlers_are_kept_elsewhere(patch):
+    patch.setattr(Instance, "workflow_set_update_handler", lambda *args: None)
+
+
 @breaks("any arguments undecoded")
 def a_handler_needs_its_number_of_arguments(patch):
     def convert(inner, run, payloads, types, *args):

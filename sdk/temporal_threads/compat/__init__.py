@@ -27,6 +27,7 @@ from temporal_threads.compat.definitions import (
     failure_exception_types,
     has_raw_signal_handler,
     raw_signal_handler,
+    takes_updates,
     workflow_type,
 )
 from temporal_threads.compat.event_loop import (
@@ -80,6 +81,7 @@ __all__ = [
     "says_workflow_not_found",
     "suspended_at",
     "swallowed_by_wait_for",
+    "takes_updates",
     "task_brings_cancel",
     "task_may_be_merged",
     "task_of_operation",

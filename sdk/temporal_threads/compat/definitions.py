@@ -1,5 +1,6 @@
 """What temporalio's decorators keep, and how it calls signal handlers."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from inspect import Parameter, Signature
 from typing import Any
@@ -35,6 +36,12 @@ def raw_signal_handler(handle: Callable[[Sequence[Any]], None], arity: int) -> C
 def has_raw_signal_handler(signal: str) -> bool:
     """Whether the handler of ``signal`` is the library's own, made by ``raw_signal_handler``."""
     return hasattr(workflow.get_signal_handler(signal), _RAW_HANDLER_MARK)
+
+
+def takes_updates() -> bool:
+    """Whether the current workflow has any update handler."""
+    loop: Any = asyncio.get_running_loop()
+    return bool(loop._updates)
 
 
 def workflow_type(cls: type) -> str | None:

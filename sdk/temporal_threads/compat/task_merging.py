@@ -8,8 +8,8 @@ events and time, which it did not see at first.
 The reverse happens too. A worker that does not have a run in its cache takes such a task and a new
 one that only brings updates as one task, which a later replay takes as two.
 
-These are facts of the core, which ``self_check`` cannot try. tests/locks/test_split_tasks.py and
-tests/channels/test_continuing.py pin them against a server.
+These are facts of the core, which ``self_check`` cannot try. These tests pin them against a
+server: locks/test_split_tasks.py, channels/test_continuing.py and variables/test_merged_tasks.py.
 """
 
 from datetime import timedelta

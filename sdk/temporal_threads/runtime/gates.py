@@ -50,7 +50,15 @@ class ReplayGate(Enum):
     """A request gives up to break a deadlock. A worker of the first release ignores that signal."""
     HELD_SIGNALS = "temporal-threads.held-signals"
     """The first task of a run that has signals to redeliver is never merged with the next one."""
+    EARLY_HANDLERS = "temporal-threads.early-handlers"
+    """A handler that starts before the run method waits for that method's variables."""
 
     def is_open(self) -> bool:
         """Whether to take the new path. Code that may send no command, as in a query, takes it."""
-        return workflow.unsafe.is_read_only() or workflow.patched(self.value)
+        if workflow.unsafe.is_read_only():
+            return True
+        if self is ReplayGate.EARLY_HANDLERS:
+            # If two tasks were merged (see compat.task_merging), their replay does not ask this
+            # gate where they did. A replay skips a marker that nobody asks for if it is deprecated.
+            workflow.deprecate_patch(self.value)
+        return workflow.patched(self.value)

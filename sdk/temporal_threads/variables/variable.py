@@ -9,6 +9,7 @@ from temporalio import workflow
 from temporalio.api.common.v1 import Payload
 from temporalio.common import SearchAttributeKey
 
+from temporal_threads import compat
 from temporal_threads.errors import VariableScopeError
 from temporal_threads.proto.threads_pb2 import AncestorReply, AncestorRequest
 from temporal_threads.runtime.driver import WaitReason, checkpoint, waiting_for
@@ -157,6 +158,10 @@ class Variable(Generic[T]):
         cell.carried, cell.secret = self._carry, self._secret
         cell.search_attribute = self._search_attribute
         writing.declare(thread, self.name, cell)
+        if thread is thread.tree.top and thread.tree.run_method_began and compat.takes_updates():
+            # Only the gate's marker is wanted. If this task sent no command, a later update could
+            # be merged into it, and would start before this declaration, though not on replay.
+            ReplayGate.EARLY_HANDLERS.is_open()
 
     def peek(self) -> T:
         """Return a copy of the value without waiting, for code that cannot await.
@@ -306,7 +311,7 @@ class Variable(Generic[T]):
         await thread.run.part(Workload).wait_for_rest_to_end()
         checkpoint(thread.run)
         cell = thread.find_cell(self.name)
-        if cell is None and not thread.tree.run_method_began and ReplayGate.THREADS.is_open():
+        if cell is None and not thread.tree.run_method_began and _early_handlers_wait():
             # This is a handler of the first workflow task, and the run method may declare it yet.
             await thread.tree.wait_for_run_method()
             await thread.run.part(Workload).wait_for_rest_to_end()
@@ -367,3 +372,8 @@ class Variable(Generic[T]):
             + advice,
             variable=self.name,
         )
+
+
+def _early_handlers_wait() -> bool:
+    # Some stored histories have taken this path under the second gate.
+    return ReplayGate.EARLY_HANDLERS.is_open() or ReplayGate.THREADS.is_open()

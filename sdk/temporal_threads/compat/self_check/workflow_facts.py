@@ -304,6 +304,19 @@ def _operation_has_a_task() -> None:
         expect([task.done() for task in operations], [True])
 
 
+def _update_handlers_are_listed() -> None:
+    seen: list[bool] = []
+
+    async def body() -> None:
+        seen.append(definitions.takes_updates())
+        workflow.set_update_handler(NAME, lambda: None)
+        seen.append(definitions.takes_updates())
+
+    with TrialWorkflow(body) as run:
+        run.activate(START)
+    expect(seen, [False, True])
+
+
 def _class_keeps_its_definition() -> None:
     expect(definitions.workflow_type(EmptyWorkflow), NAME)
     expect(list(definitions.failure_exception_types(EmptyWorkflow)), [ZeroDivisionError])
@@ -320,6 +333,7 @@ FACTS = (
     Fact("a continue-as-new's _input can be amended once raised", _continue_as_new_is_amended),
     Fact("_apply_signal_workflow delivers a signal", _signal_is_delivered_from_inside),
     Fact("a signal handler can take any arguments undecoded", _raw_handler_takes_anything),
+    Fact("_updates has a workflow's update handlers", _update_handlers_are_listed),
     Fact("a workflow's tasks come from its loop's create_task", _new_tasks_are_seen),
     Fact("_patches_memoized keeps the patches that were denied", _denied_patches_are_remembered),
     Fact("every timer starts through _timer_impl", _timers_are_intercepted),
