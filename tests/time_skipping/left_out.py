@@ -33,6 +33,10 @@ _LEFT_OUT = {
         "test_a_waiter_whose_grant_expired_during_an_outage_asks_again",
         "test_an_extension_counts_only_once_it_is_confirmed",
         "test_trying_succeeds_after_the_only_host_has_died_holding",
+        "test_updates_replay_that_find_a_run_with_held_signals_on_a_new_worker",
+        "test_updates_see_the_run_methods_variable_and_replay",
+        "test_so_does_one_update_of_an_old_run",
+        "test_several_updates_of_an_old_run_do_after_any_signal",
     ],
     "DescribeTaskQueue": [
         "test_a_waiter_says_so_when_no_worker_serves_the_lock",
