@@ -14,6 +14,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from temporal_threads.cli import watching
 from tests.cli import locking
+from tests.cli.conftest import PROGRAMS
 from tests.locks import lab as lab_fixtures
 from tests.locks.support import Lock, revoke
 
@@ -37,10 +38,10 @@ def ask(call, place, space):
 async def start(place, space):
     started = []
 
-    async def start(group, command, *words, **streams):
+    async def start(group, command, *words, program=(PROGRAM,), **streams):
         streams = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE, **streams}
         words = [*place, group, command, space, *words]
-        started.append(await asyncio.create_subprocess_exec(PROGRAM, *words, **streams))
+        started.append(await asyncio.create_subprocess_exec(*program, *words, **streams))
         return started[-1]
 
     yield start
@@ -243,11 +244,15 @@ async def test_what_could_never_be_granted_is_refused_before_any_connection(call
     assert said in done.err
 
 
-async def test_lock_run_says_why_no_group_could_serve_it(start, lab):
+@pytest.mark.parametrize(
+    "program",
+    [[PROGRAM], [sys.executable, f"{PROGRAMS}/half_arrived.py"]],
+    ids=["as it is", "having seen half its group"],
+)
+async def test_lock_run_says_why_no_group_could_serve_it(start, lab, program):
     await lab.pool.add_all(["1", "2"], labels={"rack": "a"})
-    process = await start(
-        "lock", "run", "r", "--pool", "--count", "2", "--same", "rak", "--", "true"
-    )
+    words = ["r", "--pool", "--count", "2", "--same", "rak", "--", "true"]
+    process = await start("lock", "run", *words, program=program)
     assert b"no 2 different members match and have the same rak" in await process.stderr.readline()
     process.terminate()
     await process.communicate()

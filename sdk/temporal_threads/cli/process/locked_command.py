@@ -28,6 +28,7 @@ from temporal_threads.locks.in_process.lease import ProcessLease
 from temporal_threads.locks.lease_group import LeaseGroup
 from temporal_threads.locks.protocol import Address, fit
 from temporal_threads.locks.protocol.address import AddressKind
+from temporal_threads.locks.status.reasons import GROUP_IS_ARRIVING
 from temporal_threads.locks.status.results import LockStatus
 from temporal_threads.locks.status.summary import status_of
 
@@ -184,6 +185,9 @@ class LockedCommand:
                 status = await self._read_lock(session, address)
                 queue = [waiter.who for waiter in status.waiters] if status else []
                 if status is None or me not in queue:
+                    continue
+                if status.waiters[queue.index(me)].why == GROUP_IS_ARRIVING:
+                    # This passes in a moment, and would take the place of the lasting reason.
                     continue
                 holding = address, [holder.token for holder in status.holders]
                 if holding != announced and not self.quiet:

@@ -9,6 +9,7 @@ from temporal_threads.locks.table.groups import Shape, is_grouped
 from temporal_threads.locks.table.matching import Members, Wants, wants_of
 from temporal_threads.proto.locks_pb2 import Member, Ticket
 
+GROUP_IS_ARRIVING = "the rest of its group has not arrived"
 _UNSERVED = "no worker serves the pool"
 
 
@@ -33,7 +34,7 @@ class PoolReasons:
             return self._for_single(slots[0])
         group = parts[0].request.group
         if len(parts) < group.size:
-            return "the rest of its group has not arrived"
+            return GROUP_IS_ARRIVING
         return self._for_group(Shape(slots, tuple(group.same)))
 
     def _for_single(self, wants: Wants) -> str:
