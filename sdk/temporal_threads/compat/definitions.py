@@ -1,12 +1,13 @@
 """What temporalio's decorators keep, and how it calls signal handlers."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 from inspect import Parameter, Signature
 from typing import Any
 
 from temporalio import workflow
 from temporalio.common import RawValue
+
+from temporal_threads.compat.event_loop import workflow_loop
 
 # temporalio's decorators keep their definitions in these attributes.
 WORKFLOW_MARK = "__temporal_workflow_definition"
@@ -40,7 +41,7 @@ def has_raw_signal_handler(signal: str) -> bool:
 
 def takes_updates() -> bool:
     """Whether the current workflow has any update handler."""
-    loop: Any = asyncio.get_running_loop()
+    loop: Any = workflow_loop()
     return bool(loop._updates)
 
 

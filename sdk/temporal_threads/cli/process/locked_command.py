@@ -28,9 +28,9 @@ from temporal_threads.locks.in_process.lease import ProcessLease
 from temporal_threads.locks.lease_group import LeaseGroup
 from temporal_threads.locks.protocol import Address, fit
 from temporal_threads.locks.protocol.address import AddressKind
-from temporal_threads.locks.status.reasons import GROUP_IS_ARRIVING
 from temporal_threads.locks.status.results import LockStatus
 from temporal_threads.locks.status.summary import status_of
+from temporal_threads.locks.table.groups import GROUP_IS_ARRIVING
 
 _ENV_PREFIX = "TEMPORAL_THREADS_LOCK_"
 _NUMBERED = re.compile(rf"{_ENV_PREFIX}(RESOURCE|TOKEN|PREVIOUS_OUTCOME)_[0-9]+")
@@ -186,15 +186,14 @@ class LockedCommand:
                 queue = [waiter.who for waiter in status.waiters] if status else []
                 if status is None or me not in queue:
                     continue
-                if status.waiters[queue.index(me)].why == GROUP_IS_ARRIVING:
+                ahead = queue.index(me)
+                if status.waiters[ahead].why == GROUP_IS_ARRIVING:
                     # This passes in a moment, and would take the place of the lasting reason.
                     continue
                 holding = address, [holder.token for holder in status.holders]
                 if holding != announced and not self.quiet:
                     announced = holding
-                    why = why_waiting(
-                        status, self.request.wants, ahead=queue.index(me), queued=True
-                    )
+                    why = why_waiting(status, self.request.wants, ahead=ahead, queued=True)
                     output.note(f"Waiting for {title(address)}: {why}")
 
     async def _read_lock(self, session: Session, address: Address) -> LockStatus | None:

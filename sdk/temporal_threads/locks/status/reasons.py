@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 from temporal_threads.locks.table.assignment import Unclaimed
-from temporal_threads.locks.table.groups import Shape, is_grouped
+from temporal_threads.locks.table.groups import GROUP_IS_ARRIVING, Shape, is_grouped
 from temporal_threads.locks.table.matching import Members, Wants, wants_of
 from temporal_threads.proto.locks_pb2 import Member, Ticket
 
-GROUP_IS_ARRIVING = "the rest of its group has not arrived"
 _UNSERVED = "no worker serves the pool"
 
 

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from temporal_threads.locks.table.assignment import Readiness, Unclaimed
-from temporal_threads.locks.table.groups import Groups, is_grouped
+from temporal_threads.locks.table.groups import GROUP_IS_ARRIVING, Groups, is_grouped
 from temporal_threads.locks.table.loans import Loans
 from temporal_threads.locks.table.matching import Members, Queues
 from temporal_threads.locks.table.planning import Plan, Planner, Reservation
@@ -60,7 +60,7 @@ class GroupService:
         """Grant, borrow, return and refuse. ``free`` is a live view of the free members."""
         table = self._table
         for ticket in self.groups.stranded(table.ranking.now - table.config.group_arrival_ms):
-            table.refuse(ticket, Notice.REVOKED, "the rest of its group has not arrived")
+            table.refuse(ticket, Notice.REVOKED, GROUP_IS_ARRIVING)
         is_settled = not (self.is_in_charge or self._reservations or self.kept or self._unplanned)
         while not is_settled:
             plan, has_returned = self._grant_by_plan(free)

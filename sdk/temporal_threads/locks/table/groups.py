@@ -9,6 +9,8 @@ from temporal_threads.locks.table.matching import Members, Queues, Wants, wants_
 from temporal_threads.locks.table.ranking import RankedQueue, Ranking
 from temporal_threads.proto.locks_pb2 import Ticket
 
+GROUP_IS_ARRIVING = "the rest of its group has not arrived"
+
 _GroupKey = tuple[str, str]
 
 
